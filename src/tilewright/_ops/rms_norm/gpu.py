@@ -1,0 +1,246 @@
+"""RMSNorm in Triton, for rows that fit in registers. Wider ones are in gpu_wide.py.
+
+A row is held as CHUNKS blocks, so that a width such as 10,000 does not pay for the 16,384 of one power of two.
+The tiles depend on the width alone, which keeps a row's bits apart from the batch around it.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._C import Launcher
+from tilewright._ops.rms_norm import gpu_wide
+from tilewright._ops.rms_norm.gpu_wide import load_scale, load_sum
+from tilewright._runtime.gpu_math import aligned, sum_partials
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
+from tilewright._runtime.targets import Target, target_of
+
+
+class _Tuning(NamedTuple):
+    widest: int  # the widest row kept in registers
+    tile: int  # narrow rows are stacked up to about this many elements a program
+    per_thread: int  # elements of the tile that a thread holds
+    resident: int = 0  # backward: threads kept busy on each core
+    stages: int = 1  # backward: tiles loaded ahead, through shared memory
+
+
+_FORWARD = {"sm90": _Tuning(16384, 4096, 16), "default": _Tuning(8192, 2048, 16)}
+_BACKWARD = {"sm90": _Tuning(12288, 4096, 16, 512, 3), "default": _Tuning(4096, 2048, 8, 1024)}
+
+
+@triton.jit(do_not_specialize=["x_stride", "residual_stride", "rows", "width"])
+def _forward(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    values = ()
+    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+    for chunk in tl.static_range(CHUNKS):
+        column = (chunk * BLOCK + tl.arange(0, BLOCK))[None, :]
+        inside = (row < rows) & (column < width)
+        value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
+        values = values + (value,)
+        squares += value * value
+    factor = tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None]
+    for chunk in tl.static_range(CHUNKS):
+        column = (chunk * BLOCK + tl.arange(0, BLOCK))[None, :]
+        inside = (row < rows) & (column < width)
+        if residual is not None:
+            tl.store(total + row * width + column, values[chunk], inside)
+        tl.store(y + row * width + column, values[chunk] * factor * load_scale(weight, column, width, offset), inside)
+
+
+@triton.jit(do_not_specialize=["dy_stride", "dtotal_stride", "x_stride", "residual_stride", "rows", "width"])
+def _backward(
+    dy: tl.tensor,
+    dtotal: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    dx: tl.tensor,
+    partials: tl.tensor,
+    dy_stride: tl.tensor,
+    dtotal_stride: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Each program walks over many tiles, and keeps its share of the weight gradient in registers."""
+    width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
+    dy_stride, dtotal_stride = aligned(dy_stride, ALIGN), aligned(dtotal_stride, ALIGN)
+    lanes = tl.arange(0, BLOCK)[None, :]
+    scales = ()
+    dweights = ()
+    for chunk in tl.static_range(CHUNKS):
+        scales = scales + (load_scale(weight, chunk * BLOCK + lanes, width, offset),)
+        dweights = dweights + (tl.zeros((ROWS, BLOCK), tl.float32),)
+
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+        row = (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+        values = ()
+        grads = ()
+        squares = tl.zeros((ROWS, BLOCK), tl.float32)
+        projection = tl.zeros((ROWS, BLOCK), tl.float32)
+        for chunk in tl.static_range(CHUNKS):
+            column = chunk * BLOCK + lanes
+            inside = (row < rows) & (column < width)
+            value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
+            grad = tl.load(dy + row * dy_stride + column, inside, 0.0).to(tl.float32)
+            values, grads = values + (value,), grads + (grad,)
+            squares += value * value
+            projection += value * (grad * scales[chunk])
+        # Rows past the end must add zero to the weight gradient even when eps is 0.
+        factor = tl.where(row < rows, tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None], 0.0)
+        along = tl.sum(projection, 1)[:, None] * factor / width
+        updated = ()
+        for chunk in tl.static_range(CHUNKS):
+            column = chunk * BLOCK + lanes
+            inside = (row < rows) & (column < width)
+            normed = values[chunk] * factor
+            result = (grads[chunk] * scales[chunk] - normed * along) * factor
+            if dtotal is not None:
+                result += tl.load(dtotal + row * dtotal_stride + column, inside, 0.0).to(tl.float32)
+            tl.store(dx + row * width + column, result, inside)
+            updated = updated + (dweights[chunk] + grads[chunk] * normed,)
+        dweights = updated
+
+    if partials is not None:
+        for chunk in tl.static_range(CHUNKS):
+            columns = chunk * BLOCK + tl.arange(0, BLOCK)
+            tl.store(partials + tl.program_id(0) * width + columns, tl.sum(dweights[chunk], 0), columns < width)
+
+
+def _tiles(target: Target, tuning: _Tuning, width: int) -> dict[str, int]:
+    """The largest block that covers the row with little waste, and the rows and threads to go with it."""
+    block = next_power_of_2(width)
+    while block > 64 and ceil_div(width, block) * block > 1.15 * width and ceil_div(width, block // 2) <= 9:
+        block //= 2
+    chunks = ceil_div(width, block)
+    rows = next_power_of_2(max(1, tuning.tile // (block * chunks)))
+    threads = min(next_power_of_2(ceil_div(rows * block * chunks, tuning.per_thread)), max(rows * block // 8, 1))
+    return {
+        "ROWS": rows,
+        "BLOCK": block,
+        "CHUNKS": chunks,
+        "ALIGN": alignment(width),
+        "num_warps": target.warps(threads),
+    }
+
+
+@functools.cache
+def _plan_forward(target: Target, width: int) -> tuple[Launcher | None, int, int]:
+    """The launcher (None for a wide row), the rows that a program takes, and the rows' alignment."""
+    tuning = target.pick(_FORWARD)
+    if width > tuning.widest:
+        return None, 1, alignment(width)
+    tiles = _tiles(target, tuning, width)
+    return launcher(_forward, **tiles), tiles["ROWS"], tiles["ALIGN"]
+
+
+@functools.cache
+def _plan_backward(target: Target, width: int, element_bytes: int) -> tuple[Launcher | None, int, int]:
+    """The launcher (None for a wide row), the rows of a tile, and the most programs worth starting."""
+    tuning = target.pick(_BACKWARD)
+    if width > tuning.widest:
+        return None, 1, 0
+    tiles = _tiles(target, tuning, width)
+    per_core = max(1, tuning.resident // (tiles["num_warps"] * target.wave_size))
+    tile_bytes = tiles["ROWS"] * tiles["BLOCK"] * tiles["CHUNKS"] * element_bytes
+    stages = min(tuning.stages, 1 + (target.shared_memory - 16384) // (per_core * tile_bytes))
+    return launcher(_backward, **tiles, STAGES=stages), tiles["ROWS"], per_core * target.cores
+
+
+def _dense(weight: Tensor | None) -> Tensor | None:
+    if weight is None or (weight.is_contiguous() and weight.data_ptr() % 16 == 0):
+        return weight
+    return weight.clone(memory_format=torch.contiguous_format)
+
+
+def rms_norm_forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    y: Tensor,
+    total: Tensor | None,
+    eps: float,
+    offset: float,
+) -> None:
+    count = x.numel()
+    if not count:
+        return
+    width = x.shape[-1]
+    rows = count // width
+    launch, tile_rows, multiple = _plan_forward(target_of(x), width)
+    x, x_stride = as_rows(x, multiple)
+    residual, residual_stride = (None, 0) if residual is None else as_rows(residual, multiple)
+    arguments = (x, residual, _dense(weight), y, total, x_stride, residual_stride, rows, width, eps, offset)
+    if launch:
+        launch((-(-rows // tile_rows),), *arguments)
+    else:
+        gpu_wide.forward(*arguments)
+
+
+def rms_norm_backward(
+    dy: Tensor,
+    dtotal: Tensor | None,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    dx: Tensor,
+    dweight: Tensor | None,
+    eps: float,
+    offset: float,
+) -> None:
+    count = x.numel()
+    if not count:
+        if dweight is not None:
+            dweight.zero_()
+        return
+    width = x.shape[-1]
+    rows, multiple = count // width, alignment(width)
+    element_bytes = dy.itemsize + x.itemsize * (1 + (dtotal is not None) + (residual is not None))
+    launch, tile_rows, most_programs = _plan_backward(target_of(x), width, element_bytes)
+    dy, dy_stride = as_rows(dy, multiple)
+    x, x_stride = as_rows(x, multiple)
+    dtotal, dtotal_stride = (None, 0) if dtotal is None else as_rows(dtotal, multiple)
+    residual, residual_stride = (None, 0) if residual is None else as_rows(residual, multiple)
+    tensors = (dy, dtotal, x, residual, _dense(weight), dx)
+    scalars = (dy_stride, dtotal_stride, x_stride, residual_stride, rows, width, eps, offset)
+
+    programs = min(ceil_div(rows, tile_rows), most_programs) if launch else gpu_wide.row_groups(x, rows, width)
+    # A lone program's share is the whole gradient.
+    partials = dweight if dweight is None or programs == 1 else x.new_empty((programs, width), dtype=torch.float32)
+    if launch:
+        launch((programs,), *tensors, partials, *scalars)
+    else:
+        gpu_wide.backward(programs, *tensors, partials, *scalars)
+    if dweight is not None and partials is not None and programs > 1:
+        sum_partials(partials, dweight)

@@ -1,0 +1,34 @@
+"""The C++ kernels and the instruction set that they run on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+from tilewright import _C
+
+ISAS = ("portable", "neon", "avx2", "avx512", "avx512bf16")
+USABLE_ISAS = _C.usable_isas
+active_isa = _C.active_isa
+kernels = SimpleNamespace(**_C.cpu_kernels)
+
+
+@contextmanager
+def use_isa(name: str) -> Iterator[None]:
+    """Run every thread's CPU kernels on one of `USABLE_ISAS`."""
+    before = active_isa()
+    _C.set_isa(name)
+    try:
+        yield
+    finally:
+        _C.set_isa(before)
+
+
+def _apply_cap(cap: str) -> None:
+    if cap not in ISAS:
+        raise ValueError(f"TILEWRIGHT_CPU_ISA must be one of {', '.join(ISAS)}; got {cap!r}")
+    _C.set_isa([isa for isa in USABLE_ISAS if ISAS.index(isa) <= ISAS.index(cap)][-1])
+
+
+if _cap := os.environ.get("TILEWRIGHT_CPU_ISA", "").strip().lower():
+    _apply_cap(_cap)

@@ -1,0 +1,48 @@
+"""Memory layouts that kernels rely on. Each function copies only when a view cannot serve."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    """`x` with its last axis dense. The other strides may be anything."""
+    return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
+
+
+def fresh_like(x: Tensor) -> Tensor:
+    """An uninitialised contiguous tensor like `x`."""
+    return torch.empty_like(x) if x.is_contiguous() else torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def alignment(*lengths: int) -> int:
+    """How many elements, up to 8, every one of these lengths and strides is a multiple of.
+
+    Triton uses wide loads only for what it can prove aligned, and by itself it knows only multiples of 16.
+    """
+    return math.gcd(8, *lengths)
+
+
+def as_rows(x: Tensor, multiple: int = 1) -> tuple[Tensor, int]:
+    """`x`, whose last axis is dense, as evenly spaced rows: a tensor at its address, and the rows' stride.
+
+    With `multiple`, the stride is a multiple of it and the address is 16-byte aligned. The order in which a GPU
+    sums a row follows from its alignment, so this keeps a row's bits apart from where the row lies.
+    """
+    if x.is_contiguous():
+        stride = x.shape[-1]
+    else:
+        x = x.reshape(-1, x.shape[-1])
+        stride = x.stride(0)
+    if multiple > 1 and (stride % multiple or x.data_ptr() % 16):
+        return x.clone(memory_format=torch.contiguous_format), x.shape[-1]
+    return x, stride
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

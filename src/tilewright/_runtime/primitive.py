@@ -1,0 +1,172 @@
+"""A primitive is one step of an op, forward or backward: it allocates its results and runs kernels on them.
+
+It is written once. Eager calls run it directly, through an `autograd.Function` only when a gradient is needed.
+`torch.compile`, dispatch modes and tensor subclasses see it as an op in `torch.ops.tilewright`, whose fake
+kernel is the same function with kernels that do nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
+
+from tilewright._runtime import scope
+from tilewright._runtime.registry import PLAIN_TYPES, ROUTES, Route
+
+PRIMITIVES: dict[str, "Primitive"] = {}
+
+_LIBRARY = torch.library.Library("tilewright", "DEF")
+_COMPILED = " compiled"
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracing = torch._C._is_tracing
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+_grad_enabled = torch.is_grad_enabled
+
+
+class _NoKernels:
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
+NO_KERNELS: Any = _NoKernels()
+
+
+class Primitive:
+    """Wraps `body(kernels, *arguments)`. Call it as `primitive(route, *arguments)`.
+
+    `schema` is a `torch.library` schema with the tensors first. Results must not alias the arguments.
+    """
+
+    def __init__(self, schema: str, body: Callable[..., Any]) -> None:
+        self.name, self._body = schema.partition("(")[0], body
+        head, arrow, results = schema.partition(") ->")
+        # Tagged so that Inductor hands over the strides that the fake kernel saw.
+        _LIBRARY.define(f"{head}, str route{arrow}{results}", tags=(torch.Tag.needs_exact_strides,))
+        _LIBRARY.impl(self.name, self._run_dispatched, "CompositeExplicitAutograd")
+        self.op = getattr(torch.ops.tilewright, self.name).default
+        torch.library.register_fake(self.op, lambda *arguments: body(NO_KERNELS, *arguments[:-1]), lib=_LIBRARY)
+
+        parameters = self.op._schema.arguments
+        self._arity = len(parameters) - 1
+        self._tensor_count = sum("Tensor" in str(parameter.type) for parameter in parameters)
+        self._has_lists = any(str(parameter.type) == "List[Tensor]" for parameter in parameters)
+        self._written = [i for i, parameter in enumerate(parameters) if parameter.alias_info]
+        self._apply: Callable[..., Any] | None = None
+        PRIMITIVES[self.name] = self
+
+    def __call__(self, route: Route, *arguments: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.op(*arguments, route.key + _COMPILED)
+        if _dispatch_modes() or _jit_tracing():
+            return self.op(*arguments, route.key)
+        tensors = arguments[: self._tensor_count]
+        needs_grad = False
+        for tensor in _unnest(tensors) if self._has_lists else tensors:
+            if tensor is not None:
+                if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+                    return self.op(*arguments, route.key)
+                needs_grad = needs_grad or tensor.requires_grad
+        if needs_grad and self._apply and _grad_enabled():
+            return self._apply(*arguments, route)
+        if self._written:
+            increment_version(_unnest([arguments[i] for i in self._written]))
+        return self._body(route.kernels, *arguments)
+
+    def into(self, out: Tensor, route: Route, *arguments: Any) -> Tensor:
+        """The result in `out`. The body takes `out=`, a contiguous tensor that may be one of its inputs."""
+        tensors = [tensor for tensor in (out, *arguments[: self._tensor_count]) if tensor is not None]
+        if (
+            is_dynamo_compiling()
+            or _dispatch_modes()
+            or _jit_tracing()
+            or not out.is_contiguous()
+            or any(type(tensor) not in PLAIN_TYPES or tensor.is_neg() for tensor in tensors)
+            or any(_is_alias(out, tensor) and not out.is_set_to(tensor) for tensor in tensors)
+        ):
+            return out.copy_(self(route, *arguments))
+        increment_version(out)
+        return self._body(route.kernels, *arguments, out=out)
+
+    def differentiate(
+        self, save: Callable[..., tuple[Any, ...]], backward: Callable[..., tuple[Any, ...]], *, twice: bool = False
+    ) -> None:
+        """Give the primitive a derivative.
+
+        `save(ctx, arguments, results)` returns the tensors to keep and may set attributes on `ctx`.
+        `backward(ctx, saved, *grads)` returns the gradients of the leading arguments; `ctx.route` is the forward's
+        route, and the gradient of an unused result is None. Unless `twice` says that `backward` is itself
+        differentiable, a second derivative raises, for which `saved` must depend on every differentiable input.
+        """
+
+        def set_up(ctx: Any, arguments: tuple[Any, ...], results: Any, route: Route) -> None:
+            ctx.route = route
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*save(ctx, arguments, results))
+
+        def run_backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+            if all(grad is None for grad in grads):
+                results: tuple[Any, ...] = ()
+            elif twice:
+                results = backward(ctx, ctx.saved_tensors, *grads)
+            else:
+                results = backward_once(ctx.route.op.name, backward, ctx, grads)
+            return (*results, *[None] * (self._arity + 1 - len(results)))
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            route, arguments = arguments[-1], arguments[:-1]
+            results = self._body(route.kernels, *arguments)
+            set_up(ctx, arguments, results, route)
+            return results
+
+        def set_up_dispatched(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            set_up(ctx, inputs[:-1], output, ROUTES[inputs[-1].removesuffix(_COMPILED)])
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
+        function: Any = type(self.name, (torch.autograd.Function,), methods)
+        # Function.apply only adds work for torch.func, whose calls take the reference.
+        self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+        torch.library.register_autograd(self.op, run_backward, setup_context=set_up_dispatched, lib=_LIBRARY)
+
+    def _run_dispatched(self, *arguments: Any) -> Any:
+        key, arguments = arguments[-1], arguments[:-1]
+        route = ROUTES[key.removesuffix(_COMPILED)]
+        if scope.this_thread.records and key.endswith(_COMPILED):
+            first = _unnest(arguments[:1])[0]
+            scope.record(scope.Call(route.op.name, route.backend, f"{route.op.describe(route, first)}; compiled"))
+        if self._written:
+            increment_version(_unnest([arguments[i] for i in self._written]))
+        return self._body(route.kernels, *arguments)
+
+
+def primitive(schema: str) -> Callable[[Callable[..., Any]], Primitive]:
+    return lambda body: Primitive(schema, body)
+
+
+def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, grads: tuple[Any, ...]) -> Any:
+    """`backward(ctx, saved, *grads)`, with results that raise if they are differentiated in turn."""
+    saved = ctx.saved_tensors
+    if not _grad_enabled():
+        return backward(ctx, saved, *grads)
+    return _OnceDifferentiable.apply(op, lambda: backward(ctx, saved, *grads), *saved, *grads)
+
+
+class _OnceDifferentiable(torch.autograd.Function):
+    # PyTorch's once_differentiable looks only at the incoming gradients, so a penalty on the gradient of a plain
+    # sum would get a silent zero.
+    @staticmethod
+    def forward(ctx: Any, op: str, compute: Callable[[], tuple[Any, ...]], *sources: Any) -> Any:
+        ctx.op = op
+        return tuple(result if result is None else result.detach() for result in compute())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError(
+            f"{ctx.op}: the kernels have no second derivative; run the forward under tw.use_backend('reference')"
+        )
+
+
+def _unnest(values: Any) -> list[Any]:
+    return [item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,))]

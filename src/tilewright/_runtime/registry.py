@@ -1,0 +1,180 @@
+"""The registry of ops, and the choice of a back end for each call."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tilewright._runtime import cpu, scope, targets
+from tilewright._runtime.cases import Suite
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPS: dict[str, "Op"] = {}
+ROUTES: dict[str, "Route"] = {}
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_transforms_active = torch._C._are_functorch_transforms_active
+
+
+class Route:
+    """An op on one back end. Either `fallback` serves the whole call, or the op's primitives run `kernels`."""
+
+    def __init__(self, op: "Op", backend: str, fallback: Callable[..., Any] | None = None) -> None:
+        self.op, self.backend, self.fallback = op, backend, fallback
+        self.key = f"{op.name}/{backend}"
+        ROUTES[self.key] = self
+
+    @functools.cached_property
+    def kernels(self) -> Any:
+        """The op's gpu.py, or its cpu.py if it has one, or else the C++ kernels themselves."""
+        module = f"{self.op.package}.{'gpu' if self.backend == 'triton' else 'cpu'}"
+        return importlib.import_module(module) if importlib.util.find_spec(module) else cpu.kernels
+
+
+class Op:
+    """A public op. `package` is its folder, which holds gpu.py, cpu.cpp and cases.py.
+
+    `reference`, `vendor` and `sharded` take the public function's arguments. `sharded` serves DTensors by calling
+    the op on their local parts. `note` is added to the reason that `explain` gives for our kernels.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        package: str,
+        reference: Callable[..., Any],
+        *,
+        vendor: Callable[..., Any] | None = None,
+        sharded: Callable[..., Any] | None = None,
+        note: str = "",
+    ) -> None:
+        if name in OPS:
+            raise ValueError(f"an op named {name} is registered already")
+        self.name, self.package, self.reference, self.note = name, package, reference, note
+        self.cpu, self.triton = Route(self, "cpu"), Route(self, "triton")
+        self._reference = Route(self, "reference", reference)
+        self._vendor = vendor and Route(self, "vendor", vendor)
+        self._replicated = Route(self, "replicated", functools.partial(_call_on_dtensors, reference))
+        self._sharded = sharded and Route(self, "sharded", functools.partial(_call_on_dtensors, sharded))
+        OPS[name] = self
+
+    def public(self, function: Function) -> Function:
+        """Decorates the function that users call."""
+        self.function: Callable[..., Any] = function
+        return function
+
+    @property
+    def suite(self) -> Suite:
+        return importlib.import_module(f"{self.package}.cases").SUITES[self.name]
+
+    def beside(self, route: Route) -> Route:
+        """This op's kernels on the back end that was chosen for another."""
+        return self.triton if route.backend == "triton" else self.cpu
+
+    def choose(self, *tensors: Tensor | None, unsupported: str = "", prefer_vendor: str = "") -> Route:
+        """The route for a call on `tensors`, which share the first one's device.
+
+        `unsupported` says why our kernels cannot serve this call, and `prefer_vendor` why the vendor's should.
+        """
+        if is_dynamo_compiling():
+            return self._decide(tensors, scope.this_thread.backend, unsupported, prefer_vendor)[0]
+        watched = scope.open_scopes or (scope.spans and scope.graph_task() != -1)
+        if not (watched or unsupported or prefer_vendor or _transforms_active() or forward_ad._current_level >= 0):
+            for tensor in tensors:
+                if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.dtype is torch.float64):
+                    break
+            else:
+                first: Any = tensors[0]
+                if first.is_cuda and _HAS_TRITON:
+                    return self.triton
+                if first.is_cpu:
+                    return self.cpu
+        route, reason = self._decide(tensors, scope.forced_backend(), unsupported, prefer_vendor)
+        if scope.this_thread.records and route is not self._sharded:  # a sharded call reports its local calls
+            backend = "reference" if route is self._replicated else route.backend
+            scope.record(scope.Call(self.name, backend, reason or self.describe(route, tensors[0])))
+        return route
+
+    def describe(self, route: Route, tensor: Any) -> str:
+        if route is self.cpu:
+            kernel = f"C++ SIMD kernel, {cpu.active_isa()}"
+        else:
+            kernel = f"Triton kernel, {targets.target_of(tensor).name} tiles"
+        return f"{kernel}; {self.note}" if self.note else kernel
+
+    def _decide(
+        self, tensors: tuple[Any, ...], forced: str | None, unsupported: str, prefer_vendor: str
+    ) -> tuple[Route, str]:
+        """The route, and the reason if it is not one of our kernels."""
+        tensors = tuple(tensor for tensor in tensors if tensor is not None)
+        reference = self._reference
+        if any(is_dtensor(tensor) for tensor in tensors):
+            if self._sharded and forced != "reference":
+                return self._sharded, ""
+            reference, unsupported = self._replicated, "an argument is a DTensor"
+        if forced == "reference":
+            return reference, "forced by use_backend"
+        if forced == "vendor":
+            if not self._vendor:
+                raise ValueError(f"{self.name}: use_backend('vendor') cannot serve this call: no vendor library has it")
+            return self._vendor, "forced by use_backend"
+
+        device = tensors[0].device.type
+        backend = forced or ("triton" if device == "cuda" else "cpu")
+        obstacle = _obstacle(backend, device, tensors)
+        if forced:
+            if obstacle or unsupported:
+                why = obstacle or unsupported
+                raise ValueError(f"{self.name}: use_backend({forced!r}) cannot serve this call: {why}")
+        elif prefer_vendor and self._vendor and not obstacle and reference is self._reference:
+            return self._vendor, prefer_vendor
+        elif obstacle or unsupported:
+            return reference, obstacle or unsupported
+        return (self.triton if backend == "triton" else self.cpu), ""
+
+
+def _obstacle(backend: str, device: str, tensors: tuple[Tensor, ...]) -> str:
+    """Why this back end's kernels cannot take these tensors; empty if they can."""
+    if backend == "cpu":
+        reachable = device == "cpu"
+    else:
+        reachable = device == "cuda" or (device == "cpu" and _INTERPRETING) or targets.overridden()
+    if not reachable:
+        return f"the tensors are on the {device} device"
+    if backend == "triton" and not _HAS_TRITON:
+        return "Triton is not installed"
+    if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
+        return "the kernels do not compute in float64"
+    if _transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation is active"
+    return ""
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _call_on_dtensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with each plain tensor taken as replicated over the DTensors' mesh."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = next(value for value in tree_leaves((args, kwargs)) if isinstance(value, DTensor)).device_mesh
+
+    def replicate(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+    args, kwargs = tree_map_only(Tensor, replicate, (args, kwargs))
+    return function(*args, **kwargs)

@@ -1,0 +1,126 @@
+"""What a thread has asked for: a forced back end (`use_backend`) or a record of calls (`explain`)."""
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+BACKENDS = ("cpu", "triton", "vendor", "reference")
+
+graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an op: the back end that served it, and why."""
+
+    op: str
+    backend: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What `explain` saw: every call in order, and the function's own result."""
+
+    calls: list[Call]
+    result: Any
+
+    @property
+    def backend(self) -> str | None:
+        """The back end of every call, "mixed" if they differ, and None if no op was called."""
+        backends = {call.backend for call in self.calls}
+        return "mixed" if len(backends) > 1 else next(iter(backends), None)
+
+    def __str__(self) -> str:
+        counts = Counter(self.calls)
+        width = max((len(call.op) for call in counts), default=0)
+        lines = [f"{count:4d} × {call.op:{width}}  {call.backend}: {call.reason}" for call, count in counts.items()]
+        return "\n".join(lines) or "no Tilewright op was called"
+
+
+@dataclass(eq=False)
+class _Span:
+    """One `use_backend` block, with the sequence numbers of the autograd nodes made inside it."""
+
+    backend: str
+    thread: int
+    task: int
+    first_node: int
+    end_node: int = sys.maxsize
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.backend: str | None = None
+        self.task = -1
+        self.records: tuple[list[Call], ...] = ()
+
+
+this_thread = _ThreadState()
+# Both are empty in ordinary use, which is all that the fast path looks at.
+open_scopes: list[None] = []
+spans: deque[_Span] = deque(maxlen=1024)
+
+
+@contextmanager
+def _scope(**changes: Any) -> Iterator[None]:
+    before = dict(vars(this_thread))
+    vars(this_thread).update(changes)
+    open_scopes.append(None)
+    try:
+        yield
+    finally:
+        open_scopes.pop()
+        vars(this_thread).update(before)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force one back end for this thread's calls, their backward and their recomputation under checkpointing.
+
+    `name` is "cpu", "triton", "vendor" or "reference". A call that it cannot serve raises ValueError.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"use_backend: name must be one of {', '.join(BACKENDS)}; got {name!r}")
+    span = _Span(name, threading.get_ident(), graph_task(), torch.autograd._get_sequence_nr())
+    spans.append(span)
+    try:
+        with _scope(backend=name, task=span.task):
+            yield
+    finally:
+        span.end_node = torch.autograd._get_sequence_nr()
+        if span.end_node == span.first_node and span in spans:
+            spans.remove(span)
+
+
+def forced_backend() -> str | None:
+    if graph_task() == this_thread.task or (node := torch._C._current_autograd_node()) is None:
+        return this_thread.backend
+    # A checkpoint is recomputing, maybe after the block ended or on one of autograd's own threads. It has to
+    # repeat its forward's choice, and the node that asked for it tells which block that was.
+    number, thread = node._sequence_nr(), threading.current_thread()
+    on_autograd_thread = isinstance(thread, threading._DummyThread)
+    for span in reversed(tuple(spans)):
+        if span.first_node <= number < span.end_node and (on_autograd_thread or span.thread == thread.ident):
+            return span.backend
+    return None
+
+
+def record(call: Call) -> None:
+    for calls in this_thread.records:
+        calls.append(call)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Run `fn(*args, **kwargs)`, an op or a whole model, and report the back end of each op that it calls."""
+    if not callable(fn):
+        raise TypeError(f"explain: fn must be callable, as in explain(tw.rms_norm, x); got {type(fn).__name__}")
+    calls: list[Call] = []
+    with _scope(records=(*this_thread.records, calls)):
+        return Explanation(calls, fn(*args, **kwargs))

@@ -1,0 +1,1 @@
+"""The command line and what it runs. These read only the registry and the public ops."""

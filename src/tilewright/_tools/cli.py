@@ -1,0 +1,30 @@
+"""The `tilewright` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import tilewright
+from tilewright._tools import bench, machine
+from tilewright._tools.output import UsageError
+
+_COMMANDS = {
+    "bench": (bench, "time every op beside eager PyTorch, torch.compile, the roof and the installed peers"),
+    "info": (machine, "show the versions, the CPU's instruction set and the GPU's target"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tilewright", description=tilewright.__doc__)
+    parser.add_argument("--version", action="version", version=tilewright.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return _COMMANDS[args.command][0].run(args)
+    except UsageError as error:
+        print(f"tilewright {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

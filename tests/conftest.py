@@ -1,0 +1,57 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, so one process has either the interpreter or the compiler.
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+    os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter_shim
+
+    interpreter_shim.install()
+
+from hypothesis import HealthCheck, settings
+from places import EVERYWHERE, NATIVE
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, min(2, torch.get_num_threads() // int(workers))))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=EVERYWHERE, ids=str)
+def place(request):
+    """Each CPU instruction set, and Triton, with the back end forced."""
+    with request.param.entered():
+        yield request.param
+
+
+@pytest.fixture(params=NATIVE, ids=str)
+def native(request):
+    """The CPU, and the GPU if there is one, with the choice of back end left to the op."""
+    return request.param
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
