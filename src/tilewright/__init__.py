@@ -1,13 +1,17 @@
 """Fused PyTorch kernels with one API, on CPUs (C++ SIMD) and GPUs (Triton)."""
 
+# ruff: noqa: F401, F403
+from tilewright import losses, nn, rl, spectral
+from tilewright._ops.attention import *
+from tilewright._ops.experts import *
+from tilewright._ops.group_norm import *
+from tilewright._ops.kv_cache import *
+from tilewright._ops.layer_norm import *
+from tilewright._ops.matmul import *
+from tilewright._ops.quantize import *
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
+from tilewright._ops.rope_at import *
+from tilewright._ops.spectral import *
 from tilewright._runtime.scope import explain, use_backend
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "add_rms_norm",
-    "explain",
-    "rms_norm",
-    "use_backend",
-]

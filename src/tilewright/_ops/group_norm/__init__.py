@@ -1,0 +1,3 @@
+"""GroupNorm."""
+
+__all__: list[str] = []

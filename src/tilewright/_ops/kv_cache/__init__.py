@@ -1,0 +1,3 @@
+"""The paged KV cache."""
+
+__all__: list[str] = []

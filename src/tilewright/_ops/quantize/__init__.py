@@ -1,0 +1,3 @@
+"""Low-precision formats."""
+
+__all__: list[str] = []

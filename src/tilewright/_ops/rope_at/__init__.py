@@ -1,0 +1,3 @@
+"""RoPE at given positions."""
+
+__all__: list[str] = []

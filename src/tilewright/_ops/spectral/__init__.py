@@ -1,0 +1,3 @@
+"""Spectral ops."""
+
+__all__: list[str] = []

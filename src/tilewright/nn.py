@@ -1,0 +1,3 @@
+"""Modules."""
+
+__all__: list[str] = []

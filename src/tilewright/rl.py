@@ -1,0 +1,3 @@
+"""Policy losses."""
+
+__all__: list[str] = []
