@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright._runtime.cases import Case, Inputs
 from tilewright._runtime.registry import Op
 from tilewright._runtime.scope import Call, explain, use_backend
+from tilewright._tools.catalog import Subject
 
 # The floor under "twice PyTorch's own error", in units of the last place of a tensor's largest value.
 _FLOOR_ULPS = {torch.float32: 8.0, torch.float16: 1.5, torch.bfloat16: 1.5}
@@ -85,7 +86,14 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def check_case(
-    op: Op, case: Case, dtype: torch.dtype, device: str, backend: str | None, *, seed: int = 0, repeat: bool = False
+    op: Op | Subject,
+    case: Case,
+    dtype: torch.dtype,
+    device: str,
+    backend: str | None,
+    *,
+    seed: int = 0,
+    repeat: bool = False,
 ) -> Verdict:
     """Check `op` on `backend`, or on its own choice for None. With `repeat`, a second run must have the same bits."""
     make = functools.partial(Inputs, dtype, device, seed=seed)

@@ -40,10 +40,19 @@ def cpu_name() -> str:
     return f"{platform.machine()} (part {fields['CPU part']})" if "CPU part" in fields else platform.machine()
 
 
+def installed_version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+
+def versions(*, gpu: bool) -> str:
+    """Of the libraries that a result depends on."""
+    torch_version = f"torch {torch.__version__.partition('+')[0]}"
+    return f"{torch_version}, Triton {importlib.import_module('triton').__version__}" if gpu else torch_version
+
+
 def describe() -> dict[str, Any]:
     facts: dict[str, Any] = {"tilewright": tilewright.__version__, "python": platform.python_version()}
-    for package in _PACKAGES:
-        facts[package] = next((found.version for found in importlib.metadata.distributions(name=package)), None)
+    facts |= {package: installed_version(package) for package in _PACKAGES}
     facts |= {"cpu": cpu_name(), "isa": cpu.active_isa(), "threads": torch.get_num_threads()}
     facts["pytorch_huge_pages"] = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
     has_gpu = torch.cuda.is_available()

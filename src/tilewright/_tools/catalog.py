@@ -1,0 +1,91 @@
+"""Everything that the gates check: each registered op, and each public function that is composed of ops."""
+
+import difflib
+import hashlib
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tilewright
+from tilewright import _ops
+from tilewright._runtime.cases import Suite
+from tilewright._runtime.registry import OPS
+from tilewright._tools.output import UsageError
+
+_OP_MODULES = ("losses", "rl", "spectral")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A function with its oracle and its cases. `package` is the folder of its source."""
+
+    name: str
+    function: Callable[..., Any]
+    reference: Callable[..., Any]
+    suite: Suite
+    package: str
+    composed: bool = False
+
+
+def case_modules() -> list[ModuleType]:
+    found = pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}.")
+    return [importlib.import_module(module.name) for module in found if module.name.endswith(".cases")]
+
+
+def subjects() -> dict[str, Subject]:
+    """The ops, then the entries of each `COMPOSED` table in a cases.py. An op with no suite has no cases."""
+    found = {}
+    for name, op in OPS.items():
+        try:
+            suite = op.suite
+        except (KeyError, ModuleNotFoundError):
+            suite = Suite(cases=())
+        found[name] = Subject(name, op.function, op.reference, suite, op.package)
+    for module in case_modules():
+        for name, suite in getattr(module, "COMPOSED", {}).items():
+            function = pkgutil.resolve_name(f"tilewright.{name}")
+            found[name] = Subject(name, function, suite.eager, suite, str(module.__package__), composed=True)
+    return found
+
+
+def public_functions() -> dict[str, Callable[..., Any]]:
+    """The ops as users see them, by names such as "rms_norm" and "losses.z_loss"."""
+    found = {
+        name: value
+        for name, value in vars(tilewright).items()
+        if inspect.isfunction(value) and value.__module__.startswith(_ops.__name__)
+    }
+    for prefix in _OP_MODULES:
+        module = getattr(tilewright, prefix)
+        found |= {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in found.items() if inspect.isfunction(value)}
+
+
+def select(names: Sequence[str]) -> list[Subject]:
+    """The subjects with these registered or public names; all of them for no names."""
+    known = subjects()
+    if not names:
+        return list(known.values())
+    by_function = {subject.function: subject for subject in known.values()}
+    known = {name: by_function[value] for name, value in public_functions().items() if value in by_function} | known
+    known = {name.rpartition(".")[2]: subject for name, subject in known.items()} | known
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known)
+            hint = f"did you mean {' or '.join(close)}?" if close else "`tilewright support` lists them"
+            raise UsageError(f"no op is named {name}; {hint}")
+    return list({known[name].name: known[name] for name in names}.values())
+
+
+def source_digest(subject: Subject, *, gpu: bool) -> str:
+    """Changes with any file in the subject's folder that a GPU, or a CPU, runs."""
+    folder = Path(str(importlib.import_module(subject.package).__file__)).parent
+    suffixes, other = ((".py",), "cpu") if gpu else ((".py", ".cpp", ".h"), "gpu")
+    files = [path for path in sorted(folder.iterdir()) if path.suffix in suffixes]
+    files = [path for path in files if not path.name.startswith((other, "cases"))]
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]
