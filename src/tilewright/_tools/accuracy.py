@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,14 @@ class Verdict:
     def failures(self) -> list[str]:
         inexact = [c for c in self.comparisons if not c.passed]
         return self.faults + [f"{c.name}: error {c.error:.3g}, allowed {c.allowed:.3g}" for c in inexact]
+
+
+class Expected(NamedTuple):
+    """Outputs and gradients by name: the reference's in the case's dtype and in float64, and eager PyTorch's."""
+
+    like: dict[str, Tensor]
+    exact: dict[str, Tensor]
+    eager: dict[str, Tensor]
 
 
 def run_case(
@@ -85,6 +93,17 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and torch.equal(as_bytes(a), as_bytes(b))
 
 
+def expect(op: Op | Subject, case: Case, dtype: torch.dtype, device: str, seed: int = 0) -> Expected:
+    make = functools.partial(Inputs, dtype, device, seed=seed)
+    with use_backend("reference"):
+        like = run_case(op.reference, case, make())[0]
+        dtypes = [tensor.dtype for name, tensor in like.items() if name.startswith("output")]
+        exact = run_case(op.reference, case, make(widen=True), grad_dtypes=dtypes)[0]
+        if op.suite.eager in (None, op.reference):
+            return Expected(like, exact, like)
+        return Expected(like, exact, run_case(op.suite.eager, case, make(), grad_dtypes=dtypes)[0])
+
+
 def check_case(
     op: Op | Subject,
     case: Case,
@@ -94,6 +113,7 @@ def check_case(
     *,
     seed: int = 0,
     repeat: bool = False,
+    expected: Expected | None = None,
 ) -> Verdict:
     """Check `op` on `backend`, or on its own choice for None. With `repeat`, a second run must have the same bits."""
     make = functools.partial(Inputs, dtype, device, seed=seed)
@@ -112,11 +132,7 @@ def check_case(
             again = run_case(op.function, case, make())[0]
         faults += [f"{name} changed between two runs" for name in ours if not same_bits(ours[name], again[name])]
 
-    with use_backend("reference"):
-        like = run_case(op.reference, case, make())[0]
-        dtypes = [tensor.dtype for name, tensor in like.items() if name.startswith("output")]
-        exact = run_case(op.reference, case, make(widen=True), grad_dtypes=dtypes)[0]
-        eager = run_case(op.suite.eager, case, make(), grad_dtypes=dtypes)[0] if op.suite.eager else like
+    like, exact, eager = expected or expect(op, case, dtype, device, seed)
     if ours.keys() != like.keys():
         return Verdict([], [*faults, f"gave {sorted(ours)}, expected {sorted(like)}"], seen.calls)
 

@@ -3,27 +3,60 @@
 import argparse
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import torch
 
 from tilewright._runtime.cases import Benchmark
 from tilewright._runtime.registry import OPS, Op
-from tilewright._tools import machine, measure, output
-from tilewright._tools.rows import OURS, Row, time_row
+from tilewright._tools import baselines, catalog, machine, measure, output, plot, ratchet, workers
+from tilewright._tools.rows import OURS, Row, prepare_row, time_row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
+    catalog.add_ops_argument(parser)
     machine.add_device_argument(parser)
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows whose name holds TEXT")
+    parser.add_argument("--hot", action="store_true", help="only the few quick and steady rows that CI checks")
+    parser.add_argument("--brief", action="store_true", help="only the first row of each op")
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="leave out, say, compile or liger")
+    workers.add_jobs_argument(parser, 1, "processes that fill the compilers' caches before the timing starts")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the rows, as .svg, .png or .pdf")
     output.add_json_argument(parser)
 
+    group = parser.add_argument_group("baselines")
+    mode = group.add_mutually_exclusive_group()
+    mode.add_argument("--record", action="store_true", help="store the rows in this kind of device's baseline")
+    mode.add_argument("--check", action="store_true", help="time the baseline's rows again; fail if one is slower")
+    mode.add_argument("--recorded", action="store_true", help="show the baselines of all devices; time nothing")
+    group.add_argument(
+        "--baselines", type=Path, default=baselines.DEFAULT_FOLDER, metavar="DIR", help="default: %(default)s"
+    )
+    group.add_argument(
+        "--margin",
+        type=output.positive(float),
+        help="the slowdown that --check lets pass (default: 0.1 on a GPU, 0.3 on a CPU)",
+    )
+    group.add_argument(
+        "--or-eager", action="store_true", help="in --check, hold a row that has no baseline to eager's speed"
+    )
 
-def select(names: Sequence[str], device: str, match: str = "") -> list[tuple[Op, Benchmark]]:
-    if unknown := [name for name in names if name not in OPS]:
-        raise output.UsageError(f"no op is named {', '.join(unknown)}; the ops are {', '.join(OPS)}")
-    ops = [OPS[name] for name in names or OPS]
-    return [(op, b) for op in ops for b in op.suite.benchmarks if b.device == device and match in b.name]
+
+def registered(device: str) -> dict[str, tuple[Op, Benchmark]]:
+    """By `Row.label`."""
+    return {f"{op.name} {b.name}": (op, b) for op in OPS.values() for b in op.suite.benchmarks if b.device == device}
+
+
+def select(args: argparse.Namespace, device: str) -> dict[str, tuple[Op, Benchmark]]:
+    names = {subject.name for subject in catalog.select(args.ops)}
+    selected: dict[str, tuple[Op, Benchmark]] = {}
+    for label, (op, benchmark) in registered(device).items():
+        if op.name in names and args.match in benchmark.name and (benchmark.hot or not args.hot):
+            selected[label] = op, benchmark
+            if args.brief:
+                names.remove(op.name)
+    return selected
 
 
 def format_rows(rows: Sequence[Row]) -> str:
@@ -33,7 +66,7 @@ def format_rows(rows: Sequence[Row]) -> str:
         ours, peer = row.seconds[OURS], row.best_peer
         times = [row.roof, *(row.seconds.get(name) for name in contenders)]
         return [
-            f"{row.op} {row.name}",
+            row.label,
             str(row.backend),
             *("" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}" for seconds in times),
             f"{row.roof / ours:.0%}" if row.roof else "",
@@ -54,21 +87,104 @@ def format_rows(rows: Sequence[Row]) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.check and (args.margin or args.or_eager):
+        raise output.UsageError("--margin and --or-eager go with --check")
+    if args.check and args.plot:
+        raise output.UsageError("--check times no peers, so it cannot go with --plot")
+    if args.record and "eager" in args.without:
+        raise output.UsageError("--record needs eager's time, which --check measures against")
+    if args.plot:
+        plot.check_destination(args.plot)
+    if args.recorded:
+        return _show_recorded(args)
     device = machine.chosen_device(args)
-    selected = select(args.ops, device, args.match)
+    return _check(args, device) if args.check else _time(args, device)
+
+
+def _time(args: argparse.Namespace, device: str) -> int:
+    selected, path = select(args, device), baselines.path_for(args.baselines, device)
     if not selected:
         raise output.UsageError(f"no row for the {device} device matches")
-    rows = []
-    for number, (op, benchmark) in enumerate(selected, 1):
-        print(f"[{number}/{len(selected)}] {op.name} {benchmark.name}", file=sys.stderr)
-        rows.append(time_row(op, benchmark, without=args.without))
+    if args.record:
+        baselines.load(path)  # refuse a damaged file now, not after the first row
+    if args.jobs > 1:
+        workers.run_all(_warm_up, [(label, device, args.without) for label in selected], args.jobs)
+
+    rows, failed = [], {}
+    for number, (label, (op, benchmark)) in enumerate(selected.items(), 1):
+        print(f"[{number}/{len(selected)}] {label}", file=sys.stderr)
+        try:
+            rows.append(time_row(op, benchmark, without=args.without))
+        except Exception as error:
+            failed[label] = output.describe_error(error)
+            continue
+        if args.record:
+            baselines.record(path, rows[-1], registered(device))
 
     copy_rate = measure.copy_rate(device)
     if args.json:
         listed = [dataclasses.asdict(row) for row in rows]
-        print(output.as_json({"machine": machine.describe(), "copy_rate": copy_rate, "rows": listed}))
-        return 0
-    print(f"{machine.summary(device)}; copy rate {copy_rate / 1e9:,.0f} GB/s\n\n{format_rows(rows)}")
-    for note in dict.fromkeys(f"{name} skipped: {why}" for row in rows for name, why in row.skipped.items()):
-        print(note)
+        print(output.as_json({"machine": machine.describe(), "copy_rate": copy_rate, "rows": listed, "failed": failed}))
+    else:
+        print(f"{machine.summary(device)}; copy rate {copy_rate / 1e9:,.0f} GB/s\n\n{format_rows(rows)}")
+        _print_once(f"{name} skipped: {why}" for row in rows for name, why in row.skipped.items())
+        _print_once(f"FAILED {label}: {why}" for label, why in failed.items())
+    if args.record and rows:
+        print(f"recorded {len(rows)} rows in {path}", file=sys.stderr)
+    if args.plot:
+        plot.draw({machine.summary(device): rows}, args.plot)
+    return int(bool(failed))
+
+
+def _print_once(lines: Iterable[str]) -> None:
+    for line in dict.fromkeys(lines):
+        print(line)
+
+
+def _warm_up(label: str, device: str, without: Collection[str]) -> None:
+    prepare_row(*registered(device)[label], without)
+    if device == "cuda":
+        torch.cuda.empty_cache()  # other processes share the GPU
+
+
+def _check(args: argparse.Namespace, device: str) -> int:
+    path = baselines.path_for(args.baselines, device)
+    baseline = baselines.load(path)
+    if not baseline:
+        absence = f"there is no baseline for this kind of device ({path})"
+        if not args.or_eager:
+            raise output.UsageError(f"{absence}; make one with --record, or check against eager with --or-eager")
+        print(f"{absence}, so each row is held to eager's speed", file=sys.stderr)
+
+    labels, known = list(select(args, device)), registered(device)
+    if not (args.ops or args.match or args.brief):
+        labels += [label for label in baseline if label not in known]
+    if not labels:
+        raise output.UsageError(f"no row for the {device} device matches")
+    findings = ratchet.check(labels, known, baseline, margin=args.margin, or_eager=args.or_eager)
+    passed = not any(finding.failure for finding in findings)
+    if args.json:
+        listed = [dataclasses.asdict(finding) for finding in findings]
+        print(output.as_json({"passed": passed, "machine": machine.describe(), "rows": listed}))
+    else:
+        print(f"{machine.summary(device)}\n\n{ratchet.format_findings(findings)}")
+    return 0 if passed else 1
+
+
+def _show_recorded(args: argparse.Namespace) -> int:
+    paths, panels = sorted(args.baselines.glob("*.json")), {}
+    for device in [args.device] if args.device else ["cuda", "cpu"]:
+        labels = select(args, device)
+        for path in paths:
+            baseline = {label: row for label, row in baselines.load(path).items() if row.device == device}
+            if rows := [baseline[label] for label in labels if label in baseline]:
+                panels[baselines.machines(path)] = rows
+    if not panels:
+        raise output.UsageError(f"no recorded row in {args.baselines} matches")
+    if args.json:
+        print(output.as_json({title: [dataclasses.asdict(row) for row in rows] for title, rows in panels.items()}))
+    else:
+        print("\n\n".join(f"{title}\n\n{format_rows(rows)}" for title, rows in panels.items()))
+    if args.plot:
+        plot.draw(panels, args.plot)
     return 0

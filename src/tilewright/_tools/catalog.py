@@ -1,6 +1,8 @@
 """Everything that the gates check: each registered op, and each public function that is composed of ops."""
 
+import argparse
 import difflib
+import functools
 import hashlib
 import importlib
 import inspect
@@ -32,6 +34,7 @@ class Subject:
     composed: bool = False
 
 
+@functools.cache
 def case_modules() -> list[ModuleType]:
     found = pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}.")
     return [importlib.import_module(module.name) for module in found if module.name.endswith(".cases")]
@@ -66,6 +69,10 @@ def public_functions() -> dict[str, Callable[..., Any]]:
     return {name: value for name, value in found.items() if inspect.isfunction(value)}
 
 
+def add_ops_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
+
+
 def select(names: Sequence[str]) -> list[Subject]:
     """The subjects with these registered or public names; all of them for no names."""
     known = subjects()
@@ -82,10 +89,13 @@ def select(names: Sequence[str]) -> list[Subject]:
     return list({known[name].name: known[name] for name in names}.values())
 
 
+def folder_of(subject: Subject) -> Path:
+    return Path(str(importlib.import_module(subject.package).__file__)).parent
+
+
 def source_digest(subject: Subject, *, gpu: bool) -> str:
     """Changes with any file in the subject's folder that a GPU, or a CPU, runs."""
-    folder = Path(str(importlib.import_module(subject.package).__file__)).parent
     suffixes, other = ((".py",), "cpu") if gpu else ((".py", ".cpp", ".h"), "gpu")
-    files = [path for path in sorted(folder.iterdir()) if path.suffix in suffixes]
+    files = [path for path in sorted(folder_of(subject).iterdir()) if path.suffix in suffixes]
     files = [path for path in files if not path.name.startswith((other, "cases"))]
     return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]

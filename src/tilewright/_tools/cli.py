@@ -5,11 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import tilewright
-from tilewright._tools import bench, machine
+from tilewright._tools import bench, budget, machine, support, verify
 from tilewright._tools.output import UsageError
 
 _COMMANDS = {
     "bench": (bench, "time every op beside eager PyTorch, torch.compile, the roof and the installed peers"),
+    "verify": (verify, "check every op, dtype and back end on this machine against float64"),
+    "support": (support, "show what runs for each op on each target, and the evidence for it"),
+    "budget": (budget, "compile the GPU kernels for each target, with no GPU, and check them against its limits"),
     "info": (machine, "show the versions, the CPU's instruction set and the GPU's target"),
 }
 

@@ -1,5 +1,6 @@
 """What was really run or compiled, for each op and target. The support table is made from this alone."""
 
+import argparse
 import dataclasses
 import datetime
 from collections.abc import Mapping
@@ -34,6 +35,10 @@ class Record:
     where: str  # the hardware, emulator or compiler
     date: str
     source: str  # catalog.source_digest at the time
+
+
+def add_record_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--record", type=Path, metavar="DIR", help="add the results to the evidence files in DIR")
 
 
 def record(folder: Path, target: str, method: str, outcomes: Mapping[str, Outcome], where: str) -> None:

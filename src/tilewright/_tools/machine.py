@@ -40,6 +40,25 @@ def cpu_name() -> str:
     return f"{platform.machine()} (part {fields['CPU part']})" if "CPU part" in fields else platform.machine()
 
 
+def huge_pages() -> str:
+    """Who gets huge pages, without which page faults outweigh most kernels."""
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    mode = re.findall(r"\[(\w+)\]", setting.read_text())[0] if setting.exists() else "never"
+    if mode == "never":
+        return "no huge pages"
+    return (
+        "huge pages for all"
+        if mode == "always" or os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
+        else "huge pages on request"
+    )
+
+
+def gpu_architecture() -> str:
+    """Such as "sm90" or "gfx1151", whether or not it has tiles of its own."""
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return device.gcnArchName.split(":")[0] if torch.version.hip else f"sm{device.major}{device.minor}"
+
+
 def installed_version(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
@@ -54,7 +73,7 @@ def describe() -> dict[str, Any]:
     facts: dict[str, Any] = {"tilewright": tilewright.__version__, "python": platform.python_version()}
     facts |= {package: installed_version(package) for package in _PACKAGES}
     facts |= {"cpu": cpu_name(), "isa": cpu.active_isa(), "threads": torch.get_num_threads()}
-    facts["pytorch_huge_pages"] = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
+    facts["memory"] = huge_pages()
     has_gpu = torch.cuda.is_available()
     facts["gpu"] = torch.cuda.get_device_name() if has_gpu else None
     facts["gpu_target"] = targets.device_target(torch.cuda.current_device()).name if has_gpu else None
@@ -63,8 +82,8 @@ def describe() -> dict[str, Any]:
 
 def summary(device: str) -> str:
     facts = describe()
-    hardware = facts["gpu"] if device == "cuda" else f"{facts['cpu']}, {facts['isa']}, {facts['threads']} threads"
-    return f"{hardware}, torch {facts['torch']}"
+    hardware = "{gpu}" if device == "cuda" else "{cpu}, {isa}, {threads} threads, {memory}"
+    return f"{hardware.format_map(facts)}, {versions(gpu=device == 'cuda')}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -84,6 +84,11 @@ def product_rate(device: str, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(race(products, device).values())
 
 
+def forget_rates() -> None:
+    copy_rate.cache_clear()
+    product_rate.cache_clear()
+
+
 @dataclass
 class Memory:
     """Bytes in use: at the start, and at most. On a CPU they are the process's resident set, and None off Linux."""

@@ -2,8 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Item = TypeVar("Item")
 
 
 class UsageError(Exception):
@@ -14,8 +20,28 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An argparse type for a finite int or float above 0."""
+
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0; got {text}")
+        return value
+
+    return number
+
+
 def as_json(value: Any) -> str:
-    return json.dumps(value, indent=1)
+    """Strict JSON: a number that is not finite becomes a string, such as "Infinity"."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=1)
+
+
+def progress(items: Iterable[Item], total: int) -> Iterator[Item]:
+    """Counts the items on standard error, if that is a terminal."""
+    for number, item in enumerate(items, 1):
+        if sys.stderr.isatty():
+            print(f"{number}/{total}", end="\r" if number < total else "\r\033[K", file=sys.stderr, flush=True)
+        yield item
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, left: int = 1) -> str:
@@ -35,5 +61,14 @@ def size(count: int | None) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_error(error: BaseException) -> str:
+    """In one line. Triton's errors quote the source first and give the cause last."""
+    lines = str(error).strip().splitlines() or [""]
+    if type(error).__module__.startswith("triton") and len(lines) > 1:
+        cause = describe_error(error.__cause__) if error.__cause__ else lines[-1].strip()
+        return f"{type(error).__name__} {lines[0]} {cause}"
+    return f"{type(error).__name__}: {lines[0]}"

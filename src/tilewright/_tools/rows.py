@@ -13,7 +13,7 @@ from tilewright._runtime.cases import Benchmark, Inputs
 from tilewright._runtime.registry import Op
 from tilewright._runtime.scope import explain, use_backend
 from tilewright._tools import measure
-from tilewright._tools.output import first_line
+from tilewright._tools.output import describe_error
 
 OURS = "tilewright"
 
@@ -30,6 +30,10 @@ class Row:
     skipped: dict[str, str] = field(default_factory=dict)  # contender: why it did not run
 
     @property
+    def label(self) -> str:
+        return f"{self.op} {self.name}"
+
+    @property
     def best_peer(self) -> str | None:
         return min((name for name in self.seconds if name != OURS), key=self.seconds.__getitem__, default=None)
 
@@ -37,22 +41,7 @@ class Row:
 def time_row(op: Op, benchmark: Benchmark, *, without: Collection[str] = ()) -> Row:
     """`without` names contenders to leave out. A peer that fails is reported in `skipped`; our own failure raises."""
     device = benchmark.device
-    row = Row(op.name, benchmark.name, device)
-    inputs = Inputs(benchmark.dtype, device, grad=benchmark.backward)
-    prepare = functools.partial(_prepare, benchmark, benchmark.arguments(inputs), inputs, [])
-
-    with use_backend(benchmark.backend) if benchmark.backend else contextlib.nullcontext():
-        contenders = {OURS: prepare(op.function)}
-        row.backend = explain(contenders[OURS]).backend
-    if benchmark.backend:
-        contenders[OURS] = use_backend(benchmark.backend)(contenders[OURS])
-    for name, load in _peers(op, benchmark).items():
-        if name not in without:
-            try:
-                contenders[name] = prepare(load())
-            except Exception as error:
-                row.skipped[name] = "not installed" if isinstance(error, ImportError) else first_line(error)
-
+    row, contenders = prepare_row(op, benchmark, without)
     row.seconds = measure.race(contenders, device, host=benchmark.host)
     for name, work in contenders.items():
         with measure.watch_memory(device) as memory:
@@ -64,7 +53,27 @@ def time_row(op: Op, benchmark: Benchmark, *, without: Collection[str] = ()) -> 
     return row
 
 
-def _peers(op: Op, benchmark: Benchmark) -> dict[str, Callable[[], Callable[..., Any]]]:
+def prepare_row(op: Op, benchmark: Benchmark, without: Collection[str]) -> tuple[Row, dict[str, measure.Work]]:
+    """The row with no times yet, and its contenders, compiled and run once."""
+    row = Row(op.name, benchmark.name, benchmark.device)
+    inputs = Inputs(benchmark.dtype, benchmark.device, grad=benchmark.backward)
+    prepare = functools.partial(_prepare, benchmark, benchmark.arguments(inputs), inputs, [])
+
+    with use_backend(benchmark.backend) if benchmark.backend else contextlib.nullcontext():
+        contenders = {OURS: prepare(op.function)}
+        row.backend = explain(contenders[OURS]).backend
+    if benchmark.backend:
+        contenders[OURS] = use_backend(benchmark.backend)(contenders[OURS])
+    for name, load in peers_of(op, benchmark).items():
+        if name not in without:
+            try:
+                contenders[name] = prepare(load())
+            except Exception as error:
+                row.skipped[name] = "not installed" if isinstance(error, ImportError) else describe_error(error)
+    return row, contenders
+
+
+def peers_of(op: Op, benchmark: Benchmark) -> dict[str, Callable[[], Callable[..., Any]]]:
     eager = op.suite.eager or op.reference
 
     def compiled() -> Callable[..., Any]:

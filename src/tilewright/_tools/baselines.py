@@ -1,0 +1,43 @@
+"""Recorded benchmark rows: one file for each kind of device."""
+
+import dataclasses
+import datetime
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+
+from tilewright._runtime import cpu
+from tilewright._tools import machine, stored
+from tilewright._tools.rows import Row
+
+DEFAULT_FOLDER = Path("baselines")
+
+
+def path_for(folder: Path, device: str) -> Path:
+    """Named after everything that moves a row's ratios on this device."""
+    if device == "cuda":
+        kind = torch.cuda.get_device_name()
+    else:
+        kind = f"{machine.cpu_name()} {cpu.active_isa()} {torch.get_num_threads()} threads {machine.huge_pages()}"
+    return folder / f"{'-'.join(re.findall('[a-z0-9]+', kind.lower()))}.json"
+
+
+def load(path: Path) -> dict[str, Row]:
+    """By `Row.label`; empty if there is no file."""
+    return {label: Row(**entry["row"]) for label, entry in stored.read(path, "baseline").items()}
+
+
+def machines(path: Path) -> str:
+    return "; ".join(sorted({entry["machine"] for entry in stored.read(path, "baseline").values()}))
+
+
+def record(path: Path, row: Row, registered: Collection[str]) -> None:
+    """Add or replace one row, and drop those that are no longer `registered`."""
+    entries = {label: entry for label, entry in stored.read(path, "baseline").items() if label in registered}
+    seconds = {name: float(f"{value:.4g}") for name, value in row.seconds.items()}
+    row = dataclasses.replace(row, roof=row.roof and float(f"{row.roof:.4g}"), seconds=seconds, skipped={})
+    today = datetime.date.today().isoformat()
+    entries[row.label] = {"row": dataclasses.asdict(row), "machine": machine.summary(row.device), "date": today}
+    stored.write(path, "baseline", entries)

@@ -1,0 +1,188 @@
+"""`tilewright support`: what runs for each op on each target, and the recorded evidence for it."""
+
+import argparse
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright._runtime import cpu
+from tilewright._runtime.registry import ROUTES
+from tilewright._runtime.targets import TARGETS
+from tilewright._tools import catalog, evidence, output, stored
+from tilewright._tools.evidence import METHODS, Record
+
+_EVIDENCE = {"hardware": "run", "emulated": "emulated", "tiles": "tiles run", "compiled": "compiled"}
+
+_LEGEND = """\
+Each cell says what runs by default, then the strongest evidence that it is right.
+
+| what runs | meaning |
+|---|---|
+| kernel | our C++ or Triton kernels |
+| composed | other ops of ours, with PyTorch calls between them |
+| vendor | cuBLAS, cuDNN, oneDNN or an FFT library; `use_backend` selects our kernel, which is checked too |
+| reference | plain PyTorch |
+| a + b | one or the other, by shape or dtype; or each for a part of the work |
+| kernel? | the evidence is for our kernel, but the op may choose a vendor library on the real device |
+
+| evidence | meaning |
+|---|---|
+| run | its cases matched float64 on that hardware, forward and backward |
+| emulated | they matched with that target's machine code in an emulator, which shows nothing about speed or drivers |
+| tiles run | they matched with that target's tile sizes, compiled for another GPU and run on it |
+| compiled | its kernels compile and fit the target's limits, but have not run |
+| FAILED | a recorded check failed |
+| untested | nothing is recorded |"""
+
+
+@dataclass(frozen=True)
+class Cell:
+    runs: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.runs}, {self.evidence}" if self.runs else self.evidence
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    catalog.add_ops_argument(parser)
+    parser.add_argument(
+        "--evidence", type=Path, default=evidence.PACKAGED, metavar="DIR", help="default: what came with the package"
+    )
+    page = parser.add_mutually_exclusive_group()
+    page.add_argument("--write", type=Path, metavar="FILE", help="write the whole table as a Markdown page")
+    page.add_argument("--check", type=Path, metavar="FILE", help="fail if that page is stale, or an op has a gap")
+    output.add_json_argument(parser)
+
+
+def cell(subject: catalog.Subject, records: Sequence[Record]) -> Cell:
+    """From the records of one op on one target."""
+    if not records:
+        return Cell("", "untested")
+    best = min(records, key=lambda record: METHODS.index(record.method))
+    ours = "composed" if subject.composed else "kernel"
+    if best.method == "hardware":
+        kinds = {ours if backend in ("cpu", "triton") else backend for backend in best.outcome.backends}
+        runs = " + ".join(sorted(kinds)) or "reference"
+    else:
+        runs = f"{ours}?" if f"{subject.name}/vendor" in ROUTES else ours
+        runs = "reference" if best.outcome.backends == ("reference",) else runs
+    return Cell(runs, "FAILED" if any(record.outcome.failed for record in records) else _EVIDENCE[best.method])
+
+
+def cells(subjects: Iterable[catalog.Subject], records: Sequence[Record]) -> dict[str, dict[str, Cell]]:
+    """By public name, then by target. An op that is not public has its registered name, in brackets."""
+    found = defaultdict(list)
+    for record in records:
+        found[record.op, record.target].append(record)
+    targets = dict.fromkeys([*cpu.ISAS, *TARGETS, *(record.target for record in records)])
+    public = catalog.public_functions()
+    table = {}
+    for subject in subjects:
+        names = [name for name, function in public.items() if function is subject.function]
+        for name in names or [subject.name if subject.composed else f"({subject.name})"]:
+            table[name] = {target: cell(subject, found[subject.name, target]) for target in targets}
+    return dict(sorted(table.items(), key=lambda row: (row[0].startswith("("), "." in row[0], row[0])))
+
+
+def format_tables(table: dict[str, dict[str, Cell]]) -> str:
+    targets = list(next(iter(table.values())))
+    sections = []
+    for title, is_cpu in (("CPU instruction sets", True), ("GPUs", False)):
+        columns = [target for target in targets if (target in cpu.ISAS) == is_cpu]
+        rows = ([name, *(row[target] for target in columns)] for name, row in table.items())
+        sections.append(f"## {title}\n\n{output.table(['op', *columns], rows, left=len(columns) + 1)}")
+    return "\n\n".join(sections)
+
+
+def format_sources(records: Iterable[Record]) -> str:
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.target, _EVIDENCE[record.method], record.where, record.date].append(record.outcome.checks)
+    rows = ([*key, len(checks), sum(checks)] for key, checks in sorted(groups.items()))
+    return output.table(["target", "evidence", "on", "date", "ops", "checks"], rows, left=4)
+
+
+def page(records: Sequence[Record]) -> str:
+    """Depends only on the registry and the records, never on the machine that makes it."""
+    return f"""\
+# Support
+
+`make support` writes this page from the recorded results of [the gates](gates.md). Do not edit it.
+An op in brackets is not public; `tw.patch` or other ops call it.
+
+{_LEGEND}
+
+{format_tables(cells(catalog.subjects().values(), records))}
+
+## Where the evidence comes from
+
+{format_sources(records)}
+"""
+
+
+def gaps() -> list[str]:
+    """What keeps a public function from being checked, or from having a kernel."""
+    subjects = catalog.subjects().values()
+    checked = {subject.function for subject in subjects}
+    found = [
+        f"{name} is public, but is neither a registered op nor in a COMPOSED table"
+        for name, function in catalog.public_functions().items()
+        if function not in checked
+    ]
+    for subject in subjects:
+        if not callable(subject.reference):
+            found.append(f"{subject.name} has no reference")
+        if not any(case.size == "small" for case in subject.suite.cases):
+            found.append(f"{subject.name} has no small case")
+        if not subject.composed:
+            files = [path.name for path in catalog.folder_of(subject).iterdir()]
+            if "gpu.py" not in files:
+                found.append(f"{subject.name} has no Triton back end (gpu.py)")
+            if not any(name == "cpu.py" or name.endswith(".cpp") for name in files):
+                found.append(f"{subject.name} has no CPU back end (cpu.cpp or cpu.py)")
+    return found
+
+
+def _outdated(records: Iterable[Record]) -> dict[str, set[str]]:
+    """For each op, the targets whose evidence was recorded from other source than today's."""
+    found = defaultdict(set)
+    for record in records:
+        if record.source != catalog.source_digest(catalog.subjects()[record.op], gpu=record.target not in cpu.ISAS):
+            found[record.op].add(f"{record.target} ({_EVIDENCE[record.method]})")
+    return found
+
+
+def _check(path: Path, records: Sequence[Record]) -> int:
+    problems = gaps()
+    written = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
+    if changes := list(difflib.unified_diff(written, page(records).splitlines(), str(path), "today", n=0, lineterm="")):
+        print("\n".join(changes[:20]))
+        problems.append(f"{path} is stale; `make support` writes it again")
+    print("\n".join(f"FAILED {problem}" for problem in problems) or f"{path} is up to date, and no op has a gap")
+    return int(bool(problems))
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.ops and (args.write or args.check):
+        raise output.UsageError("the page holds every op, so --write and --check take no OP")
+    if not args.evidence.is_dir():
+        raise output.UsageError(f"--evidence: {args.evidence} is not a folder")
+    subjects = {subject.name: subject for subject in catalog.select(args.ops)}
+    records = [record for record in evidence.load(args.evidence) if record.op in subjects]
+    if args.check:
+        return _check(args.check, records)
+    if args.write:
+        stored.write_whole(args.write, page(records).encode())
+        return 0
+
+    table = cells(subjects.values(), records)
+    if args.json:
+        print(output.as_json({name: {target: vars(c) for target, c in row.items()} for name, row in table.items()}))
+        return 0
+    print(format_tables(table), format_sources(records), sep="\n\n")
+    for op, targets in _outdated(records).items():
+        print(f"{op} has changed since its evidence for {', '.join(sorted(targets))}")
+    return 0
