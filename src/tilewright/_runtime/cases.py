@@ -94,6 +94,7 @@ class Benchmark:
     hot: bool = False  # one of the few rows that are quick and steady enough to check on every change
     backend: str | None = None  # force this back end, to time our kernel where the default is the vendor's
     adapter: Adapter | None = None
+    without: tuple[str, ...] = ()  # contenders that make no sense on this row
 
 
 @dataclass(frozen=True)

@@ -103,10 +103,14 @@ def out(op: str, value: Any, like: Tensor, *others: Tensor | None) -> None:
     """`out=` has the shape, dtype and device of `like`, and no gradient is being asked of the call."""
     shaped(op, "out", value, like, like.shape)
     dtype(op, "out", value, like.dtype)
-    if any(stride == 0 and size > 1 for stride, size in zip(value.stride(), value.shape, strict=True)):
+    if is_expanded(value):
         raise ValueError(f"{op}: out must not be an expanded tensor; got strides {value.stride()}")
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (value, like, *others)):
         raise ValueError(f"{op}: out= is not differentiable, but an argument requires grad; use torch.no_grad()")
+
+
+def is_expanded(value: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for stride, size in zip(value.stride(), value.shape, strict=True))
 
 
 def _wrong_device(op: str, name: str, value: Tensor, beside: Tensor) -> ValueError:

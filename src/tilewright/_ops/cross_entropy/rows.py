@@ -1,0 +1,71 @@
+"""The pass over rows of logits that `cross_entropy` and the linear losses share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime import checks
+from tilewright._runtime.primitive import NO_KERNELS
+
+# What the forward keeps of each row: its largest logit, the log of its sum of exponentials, the factor on its
+# softmax in the gradient, and what it adds to the mean's denominator.
+STATISTICS = 4
+
+
+class Formula(NamedTuple):
+    """The constants of the loss, in the order in which the kernels take them."""
+
+    ignore_index: int
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float = 0.0  # 0 for none
+    logit_scale: float = 1.0
+
+
+FORMULA_SCHEMA = "int ignore_index, float smoothing, float z_loss, float softcap, float logit_scale"
+
+
+def check_formula(op: str, ignore_index: Any, reduction: Any, smoothing: Any, z_loss: Any, softcap: Any) -> Formula:
+    checks.one_of(op, "reduction", reduction, checks.REDUCTIONS)
+    return Formula(
+        checks.integer(op, "ignore_index", ignore_index),
+        checks.number(op, "label_smoothing", smoothing, 0.0, 1.0),
+        checks.number(op, "z_loss", z_loss, 0.0),
+        0.0 if softcap is None else checks.positive(op, "softcap", softcap),
+    )
+
+
+def check_target(op: str, target: Any, beside: Tensor, rows: tuple[int, ...], logits_shape: tuple[int, ...]) -> None:
+    """`target` holds a class index for each row, or a probability for each logit."""
+    if isinstance(target, Tensor) and target.is_floating_point():
+        checks.shaped(op, "target (floating, so probabilities)", target, beside, logits_shape)
+    else:
+        checks.indices(op, "target", target, beside)
+        checks.shape(op, "target", target, rows)
+
+
+def kernel_inputs(
+    op: str, kernels: Any, target: Tensor, weight: Tensor | None, classes: int, ignore_index: int
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Class indices or probabilities, a row each, and the class weights, as the kernels take them."""
+    weight = weight if weight is None else weight.float().contiguous()
+    if target.is_floating_point():
+        return None, target.reshape(-1, classes).contiguous(), weight
+    indices = target.reshape(-1).long().contiguous()
+    if kernels is not NO_KERNELS and (indices.is_cpu or (indices.is_cuda and checks.debugging())):
+        wrong = indices[((indices < 0) | (indices >= classes)) & (indices != ignore_index)]
+        if wrong.numel():
+            raise IndexError(f"{op}: target must be between 0 and {classes - 1}, or ignored; got {wrong[0].item()}")
+    return indices, None, weight
+
+
+def reduce(kernels: Any, losses: Tensor, statistics: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
+    """The sum or the mean, and the factor that it puts on each row."""
+    loss, factor = losses.new_empty(()), losses.new_empty(())
+    kernels.cross_entropy_reduce(losses, statistics, loss, factor, mean)
+    return loss, factor
+
+
+def new_rows(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)

@@ -1,0 +1,85 @@
+"""Walks over the tokens in chunks: a chunk's logits, then their loss or gradient in place, then the products."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.linear_cross_entropy.interim import product
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.primitive import NO_KERNELS
+
+_ALWAYS_ONE_CHUNK = 64 << 20  # bytes of logits
+
+
+class Head(NamedTuple):
+    """The inputs of the linear layer, and the dtype of its products."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+    chunk_size: int  # 0 for our own choice
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.input.shape[:-1])
+
+
+def _chunk_size(head: Head) -> int:
+    """Each chunk adds to the whole float32 weight gradient, so small chunks are slow. At twice the hidden size, a
+    chunk's 16-bit logits take as much memory as that gradient does."""
+    classes, hidden = head.weight.shape
+    most = min(max(2 * hidden, 2048), 4096) if head.input.device.type != "cpu" else 1024
+    if head.tokens * classes * head.dtype.itemsize <= _ALWAYS_ONE_CHUNK:
+        return head.tokens
+    even = ceil_div(head.tokens, max(2, ceil_div(head.tokens, most)))
+    return ceil_div(even, 128) * 128 if even > 128 else even
+
+
+def sweep(
+    kernels: Any, head: Head, wanted: list[bool], visit: Callable[[Tensor, slice], None]
+) -> tuple[Tensor | None, ...]:
+    """Call `visit(logits, tokens)` on each chunk. If any gradient is `wanted`, it must leave the logits' gradient
+    there, and the result is the float32 gradients of the input, the weight and the bias."""
+    dinput, dweight, dbias = sums = tuple(
+        tensor.new_empty(tensor.shape, dtype=torch.float32) if want and tensor is not None else None
+        for tensor, want in zip(head[:3], wanted, strict=True)
+    )
+    if kernels is NO_KERNELS:
+        return sums
+    tokens, (classes, hidden) = head.tokens, head.weight.shape
+    if not tokens:
+        return tuple(total if total is None else total.zero_() for total in sums)
+
+    rows, weight = head.input.reshape(tokens, hidden).to(head.dtype), head.weight.to(head.dtype)
+    bias = head.bias if head.bias is None else head.bias.to(head.dtype)
+    step = min(head.chunk_size or _chunk_size(head), tokens)
+    # Padded rows keep the products and the row kernels on their aligned paths for any vocabulary.
+    scratch = rows.new_empty((step, ceil_div(classes, 64) * 64))[:, :classes]
+    for first in range(0, tokens, step):
+        chunk = slice(first, first + step)
+        logits = scratch[: tokens - first]
+        product(rows[chunk], weight.T, logits, bias=bias)
+        visit(logits, chunk)
+        if dinput is not None:
+            product(logits, weight, dinput.view(tokens, hidden)[chunk])
+        if dweight is not None:
+            product(logits.T, rows[chunk], dweight, accumulate=first > 0)
+        if dbias is not None:
+            product(rows.new_ones((1, logits.shape[0])), logits, dbias[None], accumulate=first > 0)
+    return sums
+
+
+def float16_boost(head: Head, *bounds: Tensor | None) -> Tensor | None:
+    """A factor that lifts the logits' gradient clear of float16's subnormals, where a softmax over a large vocabulary
+    lies. The product of the largest magnitudes of `bounds` bounds that gradient; the room left is for the z-loss."""
+    if head.dtype != torch.float16:
+        return None
+    bound = head.input.new_ones((), dtype=torch.float32)
+    for tensor in bounds:
+        if tensor is not None and tensor.numel():
+            bound = bound * tensor.abs().max()
+    return 1024.0 / bound.clamp_min(1e-30)
