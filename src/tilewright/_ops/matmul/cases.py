@@ -1,0 +1,116 @@
+"""Sample inputs and benchmarks for dense products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright._runtime.cases import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    Arguments,
+    Benchmark,
+    Case,
+    Inputs,
+    Peer,
+    Suite,
+    call,
+)
+
+
+def _product(rows: int, columns: int, depth: int, **options: Any) -> Callable[[Inputs], Arguments]:
+    return lambda make: call(make.randn(rows, depth), make.randn(depth, columns), **options)
+
+
+def _shapes(a: tuple[int, ...], b: tuple[int, ...], **options: Any) -> Callable[[Inputs], Arguments]:
+    return lambda make: call(make.randn(*a), make.randn(*b), **options)
+
+
+def _layer(*shape: int, bias: bool = False, dtype: torch.dtype | None = None) -> Callable[[Inputs], Arguments]:
+    """`shape` is that of the input, followed by the number of outputs."""
+    *leading, depth, columns = shape
+    return lambda make: call(
+        make.randn(*leading, depth),
+        make.randn(columns, depth, scale=max(depth, 1) ** -0.5, dtype=dtype),
+        make.randn(columns, dtype=dtype) if bias else None,
+    )
+
+
+def _eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype))
+
+
+def _onednn() -> Callable[..., Any]:
+    return lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+
+
+def _square(name: str, device: Any, size: int, dtype: torch.dtype, precision: str = "ieee", **more: Any) -> Benchmark:
+    arguments = _product(size, size, size, **({} if precision == "ieee" else {"precision": precision}))
+    return Benchmark(name, device, arguments, 3 * size**2 * dtype.itemsize, 2 * size**3, dtype=dtype, **more)
+
+
+def _cpu_layer(rows: int, depth: int, columns: int, dtype: torch.dtype, *, backward: bool = False) -> Benchmark:
+    name = f"{rows}x{depth}x{columns} {str(dtype).removeprefix('torch.')}{' +bwd' * backward}"
+    size, passes = (rows * depth + depth * columns + rows * columns) * dtype.itemsize, 3 if backward else 1
+    flops = 2 * rows * depth * columns
+    return Benchmark(name, "cpu", _layer(rows, depth, columns), passes * size, passes * flops, backward, dtype)
+
+
+SUITES = {
+    "matmul": Suite(
+        cases=[
+            Case("aligned", _product(80, 48, 96)),
+            Case("7x5x3", _product(7, 5, 3), FLOAT32),
+            Case("13x17x9", _product(13, 17, 9), FLOAT32),
+            Case("3x8x2", _product(3, 8, 2), FLOAT32),
+            Case("65x63x31", _product(65, 63, 31), FLOAT32 + BFLOAT16),
+            Case("no depth", _product(32, 48, 0), FLOAT32),
+            Case("no rows", _product(0, 48, 32), FLOAT32),
+            Case("transposed", lambda make: call(make.randn(96, 80).T, make.randn(48, 96).T), BFLOAT16),
+            Case("strided", lambda make: call(make.randn(9, 14)[:, ::2], make.randn(1, 5).expand(7, 5)), FLOAT32),
+            Case("batches", _shapes((2, 1, 32, 48), (3, 48, 32)), BFLOAT16),
+            Case("vector times batch", _shapes((48,), (2, 48, 32)), BFLOAT16),
+            Case("matrix times vector", _shapes((33, 21), (21,)), FLOAT32),
+            Case("deep", _product(32, 32, 1200), FLOAT32),
+            Case("split", _product(70, 33, 100, precision="split"), FLOAT32),
+            Case("split batches", _shapes((2, 20, 35), (2, 35, 9), precision="split"), FLOAT32),
+            Case("many blocks", _product(1104, 2064, 528), FLOAT32, "large"),
+            Case("split and deep", _product(130, 150, 9000, precision="split"), FLOAT32, "large"),
+            Case("over 2 GiB", _product(600000, 256, 4096), BFLOAT16, "huge"),
+        ],
+        benchmarks=[
+            _square("4096³ float32", "cuda", 4096, torch.float32, backend="triton"),
+            _square("4096³ float32 split", "cuda", 4096, torch.float32, "split"),
+            _square("4096³", "cuda", 4096, torch.bfloat16, backend="triton"),
+            _square("1024³ float32", "cpu", 1024, torch.float32, backend="cpu", hot=True),
+        ],
+        eager=lambda a, b, precision="ieee": a @ b,
+        peers=[Peer("onednn", _onednn, ("cpu",), backward=False)],
+        rounds_intermediates=True,
+    ),
+    "linear": Suite(
+        cases=[
+            Case("layer", _layer(2, 40, 96, 48, bias=True), FLOAT32 + BFLOAT16),
+            Case("decoding", _layer(3, 1, 208, 80), FLOAT16),
+            Case("one axis", _layer(21, 33, bias=True), FLOAT32),
+            Case("float32 parameters", _layer(80, 96, 48, bias=True, dtype=torch.float32), BFLOAT16),
+            Case("frozen weight", lambda make: call(make.randn(80, 96), make.randn(48, 96, grad=False)), BFLOAT16),
+            Case("empty batch", _layer(0, 96, 48, bias=True), BFLOAT16),
+            Case("no inputs", _layer(80, 0, 48, bias=True), FLOAT32),
+            Case("long rows", _layer(11, 4500, 70, bias=True), BFLOAT16, "large"),
+            Case("several slabs", _layer(48, 560, 528, bias=True), BFLOAT16, "large"),
+            Case("over 2 GiB", _layer(600000, 256, 4096), BFLOAT16, "huge"),
+        ],
+        benchmarks=[
+            _cpu_layer(512, 576, 1536, torch.float32, backward=True),
+            _cpu_layer(128, 576, 576, torch.bfloat16, backward=True),
+            _cpu_layer(1, 4096, 11008, torch.float32),
+            _cpu_layer(1, 4096, 11008, torch.bfloat16),
+        ],
+        eager=_eager_linear,
+        rounds_intermediates=True,
+    ),
+}

@@ -1,0 +1,73 @@
+"""What the product kernels share: tile shapes, the order of tiles, and the inner loop."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.targets import Target
+
+# Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
+_BAND = tl.constexpr(8)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+    stages: int
+
+    def count(self, rows: int, columns: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
+    def constants(self, target: Target) -> dict[str, int]:
+        shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return {**shape, "num_warps": target.warps(self.threads), "num_stages": self.stages}
+
+
+def batch_strides(matrices: Tensor) -> tuple[int, ...]:
+    """Three strides, for one matrix as for a batch."""
+    return matrices.stride() if matrices.ndim == 3 else (0, *matrices.stride())
+
+
+@triton.jit
+def span(first: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return tl.cast(first, tl.int64) + tl.arange(0, LENGTH)
+
+
+@triton.jit
+def locate(
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which matrix of a batch a tile lies in, and its first row and column, as 64-bit numbers."""
+    down, across = (rows - 1) // ROWS + 1, (columns - 1) // COLUMNS + 1
+    matrix, tile = tile // (down * across), tile % (down * across)
+    top = tile // (_BAND * across) * _BAND
+    height, tile = tl.minimum(down - top, _BAND), tile - top * across
+    return matrix.to(tl.int64), (top + tile % height).to(tl.int64) * ROWS, (tile // height).to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def add_product(
+    sums: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    left_stride: tl.tensor,
+    right_stride: tl.tensor,
+    row_inside: tl.tensor,
+    column_inside: tl.tensor,
+    depth: tl.tensor,
+) -> tl.tensor:
+    """`left` and `right` point at the first tiles of their operands, and the strides are along the depth."""
+    k = tl.arange(0, left.shape[1])
+    for done in range(0, depth, left.shape[1]):
+        inside = k < depth - done
+        left_tile = tl.load(left, row_inside[:, None] & inside[None, :], 0.0)
+        right_tile = tl.load(right, inside[:, None] & column_inside[None, :], 0.0)
+        sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")
+        left += tl.cast(left_stride, tl.int64) * left.shape[1]
+        right += tl.cast(right_stride, tl.int64) * left.shape[1]
+    return sums
