@@ -1,7 +1,10 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
+EVIDENCE := src/tilewright/_evidence
+# What `make sanitize` builds. Several take semicolons, as in ISAS="portable;avx512".
+ISAS ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
 
-.PHONY: demo test
+.PHONY: demo test ratchet budget sanitize sanitize-gpu neon evidence support plot
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tilewright demo $(ARGS)
@@ -10,14 +13,56 @@ test: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
 	.venv/bin/pytest -q -n auto $(ARGS)
 
+# The gates, which docs/gates.md explains.
+
+ratchet: .venv/installed
+	.venv/bin/tilewright bench --check $(ARGS)
+
+budget: .venv/installed
+	.venv/bin/tilewright budget $(ARGS)
+
+sanitize: .venv/installed
+	$(call pip_install,.venv,sanitize) --no-deps --upgrade --target build/sanitize/site \
+		--config-settings=cmake.define.TILEWRIGHT_SANITIZE=ON --config-settings="cmake.define.TILEWRIGHT_ISAS=$(ISAS)" \
+		--config-settings=install.strip=false .
+	PYTHONPATH=build/sanitize/site .venv/bin/python checks/sanitize.py asan $(ARGS)
+
+# With the Python that has a GPU build of torch, and Tilewright, installed.
+sanitize-gpu:
+	$(PYTHON) checks/sanitize.py memcheck $(ARGS)
+	$(PYTHON) checks/sanitize.py racecheck --quick $(ARGS)
+
+neon: .venv/installed
+	.venv/bin/cmake -S . -B build/neon --log-level=WARNING -DTILEWRIGHT_KERNEL_SERVER=ON -DTILEWRIGHT_ISAS=neon \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DCMAKE_BUILD_TYPE=Release
+	.venv/bin/cmake --build build/neon --parallel $(shell nproc)
+	QEMU_LD_PREFIX=/usr/aarch64-linux-gnu .venv/bin/python checks/neon.py build/neon/kernel_server $(ARGS)
+
+# Records all that needs no GPU, for the ops in OPS or for every op.
+evidence: .venv/installed
+	.venv/bin/tilewright verify $(OPS) --record $(EVIDENCE)
+	.venv/bin/tilewright budget $(OPS) --record $(EVIDENCE)
+	$(MAKE) neon ARGS="$(OPS) --record $(EVIDENCE)"
+	$(MAKE) support
+
+support: .venv/installed
+	.venv/bin/tilewright support --evidence $(EVIDENCE) --write docs/support.md
+
+plot: .venv/installed
+	.venv/bin/tilewright bench --recorded --brief --plot docs/speed.svg
+
 # The package is installed, not linked, so the tests see what a user gets. The build folder makes it incremental.
+pip_install = PATH="$(abspath $(1))/bin:$$PATH" $(1)/bin/python -m pip install --quiet --no-build-isolation \
+	--config-settings=build-dir=build/$(2)
+
 define install
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet "pip>=24" scikit-build-core nanobind cmake ninja
-	PATH="$(abspath $(@D))/bin:$$PATH" $(@D)/bin/python -m pip install --quiet --no-build-isolation \
-		--config-settings=build-dir=build/$(@D) $(1)
+	$(call pip_install,$(@D),$(@D)) $(1)
 	touch $@
 endef
 

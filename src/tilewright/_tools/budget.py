@@ -82,7 +82,7 @@ def _judge(launch: Any, target: str, op: str, case: str) -> Compiled:
     failures = resources.limits_passed(usage, TARGETS[target])
     failures += resources.grid_limits_passed(launch.grid, usage, TARGETS[target])
 
-    name = f"{source.fn.__module__.removeprefix('tilewright._ops.')}.{source.fn.__name__}"
+    name = f"{source.fn.__module__}.{source.fn.__name__}".removeprefix("tilewright.").removeprefix("_ops.")
     most, excuse = _allowance(target, name) if usage.spilled else (0, "")
     if usage.spilled > most:
         failures.append(f"spills {usage.spilled} bytes a thread" + (f", and {most} are allowed" if most else ""))
@@ -96,7 +96,7 @@ def _allowance(target: str, kernel: str) -> tuple[int, str]:
     for module in catalog.case_modules():
         folder = str(module.__package__).removeprefix("tilewright._ops.")
         for (allowed_target, name), allowance in getattr(module, "ALLOWED_SPILLS", {}).items():
-            if (allowed_target, f"{folder}.{name}") == (target, kernel):
+            if allowed_target == target and kernel in (name, f"{folder}.{name}"):
                 return allowance
     return 0, ""
 

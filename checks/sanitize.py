@@ -1,0 +1,60 @@
+"""Runs `tilewright verify` under a memory checker: `make sanitize` and `make sanitize-gpu`.
+
+A store past the end of a tensor is planted first, so a checker that sees nothing cannot pass.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+
+# The public op allocates its own output, so this calls the kernels themselves.
+_OVERFLOW = """
+import torch
+from tilewright._ops.rms_norm import RMS_NORM
+x, y = torch.ones(2, 1024, device="{device}"), torch.empty(2, 1024, device="{device}")
+y.untyped_storage().resize_(y.nbytes - 32)
+RMS_NORM.choose(x).kernels.rms_norm_forward(x, None, None, y, None, 1e-6, 0.0)
+x.sum().item()
+"""
+_VENDOR_KERNELS = "^_Z|nvjet|xmma|cutlass|cudnn|cublas"
+
+
+def _library(name: str) -> str:
+    command = [os.environ.get("CXX", "c++"), f"-print-file-name={name}"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def checker(tool: str) -> list[str]:
+    """What to put before a command to run it under `tool`."""
+    if tool == "asan":
+        # Python itself is not instrumented, so the run-time goes in first, with the C++ library that it wraps.
+        preload = f"LD_PRELOAD={_library('libasan.so')} {_library('libstdc++.so')}"
+        return ["env", preload, "ASAN_OPTIONS=detect_leaks=0", "UBSAN_OPTIONS=print_stacktrace=1"]
+    # Without PyTorch's cache each tensor is an allocation of its own, whose bounds the checker knows.
+    return [
+        *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
+        *("--kernel-name-exclude", f"regex={_VENDOR_KERNELS}", "--report-api-errors", "no", "--show-backtrace", "no"),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `tilewright verify`.")
+    parser.add_argument("tool", choices=("asan", "memcheck", "racecheck"))
+    args, options = parser.parse_known_args()
+    device, python = "cpu" if args.tool == "asan" else "cuda", [*checker(args.tool), sys.executable]
+
+    if args.tool != "racecheck":
+        planted = subprocess.run([*python, "-c", _OVERFLOW.format(device=device)], capture_output=True, text=True)
+        report = planted.stdout + planted.stderr
+        if not planted.returncode or (
+            "heap-buffer-overflow" not in report and "Invalid __global__ write" not in report
+        ):
+            print(f"{report}\nFAILED {args.tool} did not report the planted store past the end of a tensor")
+            return 1
+        print(f"{args.tool} reports the planted store past the end of a tensor", flush=True)
+    return subprocess.run([*python, "-m", "tilewright", "verify", "--device", device, *options]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
