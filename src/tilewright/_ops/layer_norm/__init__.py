@@ -1,3 +1,110 @@
-"""LayerNorm."""
+"""LayerNorm. Its kernels can cut each row into groups, and so also serve GroupNorm on (N, C)."""
 
-__all__: list[str] = []
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.layer_norm import reference
+from tilewright._runtime import checks
+from tilewright._runtime.layout import fresh_like, unit_stride
+from tilewright._runtime.primitive import primitive
+from tilewright._runtime.registry import Op
+
+__all__ = ["layer_norm"]
+
+LAYER_NORM = Op("layer_norm", __name__, reference.layer_norm)
+
+
+@LAYER_NORM.public
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis.
+
+    x: (..., H). weight, bias: (H,), or None. The result has `x`'s dtype; `out_dtype=torch.float32` keeps the result
+    of a 16-bit `x` unrounded.
+    """
+    checks.floating("layer_norm", "x", x, None, 1)
+    eps, widen = check_options("layer_norm", x, x.shape[-1], weight, bias, eps, out_dtype)
+    route = LAYER_NORM.choose(x, weight, bias)
+    if route.fallback:
+        return route.fallback(x, weight, bias, eps, out_dtype=out_dtype)
+    if widen and route.backend == "cpu":  # the C++ kernels have one dtype for input and output
+        x = x.float()
+    return forward(route, x, weight, bias, eps, widen)[0]
+
+
+def check_options(
+    op: str, x: Tensor, channels: int, weight: Tensor | None, bias: Tensor | None, eps: Any, out_dtype: Any
+) -> tuple[float, bool]:
+    """`eps` as a float, and whether a float32 result was asked for."""
+    if weight is not None:
+        checks.shaped(op, "weight", weight, x, (channels,))
+    if bias is not None:
+        checks.shaped(op, "bias", bias, x, (channels,))
+    if out_dtype is not None:
+        checks.one_of(op, "out_dtype", out_dtype, (x.dtype, torch.float32))
+    return checks.number(op, "eps", eps, 0.0), out_dtype is torch.float32
+
+
+def parameter_gradient(parameter: Tensor | None, wanted: bool, x: Tensor) -> Tensor | None:
+    """Room for a parameter's gradient; zeros if `x` is empty, since no kernel will run."""
+    if parameter is None or not wanted:
+        return None
+    return fresh_like(parameter) if x.numel() else parameter.new_zeros(parameter.shape)
+
+
+@primitive("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool widen) -> (Tensor, Tensor, Tensor)")
+def forward(
+    kernels: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, widen: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and each row's mean and reciprocal standard deviation."""
+    y = x.new_empty(x.shape, dtype=torch.float32) if widen else fresh_like(x)
+    count = x.numel()
+    mean = x.new_empty(count // x.shape[-1] if count else 0, dtype=torch.float32)
+    rstd = torch.empty_like(mean)
+    if count:
+        kernels.layer_norm_forward(unit_stride(x), weight, bias, y, mean, rstd, 1, eps, False)
+    return y, mean, rstd
+
+
+@primitive(
+    "layer_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias,"
+    " bool want_dweight, bool want_dbias) -> (Tensor, Tensor?, Tensor?)"
+)
+def backward(
+    kernels: Any,
+    dy: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    want_dweight: bool,
+    want_dbias: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    dx = fresh_like(x)
+    dweight, dbias = parameter_gradient(weight, want_dweight, x), parameter_gradient(bias, want_dbias, x)
+    if x.numel():
+        dy, x = unit_stride(dy), unit_stride(x)
+        kernels.layer_norm_backward(dy, x, mean, rstd, weight, None, dx, dweight, dbias, 1, False)
+    return dx, dweight, dbias
+
+
+def save_with_statistics(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    x, weight, bias, *ctx.options = arguments
+    ctx.mark_non_differentiable(*results[1:])
+    return x, *results[1:], weight, bias
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *unused: Any) -> tuple[Any, ...]:
+    return backward(ctx.route, dy, *saved, *ctx.needs_input_grad[1:3])
+
+
+forward.differentiate(save_with_statistics, _backward)

@@ -1,0 +1,319 @@
+"""GroupNorm in Triton with channels last, where a group is a narrow strip down the positions.
+
+Tiles ignore the groups, so that loads are wide whatever a group's depth. Each direction is three launches: sums for
+each channel over a span of positions, a merge for each group, and an elementwise write. The spans depend on the
+sample's shape alone, which keeps its bits apart from the batch around it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._C import Launcher
+from tilewright._ops.layer_norm.gpu_shared import (
+    activated,
+    before_activation,
+    covering_block,
+    load_parameter,
+    new_partials,
+)
+from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import alignment, ceil_div
+from tilewright._runtime.targets import Target, target_of
+
+
+class _Tuning(NamedTuple):
+    tile: int
+    threads: int
+    widest: int  # channels of a tile
+    summed_tiles: int  # the fewest tiles in a span
+    written_tiles: int  # tiles that a writing program takes
+
+
+_FORWARD = {"sm90": _Tuning(4096, 256, 128, 4, 2), "default": _Tuning(2048, 256, 128, 8, 4)}
+_BACKWARD = {"sm90": _Tuning(2048, 256, 128, 8, 4), "default": _Tuning(2048, 256, 128, 8, 4)}
+_MOST_SPANS = 256
+
+_SIZES = ["channels", "depth", "positions", "span", "spans"]
+
+
+@triton.jit
+def _locate(
+    program: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    span: tl.tensor,
+    spans: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A program's span among all samples', its channels, the offset of its first position, and its positions."""
+    blocks = tl.cdiv(channels, BLOCK)
+    part = program // blocks
+    first = (part % spans).to(tl.int64) * span
+    start = ((part // spans).to(tl.int64) * positions + first) * channels
+    channel = (program % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    return part.to(tl.int64), channel, start, tl.minimum(span, positions - first).to(tl.int32)
+
+
+@triton.jit
+def _rows(
+    first: tl.tensor, count: tl.tensor, channel: tl.tensor, channels: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets and the mask of a tile within a span."""
+    row = (first + tl.arange(0, ROWS))[:, None]
+    return row.to(tl.int64) * channels + channel, (row < count) & (channel < channels)
+
+
+@triton.jit
+def _spread(
+    per_group: tl.tensor, sample: tl.tensor, channel: tl.tensor, channels: tl.tensor, depth: tl.tensor
+) -> tl.tensor:
+    return tl.load(per_group + sample * (channels // depth) + channel // depth, channel < channels, 0.0)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _span_moments(
+    x: tl.tensor,
+    partials: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    span: tl.tensor,
+    spans: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """Each channel's mean and its squares about it, summed about the first tile's mean so that they do not cancel."""
+    channels = aligned(channels, ALIGN)
+    part, channel, start, count = _locate(tl.program_id(0), channels, positions, span, spans, BLOCK)
+    at, inside = _rows(0, count, channel, channels, ROWS)
+    head = tl.load(x + start + at, inside, 0.0).to(tl.float32)
+    ahead_at, ahead_inside = _rows(ROWS, count, channel, channels, ROWS)
+    ahead = tl.load(x + start + ahead_at, ahead_inside, 0.0)
+    pivot = tl.sum(head, 0)[None, :] / tl.minimum(count, ROWS)
+    offsets = tl.where(inside, head - pivot, 0.0)
+    squares = offsets * offsets
+    for first in range(ROWS, count, ROWS):
+        value = ahead
+        next_at, next_inside = _rows(first + ROWS, count, channel, channels, ROWS)
+        ahead = tl.load(x + start + next_at, next_inside, 0.0)
+        offset = tl.where((first + tl.arange(0, ROWS) < count)[:, None], value.to(tl.float32) - pivot, 0.0)
+        offsets += offset
+        squares += offset * offset
+    total = tl.sum(offsets, 0)[None, :]
+    target = partials + part * 2 * channels + channel
+    tl.store(target, pivot + total / count, channel < channels)
+    tl.store(target + channels, tl.sum(squares, 0)[None, :] - total * (total / count), channel < channels)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _merge_moments(
+    partials: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    span: tl.tensor,
+    spans: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    unit, groups, size = tl.program_id(0).to(tl.int64), channels // depth, depth.to(tl.int64) * positions
+    partials += unit // groups * spans * 2 * channels + unit % groups * depth
+    mean = tl.load(partials)
+    squares = 0.0
+    # The first pass corrects the mean, and the second sums the squares about it.
+    for corrected in tl.static_range(2):
+        sums = tl.zeros((BLOCK,), tl.float32)
+        for first in range(0, spans * depth, BLOCK):
+            index = first + tl.arange(0, BLOCK)
+            part = (index // depth).to(tl.int64)
+            source = partials + part * 2 * channels + index % depth
+            counts = tl.maximum(tl.minimum(span, positions - part * span), 0).to(tl.float32)
+            gap = tl.load(source, part < spans, 0.0) - mean
+            if corrected:
+                sums += tl.load(source + channels, part < spans, 0.0) + counts * gap * gap
+            else:
+                sums += counts * gap
+        if corrected:
+            squares = tl.abs(tl.sum(sums))
+        else:
+            mean += tl.sum(sums) / size
+    tl.store(means + unit, mean)
+    tl.store(rstds + unit, tl.rsqrt(squares / size + eps))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _normalize(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    span: tl.tensor,
+    spans: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    channels = aligned(channels, ALIGN)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the sums read last is still cached
+    part, channel, start, count = _locate(program, channels, positions, span, spans, BLOCK)
+    mean = _spread(means, part // spans, channel, channels, depth)
+    scale = _spread(rstds, part // spans, channel, channels, depth)
+    scale *= load_parameter(weight, channel, channel < channels, 1.0)
+    shift = load_parameter(bias, channel, channel < channels, 0.0)
+    for first in range(0, count, ROWS):
+        at, inside = _rows(first, count, channel, channels, ROWS)
+        value = tl.load(x + start + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        tl.store(y + start + at, activated((value - mean) * scale + shift, SILU), inside, eviction_policy="evict_first")
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    results: tl.tensor,
+    levels: tl.tensor,
+    slopes: tl.tensor,
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    span: tl.tensor,
+    spans: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+    WRITES: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> None:
+    """With WRITES the results are dx. Without, they are each channel's sums of g and g · normalised x."""
+    channels = aligned(channels, ALIGN)
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if WRITES else tl.program_id(0)
+    part, channel, start, count = _locate(program, channels, positions, span, spans, BLOCK)
+    mean = _spread(means, part // spans, channel, channels, depth)
+    rstd = _spread(rstds, part // spans, channel, channels, depth)
+    scale = rstd * load_parameter(weight, channel, channel < channels, 1.0)
+    shift = load_parameter(bias, channel, channel < channels, 0.0)
+    if WRITES:
+        level = _spread(levels, part // spans, channel, channels, depth)
+        slope = _spread(slopes, part // spans, channel, channels, depth)
+    plain = tl.zeros((ROWS, BLOCK), tl.float32)
+    weighted = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(0, count, ROWS):
+        at, inside = _rows(first, count, channel, channels, ROWS)
+        centred = tl.load(x + start + at, inside, 0.0, eviction_policy=EVICT).to(tl.float32) - mean
+        grad = tl.load(dy + start + at, inside, 0.0, eviction_policy=EVICT).to(tl.float32)
+        grad = before_activation(grad, centred, scale, shift, SILU)
+        if WRITES:
+            tl.store(results + start + at, grad * scale - level - centred * slope, inside, eviction_policy=EVICT)
+        else:
+            plain += grad
+            weighted += grad * centred
+    if not WRITES:
+        target = results + part * 2 * channels + channel
+        tl.store(target, tl.sum(plain, 0)[None, :], channel < channels)
+        tl.store(target + channels, tl.sum(weighted, 0)[None, :] * rstd, channel < channels)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _merge_sums(
+    partials: tl.tensor,
+    rstds: tl.tensor,
+    weight: tl.tensor,
+    levels: tl.tensor,
+    slopes: tl.tensor,
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    spans: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A group's two terms in dx = g · rstd · weight - level - (x - mean) · slope."""
+    unit, groups = tl.program_id(0).to(tl.int64), channels // depth
+    rstd = tl.load(rstds + unit)
+    level = tl.zeros((BLOCK,), tl.float32)
+    slope = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, spans * depth, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        channel, inside = unit % groups * depth + index % depth, index < spans * depth
+        source = partials + (unit // groups * spans + index // depth) * 2 * channels + channel
+        scale = load_parameter(weight, channel, inside, 1.0)
+        level += scale * tl.load(source, inside, 0.0)
+        slope += scale * tl.load(source + channels, inside, 0.0)
+    factor = rstd / (depth.to(tl.int64) * positions)
+    tl.store(levels + unit, tl.sum(level) * factor)
+    tl.store(slopes + unit, tl.sum(slope) * factor * rstd)
+
+
+class _Pass(NamedTuple):
+    launch: Launcher
+    programs: int  # for each sample
+    span: int
+    spans: int
+
+
+@functools.lru_cache(1024)
+def _plan(target: Target, backward: bool, channels: int, positions: int, silu: bool) -> tuple[_Pass, Launcher, _Pass]:
+    tuning = target.pick(_BACKWARD if backward else _FORWARD)
+    block = covering_block(channels, 32, tuning.widest)
+    tile = (
+        tuning.tile if alignment(channels) >= 4 else 4 * tuning.threads
+    )  # an address for each element takes registers
+    rows = tile // max(block, 8)
+    tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(channels), "num_warps": target.warps(tuning.threads)}
+    if backward:
+        sums = launcher(_backward, **tiles, SILU=silu, WRITES=False, EVICT="")
+        write = launcher(_backward, **tiles, SILU=silu, WRITES=True, EVICT="evict_first")
+    else:
+        sums, write = launcher(_span_moments, **tiles), launcher(_normalize, **tiles, SILU=silu)
+    merge = launcher(_merge_sums if backward else _merge_moments, BLOCK=1024, num_warps=target.warps(256))
+
+    def over(launch: Launcher, span: int) -> _Pass:
+        spans = ceil_div(positions, span)
+        return _Pass(launch, spans * ceil_div(channels, block), span, spans)
+
+    summed_tiles = max(tuning.summed_tiles, ceil_div(positions, rows * _MOST_SPANS))
+    return over(sums, rows * summed_tiles), merge, over(write, rows * tuning.written_tiles)
+
+
+def forward(
+    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
+) -> None:
+    """`tensors` are x, weight, bias, y, mean and rstd."""
+    x, channels = tensors[0], groups * depth
+    sums, merge, write = _plan(target_of(x), False, channels, positions, silu)
+    partials = new_partials(x, samples * sums.spans, channels)
+    sums.launch((samples * sums.programs,), x, partials, channels, positions, sums.span, sums.spans)
+    merge((samples * groups,), partials, *tensors[4:], channels, depth, positions, sums.span, sums.spans, eps)
+    write.launch((samples * write.programs,), *tensors, channels, depth, positions, write.span, write.spans)
+
+
+def backward(
+    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
+) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
+    sizes = (groups * depth, depth, positions)
+    sums, merge, write = _plan(target_of(dx), True, groups * depth, positions, silu)
+    partials = new_partials(dx, samples * sums.spans, groups * depth)
+    terms = torch.empty_like(sources[2]), torch.empty_like(sources[2])
+    sums.launch((samples * sums.programs,), *sources, partials, None, None, *sizes, sums.span, sums.spans)
+    merge((samples * groups,), partials, *sources[3:5], *terms, *sizes, sums.spans)
+    write.launch((samples * write.programs,), *sources, dx, *terms, *sizes, write.span, write.spans)
+    return partials

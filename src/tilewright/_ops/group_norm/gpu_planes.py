@@ -1,0 +1,292 @@
+"""GroupNorm in Triton with channels first, where a group is one run of memory: `depth` planes of `positions`.
+
+Each direction reads a group twice, to sum it and then to write. A small group belongs to one program, whose second
+read hits the cache. A large one is cut into segments, and a program sums one segment, writes one, or does both:
+it sums the segment that its ticket names and then writes the one `lag` tickets back, which the L2 cache still holds.
+A program waits only for earlier tickets, which are already running, so it cannot deadlock.
+
+The cuts depend on the group's shape alone, which keeps its bits apart from the batch around it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._C import Launcher
+from tilewright._ops.layer_norm.gpu_shared import (
+    activated,
+    before_activation,
+    covering_block,
+    load_parameter,
+    load_segment_pairs,
+    merge_moments,
+    new_partials,
+    run_moments,
+    segments_of,
+)
+from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
+from tilewright._runtime.targets import Target, target_of
+
+
+class _Tuning(NamedTuple):
+    largest_whole: int  # the largest group that one program takes
+    whole_tile: int
+    split_tile: int
+    per_thread: int
+    segment: int  # the shortest
+    lag: int = 0  # segments for each core between summing and writing; 0 makes them separate launches
+
+
+_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 16, 16384, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 16, 8192, 3), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+
+_SIZES = ["units", "groups", "depth", "positions", "segment", "segments", "lag"]
+
+
+@triton.jit
+def _pieces(counters: tl.tensor, pieces: tl.tensor, lag: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The segment that this program sums, and the one that it writes. Either may be out of range."""
+    if counters is not None:
+        summed = tl.atomic_add(counters, 1, sem="relaxed")
+        written = summed - lag
+    else:
+        summed = tl.program_id(0)
+        written = pieces - 1 - summed  # what a launch before this one read last is still cached
+    return summed, written
+
+
+@triton.jit
+def _publish(
+    pairs: tl.tensor, counters: tl.tensor, piece: tl.tensor, unit: tl.tensor, first: tl.tensor, second: tl.tensor
+) -> None:
+    tl.store(pairs + 2 * piece.to(tl.int64), first)
+    tl.store(pairs + 2 * piece.to(tl.int64) + 1, second)
+    if counters is not None:
+        tl.debug_barrier()
+        tl.atomic_add(counters + 1 + unit, 1, sem="release")
+
+
+@triton.jit
+def _await_sums(counters: tl.tensor, unit: tl.tensor, segments: tl.tensor) -> None:
+    if counters is not None:
+        while tl.atomic_add(counters + 1 + unit, 0, sem="acquire") < segments:
+            pass
+        tl.debug_barrier()
+
+
+@triton.jit
+def _tile_range(
+    part: tl.tensor, parts: tl.tensor, depth: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    tiles = (tl.cdiv(depth, ROWS) * tl.cdiv(positions, BLOCK)).to(tl.int64)
+    return (tiles * part // parts).to(tl.int32), (tiles * (part + 1) // parts).to(tl.int32)
+
+
+@triton.jit
+def _tile(
+    tile: tl.tensor, depth: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's planes, its offsets from the start of the group, and its mask."""
+    blocks = tl.cdiv(positions, BLOCK).to(tl.int32)
+    plane = (tile // blocks * ROWS + tl.arange(0, ROWS))[:, None]
+    position = (tl.cast(tile % blocks, positions.dtype) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    return plane, plane.to(tl.int64) * positions + position, (plane < depth) & (position < positions)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    pairs: tl.tensor,
+    counters: tl.tensor,
+    units: tl.tensor,
+    groups: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    segment: tl.tensor,
+    segments: tl.tensor,
+    lag: tl.tensor,
+    eps: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+    SUMS: tl.constexpr,
+    WRITES: tl.constexpr,
+) -> None:
+    positions, segment = aligned(positions, ALIGN), aligned(segment, ALIGN)
+    size = depth.to(tl.int64) * positions
+    summed, written = _pieces(counters, units * segments, lag)
+    if pairs is None:
+        written = summed
+    elif SUMS:
+        if summed < units * segments:
+            first = (summed % segments).to(tl.int64) * segment
+            count = tl.minimum(segment, size - first).to(tl.int32)
+            moments = run_moments(x + summed // segments * size + first, count, ROWS * BLOCK)
+            _publish(pairs, counters, summed, summed // segments, moments[0] + moments[1], moments[2])
+    if WRITES:
+        if written >= 0:
+            unit, part = (written // segments).to(tl.int64), written % segments
+            source, target, channel = x + unit * size, y + unit * size, unit % groups * depth
+            if pairs is None:
+                pivot, shift, squares = run_moments(source, size.to(tl.int32), ROWS * BLOCK)
+            else:
+                _await_sums(counters, unit, segments)
+                pivot, shift, squares = merge_moments(pairs + 2 * unit * segments, size, segment, segments)
+            rstd = tl.rsqrt(squares / size + eps)
+            tl.store(means + unit, pivot + shift, part == 0)
+            tl.store(rstds + unit, rstd, part == 0)
+            begin, end = _tile_range(part, segments, depth, positions, ROWS, BLOCK)
+            for step in range(end - begin):
+                plane, at, inside = _tile(end - 1 - step, depth, positions, ROWS, BLOCK)
+                value = tl.load(source + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+                scale = rstd * load_parameter(weight, channel + plane, plane < depth, 1.0)
+                z = (value - pivot) * scale + (
+                    load_parameter(bias, channel + plane, plane < depth, 0.0) - shift * scale
+                )
+                tl.store(target + at, activated(z, SILU), inside, eviction_policy="evict_first")
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    dx: tl.tensor,
+    partials: tl.tensor,
+    pairs: tl.tensor,
+    counters: tl.tensor,
+    units: tl.tensor,
+    groups: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    segment: tl.tensor,
+    segments: tl.tensor,
+    lag: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+    SUMS: tl.constexpr,
+    WRITES: tl.constexpr,
+) -> None:
+    """Each tile leaves its planes' sums in `partials`, which has a part for each block of each sample."""
+    positions = aligned(positions, ALIGN)
+    blocks, channels = tl.cdiv(positions, BLOCK).to(tl.int32), groups.to(tl.int64) * depth
+    summed, written = _pieces(counters, units * segments, lag)
+    level, slope = 0.0, 0.0
+    if SUMS:
+        if summed < units * segments:
+            unit = (summed // segments).to(tl.int64)
+            mean, rstd = tl.load(means + unit), tl.load(rstds + unit)
+            shares = partials + unit // groups * blocks * 2 * channels + unit % groups * depth
+            levels = tl.zeros((ROWS, 1), tl.float32)
+            slopes = tl.zeros((ROWS, 1), tl.float32)
+            begin, end = _tile_range(summed % segments, segments, depth, positions, ROWS, BLOCK)
+            for tile in range(begin, end):
+                plane, at, inside = _tile(tile, depth, positions, ROWS, BLOCK)
+                at += unit * depth * positions
+                grad = tl.load(dy + at, inside, 0.0).to(tl.float32)
+                centred = tl.load(x + at, inside, 0.0).to(tl.float32) - mean
+                scale = load_parameter(weight, unit % groups * depth + plane, plane < depth, 1.0)
+                shift = load_parameter(bias, unit % groups * depth + plane, plane < depth, 0.0)
+                grad = before_activation(grad, centred, scale * rstd, shift, SILU)
+                plain, weighted = tl.sum(grad, 1)[:, None], tl.sum(grad * centred, 1)[:, None] * rstd
+                tl.store(shares + tile % blocks * 2 * channels + plane, plain, plane < depth)
+                tl.store(shares + (tile % blocks * 2 + 1) * channels + plane, weighted, plane < depth)
+                levels += scale * plain
+                slopes += scale * weighted
+            level, slope = tl.sum(levels), tl.sum(slopes)
+            if pairs is not None:
+                _publish(pairs, counters, summed, unit, level, slope)
+    if pairs is None:
+        written = summed
+    if WRITES:
+        if written >= 0:
+            unit = (written // segments).to(tl.int64)
+            mean, rstd = tl.load(means + unit), tl.load(rstds + unit)
+            if pairs is not None:
+                _await_sums(counters, unit, segments)
+                part_levels, part_slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
+                level, slope = tl.sum(part_levels), tl.sum(part_slopes)
+            factor = rstd / (depth.to(tl.int64) * positions)
+            level, slope = level * factor, slope * factor * rstd
+            begin, end = _tile_range(written % segments, segments, depth, positions, ROWS, BLOCK)
+            for step in range(end - begin):
+                plane, at, inside = _tile(end - 1 - step, depth, positions, ROWS, BLOCK)
+                at += unit * depth * positions
+                grad = tl.load(dy + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+                centred = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32) - mean
+                scale = rstd * load_parameter(weight, unit % groups * depth + plane, plane < depth, 1.0)
+                shift = load_parameter(bias, unit % groups * depth + plane, plane < depth, 0.0)
+                result = before_activation(grad, centred, scale, shift, SILU) * scale - level - centred * slope
+                tl.store(dx + at, result, inside, eviction_policy="evict_first")
+
+
+class _Plan(NamedTuple):
+    launches: tuple[Launcher, ...]
+    block: int
+    segment: int
+    segments: int
+    lag: int
+
+
+@functools.lru_cache(1024)
+def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool) -> _Plan:
+    tuning, size = target.pick(_BACKWARD if backward else _FORWARD), depth * positions
+    whole = size <= tuning.largest_whole
+    tile = tuning.whole_tile if whole else tuning.split_tile
+    if alignment(positions) < 4:  # an address for every element takes the registers
+        tile //= 2
+    block = covering_block(positions, tile // 8, tile)
+    rows = min(tile // block, next_power_of_2(depth), 256)
+    per_thread = tuning.per_thread if alignment(positions) >= 4 else tuning.per_thread // 2
+    tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(positions), "SILU": silu}
+    warps = target.warps(rows * block // per_thread)
+    segment, segments = (size, 1) if whole else segments_of(size, tuning.segment)
+    lag = 0 if whole or not tuning.lag else segments + tuning.lag * target.cores * tuning.segment // segment
+    steps = [(True, True)] if whole or lag else [(True, False), (False, True)]
+    kernel = _backward if backward else _forward
+    launches = tuple(launcher(kernel, **tiles, SUMS=sums, WRITES=writes, num_warps=warps) for sums, writes in steps)
+    return _Plan(launches, block, segment, segments, lag)
+
+
+def _run(plan: _Plan, tensors: tuple[Any, ...], units: int, sizes: tuple[int, ...], *scalars: float) -> None:
+    pieces = units * plan.segments
+    lag = min(plan.lag, pieces)
+    pairs = tensors[0].new_empty((pieces, 2), dtype=torch.float32) if plan.segments > 1 else None
+    counters = tensors[0].new_zeros(1 + units, dtype=torch.int32) if lag else None
+    for launch in plan.launches:
+        launch((pieces + lag,), *tensors, pairs, counters, units, *sizes, plan.segment, plan.segments, lag, *scalars)
+
+
+def forward(
+    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
+) -> None:
+    """`tensors` are x, weight, bias, y, mean and rstd."""
+    plan = _plan(target_of(tensors[0]), False, depth, positions, silu)
+    _run(plan, tensors, samples * groups, (groups, depth, positions), eps)
+
+
+def backward(
+    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
+) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
+    plan = _plan(target_of(dx), True, depth, positions, silu)
+    partials = new_partials(dx, samples * ceil_div(positions, plan.block), groups * depth)
+    _run(plan, (*sources, dx, partials), samples * groups, (groups, depth, positions))
+    return partials
