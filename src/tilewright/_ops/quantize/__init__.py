@@ -1,3 +1,123 @@
-"""Low-precision formats."""
+"""Low-precision formats: float8, 6-bit and 4-bit floats, NVFP4 and the OCP's MX formats."""
 
-__all__: list[str] = []
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.quantize import reference
+from tilewright._ops.quantize.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
+from tilewright._ops.quantize.tensor import QuantizedTensor, check_consistent
+from tilewright._runtime import checks
+from tilewright._runtime.layout import fresh_like, unit_stride
+from tilewright._runtime.primitive import primitive
+from tilewright._runtime.registry import Op
+
+__all__ = ["QuantizedTensor", "dequantize", "fake_quantize", "quantize"]
+
+QUANTIZE = Op("quantize", __name__, reference.quantize)
+DEQUANTIZE = Op("dequantize", __name__, reference.dequantize)
+FAKE_QUANTIZE = Op("fake_quantize", __name__, reference.fake_quantize)
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+@QUANTIZE.public
+def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> QuantizedTensor:
+    """`x` packed in `format`, with the same bits on every device. Blocks run along the last axis.
+
+    The formats are fp8_e4m3, fp8_e5m2, fp8_e4m3fnuz, fp8_e5m2fnuz, fp6_e2m3, fp6_e3m2, fp4_e2m1, nvfp4, mxfp8, mxfp6
+    and mxfp4. `scale` is a positive number or a tensor of one; by default it follows from the largest finite value.
+    """
+    held, number = _check_arguments("quantize", x, format, scale)
+    route = QUANTIZE.choose(x, held)
+    if route.fallback:
+        return route.fallback(x, format, scale=scale)
+    spec = FORMATS[format]
+    data, scale, blocks = pack(route, x.detach(), held, number, format)
+    blocks = blocks.view(spec.block_dtype) if spec.block else None
+    return QuantizedTensor(data.view(spec.dtype), scale, blocks, format, x.shape)
+
+
+@DEQUANTIZE.public
+def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """element × block scale × scale, computed in float32 and returned in `dtype`."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"dequantize: q must be a QuantizedTensor; got {checks.describe(q)}")
+    check_consistent("dequantize", q)
+    if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES:
+        raise TypeError(f"dequantize: dtype must be torch.float32, float16, bfloat16 or float64; got {dtype!r}")
+    route = DEQUANTIZE.choose(
+        q.data, q.scale, unsupported="the kernels do not write float64" * (dtype == torch.float64)
+    )
+    if route.fallback:
+        return route.fallback(q, dtype)
+    blocks = None if q.block_scales is None else q.block_scales.view(torch.uint8)
+    width = q.shape[-1] if len(q.shape) else 1
+    values = unpack(route, q.data.view(torch.uint8), q.scale.detach(), blocks, q.format, width, dtype)
+    return values if len(q.shape) else values.squeeze(0)
+
+
+@FAKE_QUANTIZE.public
+def fake_quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Tensor:
+    """`dequantize(quantize(x, format, scale=scale), x.dtype)` in one step, except that a NaN spoils only itself.
+
+    The gradient passes straight through to `x`. `scale` gets none.
+    """
+    held, number = _check_arguments("fake_quantize", x, format, scale)
+    route = FAKE_QUANTIZE.choose(x, held)
+    if route.fallback:
+        return route.fallback(x, format, scale=scale)
+    return round_trip(route, x, held, number, format)
+
+
+def _check_arguments(op: str, x: Tensor, format: str, scale: Any) -> tuple[Tensor | None, float]:
+    """The scale as the kernels take it: in a float32 tensor, or else as a number, where 0 asks for the default."""
+    checks.floating(op, "x", x)
+    checks.one_of(op, "format", format, NAMES)
+    if not isinstance(scale, Tensor):
+        return None, 0.0 if scale is None else checks.number(op, "scale", scale, SMALLEST_SCALE, LARGEST_SCALE)
+    checks.floating(op, "scale", scale, x)
+    if scale.numel() != 1:
+        raise ValueError(f"{op}: scale must have one element; got shape {tuple(scale.shape)}")
+    if scale.is_cuda and checks.debugging():
+        checks.number(op, "scale", scale.item(), SMALLEST_SCALE, LARGEST_SCALE)
+    return scale.detach().float(), 0.0
+
+
+# Primitives see bytes: not every GPU, nor every part of PyTorch, has each float8 dtype.
+@primitive("quantize(Tensor x, Tensor? held_scale, float scale, str format) -> (Tensor, Tensor, Tensor)")
+def pack(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, format: str) -> tuple[Tensor, ...]:
+    spec = FORMATS[format]
+    data = x.new_empty(spec.data_shape(x.shape), dtype=torch.uint8)
+    blocks = x.new_empty(spec.block_shape(x.shape) if spec.block else 0, dtype=torch.uint8)
+    used_scale = x.new_empty((), dtype=torch.float32)
+    kernels.quantize(_rows(x), held_scale, scale, data, used_scale, blocks, spec)
+    return data, used_scale, blocks
+
+
+@primitive(
+    "dequantize(Tensor data, Tensor scale, Tensor? blocks, str format, SymInt width, ScalarType dtype) -> Tensor"
+)
+def unpack(
+    kernels: Any, data: Tensor, scale: Tensor, blocks: Tensor | None, format: str, width: int, dtype: torch.dtype
+) -> Tensor:
+    values = data.new_empty((*data.shape[:-1], width), dtype=dtype)
+    kernels.dequantize(
+        data.contiguous(), scale, blocks if blocks is None else blocks.contiguous(), values, FORMATS[format]
+    )
+    return values
+
+
+@primitive("fake_quantize(Tensor x, Tensor? held_scale, float scale, str format) -> Tensor")
+def round_trip(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, format: str) -> Tensor:
+    rounded = fresh_like(x)
+    kernels.fake_quantize(_rows(x), held_scale, scale, rounded, FORMATS[format])
+    return rounded
+
+
+def _rows(x: Tensor) -> Tensor:
+    return unit_stride(x) if x.ndim else x.unsqueeze(0)
+
+
+round_trip.differentiate(lambda ctx, arguments, rounded: (), lambda ctx, saved, grad: (grad,), twice=True)

@@ -1,0 +1,156 @@
+"""The formats in plain PyTorch. The arithmetic is float32 whatever comes in, because it defines stored bits."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright._ops.quantize.formats import E4M3, FORMATS, LARGEST_SCALE, NV_BLOCK, SMALLEST_SCALE, Element, Format
+from tilewright._ops.quantize.tensor import QuantizedTensor
+
+
+def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> QuantizedTensor:
+    spec, values = FORMATS[format], torch.atleast_1d(x.detach().float())
+    codes, scale, block_codes = _encode_all(values, spec, scale)
+    if not spec.element.nan_code:
+        if block_codes is None:
+            scale = torch.where(values.isnan().any(), math.nan, scale)
+        else:
+            covers_nan = _grouped(values, spec.block).isnan().any(-1)
+            block_codes = block_codes.masked_fill(covers_nan, E4M3.nan_code if spec.block == NV_BLOCK else 255)
+    blocks = None if block_codes is None else block_codes.to(torch.uint8).view(spec.block_dtype)
+    return QuantizedTensor(_pack(codes, spec).view(spec.dtype), scale, blocks, format, x.shape)
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    spec = FORMATS[q.format]
+    codes = _unpack(q.data.view(torch.uint8), spec)[..., : q.shape[-1] if q.shape else 1]
+    block_codes = None if q.block_scales is None else q.block_scales.view(torch.uint8)
+    return _decode_all(codes, q.scale.detach(), block_codes, spec).reshape(q.shape).to(dtype)
+
+
+def fake_quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Tensor:
+    spec, values = FORMATS[format], torch.atleast_1d(x.detach().float())
+    rounded = _decode_all(*_encode_all(values, spec, scale), spec).masked_fill(values.isnan(), math.nan)
+    straight_through = _StraightThrough if torch.compiler.is_compiling() else _StraightThroughBothWays
+    return straight_through.apply(x, rounded.reshape(x.shape).to(x.dtype))
+
+
+class _StraightThrough(torch.autograd.Function):
+    # The usual x + (rounded - x).detach() is inexact, and NaN at an infinity.
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0], None
+
+
+class _StraightThroughBothWays(_StraightThrough):
+    """With forward mode, which torch.compile cannot trace."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0].clone()
+
+
+def _encode_all(x: Tensor, spec: Format, scale: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The elements' codes, the scale, and the block scales' codes."""
+    magnitudes = x.abs().nan_to_num(0.0, 0.0)
+    scale = _tensor_scale(magnitudes, spec, scale)
+    if not spec.block:
+        return _encode(x / scale, spec), scale, None
+    amax = _grouped(magnitudes, spec.block).amax(-1)
+    if spec.block == NV_BLOCK:
+        blocks = (_divide(amax, spec.element.largest) / scale).clamp(2**-6, E4M3.largest).to(torch.float8_e4m3fn)
+        factors = (scale.reciprocal() / blocks.float()).clamp(max=LARGEST_SCALE)
+        return _encode(x * _spread(factors, spec, x), spec), scale, blocks.view(torch.uint8)
+    biased = _exponent((amax / scale).clamp(max=LARGEST_SCALE)) + 127
+    block_codes = (biased - int(math.log2(spec.element.largest))).clamp(min=0)
+    return _encode(x / scale * _spread(_power_of_two(127 - block_codes), spec, x), spec), scale, block_codes
+
+
+def _decode_all(codes: Tensor, scale: Tensor, block_codes: Tensor | None, spec: Format) -> Tensor:
+    values = codes.view(spec.dtype).float() if spec.element.bits == 8 else _decode_small(codes.int(), spec.element)
+    if block_codes is not None:
+        values = values * _spread(block_codes.to(torch.uint8).view(spec.block_dtype).float(), spec, values)
+    return values * scale
+
+
+def _tensor_scale(magnitudes: Tensor, spec: Format, given: Tensor | float | None) -> Tensor:
+    if isinstance(given, Tensor):
+        given = given.detach().float().reshape(())
+        return torch.where((given >= SMALLEST_SCALE) & (given <= LARGEST_SCALE), given, math.nan)
+    if given is not None or not spec.amax_divisor or not magnitudes.numel():
+        return magnitudes.new_full((), 1.0 if given is None else given)
+    amax = magnitudes.amax()
+    return torch.where(amax > 0, _divide(amax, spec.amax_divisor).clamp(min=SMALLEST_SCALE), 1.0)
+
+
+def _encode(x: Tensor, spec: Format) -> Tensor:
+    element = spec.element
+    clamped = x.clamp(-element.largest, element.largest)
+    if element.bits == 8:
+        codes = clamped.to(spec.dtype).view(torch.uint8)
+    else:
+        exponent = _exponent(clamped.abs()).clamp(min=1 - element.bias)
+        steps = (clamped.abs() * _power_of_two(element.mantissa - exponent)).round().int()
+        magnitudes = steps + (exponent + element.bias - 1) * 2**element.mantissa
+        codes = (magnitudes + x.signbit() * 2 ** (element.bits - 1)).to(torch.uint8)
+    return codes.masked_fill(x.isnan(), element.nan_code)
+
+
+def _decode_small(codes: Tensor, element: Element) -> Tensor:
+    sign, unit = 2 ** (element.bits - 1), 2**element.mantissa
+    binade = (codes % sign // unit).clamp(min=1)
+    magnitudes = (codes % sign - (binade - 1) * unit) * _power_of_two(binade - element.bias - element.mantissa)
+    return torch.where(codes >= sign, -magnitudes, magnitudes)
+
+
+def _pack(codes: Tensor, spec: Format) -> Tensor:
+    return _regroup_bits(codes, spec.element.bits, 8)
+
+
+def _unpack(data: Tensor, spec: Format) -> Tensor:
+    return _regroup_bits(data, 8, spec.element.bits)
+
+
+def _regroup_bits(fields: Tensor, old: int, new: int) -> Tensor:
+    """A little-endian stream of `old`-bit fields as one of `new`-bit fields."""
+    if old == new:
+        return fields.contiguous()
+    bits = math.lcm(old, new)
+    words = sum(field.int() << (i * old) for i, field in enumerate(_grouped(fields, bits // old).unbind(-1)))
+    pieces: list[Any] = [(words >> shift) & (2**new - 1) for shift in range(0, bits, new)]
+    return torch.stack(pieces, -1).flatten(-2).to(torch.uint8)
+
+
+def _grouped(x: Tensor, size: int) -> Tensor:
+    """The last axis, padded with zeros, as (groups, size)."""
+    padding = -x.shape[-1] % size
+    return (F.pad(x, (0, padding)) if padding else x).unflatten(-1, ((x.shape[-1] + padding) // size, size))
+
+
+def _spread(per_block: Tensor, spec: Format, like: Tensor) -> Tensor:
+    return per_block.repeat_interleave(spec.block, -1)[..., : like.shape[-1]]
+
+
+def _divide(x: Tensor, divisor: float) -> Tensor:
+    return x / x.new_full((), divisor)  # by a Python number, CUDA would multiply by the reciprocal
+
+
+def _exponent(magnitudes: Tensor) -> Tensor:
+    return (magnitudes.view(torch.int32) >> 23) - 127
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    return ((exponents + 127) << 23).view(torch.float32)
