@@ -1,0 +1,83 @@
+"""Argument checks that the three forms of attention share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime import checks
+
+OPEN = 2**40  # a window's side that no sequence reaches
+
+
+def operands(op: str, names: tuple[str, str], q: Any, k: Any, v: Any, q_axes: str, kv_axes: str) -> tuple[Tensor, ...]:
+    """q, k and v, in the autocast dtype if there is one. The axes are named as in "B, H, S, D"."""
+    for name, value, axes in (("q", q, q_axes), (names[0], k, kv_axes), (names[1], v, kv_axes)):
+        checks.floating(op, name, value, q)
+        if value.ndim != axes.count(",") + 1:
+            raise ValueError(f"{op}: {name} must have shape ({axes}); got {tuple(value.shape)}")
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    checks.dtype(op, names[0], k, q.dtype)
+    checks.dtype(op, names[1], v, q.dtype)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if k_shape[-1] != q_shape[-1]:
+        raise ValueError(f"{op}: {names[0]} must have q's head size, {q_shape[-1]}; got shape {tuple(k_shape)}")
+    if v_shape[:-1] != k_shape[:-1]:
+        checks.shape(op, names[1], v, (*k_shape[:-1], v_shape[-1]))
+    heads, kv_heads = q_shape[1], k_shape[2 if kv_axes.startswith("pages") else 1]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"{op}: the number of heads of {names[0]} must divide q's, {heads}; got {kv_heads}")
+    return q, k, v
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, torch.SymBool)):
+        raise TypeError(f"{op}: {name} must be True or False; got {checks.describe(value)}")
+    return bool(value)
+
+
+def scoring(op: str, is_causal: Any, window: Any, scale: Any, softcap: Any) -> tuple[int, int, float | None, float]:
+    """How far a query sees to its left and right, the scale, and the soft cap or 0."""
+    left = right = OPEN
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"{op}: window must be a pair (left, right), with None for an open side; got {window!r}")
+        left, right = (OPEN if side is None else min(checks.integer(op, "window", side, 0), OPEN) for side in window)
+    if scale is not None:
+        scale = checks.number(op, "scale", scale, -3e38, 3e38)
+    softcap = 0.0 if softcap is None else checks.positive(op, "softcap", softcap)
+    return left, 0 if flag(op, "is_causal", is_causal) else right, scale, softcap
+
+
+def mask(op: str, value: Any, q: Tensor, keys: int) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in (torch.bool, *checks.FLOAT_DTYPES) or value.is_sparse:
+        raise TypeError(f"{op}: attn_mask must be a boolean or floating tensor; got {checks.describe(value)}")
+    if value.device != q.device:
+        raise ValueError(f"{op}: attn_mask must be on {q.device}, with the other tensors; got {value.device}")
+    full = (*q.shape[:3], keys)
+    if value.ndim > 4 or any(size != 1 and size != full[4 - value.ndim + i] for i, size in enumerate(value.shape)):
+        raise ValueError(f"{op}: attn_mask must broadcast to {full}; got shape {tuple(value.shape)}")
+
+
+def slopes(op: str, value: Any, q: Tensor, sequences: int) -> None:
+    checks.floating(op, "alibi_slopes", value, q)
+    heads = q.shape[1]
+    if value.shape != ((heads,) if value.ndim == 1 else (sequences, heads)):
+        expected = f"({heads},) or ({sequences}, {heads})"
+        raise ValueError(f"{op}: alibi_slopes must have shape {expected}; got {tuple(value.shape)}")
+
+
+def boundaries(op: str, name: str, value: Any, q: Tensor) -> int:
+    """The number of sequences that a `cu_seqlens` tensor describes."""
+    checks.indices(op, name, value, q)
+    if value.ndim != 1 or value.shape[0] < 1:
+        raise ValueError(f"{op}: {name} must have shape (sequences + 1,); got {tuple(value.shape)}")
+    return value.shape[0] - 1

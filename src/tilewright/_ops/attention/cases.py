@@ -1,0 +1,244 @@
+"""Sample inputs and benchmarks for attention."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.attention import peers
+from tilewright._runtime.cases import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    HALVES,
+    Arguments,
+    Benchmark,
+    Case,
+    Inputs,
+    Peer,
+    Suite,
+    call,
+)
+from tilewright._runtime.layout import ceil_div
+
+Maker = Callable[[Inputs], Arguments]
+
+
+def _made(make: Inputs, options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value(make) if callable(value) else value for name, value in options.items()}
+
+
+def dense(
+    batch: int, heads: tuple[int, int], lengths: tuple[int, int], width: int, v_width: int = 0, **options: Any
+) -> Maker:
+    """`heads` and `lengths` are the queries' and the keys'. An option may be a function of the `Inputs`."""
+
+    def arguments(make: Inputs) -> Arguments:
+        q, k = (make.randn(batch, count, length, width) for count, length in zip(heads, lengths, strict=True))
+        return call(q, k, make.randn(*k.shape[:3], v_width or width), **_made(make, options))
+
+    return arguments
+
+
+def _bounds(make: Inputs, lengths: Sequence[int]) -> Tensor:
+    return make.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+def packed(
+    lengths: Sequence[int],
+    heads: tuple[int, int],
+    width: int,
+    k_lengths: Sequence[int] | None = None,
+    padding: int = 0,
+    **options: Any,
+) -> Maker:
+    def arguments(make: Inputs) -> Arguments:
+        keys, cu_q = k_lengths or lengths, _bounds(make, lengths)
+        q = make.randn(sum(lengths) + padding, heads[0], width)
+        k, v = (make.randn(sum(keys) + padding, heads[1], width) for _ in "kv")
+        cu_k = _bounds(make, keys) if k_lengths else cu_q
+        return call(q, k, v, cu_q, cu_k, max(lengths, default=0), max(keys, default=0), **_made(make, options))
+
+    return arguments
+
+
+def paged(
+    kv_lens: Sequence[int],
+    page_size: int,
+    heads: tuple[int, int],
+    width: int,
+    q_lens: Sequence[int] | None = None,
+    **options: Any,
+) -> Maker:
+    """The pages are in a random order, and the table's unused entries are -1."""
+
+    def arguments(make: Inputs) -> Arguments:
+        entries = ceil_div(max(kv_lens, default=0), page_size)
+        pages = entries * len(kv_lens)
+        q = make.randn(sum(q_lens) if q_lens else len(kv_lens), heads[0], width, grad=False)
+        k, v = (make.randn(pages, page_size, heads[1], width, grad=False) for _ in "kv")
+        lengths = make.tensor(kv_lens, dtype=torch.int32)
+        used = torch.arange(entries, device=q.device) * page_size < lengths[:, None]
+        table = make.tensor(make.noise(pages).argsort().view(used.shape).where(used, -1), dtype=torch.int32)
+        chunks = {"cu_seqlens_q": _bounds(make, q_lens)} if q_lens else {}
+        return call(q, k, v, table, lengths, **chunks, **_made(make, options))
+
+    return arguments
+
+
+def seeded(function: Callable[..., Any], q: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Every back end then draws the same seed for dropout."""
+    with torch.random.fork_rng([q.device] if q.is_cuda else []):
+        (torch.cuda if q.is_cuda else torch.default_generator).manual_seed(7)
+        return function(q, *args, **kwargs)
+
+
+def _projected(make: Inputs) -> Arguments:
+    """Views of one fused projection, as a model passes them."""
+    q, k, v = make.randn(1, 70, 4, 64).transpose(1, 2).split((2, 1, 1), 1)
+    return call(q, k, v, is_causal=True)
+
+
+def _misaligned(make: Inputs) -> Arguments:
+    q, k = make.randn(1, 2, 19, 21)[..., 1:], make.randn(1, 2, 20, 33).mT
+    return call(q, k, make.randn(1, 1, 33, 7).expand(1, 2, 33, 7), scale=-0.3)
+
+
+def _padding_mask(batch: int, queries: int, keys: int) -> Callable[[Inputs], Tensor]:
+    """Random, but the first half of the keys is hidden from the first sequence, and one query sees nothing."""
+
+    def mask(make: Inputs) -> Tensor:
+        visible = make.noise(batch, 1, queries, keys) > -1
+        visible[0, ..., : keys // 2] = visible[:, :, 3] = False
+        return make.tensor(visible, dtype=torch.bool)
+
+    return mask
+
+
+def _bias(*shape: int) -> Callable[[Inputs], Tensor]:
+    return lambda make: make.tensor(make.noise(*shape).masked_fill_(make.noise(*shape) > 1, -math.inf))
+
+
+def _slopes(*shape: int, grad: bool = True) -> Callable[[Inputs], Tensor]:
+    return lambda make: make.tensor(make.noise(*shape).abs() / 8, dtype=torch.float32, grad=grad)
+
+
+def _rows(name: str, device: Any, arguments: Maker, pairs: int, width: int, **settings: Any) -> list[Benchmark]:
+    """Forward, and with backward. `pairs` counts the visible pairs of a query and a key."""
+    return [
+        Benchmark(name, device, arguments, flops=4 * pairs * width, **settings),
+        Benchmark(f"{name} +bwd", device, arguments, flops=14 * pairs * width, backward=True, **settings),
+    ]
+
+
+def _causal_rows(device: Any, batch: int, heads: int, length: int, width: int) -> list[Benchmark]:
+    name, pairs = f"causal {batch}x{heads}x{length}x{width}", batch * heads * length**2 // 2
+    arguments = dense(batch, (heads, heads), (length, length), width, is_causal=True)
+    if device == "cpu":
+        return _rows(name, device, arguments, pairs, width, backend="cpu", hot=True)
+    own = _rows(f"{name} own kernel", device, arguments, pairs, width, backend="triton", hot=True)
+    return own + _rows(name, device, arguments, pairs, width)
+
+
+_LONG = functools.partial(dense, 1, (16, 16), (4096, 4096), 128, is_causal=True)
+_DOCUMENTS = (3000, 517, 1200, 4096, 64, 2011, 900, 2500, 333, 1763)
+_FLEX = Peer("flex", peers.flex)
+_CORNER = {"is_causal": True, "causal_align": "bottom_right"}
+
+SUITES = {
+    "attention": Suite(
+        cases=[
+            Case("causal, grouped", dense(2, (4, 2), (21, 21), 64, is_causal=True), FLOAT32 + BFLOAT16),
+            Case("projected", _projected, BFLOAT16),
+            Case("cross", dense(1, (1, 1), (70, 150), 64), BFLOAT16),
+            Case("top left", dense(1, (2, 1), (40, 9), 64, is_causal=True), BFLOAT16),
+            Case("blind rows, lse", dense(1, (1, 1), (100, 30), 64, return_lse=True, **_CORNER), BFLOAT16),
+            Case("window", dense(1, (1, 1), (200, 230), 64, window=(140, 5)), BFLOAT16),
+            Case("decode", dense(1, (6, 2), (1, 700), 64, **_CORNER), BFLOAT16),
+            Case("boolean mask", dense(2, (2, 1), (20, 70), 32, attn_mask=_padding_mask(2, 20, 70)), FLOAT16),
+            Case("bias", dense(2, (2, 2), (18, 37), 32, attn_mask=_bias(2, 18, 37), **_CORNER), FLOAT32),
+            Case(
+                "soft cap, alibi, dropout",
+                dense(2, (2, 1), (33, 40), 40, 24, softcap=2.0, alibi_slopes=_slopes(2, 2), dropout_p=0.3),
+                FLOAT16,
+                adapter=seeded,
+            ),
+            Case("misaligned", _misaligned, FLOAT32),
+            Case("head size 256", dense(1, (1, 1), (35, 35), 256, is_causal=True), BFLOAT16),
+            Case("no keys", dense(1, (2, 2), (20, 0), 64, return_lse=True), BFLOAT16),
+            Case("no queries", dense(1, (2, 2), (0, 5), 64), BFLOAT16),
+            Case("empty batch", dense(0, (2, 2), (5, 5), 64), BFLOAT16),
+            Case("long", dense(1, (4, 2), (1100, 1100), 128, is_causal=True), BFLOAT16, "large"),
+            Case("long, masked", dense(2, (2, 1), (300, 520), 32, attn_mask=_padding_mask(2, 300, 520)), FLOAT16, "large"),
+            Case("over 2 GiB", dense(64, (32, 32), (8192, 8192), 128, is_causal=True), BFLOAT16, "huge"),
+        ],
+        benchmarks=[
+            *_causal_rows("cuda", 1, 8, 512, 64),
+            *_causal_rows("cuda", 1, 16, 1024, 128),
+            *_causal_rows("cuda", 1, 32, 4096, 128),
+            *_causal_rows("cuda", 4, 32, 8192, 128),
+            *_rows("window 1024 of 1x16x4096x128", "cuda", _LONG(window=(1023, 0)), 16 * 3584 * 1024, 128),
+            *_rows("soft cap 1x16x4096x128", "cuda", _LONG(softcap=50.0), 16 * 4096 * 2048, 128),
+            *_causal_rows("cpu", 1, 16, 1024, 128),
+        ],
+        eager=peers.eager,
+        peers=[
+            Peer("flash-2", functools.partial(peers.sdpa, "FLASH_ATTENTION")),
+            Peer("cudnn", functools.partial(peers.sdpa, "CUDNN_ATTENTION")),
+            _FLEX,
+        ],
+        rounds_intermediates=True,
+    ),
+    "attention_varlen": Suite(
+        cases=[
+            Case("causal", packed((20, 0, 37, 1), (2, 1), 64, padding=2, is_causal=True), BFLOAT16),
+            Case(
+                "every option",
+                packed(
+                    (30, 3, 25), (2, 1), 16, (9, 40, 0), 1,
+                    window=(20, 2), softcap=3.0, alibi_slopes=_slopes(3, 2), dropout_p=0.2, return_lse=True,
+                ),
+                FLOAT32,
+                adapter=seeded,
+            ),
+            Case("no sequences", packed((), (2, 1), 64, padding=20), BFLOAT16),
+            Case("946 tokens", packed((500, 444), (2, 1), 64, padding=2, is_causal=True), BFLOAT16, "large"),
+            Case("over 2 GiB", packed((8192,) * 64, (32, 32), 128, is_causal=True), BFLOAT16, "huge"),
+        ],
+        benchmarks=_rows(
+            "10 documents, 16384x16x128",
+            "cuda",
+            packed(_DOCUMENTS, (16, 16), 128, is_causal=True),
+            16 * sum(length**2 for length in _DOCUMENTS) // 2,
+            128,
+        ),
+        eager=peers.eager_varlen,
+        peers=[_FLEX],
+        rounds_intermediates=True,
+    ),  # fmt: skip
+    "paged_attention": Suite(
+        cases=[
+            Case("decode", paged((37, 1, 80), 16, (4, 2), 64), HALVES),
+            Case("split keys", paged((1100, 0), 16, (4, 1), 64, return_lse=True), BFLOAT16),
+            Case("chunked prefill", paged((150, 9, 31), 16, (2, 1), 64, (70, 0, 1), return_lse=True), BFLOAT16),
+            Case(
+                "every option",
+                paged((50, 23), 7, (3, 1), 24, (4, 2), window=(20, None), softcap=2.0, alibi_slopes=_slopes(3, grad=False)),
+                FLOAT32,
+            ),
+            Case("no requests", paged((), 16, (4, 2), 64), BFLOAT16),
+            Case("long", paged((4000, 130, 2049), 1, (8, 2), 128), BFLOAT16, "large"),
+            Case("over 2 GiB", paged((32768,) * 64, 16, (32, 8), 128), BFLOAT16, "huge"),
+        ],
+        benchmarks=[
+            Benchmark("decode 64x4096, 32/8x128", "cuda", paged((4096,) * 64, 16, (32, 8), 128), 64 * 4096 * 4096),
+            Benchmark("decode 4x4096, 32/8x128", "cpu", paged((4096,) * 4, 16, (32, 8), 128), 4 * 4096 * 4096),
+        ],
+        eager=peers.eager_paged,
+        rounds_intermediates=True,
+    ),
+}

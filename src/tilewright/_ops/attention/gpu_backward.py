@@ -1,0 +1,238 @@
+"""Attention's portable backward: one kernel for the queries' gradient, then one for the keys' and values'.
+
+Each element has one writer, so the bits never depend on the order in which programs run. The first kernel leaves two
+numbers for each query: `offsets`, its LSE ready to subtract, and `means`, the weighted mean of its weights' gradient.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright._ops.attention.gpu_forward import LIMITS, SIZES, own_rows
+from tilewright._ops.attention.gpu_plans import narrow
+from tilewright._ops.attention.gpu_scores import LOG2_E, Scoring, distance, dot, in_band, kept, score, scoring_for
+from tilewright._ops.attention.gpu_tiles import divide, load_rows, locate, padded, reach, rows_at, store_rows
+
+
+@triton.jit
+def _differentiate(
+    products: tl.tensor,
+    dweights: tl.tensor,
+    statistics: tl.tuple,
+    scoring: Scoring,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    PLAIN: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights after dropout, and the gradient of the scores after and before the soft cap."""
+    offset, residue, mean = statistics
+    derivative = 1.0
+    if PLAIN:
+        weights = tl.exp2(products * (scoring.scale * LOG2_E) - offset)
+        if EDGE:
+            weights = tl.where(in_band(scoring, query, key), weights, 0.0)
+    else:
+        scores, derivative = score(products, scoring, head, query, key)
+        weights = tl.exp2((scores - offset - residue) * LOG2_E)
+    surviving = weights
+    if scoring.dropout is not None:
+        gain = tl.where(kept(scoring, head, query, key), scoring.dropout[1], 0.0)
+        surviving, dweights = weights * gain, dweights * gain
+    dscores = weights * (dweights - mean)
+    return surviving, dscores, dscores * derivative
+
+
+@triton.jit
+def _query_step(
+    state: tl.tuple,
+    operands: tl.tuple,
+    statistics: tl.tuple,
+    scoring: Scoring,
+    dscore_rows: tl.tensor,
+    first: tl.tensor,
+    STEP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PLAIN: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    dq, dslope = state
+    q_tile, dout_tile, k, v, kv_head, head, query = operands
+    key = first + tl.arange(0, STEP)
+    inside = key < scoring.k_length if EDGE else None
+    k_tile = load_rows(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D)
+    v_tile = load_rows(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV)
+    products, dweights = dot(q_tile, k_tile.T), dot(dout_tile, v_tile.T)
+    _, dscores, dproducts = _differentiate(products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE)
+    if dscore_rows is not None:
+        tl.store(dscore_rows + key[None, :], dscores, (query < scoring.q_length) & inside[None, :])
+    if scoring.slopes is not None:
+        dslope -= tl.sum(dscores * distance(scoring, query, key[None, :]), 1)
+    return dot(dproducts, k_tile, dq), dslope
+
+
+@triton.jit(do_not_specialize=SIZES + LIMITS)
+def query_gradient(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    terms: tl.tuple,
+    offsets: tl.tensor,
+    residues: tl.tensor,
+    means: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    bottom_right: tl.tensor,
+    drop_below: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    extents: tl.tuple,
+    plan: tl.tensor,
+    kv_heads: tl.tensor,
+    all_heads: tl.tensor,
+    blocks: tl.tensor,
+    section: tl.tensor,
+    out: tl.tuple,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    dq: tl.tuple,
+    dscores: tl.tensor,
+    dslopes: tl.tensor,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PLAIN: tl.constexpr,
+) -> None:
+    tile = locate(tl.program_id(0), plan, (kv_heads, all_heads, blocks, section), queries, keys, BLOCK, True)
+    head, query, last = own_rows(tile, group, BLOCK)
+    inside, token = query < tile.length, tile.start + query
+    limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
+    scoring = scoring_for(terms, limits, tile, heads, (tile.start, tile.length), (tile.other_start, tile.other_length))
+    begin, end, whole_begin, whole_end = reach(tile.first // group, last, scoring.lower, scoring.upper, tile.other_length)
+    begin, end = narrow(begin, end, extents, tile.batch, head, query, inside)
+    first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
+
+    q_tile = load_rows(rows_at(q, tile.batch, head, token, ALIGN), inside, D)
+    dout_tile = load_rows(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV)
+    out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
+    at = (tile.batch.to(tl.int64) * heads + head) * queries + token
+    mean, offset = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1), tl.load(lse + at, inside, 0.0)
+    blind = offset == float("-inf")
+    if dlse is not None:
+        mean -= tl.load(dlse + at, inside, 0.0)
+    mean, offset = tl.where(blind, 0.0, mean), tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
+    tl.store(means + at, mean, inside)
+    tl.store(offsets + at, offset, inside)
+    residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
+
+    statistics = (offset[:, None], residue, mean[:, None])
+    operands = (q_tile, dout_tile, k, v, tile.head, head[:, None], query[:, None])
+    rows = None if dscores is None else dscores + at[:, None] * keys
+    state = (tl.zeros((BLOCK, padded(D)), tl.float32), tl.zeros((BLOCK,), tl.float32))
+    skipped = 0
+    if PLAIN:
+        for step in range(inner, inner_stop):
+            state = _query_step(state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, False)
+        skipped = inner_stop - inner
+    for i in range(first, stop - skipped):
+        step = tl.where(i < inner, i, i + skipped)
+        state = _query_step(state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, True)
+    store_rows(rows_at(dq, tile.batch, head, token, ALIGN), state[0] * scoring.scale, inside, D)
+    if dslopes is not None:
+        tl.store(dslopes + at, state[1], inside)
+
+
+@triton.jit
+def _key_step(
+    state: tl.tuple,
+    operands: tl.tuple,
+    sources: tl.tuple,
+    scoring: Scoring,
+    head: tl.tensor,
+    first: tl.tensor,
+    STEP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PLAIN: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles here are transposed: a row is a key."""
+    dk, dv = state
+    k_tile, v_tile, q, dout, key, queries = operands
+    query = first + tl.arange(0, STEP)
+    token, present = scoring.q_start + query, query < scoring.q_length
+    inside = present if EDGE else None
+    q_tile = load_rows(rows_at(q, scoring.batch, head, token, ALIGN), inside, D)
+    dout_tile = load_rows(rows_at(dout, scoring.batch, head, token, ALIGN), inside, DV)
+    at = (scoring.batch.to(tl.int64) * scoring.heads + head) * queries + token
+    residue = 0.0 if sources[1] is None else tl.load(sources[1] + at, present, 0.0)[None, :]
+    statistics = (tl.load(sources[0] + at, present, 0.0)[None, :], residue, tl.load(sources[2] + at, present, 0.0)[None, :])
+    products, dweights = dot(k_tile, q_tile.T), dot(v_tile, dout_tile.T)
+    weights, _, dproducts = _differentiate(products, dweights, statistics, scoring, head, query[None, :], key, PLAIN, EDGE)
+    return dot(dproducts, q_tile, dk), dot(weights, dout_tile, dv)
+
+
+@triton.jit(do_not_specialize=SIZES + LIMITS)
+def key_gradients(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    terms: tl.tuple,
+    offsets: tl.tensor,
+    residues: tl.tensor,
+    means: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    bottom_right: tl.tensor,
+    drop_below: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    extents: tl.tuple,
+    plan: tl.tensor,
+    kv_heads: tl.tensor,
+    all_heads: tl.tensor,
+    blocks: tl.tensor,
+    section: tl.tensor,
+    dk: tl.tuple,
+    dv: tl.tuple,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PLAIN: tl.constexpr,
+) -> None:
+    tile = locate(tl.program_id(0), plan, (kv_heads, all_heads, blocks, section), keys, queries, BLOCK, False)
+    key, last = tile.first + tl.arange(0, BLOCK), tl.minimum(tile.first + BLOCK, tile.length) - 1
+    inside, token = key < tile.length, tile.start + key
+    limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
+    scoring = scoring_for(terms, limits, tile, heads, (tile.other_start, tile.other_length), (tile.start, tile.length))
+    begin, end, whole_begin, whole_end = reach(tile.first, last, -scoring.upper, -scoring.lower, tile.other_length)
+
+    k_tile = load_rows(rows_at(k, tile.batch, tile.head, token, ALIGN), inside, D)
+    v_tile = load_rows(rows_at(v, tile.batch, tile.head, token, ALIGN), inside, DV)
+    operands, sources = (k_tile, v_tile, q, dout, key[:, None], queries), (offsets, residues, means)
+    state = (tl.zeros((BLOCK, padded(D)), tl.float32), tl.zeros((BLOCK, padded(DV)), tl.float32))
+    for member in range(group):
+        head = tile.head * group + member
+        head_begin, head_end = narrow(begin, end, extents, tile.batch, head, key, inside)
+        first, stop, inner, inner_stop = divide(head_begin, head_end, whole_begin, whole_end, STEP)
+        skipped = 0
+        if PLAIN:
+            for step in range(inner, inner_stop):
+                state = _key_step(state, operands, sources, scoring, head, step * STEP, STEP, D, DV, ALIGN, PLAIN, False)
+            skipped = inner_stop - inner
+        for i in range(first, stop - skipped):
+            step = tl.where(i < inner, i, i + skipped)
+            state = _key_step(state, operands, sources, scoring, head, step * STEP, STEP, D, DV, ALIGN, PLAIN, True)
+    store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), state[0] * scoring.scale, inside, D)
+    store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), state[1], inside, DV)

@@ -1,0 +1,106 @@
+"""From the products of queries and keys to scores: the scale, the soft cap, ALiBi, masks, and dropout's bits.
+
+`head`, `query` and `key` broadcast to the tile, so the same code serves a tile and its transpose.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright._runtime.gpu_math import tanh
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+class Scoring(NamedTuple):
+    """One sequence's rules. Each of `softcap`, `slopes`, `mask` and `dropout` may be None."""
+
+    scale: tl.tensor
+    softcap: tl.tensor
+    slopes: tl.tuple  # pointer, stride between sequences
+    mask: tl.tuple  # pointer, four strides
+    dropout: tl.tuple  # seed pointer, gain
+    drop_below: tl.tensor
+    batch: tl.tensor
+    sequence: tl.tensor
+    heads: tl.tensor
+    q_start: tl.tensor
+    q_length: tl.tensor
+    k_start: tl.tensor
+    k_length: tl.tensor
+    shift: tl.tensor  # a query's position among the keys, minus its index
+    lower: tl.tensor  # query i sees the keys from i + lower to i + upper
+    upper: tl.tensor
+
+
+@triton.jit
+def scoring_for(
+    terms: tl.tuple, limits: tl.tuple, tile: tl.tuple, heads: tl.tensor, queries: tl.tuple, keys: tl.tuple
+) -> Scoring:
+    """`queries` and `keys` are the sequence's (start, length)."""
+    left, right, bottom_right, drop_below = limits
+    shift = (keys[1] - queries[1]) * bottom_right
+    return Scoring(
+        terms[0], terms[1], terms[2], terms[3], terms[4], drop_below, tile.batch, tile.sequence, heads,
+        queries[0], queries[1], keys[0], keys[1], shift, shift - left, shift + right,
+    )  # fmt: skip
+
+
+@triton.jit
+def in_band(scoring: Scoring, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    last = tl.where(query < scoring.q_length, tl.minimum(query + scoring.upper, scoring.k_length - 1), -1)
+    return (key >= query + scoring.lower) & (key <= last)
+
+
+@triton.jit
+def distance(scoring: Scoring, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return tl.abs(key - (query + scoring.shift)).to(tl.float32)
+
+
+@triton.jit
+def score(
+    products: tl.tensor, scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, -inf where hidden, and the soft cap's derivative."""
+    scores, derivative = products * scoring.scale, 1.0
+    if scoring.softcap is not None:
+        squashed = tanh(products * (scoring.scale / scoring.softcap))
+        scores, derivative = squashed * scoring.softcap, 1.0 - squashed * squashed
+    if scoring.slopes is not None:
+        slope = tl.load(scoring.slopes[0] + scoring.sequence * scoring.slopes[1] + head)
+        scores -= slope * distance(scoring, query, key)
+    visible = in_band(scoring, query, key)
+    if scoring.mask is not None:
+        mask = scoring.mask
+        rows = mask[0] + scoring.batch.to(tl.int64) * mask[1] + head.to(tl.int64) * mask[2]
+        inside = (query < scoring.q_length) & (key < scoring.k_length)
+        value = tl.load(rows + query.to(tl.int64) * mask[3] + key.to(tl.int64) * mask[4], inside, 0)
+        if value.dtype.is_floating():
+            scores += value.to(tl.float32)
+        else:
+            visible &= value != 0
+    return tl.where(visible, scores, float("-inf")), derivative
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = word.to(tl.uint32)
+    word = (word ^ (word >> 16)) * 0x85EBCA6B
+    word = (word ^ (word >> 13)) * 0xC2B2AE35
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def kept(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Which weights dropout keeps: the hash of dropout.py."""
+    seed = scoring.dropout[0]
+    row = _mix(_mix(tl.load(seed) + scoring.batch * scoring.heads + head) + (scoring.q_start + query).to(tl.uint32))
+    column = _mix(tl.load(seed + 1) + scoring.k_start + key)
+    return (_mix(row ^ column) >> 8).to(tl.int32) >= scoring.drop_below
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
