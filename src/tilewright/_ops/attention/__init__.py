@@ -154,7 +154,9 @@ def paged_attention(
     Returns (tokens, H, Dv), and with `return_lse` also the float32 (tokens, H) log-sum-exp.
     """
     op = "paged_attention"
-    q, k, v = arguments.operands(op, ("k_cache", "v_cache"), q, k_cache, v_cache, "tokens, H, D", "pages, page_size, H, D")
+    q, k, v = arguments.operands(
+        op, ("k_cache", "v_cache"), q, k_cache, v_cache, "tokens, H, D", "pages, page_size, H, D"
+    )
     requests = q.shape[0] if cu_seqlens_q is None else arguments.boundaries(op, "cu_seqlens_q", cu_seqlens_q, q)
     checks.indices(op, "page_table", page_table, q)
     if page_table.ndim != 2 or page_table.shape[0] != requests:
@@ -173,7 +175,15 @@ def paged_attention(
         indices.check_paged(cu_seqlens_q, page_table, kv_lens, q.shape[0], *k.shape[:2])
         options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes}
         return route.fallback(
-            q, k, v, page_table, kv_lens, cu_seqlens_q=cu_seqlens_q, is_causal=is_causal, return_lse=return_lse, **options
+            q,
+            k,
+            v,
+            page_table,
+            kv_lens,
+            cu_seqlens_q=cu_seqlens_q,
+            is_causal=is_causal,
+            return_lse=return_lse,
+            **options,
         )
     out, lse = primitives.paged(route, q, k, v, page_table, kv_lens, cu_seqlens_q, alibi_slopes, *scoring)
     if not return_lse:

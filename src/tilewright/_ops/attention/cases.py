@@ -139,7 +139,7 @@ def _causal_rows(device: Any, batch: int, heads: int, length: int, width: int) -
     name, pairs = f"causal {batch}x{heads}x{length}x{width}", batch * heads * length**2 // 2
     arguments = dense(batch, (heads, heads), (length, length), width, is_causal=True)
     if device == "cpu":
-        return _rows(name, device, arguments, pairs, width, backend="cpu", hot=True)
+        return _rows(name, device, arguments, pairs, width, backend="cpu")
     own = _rows(f"{name} own kernel", device, arguments, pairs, width, backend="triton", hot=True)
     return own + _rows(name, device, arguments, pairs, width)
 
@@ -173,7 +173,9 @@ SUITES = {
             Case("no queries", dense(1, (2, 2), (0, 5), 64), BFLOAT16),
             Case("empty batch", dense(0, (2, 2), (5, 5), 64), BFLOAT16),
             Case("long", dense(1, (4, 2), (1100, 1100), 128, is_causal=True), BFLOAT16, "large"),
-            Case("long, masked", dense(2, (2, 1), (300, 520), 32, attn_mask=_padding_mask(2, 300, 520)), FLOAT16, "large"),
+            Case(
+                "long, masked", dense(2, (2, 1), (300, 520), 32, attn_mask=_padding_mask(2, 300, 520)), FLOAT16, "large"
+            ),
             Case("over 2 GiB", dense(64, (32, 32), (8192, 8192), 128, is_causal=True), BFLOAT16, "huge"),
         ],
         benchmarks=[
@@ -199,8 +201,16 @@ SUITES = {
             Case(
                 "every option",
                 packed(
-                    (30, 3, 25), (2, 1), 16, (9, 40, 0), 1,
-                    window=(20, 2), softcap=3.0, alibi_slopes=_slopes(3, 2), dropout_p=0.2, return_lse=True,
+                    (30, 3, 25),
+                    (2, 1),
+                    16,
+                    (9, 40, 0),
+                    1,
+                    window=(20, 2),
+                    softcap=3.0,
+                    alibi_slopes=_slopes(3, 2),
+                    dropout_p=0.2,
+                    return_lse=True,
                 ),
                 FLOAT32,
                 adapter=seeded,
@@ -219,7 +229,7 @@ SUITES = {
         eager=peers.eager_varlen,
         peers=[_FLEX],
         rounds_intermediates=True,
-    ),  # fmt: skip
+    ),
     "paged_attention": Suite(
         cases=[
             Case("decode", paged((37, 1, 80), 16, (4, 2), 64), HALVES),
@@ -227,7 +237,9 @@ SUITES = {
             Case("chunked prefill", paged((150, 9, 31), 16, (2, 1), 64, (70, 0, 1), return_lse=True), BFLOAT16),
             Case(
                 "every option",
-                paged((50, 23), 7, (3, 1), 24, (4, 2), window=(20, None), softcap=2.0, alibi_slopes=_slopes(3, grad=False)),
+                paged(
+                    (50, 23), 7, (3, 1), 24, (4, 2), window=(20, None), softcap=2.0, alibi_slopes=_slopes(3, grad=False)
+                ),
                 FLOAT32,
             ),
             Case("no requests", paged((), 16, (4, 2), 64), BFLOAT16),

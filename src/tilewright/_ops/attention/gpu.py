@@ -57,9 +57,18 @@ def _launcher(kernel: Any, tiles: Tiles, width: int, v_width: int, align: int, p
 
 
 def _forward(
-    operands: tuple[Tensor, ...], context: tuple[Any, ...], paging: tuple[Any, ...], results: tuple[Any, ...], rules: Rules
+    operands: tuple[Tensor, ...],
+    context: tuple[Any, ...],
+    paging: tuple[Any, ...],
+    results: tuple[Any, ...],
+    rules: Rules,
 ) -> None:
-    (q, k, v), (mask, slopes, seed, cu_q, cu_k), (table, kv_lens), (out, lse, residue) = operands, context, paging, results
+    (q, k, v), (mask, slopes, seed, cu_q, cu_k), (table, kv_lens), (out, lse, residue) = (
+        operands,
+        context,
+        paging,
+        results,
+    )
     (batch, heads, queries, width), (pages, kv_heads, keys, v_width) = q.shape, v.shape
     page = 0
     if table is not None:
@@ -91,7 +100,9 @@ def _forward(
     launch = _launcher(gpu_forward.forward, tiles, width, v_width, align, plain, page)
     launch((programs, max(parts, 1)), *strided, terms, extents, *paging, *limits, keys, *shared)
     if partials is not None:
-        launcher(gpu_forward.merge, BLOCK=tiles.block, DV=v_width, ALIGN=align, num_warps=8)((programs,), parts, *shared)
+        launcher(gpu_forward.merge, BLOCK=tiles.block, DV=v_width, ALIGN=align, num_warps=8)(
+            (programs,), parts, *shared
+        )
 
 
 def attention_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tilewright._ops.attention.gpu_forward import LIMITS, SIZES, own_rows
 from tilewright._ops.attention.gpu_plans import narrow
-from tilewright._ops.attention.gpu_scores import LOG2_E, Scoring, distance, dot, in_band, kept, score, scoring_for
+from tilewright._ops.attention.gpu_scores import LOG2_E, Scoring, distance, dot, in_band, kept, placement, score
 from tilewright._ops.attention.gpu_tiles import divide, load_rows, locate, padded, reach, rows_at, store_rows
 
 
@@ -24,8 +24,8 @@ def _differentiate(
     key: tl.tensor,
     PLAIN: tl.constexpr,
     EDGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights after dropout, and the gradient of the scores after and before the soft cap."""
+) -> tuple[tl.tensor, ...]:
+    """The weights before and after dropout, and the gradient of the scores after and before the soft cap."""
     offset, residue, mean = statistics
     derivative = 1.0
     if PLAIN:
@@ -40,7 +40,7 @@ def _differentiate(
         gain = tl.where(kept(scoring, head, query, key), scoring.dropout[1], 0.0)
         surviving, dweights = weights * gain, dweights * gain
     dscores = weights * (dweights - mean)
-    return surviving, dscores, dscores * derivative
+    return weights, surviving, dscores, dscores * derivative
 
 
 @triton.jit
@@ -57,20 +57,25 @@ def _query_step(
     ALIGN: tl.constexpr,
     PLAIN: tl.constexpr,
     EDGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    dq, dslope = state
+) -> tuple[tl.tensor, ...]:
+    dq, dscore_distance, dscore, weight_distance = state
     q_tile, dout_tile, k, v, kv_head, head, query = operands
     key = first + tl.arange(0, STEP)
     inside = key < scoring.k_length if EDGE else None
     k_tile = load_rows(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D)
     v_tile = load_rows(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV)
     products, dweights = dot(q_tile, k_tile.T), dot(dout_tile, v_tile.T)
-    _, dscores, dproducts = _differentiate(products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE)
+    weights, _, dscores, dproducts = _differentiate(
+        products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE
+    )
     if dscore_rows is not None:
         tl.store(dscore_rows + key[None, :], dscores, (query < scoring.q_length) & inside[None, :])
     if scoring.slopes is not None:
-        dslope -= tl.sum(dscores * distance(scoring, query, key[None, :]), 1)
-    return dot(dproducts, k_tile, dq), dslope
+        apart = distance(scoring, query, key[None, :])
+        dscore_distance += tl.sum(dscores * apart, 1)
+        dscore += tl.sum(dscores, 1)
+        weight_distance += tl.sum(weights * apart, 1)
+    return dot(dproducts, k_tile, dq), dscore_distance, dscore, weight_distance
 
 
 @triton.jit(do_not_specialize=SIZES + LIMITS)
@@ -113,8 +118,11 @@ def query_gradient(
     head, query, last = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
     limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
-    scoring = scoring_for(terms, limits, tile, heads, (tile.start, tile.length), (tile.other_start, tile.other_length))
-    begin, end, whole_begin, whole_end = reach(tile.first // group, last, scoring.lower, scoring.upper, tile.other_length)
+    place = placement(limits, tile, heads, (tile.start, tile.length), (tile.other_start, tile.other_length))
+    scoring = Scoring(*terms, *place)
+    begin, end, whole_begin, whole_end = reach(
+        tile.first // group, last, scoring.lower, scoring.upper, tile.other_length
+    )
     begin, end = narrow(begin, end, extents, tile.batch, head, query, inside)
     first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
 
@@ -124,9 +132,8 @@ def query_gradient(
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
     mean, offset = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1), tl.load(lse + at, inside, 0.0)
     blind = offset == float("-inf")
-    if dlse is not None:
-        mean -= tl.load(dlse + at, inside, 0.0)
-    mean, offset = tl.where(blind, 0.0, mean), tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
+    lse_gradient = 0.0 if dlse is None else tl.load(dlse + at, inside & ~blind, 0.0)
+    mean, offset = tl.where(blind, 0.0, mean - lse_gradient), tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
     tl.store(means + at, mean, inside)
     tl.store(offsets + at, offset, inside)
     residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
@@ -134,18 +141,24 @@ def query_gradient(
     statistics = (offset[:, None], residue, mean[:, None])
     operands = (q_tile, dout_tile, k, v, tile.head, head[:, None], query[:, None])
     rows = None if dscores is None else dscores + at[:, None] * keys
-    state = (tl.zeros((BLOCK, padded(D)), tl.float32), tl.zeros((BLOCK,), tl.float32))
+    zeros = tl.zeros((BLOCK,), tl.float32)
+    state = (tl.zeros((BLOCK, padded(D)), tl.float32), zeros, zeros, zeros)
     skipped = 0
     if PLAIN:
         for step in range(inner, inner_stop):
-            state = _query_step(state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, False)
+            state = _query_step(
+                state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, False
+            )
         skipped = inner_stop - inner
     for i in range(first, stop - skipped):
         step = tl.where(i < inner, i, i + skipped)
         state = _query_step(state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, True)
     store_rows(rows_at(dq, tile.batch, head, token, ALIGN), state[0] * scoring.scale, inside, D)
     if dslopes is not None:
-        tl.store(dslopes + at, state[1], inside)
+        # The scores' gradients should add up to the LSE's. What they miss by is the rounding of the saved output,
+        # which long distances would magnify, so it is taken out again.
+        _, dscore_distance, dscore, weight_distance = state
+        tl.store(dslopes + at, (dscore - lse_gradient) * weight_distance - dscore_distance, inside)
 
 
 @triton.jit
@@ -173,9 +186,15 @@ def _key_step(
     dout_tile = load_rows(rows_at(dout, scoring.batch, head, token, ALIGN), inside, DV)
     at = (scoring.batch.to(tl.int64) * scoring.heads + head) * queries + token
     residue = 0.0 if sources[1] is None else tl.load(sources[1] + at, present, 0.0)[None, :]
-    statistics = (tl.load(sources[0] + at, present, 0.0)[None, :], residue, tl.load(sources[2] + at, present, 0.0)[None, :])
+    statistics = (
+        tl.load(sources[0] + at, present, 0.0)[None, :],
+        residue,
+        tl.load(sources[2] + at, present, 0.0)[None, :],
+    )
     products, dweights = dot(k_tile, q_tile.T), dot(v_tile, dout_tile.T)
-    weights, _, dproducts = _differentiate(products, dweights, statistics, scoring, head, query[None, :], key, PLAIN, EDGE)
+    _, weights, _, dproducts = _differentiate(
+        products, dweights, statistics, scoring, head, query[None, :], key, PLAIN, EDGE
+    )
     return dot(dproducts, q_tile, dk), dot(weights, dout_tile, dv)
 
 
@@ -215,24 +234,31 @@ def key_gradients(
     key, last = tile.first + tl.arange(0, BLOCK), tl.minimum(tile.first + BLOCK, tile.length) - 1
     inside, token = key < tile.length, tile.start + key
     limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
-    scoring = scoring_for(terms, limits, tile, heads, (tile.other_start, tile.other_length), (tile.start, tile.length))
+    place = placement(limits, tile, heads, (tile.other_start, tile.other_length), (tile.start, tile.length))
+    scoring = Scoring(*terms, *place)
     begin, end, whole_begin, whole_end = reach(tile.first, last, -scoring.upper, -scoring.lower, tile.other_length)
+    if extents is not None:
+        seen = narrow(begin, end, extents, tile.batch, tile.head * group, key, inside)
+        for member in range(1, group):
+            more = narrow(begin, end, extents, tile.batch, tile.head * group + member, key, inside)
+            seen = tl.minimum(seen[0], more[0]), tl.maximum(seen[1], more[1])
+        begin, end = seen
+    first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
 
     k_tile = load_rows(rows_at(k, tile.batch, tile.head, token, ALIGN), inside, D)
     v_tile = load_rows(rows_at(v, tile.batch, tile.head, token, ALIGN), inside, DV)
     operands, sources = (k_tile, v_tile, q, dout, key[:, None], queries), (offsets, residues, means)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), tl.zeros((BLOCK, padded(DV)), tl.float32))
-    for member in range(group):
-        head = tile.head * group + member
-        head_begin, head_end = narrow(begin, end, extents, tile.batch, head, key, inside)
-        first, stop, inner, inner_stop = divide(head_begin, head_end, whole_begin, whole_end, STEP)
-        skipped = 0
-        if PLAIN:
-            for step in range(inner, inner_stop):
-                state = _key_step(state, operands, sources, scoring, head, step * STEP, STEP, D, DV, ALIGN, PLAIN, False)
-            skipped = inner_stop - inner
-        for i in range(first, stop - skipped):
-            step = tl.where(i < inner, i, i + skipped)
-            state = _key_step(state, operands, sources, scoring, head, step * STEP, STEP, D, DV, ALIGN, PLAIN, True)
+    # Each turn of a loop is one step of one of the heads that share these keys.
+    skipped = 0
+    if PLAIN:
+        for i in range(inner * group, inner_stop * group):
+            head, query = tile.head * group + i % group, i // group * STEP
+            state = _key_step(state, operands, sources, scoring, head, query, STEP, D, DV, ALIGN, PLAIN, False)
+        skipped = inner_stop - inner
+    for i in range(first * group, (stop - skipped) * group):
+        head, step = tile.head * group + i % group, i // group
+        query = tl.where(step < inner, step, step + skipped) * STEP
+        state = _key_step(state, operands, sources, scoring, head, query, STEP, D, DV, ALIGN, PLAIN, True)
     store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), state[0] * scoring.scale, inside, D)
     store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), state[1], inside, DV)

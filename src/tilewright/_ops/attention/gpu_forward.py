@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright._ops.attention.gpu_plans import narrow
-from tilewright._ops.attention.gpu_scores import LN_2, LOG2_E, Scoring, dot, in_band, kept, score, scoring_for
+from tilewright._ops.attention.gpu_scores import LN_2, LOG2_E, Scoring, dot, in_band, kept, placement, score
 from tilewright._ops.attention.gpu_tiles import Tile, divide, load_rows, locate, padded, reach, rows_at, store_rows
 
 # Each varies from call to call without changing the best code.
@@ -97,12 +97,16 @@ def _finish(
 
 
 @triton.jit
-def _partial_rows(partials: tl.tensor, part: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr, DV: tl.constexpr) -> tl.tensor:
+def _partial_rows(
+    partials: tl.tensor, part: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr, DV: tl.constexpr
+) -> tl.tensor:
     """A row holds the weighted sum, then the maximum and the sum of the weights."""
     return partials + ((tl.program_id(0).to(tl.int64) * parts + part) * BLOCK + tl.arange(0, BLOCK)) * (padded(DV) + 4)
 
 
-@triton.jit(do_not_specialize=[*SIZES, *LIMITS, "table_stride", "pages"], do_not_specialize_on_alignment=["table", "kv_lens"])
+@triton.jit(
+    do_not_specialize=[*SIZES, *LIMITS, "table_stride", "pages"], do_not_specialize_on_alignment=["table", "kv_lens"]
+)
 def forward(
     q: tl.tuple,
     k: tl.tuple,
@@ -146,7 +150,8 @@ def forward(
         k_length = tl.where(unsound, 0, claimed).to(tl.int32)
     paging = None if table is None else (table + tile.sequence.to(tl.int64) * table_stride, pages)
     limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
-    scoring = scoring_for(terms, limits, tile, heads, (tile.start, tile.length), (tile.other_start, k_length))
+    place = placement(limits, tile, heads, (tile.start, tile.length), (tile.other_start, k_length))
+    scoring = Scoring(*terms, *place)
 
     begin, end, whole_begin, whole_end = reach(tile.first // group, last, scoring.lower, scoring.upper, k_length)
     begin, end = narrow(begin, end, extents, tile.batch, head, query, query < tile.length)

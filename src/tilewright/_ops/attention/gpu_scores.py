@@ -36,16 +36,11 @@ class Scoring(NamedTuple):
 
 
 @triton.jit
-def scoring_for(
-    terms: tl.tuple, limits: tl.tuple, tile: tl.tuple, heads: tl.tensor, queries: tl.tuple, keys: tl.tuple
-) -> Scoring:
-    """`queries` and `keys` are the sequence's (start, length)."""
+def placement(limits: tl.tuple, tile: tl.tuple, heads: tl.tensor, queries: tl.tuple, keys: tl.tuple) -> tl.tuple:
+    """A Scoring's fields from `drop_below` on. `queries` and `keys` are the sequence's (start, length)."""
     left, right, bottom_right, drop_below = limits
     shift = (keys[1] - queries[1]) * bottom_right
-    return Scoring(
-        terms[0], terms[1], terms[2], terms[3], terms[4], drop_below, tile.batch, tile.sequence, heads,
-        queries[0], queries[1], keys[0], keys[1], shift, shift - left, shift + right,
-    )  # fmt: skip
+    return (drop_below, tile.batch, tile.sequence, heads) + queries + keys + (shift, shift - left, shift + right)
 
 
 @triton.jit

@@ -51,7 +51,9 @@ def eager_varlen(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, *l
     return torch.cat([eager(*sequence, **options)[0].transpose(0, 1) for sequence in sequences])
 
 
-def eager_paged(q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, **options: Any) -> Any:
+def eager_paged(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, **options: Any
+) -> Any:
     """Gathers the pages, in plain decoding."""
     if options or not q.numel():
         return reference.paged_attention(q, k_cache, v_cache, page_table, kv_lens, **options)

@@ -1,0 +1,122 @@
+// The forward pass for a few rows, too few to fill the lanes. Here the lanes are keys, and threads share the keys.
+#pragma once
+
+#include "cpu_forward.h"
+
+namespace tw::TW_ISA::attention {
+
+constexpr Index kDecodeRows = 8;
+constexpr Index kDecodeKeys = 32;  // widened at a time, into the first-level cache
+constexpr Index kSegment = 512;    // keys a task. It is fixed, so that no sum depends on the thread count.
+
+// A segment's result has, for each row, the weighted sum and then the maximum and the sum of the weights.
+struct DecodeTask {
+  Index sequence, kv_head;
+  Range keys;
+  Index segment, segments, result;
+};
+
+inline Index partial_pitch(const Problem& problem) { return round_up(problem.v_width, kLanes) + kLanes; }
+
+struct Decode {
+  const Problem& problem;
+  float* partials;
+  Index pitch = partial_pitch(problem);
+  Matrix<float> q_rows{kDecodeRows, problem.width}, k_rows{kDecodeKeys, problem.width}, v_rows{kDecodeKeys, problem.v_width};
+  Matrix<float> weights{kDecodeRows, kDecodeKeys}, terms{1, kDecodeKeys};
+
+  // One row's products with a vector of keys.
+  Vec products(const float* q, const float* k) const {
+    const Index k_pitch = k_rows.pitch;
+    Vec sums[kLanes] = {};
+    for (Index i = 0; i < problem.width; i += kLanes) {
+      const Vec along = load(q + i);
+#pragma GCC unroll 16
+      for (int key = 0; key < kLanes; ++key) sums[key] = fma(along, load(k + key * k_pitch + i), sums[key]);
+    }
+    transpose(sums);
+#pragma GCC unroll 16
+    for (int i = kLanes - 1; i > 0; --i) sums[(i - 1) / 2] += sums[i];
+    return sums[0];
+  }
+
+  void weigh(const Unit& unit, Index row, Range keys, float* sums) const {
+    const float scale = problem.rules.scale, cap = problem.rules.softcap, slope = slope_of(unit, row);
+    const Range seen = unit.keys_of({row, row + 1}).within(keys);
+    const int32_t position = static_cast<int32_t>(unit.query(row) + unit.sequence.shift);
+    if (problem.mask) load_mask(unit, row, keys, terms[0]);
+    float *scores = weights[row], &peak = sums[pitch - 2], &total = sums[pitch - 1];
+    Vec highest = splat(peak), added{};
+    for (Index i = 0; i < keys.size(); i += kLanes) {
+      const Ints key = lane_numbers() + static_cast<int32_t>(keys.begin + i);
+      const Vec product = products(q_rows[row], k_rows[i]), term = problem.mask ? load(terms[0] + i) : Vec{};
+      Vec score = cap != 0 ? tanh(product * (scale / cap)) * cap : product * scale;
+      score = fma(splat(-slope), abs(to_floats(key - position)), score) + term;
+      const Ints visible = (key >= static_cast<int32_t>(seen.begin)) & (key < static_cast<int32_t>(seen.end)) & (term != -kInfinity);
+      score = visible ? score : splat(-kInfinity);
+      store(scores + i, score);
+      highest = max(score, highest);
+    }
+    const float new_peak = reduce_max(highest);
+    const Vec base = finite_or_zero(splat(new_peak));
+    for (Index i = 0; i < keys.size(); i += kLanes) {
+      const Vec weight = exp_bounded(load(scores + i) - base);
+      store(scores + i, weight);
+      added += weight;
+    }
+    if (new_peak != peak) {
+      const Vec decay = exp_bounded(peak - base);
+      for (Index i = 0; i < problem.v_width; i += kLanes) store(sums + i, load(sums + i) * decay);
+      total *= decay[0];
+      peak = new_peak;
+    }
+    total += reduce_sum(added);
+  }
+
+  void run(const DecodeTask& task) {
+    const Unit unit{problem, problem.sequences[task.sequence], task.kv_head};
+    const Index rows = unit.rows();
+    float* sums = partials + task.result;
+    pack_rows(problem.q.dtype, [&](Index row) { return unit.query_row(problem.q, row); }, {0, rows}, problem.width, q_rows);
+    std::fill_n(sums, rows * pitch, 0.f);
+    for (Index row = 0; row < rows; ++row) sums[row * pitch + pitch - 2] = -kInfinity;
+    for (Index first = task.keys.begin; first < task.keys.end; first += kDecodeKeys) {
+      const Range keys = task.keys.within({first, first + kDecodeKeys});
+      const Index ahead = task.keys.end - keys.end;
+      pack_rows(problem.k.dtype, [&](Index key) { return unit.key_row(problem.k, key); }, keys, problem.width, k_rows, ahead);
+      std::memset(k_rows[keys.size()], 0, (round_up(keys.size(), kLanes) - keys.size()) * k_rows.pitch * sizeof(float));
+      for (Index row = 0; row < rows; ++row) weigh(unit, row, keys, sums + row * pitch);
+      pack_rows(problem.v.dtype, [&](Index key) { return unit.key_row(problem.v, key); }, keys, problem.v_width, v_rows, ahead);
+      multiply<float>({weights[0], weights.pitch, 1}, {v_rows[0], v_rows.pitch}, rows, problem.v_width, keys.size(), {sums, pitch}, true);
+    }
+  }
+};
+
+// Joins a unit's segments, in order, when given its first.
+struct Merge {
+  const Problem& problem;
+  const Results& results;
+  const float* partials;
+  Matrix<float> joined{1, problem.v_width};
+
+  void run(const DecodeTask& task) {
+    if (task.segment != 0) return;
+    const Unit unit{problem, problem.sequences[task.sequence], task.kv_head};
+    const Index pitch = partial_pitch(problem), stride = unit.rows() * pitch;
+    for (Index row = 0; row < unit.rows(); ++row) {
+      const float *first = partials + task.result + row * pitch, *end = first + task.segments * stride;
+      float peak = -kInfinity, total = 0;
+      for (const float* part = first; part < end; part += stride) peak = std::max(peak, part[pitch - 2]);
+      std::fill_n(joined[0], joined.pitch, 0.f);
+      for (const float* part = first; part < end; part += stride) {
+        const Vec share = exp_bounded(part[pitch - 2] - finite_or_zero(splat(peak)));
+        for (Index i = 0; i < problem.v_width; i += kLanes) store(joined[0] + i, fma(load(part + i), share, load(joined[0] + i)));
+        total += part[pitch - 1] * share[0];
+      }
+      unpack_rows(joined, results.finish(unit, row, peak, total), results.out.dtype,
+                  [&](Index) { return unit.query_row(results.out, row); }, {0, 1}, problem.v_width);
+    }
+  }
+};
+
+}  // namespace tw::TW_ISA::attention

@@ -1,0 +1,131 @@
+// Small matrices in scratch memory: filling them from rows of any dtype, and multiplying them.
+// F is the factor of gemm.h: a float, or a pair of bfloat16 along the axis that a product sums over.
+#pragma once
+
+#include "_simd/gemm.h"
+#include "cpu_problem.h"
+
+namespace tw::TW_ISA::attention {
+
+template <class F> constexpr bool kPaired = kDepthPerStep<F> == 2;
+
+// The pitch is an odd number of cache lines, so that a walk down a column uses every cache set.
+template <class F> struct Matrix {
+  Index pitch;
+  Buffer<F> memory;
+  Matrix(Index rows, Index columns) : pitch((ceil_div(columns, 16) | 1) * 16), memory(round_up(rows, kLanes) * pitch) {}
+  TW_INLINE F* operator[](Index row) const { return memory.data() + row * pitch; }
+};
+
+// target[i] = the row at address(i), for i in `rows`, counted from its start. Up to `ahead` more rows are prefetched.
+template <class F, class Address>
+void pack_rows(DType dtype, Address address, Range rows, Index width, const Matrix<F>& target, Index ahead = 0) {
+  with_float_type(dtype, [&]<class T>(T) {
+    if constexpr (!kPaired<F> || std::is_same_v<T, BFloat16>) {
+      for (Index i = 0; i < rows.size(); ++i) {
+        if (i < ahead) {
+          const char* later = address(rows.end + i);
+          for (size_t byte = 0; byte < width * sizeof(T); byte += 64) __builtin_prefetch(later + byte, 0, 2);
+        }
+        pack_row(reinterpret_cast<const T*>(address(rows.begin + i)), width, target[i]);
+      }
+    }
+  });
+}
+
+template <class Address> void unpack_rows(const Matrix<float>& source, float factor, DType dtype, Address address, Range rows, Index width) {
+  with_float_type(dtype, [&]<class T>(T) {
+    for (Index i = 0; i < rows.size(); ++i) {
+      T* target = reinterpret_cast<T*>(address(rows.begin + i));
+      const float* values = source[i];
+      for_each_vector(width, [=](Index j, auto lanes) TW_LAMBDA { store(target + j, load(values + j) * factor, lanes); });
+    }
+  });
+}
+
+// target[column][row] = source[row][column], with zeros up to a whole vector of rows.
+template <class F> void transpose_into(const Matrix<F>& source, Index rows, Index columns, const Matrix<F>& target) {
+  std::memset(source[rows], 0, (round_up(rows, kLanes) - rows) * source.pitch * sizeof(F));
+  const Index from_pitch = source.pitch, to_pitch = target.pitch;
+  for (Index row = 0; row < rows; row += kLanes) {
+    for (Index column = 0; column < columns; column += kLanes) {
+      const F* from = source[row] + column;
+      F* to = target[column] + row;
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = read_bytes<Vec>(from + i * from_pitch);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) write_bytes(to + i * to_pitch, square[i]);
+    }
+  }
+}
+
+// Packed rows, ready for a product that sums over them. Floats are so already; pairs are made anew, across rows.
+template <class F> struct Across {
+  Matrix<F> pairs;
+  Across(Index rows, Index width) : pairs(kPaired<F> ? steps_for<F>(rows) : 0, width) {}
+
+  const Matrix<F>& of(const Matrix<F>& source, [[maybe_unused]] Index rows, [[maybe_unused]] Index width) const {
+    if constexpr (!kPaired<F>) return source;
+    for (Index row = 0; row < rows; row += 2) {
+      const auto *first = reinterpret_cast<const BFloat16*>(source[row]), *second = first + 2 * source.pitch;
+      F* target = pairs[row / 2];
+      for (Index i = 0; i < width; i += kLanes) write_bytes(target + i, pair_up(load(first + i), row + 1 < rows ? load(second + i) : Vec{}));
+    }
+    return pairs;
+  }
+};
+
+// A vector of factors, from one step's vectors of values.
+template <class F> TW_INLINE Vec to_factors(const Vec (&values)[kDepthPerStep<F>]) {
+#ifdef TW_ISA_avx512bf16
+  if constexpr (kPaired<F>) {
+    const __m512i order = (__m512i)(lane_numbers() * 0x10001 + 0x100000);
+    return (Vec)_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh(values[1], values[0]));
+  }
+#endif
+  return values[0];
+}
+
+// Stores a vector of values at a column of a row whose factors run along it.
+template <class F> TW_INLINE void store_along(F* row, Index column, Vec values) {
+  store(reinterpret_cast<std::conditional_t<kPaired<F>, BFloat16, float>*>(row) + column, values);
+}
+
+template <class F> struct Left { const F* data; Index row_stride, step_stride; };
+template <class F> struct Block { F* data; Index pitch; };
+
+template <int Rows, int Vectors, class F>
+__attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles, Index steps, Block<float> sums, bool add) {
+  const Index pitch = sums.pitch;
+  for (float* at = sums.data; tiles > 0; --tiles, left.data += Rows * left.row_stride, at += Rows * pitch) {
+    Tile<Rows, Vectors> tile{};
+    tile.add_product(left.data, left.row_stride, left.step_stride, static_cast<const F*>(right.data), right.pitch, steps);
+    if (add) tile.for_each([=](int row, int column, Vec& sum) TW_LAMBDA { sum += load(at + row * pitch + column); });
+    tile.for_each([=](int row, int column, Vec sum) TW_LAMBDA { store(at + row * pitch + column, sum); });
+  }
+}
+
+// sums = (sums if add) + left · right, in whole vectors of columns.
+template <class F> void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
+  // A last tile of one or two rows would wait on its own latency, so it shares the rows of the tile before.
+  const Index rest = rows % kTileRows + (rows > kTileRows && rows % kTileRows && rows % kTileRows < 3 ? kTileRows : 0);
+  const Index middle = rest > kTileRows ? rest / 2 : 0;
+  for (Index column = 0; column < columns; column += kTileColumns) {
+    Index row = 0;
+    for (const Index count : {rows - rest, middle, rest - middle}) {
+      if (count == 0) continue;
+      const Left<F> strip{left.data + row * left.row_stride, left.row_stride, left.step_stride};
+      const Block<float> target{sums.data + row * sums.pitch + column, sums.pitch};
+      with_count<kTileRows>(count, [&]<int Rows>() {
+        with_count<kTileVectors>(ceil_div(columns - column, kLanes), [&]<int Vectors>() {
+          multiply_tiles<Rows, Vectors>(strip, Block<F>{right.data + column, right.pitch}, count / Rows, steps, target, add);
+        });
+      });
+      row += count;
+    }
+  }
+}
+
+}  // namespace tw::TW_ISA::attention
