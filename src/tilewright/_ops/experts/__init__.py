@@ -1,3 +1,255 @@
-"""Experts."""
+"""Grouped matrix products and mixtures of SwiGLU experts.
 
-__all__: list[str] = []
+A back end's `by_sizes` or `by_expert` returns its plan for one set of groups, whose methods are the kernels. Under
+`by_expert` a row is a (token, choice) pair, in order of expert; `gathered` says that an operand has a row a token.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.experts import reference
+from tilewright._ops.matmul.operands import cast, compute_dtype, one_dense_axis
+from tilewright._runtime import checks
+from tilewright._runtime.layout import unit_stride
+from tilewright._runtime.primitive import NO_KERNELS, primitive
+from tilewright._runtime.registry import Op, Route
+
+__all__ = ["grouped_matmul", "grouped_swiglu", "moe_swiglu"]
+
+GROUPED_MATMUL = Op("grouped_matmul", __name__, reference.grouped_matmul)
+GROUPED_SWIGLU = Op("grouped_swiglu", __name__, reference.grouped_swiglu)
+MOE_SWIGLU = Op("moe_swiglu", __name__, reference.moe_swiglu)
+
+_MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit, with room for a last tile
+
+
+@GROUPED_MATMUL.public
+def grouped_matmul(x: Tensor, weights: Tensor, group_sizes: Tensor) -> Tensor:
+    """Each run of consecutive rows of `x` times its own matrix: (T, N).
+
+    x: (T, K). weights: (E, K, N), of any strides. group_sizes: (E,) integers that add up to T, on `x`'s device.
+    """
+    op = "grouped_matmul"
+    _check_input(op, x)
+    _check_weights(op, "weights", weights, x, None, x.shape[1])
+    _check_sizes(op, group_sizes, weights)
+    dtype = compute_dtype(x)
+    x, weights = cast(op, "x", x, dtype), cast(op, "weights", weights, dtype)
+    route = GROUPED_MATMUL.choose(x, weights, group_sizes, unsupported=_too_many(x.shape[0]))
+    if route.fallback:
+        return route.fallback(x, weights, group_sizes)
+    return product_forward(route, x, weights, group_sizes)
+
+
+@GROUPED_SWIGLU.public
+def grouped_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, group_sizes: Tensor) -> Tensor:
+    """`(silu(x @ w_gate[e]) * (x @ w_up[e])) @ w_down[e]` for each run `e` of consecutive rows: (T, N).
+
+    x: (T, K). w_gate, w_up: (E, K, I), or w_gate (E, K, 2 I) as [gate | up] and `w_up=None`. w_down: (E, I, N).
+    Weights may have any strides. group_sizes: (E,) integers that add up to T, on `x`'s device.
+    """
+    operands = _swiglu_operands("grouped_swiglu", x, w_gate, w_up, w_down)
+    _check_sizes("grouped_swiglu", group_sizes, w_gate)
+    route = GROUPED_SWIGLU.choose(*operands, group_sizes, unsupported=_too_many(x.shape[0]))
+    if route.fallback:
+        return route.fallback(*operands, group_sizes)
+    return _swiglu(route, (*operands, None, group_sizes))
+
+
+@MOE_SWIGLU.public
+def moe_swiglu(
+    x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor
+) -> Tensor:
+    """For each token, the sum of its chosen experts' SwiGLU outputs times `expert_weights`: (T, N).
+
+    x and the weights are as in `grouped_swiglu`. expert_ids: (T, top_k) integers below E. expert_weights: (T, top_k).
+    """
+    op = "moe_swiglu"
+    operands = _swiglu_operands(op, x, w_gate, w_up, w_down)
+    checks.indices(op, "expert_ids", expert_ids, x)
+    if expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0]:
+        raise ValueError(f"{op}: expert_ids must have shape ({x.shape[0]}, top_k); got {tuple(expert_ids.shape)}")
+    checks.shaped(op, "expert_weights", expert_weights, x, expert_ids.shape)
+    route = MOE_SWIGLU.choose(*operands, expert_ids, expert_weights, unsupported=_too_many(expert_ids.numel()))
+    if route.fallback:
+        return route.fallback(*operands, expert_ids, expert_weights)
+    return _swiglu(route, (*operands, expert_weights, expert_ids))
+
+
+def _swiglu(route: Route, tensors: tuple[Any, ...]) -> Tensor:
+    for_backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return swiglu_forward(route, *tensors, for_backward)[0]
+
+
+def _too_many(rows: int) -> str:
+    return "there are 2^31 rows or more" if rows > _MOST_ROWS else ""
+
+
+def _check_input(op: str, x: Tensor) -> None:
+    checks.floating(op, "x", x)
+    if x.ndim != 2:
+        raise ValueError(f"{op}: x must have shape (T, K); got {tuple(x.shape)}")
+
+
+def _check_weights(op: str, name: str, weights: Tensor, x: Tensor, experts: int | None, depth: int) -> None:
+    checks.floating(op, name, weights, x)
+    shape = weights.shape
+    if len(shape) != 3 or shape[1] != depth or shape[0] == 0 or (experts is not None and shape[0] != experts):
+        raise ValueError(f"{op}: {name} must have shape ({experts or 'E > 0'}, {depth}, N); got {tuple(shape)}")
+
+
+def _check_sizes(op: str, group_sizes: Tensor, weights: Tensor) -> None:
+    checks.indices(op, "group_sizes", group_sizes, weights)
+    checks.shape(op, "group_sizes", group_sizes, weights.shape[:1])
+
+
+def _swiglu_operands(op: str, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor) -> tuple[Any, ...]:
+    """The four tensors, checked and in the product's dtype."""
+    _check_input(op, x)
+    _check_weights(op, "w_gate", w_gate, x, None, x.shape[1])
+    experts, _, width = w_gate.shape
+    if w_up is not None:
+        checks.shaped(op, "w_up", w_up, x, w_gate.shape)
+    elif width % 2:
+        raise ValueError(f"{op}: w_gate must have an even last axis when w_up is None; got {tuple(w_gate.shape)}")
+    _check_weights(op, "w_down", w_down, x, experts, width // 2 if w_up is None else width)
+    dtype = compute_dtype(x)
+    w_up = w_up if w_up is None else cast(op, "w_up", w_up, dtype)
+    return cast(op, "x", x, dtype), cast(op, "w_gate", w_gate, dtype), w_up, cast(op, "w_down", w_down, dtype)
+
+
+def _weight_gradient(plan: Any, weights: Tensor, x: Tensor, dy: Tensor, gathered: str = "") -> Tensor:
+    """`x.T @ dy` for each group, laid out like `weights`, so that a transposed parameter takes it with no copy."""
+    experts, depth, columns = weights.shape
+    if weights.stride(1) == 1 and weights.stride(2) != 1:
+        gradient = weights.new_empty_strided(weights.shape, (depth * columns, 1, depth))
+        plan.weight_gradient(dy, x, gradient.mT, gathered == "dy", gathered == "x")
+    else:
+        gradient = weights.new_empty((experts, depth, columns))
+        plan.weight_gradient(x, dy, gradient, gathered == "x", gathered == "dy")
+    return gradient
+
+
+@primitive("grouped_matmul(Tensor x, Tensor weights, Tensor sizes) -> Tensor")
+def product_forward(kernels: Any, x: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
+    x, weights = unit_stride(x), one_dense_axis(weights)
+    plan = kernels.by_sizes("grouped_matmul", sizes, x, (weights,)) or NO_KERNELS
+    y = x.new_empty((x.shape[0], weights.shape[2]))
+    plan.product((x,), (weights,), y)
+    return y
+
+
+@primitive(
+    "grouped_matmul_backward(Tensor dy, Tensor x, Tensor weights, Tensor sizes, bool want_dx, bool want_dweights)"
+    " -> (Tensor?, Tensor?)"
+)
+def product_backward(
+    kernels: Any, dy: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, want_dx: bool, want_dweights: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    dy, x, weights = unit_stride(dy), unit_stride(x), one_dense_axis(weights)
+    plan = kernels.by_sizes("grouped_matmul", sizes, x, (weights, dy)) or NO_KERNELS
+    dx = x.new_empty(x.shape) if want_dx else None
+    if want_dx:
+        plan.product((dy,), (weights.mT,), dx)
+    return dx, _weight_gradient(plan, weights, x, dy) if want_dweights else None
+
+
+def _plan_swiglu(kernels: Any, routing: Tensor, scales: Tensor | None, x: Tensor, others: tuple[Tensor, ...]) -> Any:
+    if scales is None:
+        return kernels.by_sizes("grouped_swiglu", routing, x, others) or NO_KERNELS
+    return kernels.by_expert(routing, scales, x, others) or NO_KERNELS
+
+
+def _halves(gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    width = gate_up.shape[-1] // 2
+    return gate_up[..., :width], gate_up[..., width:]
+
+
+def _sum_by_token(plan: Any, rows: Tensor, scales: Tensor | None, *, weighted: bool) -> Tensor:
+    if scales is None:
+        return rows
+    total = rows.new_empty((scales.shape[0], rows.shape[1]))
+    plan.combine(rows, total, weighted)
+    return total
+
+
+@primitive(
+    "swiglu_experts(Tensor x, Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? scales, Tensor routing,"
+    " bool for_backward) -> (Tensor, Tensor?)"
+)
+def swiglu_forward(
+    kernels: Any,
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    w_down: Tensor,
+    scales: Tensor | None,
+    routing: Tensor,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and each row's [gate | up] if `for_backward`. `routing` is expert ids with `scales`, else sizes."""
+    x, w_gate, w_down = unit_stride(x), one_dense_axis(w_gate), one_dense_axis(w_down)
+    first = _halves(w_gate) if w_up is None else (w_gate, one_dense_axis(w_up))
+    plan = _plan_swiglu(kernels, routing, scales, x, (*first, w_down))
+    rows, (_, width, columns) = x.shape[0] if scales is None else scales.numel(), w_down.shape
+    hidden, y = x.new_empty((rows, width)), x.new_empty((rows, columns))
+    gate_up = x.new_empty((rows, 2 * width)) if for_backward else None
+    plan.gate(x, *first, hidden, gate_up)
+    plan.product((hidden,), (w_down,), y)
+    return _sum_by_token(plan, y, scales, weighted=True), gate_up
+
+
+@primitive(
+    "swiglu_experts_backward(Tensor dy, Tensor x, Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? scales,"
+    " Tensor routing, Tensor gate_up, bool[] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+)
+def swiglu_backward(
+    kernels: Any,
+    dy: Tensor,
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    w_down: Tensor,
+    scales: Tensor | None,
+    routing: Tensor,
+    gate_up: Tensor,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    """The `wanted` gradients of x, w_gate, w_up, w_down and scales. The hidden rows are computed again."""
+    dy, x, gate_up, w_down = unit_stride(dy), unit_stride(x), gate_up.contiguous(), one_dense_axis(w_down)
+    first = tuple(one_dense_axis(weights) for weights in (w_gate, w_up) if weights is not None)
+    plan = _plan_swiglu(kernels, routing, scales, x, (*first, w_down, dy))
+    rows = gate_up.shape[0]
+    dgate_up, scaled_hidden = x.new_empty(gate_up.shape), x.new_empty((rows, w_down.shape[1]))
+    dscales = None if scales is None else scales.new_empty(scales.shape)
+    plan.gate_backward(dy, w_down.mT, gate_up, dgate_up, scaled_hidden, dscales)
+
+    dfirst = (dgate_up,) if w_up is None else _halves(dgate_up)
+    dx = None
+    if wanted[0]:
+        dx = x.new_empty((rows, x.shape[1]))
+        plan.product(dfirst, tuple(weights.mT for weights in first), dx)
+        dx = _sum_by_token(plan, dx, scales, weighted=False)
+    dw_gate = _weight_gradient(plan, first[0], x, dfirst[0], "x") if wanted[1] else None
+    dw_up = _weight_gradient(plan, first[-1], x, dfirst[-1], "x") if wanted[2] else None
+    dw_down = _weight_gradient(plan, w_down, scaled_hidden, dy, "dy") if wanted[3] else None
+    return dx, dw_gate, dw_up, dw_down, dscales if wanted[4] else None
+
+
+def _backward_product(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
+    return product_backward(ctx.route, dy, *saved, *ctx.needs_input_grad[:2])
+
+
+def _save_swiglu(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
+    ctx.mark_non_differentiable(results[1])
+    return *arguments[:6], results[1]
+
+
+def _backward_swiglu(ctx: Any, saved: tuple[Any, ...], dy: Tensor, _: None) -> tuple[Any, ...]:
+    return swiglu_backward(ctx.route, dy, *saved, list(ctx.needs_input_grad[:5]))
+
+
+product_forward.differentiate(lambda ctx, arguments, y: arguments, _backward_product)
+swiglu_forward.differentiate(_save_swiglu, _backward_swiglu)

@@ -85,7 +85,7 @@ SUITES = {
             _square("4096³ float32", "cuda", 4096, torch.float32, backend="triton"),
             _square("4096³ float32 split", "cuda", 4096, torch.float32, "split"),
             _square("4096³", "cuda", 4096, torch.bfloat16, backend="triton"),
-            _square("1024³ float32", "cpu", 1024, torch.float32, backend="cpu", hot=True),
+            _square("1024³ float32", "cpu", 1024, torch.float32, backend="cpu"),
         ],
         eager=lambda a, b, precision="ieee": a @ b,
         peers=[Peer("onednn", _onednn, ("cpu",), backward=False)],

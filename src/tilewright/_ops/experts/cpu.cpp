@@ -1,0 +1,135 @@
+// Grouped products, and the passes around them that make a mixture of experts. cpu.py has checked sizes and ids.
+#include <numeric>
+#include <vector>
+
+#include "_ops/matmul/product.h"
+
+namespace tw::TW_ISA {
+namespace {
+
+// A stable counting sort of the (token, choice) pairs. `sizes` starts as zeros.
+void sort_by_expert(const Tensor& ids, const Tensor& weights, const Tensor& sizes, const Tensor& tokens, const Tensor& positions,
+                    const Tensor& scales) {
+  const Index *expert = ids.as<Index>(), count = ids.numel(), top_k = ids.size(1);
+  Index* size = sizes.as<Index>();
+  for (Index choice = 0; choice < count; ++choice) ++size[expert[choice]];
+  std::vector<Index> next(sizes.numel());
+  std::exclusive_scan(size, size + sizes.numel(), next.begin(), Index{0});
+  for (Index choice = 0; choice < count; ++choice) {
+    const Index row = next[expert[choice]]++;
+    positions.as<int32_t>()[choice] = static_cast<int32_t>(row);
+    tokens.as<int32_t>()[row] = static_cast<int32_t>(choice / top_k);
+    scales.as<float>()[row] = weights.as<float>()[choice];
+  }
+}
+
+// Multiplies describe(expert, first row, rows) for every expert.
+template <class Describe> void multiply_groups(const Tensor& sizes, Describe describe) {
+  std::vector<Product> products;
+  for (Index expert = 0, first = 0; expert < sizes.numel(); first += sizes.as<Index>()[expert++]) {
+    products.push_back(describe(expert, first, sizes.as<Index>()[expert]));
+  }
+  multiply(products);
+}
+
+// The rows of x from `first` on, or those that `tokens` names from there on, as the lines of an operand.
+Operand rows_as_lines(const Tensor& x, const Tensor& tokens, Index first) {
+  if (tokens) return {x.data, x.stride(0), 1, tokens.as<int32_t>() + first};
+  return {item_address(x, first), x.stride(0), 1};
+}
+
+Operand rows_as_depth(const Tensor& x, const Tensor& tokens, Index first) {
+  const Operand rows = rows_as_lines(x, tokens, first);
+  return {rows.data, 1, rows.line_stride, nullptr, rows.line_index};
+}
+
+void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& weights, const Tensor& out,
+                     bool accumulate) {
+  if (out.stride(0) == out.size(1)) advise_huge_pages(out);
+  multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
+    return {.left = rows_as_lines(x, tokens, first),
+            .right = {item_address(weights, expert), weights.stride(2), weights.stride(1)},
+            .rows = rows, .columns = out.size(1), .depth = x.size(1),
+            .out = item_address(out, first), .out_stride = out.stride(0),
+            .dtype = x.dtype, .out_dtype = out.dtype, .accumulate = accumulate};
+  });
+}
+
+// out[expert] = left[its rows]ᵀ · right[its rows]
+void grouped_weight_gradient(const Tensor& sizes, const Tensor& left, const Tensor& left_tokens, const Tensor& right,
+                             const Tensor& right_tokens, const Tensor& out) {
+  advise_huge_pages(out);
+  multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
+    return {.left = rows_as_depth(left, left_tokens, first),
+            .right = rows_as_depth(right, right_tokens, first),
+            .rows = out.size(1), .columns = out.size(2), .depth = rows,
+            .out = item_address(out, expert), .out_stride = out.stride(1),
+            .dtype = left.dtype, .out_dtype = out.dtype};
+  });
+}
+
+template <class Body> void for_each_row(const Tensor& matrix, Body body) {
+  with_float_type(matrix.dtype, [&]<class T>(T) {
+    parallel_for(matrix.size(0), matrix.size(1), [&](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) body(row, matrix.row<T>(row));
+    });
+  });
+}
+
+void experts_gate(const Tensor& gate_up, const Tensor& hidden) {
+  const Index width = hidden.size(1);
+  for_each_row(hidden, [&]<class T>(Index row, T* target) {
+    const T* source = gate_up.row<T>(row);
+    for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
+      const Vec gate = load(source + i, lanes);
+      store(target + i, gate * sigmoid(gate) * load(source + width + i, lanes), lanes);
+    });
+  });
+}
+
+// `dhidden` is float32 and lacks the routing weight. `hidden` gets that weight, for the down projection's gradient.
+void experts_gate_backward(const Tensor& dhidden, const Tensor& gate_up, const Tensor& scales, const Tensor& dgate_up,
+                           const Tensor& hidden, const Tensor& dscales) {
+  const Index width = hidden.size(1);
+  for_each_row(hidden, [&]<class T>(Index row, T* scaled_hidden) {
+    const float *grads = dhidden.row<float>(row), scale = scales ? scales.as<float>()[row] : 1.f;
+    const T* source = gate_up.row<T>(row);
+    T* target = dgate_up.row<T>(row);
+    const double dscale = sum_vectors(width, [=](Vec sum, Index i, auto lanes) TW_LAMBDA {
+      const Vec gate = load(source + i, lanes), up = load(source + width + i, lanes), grad = load(grads + i, lanes);
+      const Vec open = sigmoid(gate), silu = gate * open, scaled = grad * scale;
+      store(target + i, scaled * up * fma(silu, 1.f - open, open), lanes);
+      store(target + width + i, scaled * silu, lanes);
+      store(scaled_hidden + i, silu * up * scale, lanes);
+      return fma(grad, silu * up, sum);
+    });
+    if (dscales) dscales.as<float>()[row] = static_cast<float>(dscale);
+  });
+}
+
+// out[token] = the sum of its choices' rows, each times its scale if there are any.
+void experts_combine(const Tensor& rows, const Tensor& positions, const Tensor& scales, const Tensor& out) {
+  const Index width = out.size(1), top_k = positions.size(1);
+  const float* scale = scales.as<float>();
+  for_each_row(out, [&]<class T>(Index token, T* target) {
+    const int32_t* chosen = positions.row<int32_t>(token);
+    const T* source = rows.as<T>();
+    for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
+      Vec sum{};
+      for (Index j = 0; j < top_k; ++j) {
+        sum = fma(load(source + chosen[j] * width + i, lanes), splat(scale ? scale[chosen[j]] : 1.f), sum);
+      }
+      store(target + i, sum, lanes);
+    });
+  });
+}
+
+TW_EXPORT(sort_by_expert);
+TW_EXPORT(grouped_product);
+TW_EXPORT(grouped_weight_gradient);
+TW_EXPORT(experts_gate);
+TW_EXPORT(experts_gate_backward);
+TW_EXPORT(experts_combine);
+
+}  // namespace
+}  // namespace tw::TW_ISA

@@ -1,0 +1,59 @@
+"""Experts on a CPU. The products gather tokens as they pack them; the gating is a pass of its own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.experts.routing import check_ids, checked_sizes
+from tilewright._runtime.cpu import kernels
+
+
+@dataclass
+class Plan:
+    sizes: Tensor  # (E,) int64
+    tokens: Tensor | None = None  # each row's token
+    positions: Tensor | None = None  # (T, top_k): each choice's row
+    scales: Tensor | None = None  # each row's routing weight, float32
+
+    def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
+        for term, (x, matrices) in enumerate(zip(inputs, weights, strict=True)):
+            kernels.grouped_product(self.sizes, x, None, matrices, out, term > 0)
+
+    def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
+        rows, width = hidden.shape
+        gate_up = x.new_empty((rows, 2 * width)) if gate_up is None else gate_up
+        kernels.grouped_product(self.sizes, x, self.tokens, w_gate, gate_up[:, :width], False)
+        kernels.grouped_product(self.sizes, x, self.tokens, w_up, gate_up[:, width:], False)
+        kernels.experts_gate(gate_up, hidden)
+
+    def gate_backward(
+        self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
+    ) -> None:
+        # float32, since it is not yet scaled by the routing weight and could overflow float16.
+        dhidden = torch.empty_like(hidden, dtype=torch.float32)
+        kernels.grouped_product(self.sizes, dy, self.tokens, weights, dhidden, False)
+        by_row = None if self.scales is None else torch.empty_like(self.scales)
+        kernels.experts_gate_backward(dhidden, gate_up, self.scales, dgate_up, hidden, by_row)
+        if dscales is not None and by_row is not None:
+            dscales.copy_(by_row[self.positions])
+
+    def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
+        left_tokens, right_tokens = self.tokens if gather_left else None, self.tokens if gather_right else None
+        kernels.grouped_weight_gradient(self.sizes, left, left_tokens, right, right_tokens, out)
+
+    def combine(self, rows: Tensor, out: Tensor, weighted: bool) -> None:
+        kernels.experts_combine(rows, self.positions, self.scales if weighted else None, out)
+
+
+def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
+    return Plan(torch.tensor(checked_sizes(op, sizes, x.shape[0]), device="cpu"))
+
+
+def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
+    experts, rows = others[0].shape[0], ids.numel()
+    check_ids(ids, experts)
+    tokens, positions = ids.new_empty(rows, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)
+    sizes, scales = ids.new_zeros(experts, dtype=torch.int64), ids.new_empty(rows, dtype=torch.float32)
+    kernels.sort_by_expert(ids.long().contiguous(), weights.float().contiguous(), sizes, tokens, positions, scales)
+    return Plan(sizes, tokens, positions, scales)

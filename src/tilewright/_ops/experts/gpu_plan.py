@@ -1,0 +1,104 @@
+"""Launches the grouped products that every GPU can run."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.experts import gpu_products, gpu_routing
+from tilewright._ops.experts.gpu_routing import Choices
+from tilewright._ops.matmul.gpu_tiles import Tile
+from tilewright._runtime.gpu_math import sum_partials
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.targets import target_of
+
+
+class _Tiles(NamedTuple):
+    """The first three follow one schedule, so they have the same number of rows."""
+
+    product: Tile
+    gate: Tile
+    gate_backward: Tile
+    weight_gradient: Tile
+
+
+def _alike(tile: Tile, weight_gradient: Tile | None = None) -> _Tiles:
+    """The gating kernels hold two values for each of half as many columns."""
+    gated = tile._replace(columns=tile.columns // 2)
+    return _Tiles(tile, gated, gated, weight_gradient or tile)
+
+
+_LARGE_GROUPS = {
+    "sm90": _alike(Tile(128, 128, 64, 256, 3)),
+    "gfx1151": _alike(Tile(64, 64, 32, 256, 1)),
+    "amd": _alike(Tile(128, 128, 32, 512, 2)),
+    "default": _alike(Tile(128, 128, 32, 256, 3)),
+}
+# For decoding, where reading the weights is all that takes time.
+_SMALL_GROUPS = {
+    "sm90": _alike(Tile(16, 64, 128, 128, 4), Tile(64, 128, 16, 128, 2)),
+    "gfx1151": _alike(Tile(16, 64, 32, 128, 1), Tile(64, 64, 16, 256, 1)),
+    "default": _alike(Tile(16, 64, 64, 128, 2), Tile(64, 64, 16, 256, 2)),
+}
+_FLOAT32 = {"amd": _alike(Tile(32, 64, 16, 256, 1)), "default": _alike(Tile(64, 64, 16, 256, 2))}
+
+
+class Plan:
+    def __init__(self, sizes: Tensor, rows: int, x: Tensor, choices: Choices | None) -> None:
+        self.target, self.experts, self.choices = target_of(x), sizes.shape[0], choices
+        self.tokens, self.scales = (choices.tokens, choices.scales) if choices else (None, None)
+        table = _FLOAT32 if x.itemsize == 4 else _SMALL_GROUPS if rows <= 16 * self.experts else _LARGE_GROUPS
+        self.tiles = self.target.pick(table)
+        self.schedule, self.most_tiles = gpu_routing.make_schedule(sizes, rows, self.tile_rows())
+
+    def tile_rows(self) -> int:
+        return self.tiles.product.rows
+
+    def _launch(self, kernel: Any, tile: Tile, columns: int, *arguments: Any) -> None:
+        grid = (self.most_tiles * ceil_div(columns, tile.columns),)
+        launcher(kernel, **tile.constants(self.target))(grid, self.schedule, *arguments)
+
+    def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
+        _, depth, columns = weights[0].shape
+        strides = inputs[0].stride(0), weights[0].stride(), weights[-1].stride()
+        arguments = inputs, weights, out, *strides, self.experts, columns, depth
+        self._launch(gpu_products.product, self.tiles.product, columns, *arguments)
+
+    def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
+        _, depth, columns = w_gate.shape
+        strides = x.stride(0), w_gate.stride(), w_up.stride()
+        arguments = x, self.tokens, w_gate, w_up, hidden, gate_up, *strides, self.experts, columns, depth
+        self._launch(gpu_products.gate, self.tiles.gate, columns, *arguments)
+
+    def gate_backward(
+        self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
+    ) -> None:
+        (rows, columns), tile = hidden.shape, self.tiles.gate_backward
+        partials = self._partial_dscales(hidden, tile.columns)
+        tensors = dy, self.tokens, self.scales, weights, gate_up, dgate_up, hidden, partials
+        scalars = dy.stride(0), weights.stride(), self.experts, rows, columns, dy.shape[1]
+        self._launch(gpu_products.gate_backward, tile, columns, *tensors, *scalars)
+        self._total_dscales(partials, dscales)
+
+    def _partial_dscales(self, hidden: Tensor, tile_columns: int) -> Tensor | None:
+        """Room for each tile of columns' share of the routing weights' gradient."""
+        rows, columns = hidden.shape
+        return hidden.new_empty((ceil_div(columns, tile_columns), rows), dtype=torch.float32) if self.choices else None
+
+    def _total_dscales(self, partials: Tensor | None, dscales: Tensor | None) -> None:
+        if self.choices and partials is not None and dscales is not None:
+            by_row = dscales.new_empty(dscales.numel())
+            sum_partials(partials, by_row)
+            torch.index_select(by_row, 0, self.choices.positions.flatten(), out=dscales.view(-1))
+
+    def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
+        (_, rows, columns), tile = out.shape, self.tiles.weight_gradient
+        operands = left, self.tokens if gather_left else None, right, self.tokens if gather_right else None
+        launch = launcher(gpu_products.weight_gradient, **tile.constants(self.target))
+        grid = (self.experts * tile.count(rows, columns),)
+        launch(grid, self.schedule, *operands, out, left.stride(0), right.stride(0), rows, columns)
+
+    def combine(self, rows: Tensor, out: Tensor, weighted: bool) -> None:
+        assert self.choices
+        gpu_routing.combine(rows, self.choices, out, weighted)

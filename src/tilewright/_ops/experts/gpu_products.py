@@ -1,0 +1,171 @@
+"""Grouped products in Triton, for every GPU. A program computes one tile, gathering tokens as it loads them."""
+
+import triton
+import triton.language as tl
+
+from tilewright._ops.experts.gpu_routing import count_tiles, first_sum, group_bounds, locate_in_group
+from tilewright._ops.experts.gpu_swiglu import swiglu, swiglu_backward
+from tilewright._ops.matmul.gpu_tiles import add_product, locate, span
+
+
+@triton.jit
+def _source_rows(tokens: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor:
+    if tokens is not None:
+        row = tl.load(tokens + row, row < end, 0).to(tl.int64)
+    return row
+
+
+@triton.jit
+def _weight_tile(
+    weights: tl.tensor, strides: tl.tuple, expert: tl.tensor, column: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
+    return weights + expert * strides[0] + span(0, DEPTH)[:, None] * strides[1] + column[None, :] * strides[2]
+
+
+@triton.jit(do_not_specialize=["experts"])
+def product(
+    schedule: tl.tensor,
+    inputs: tl.tuple,
+    weights: tl.tuple,
+    out: tl.tensor,
+    input_stride: tl.tensor,
+    weight_strides: tl.tuple,
+    second_strides: tl.tuple,
+    experts: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The sum of one or two inputs times their weights."""
+    if tl.program_id(0) >= count_tiles(schedule, columns, COLUMNS):
+        return
+    expert, first_row, end, first_column = locate_in_group(tl.program_id(0), schedule, experts, columns, ROWS, COLUMNS)
+    row, column = span(first_row, ROWS), span(first_column, COLUMNS)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for term in tl.static_range(len(inputs)):
+        strides = weight_strides if term == 0 else second_strides
+        left = inputs[term] + row[:, None] * input_stride + tl.arange(0, DEPTH)[None, :]
+        right = _weight_tile(weights[term], strides, expert, column, DEPTH)
+        sums = add_product(sums, left, right, 1, strides[1], row < end, column < columns, depth)
+    inside = (row < end)[:, None] & (column < columns)[None, :]
+    tl.store(out + row[:, None] * columns + column[None, :], sums + first_sum(schedule), inside)
+
+
+@triton.jit(do_not_specialize=["experts"])
+def gate(
+    schedule: tl.tensor,
+    x: tl.tensor,
+    tokens: tl.tensor,
+    w_gate: tl.tensor,
+    w_up: tl.tensor,
+    hidden: tl.tensor,
+    gate_up: tl.tensor,
+    x_stride: tl.tensor,
+    gate_strides: tl.tuple,
+    up_strides: tl.tuple,
+    experts: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    if tl.program_id(0) >= count_tiles(schedule, columns, COLUMNS):
+        return
+    expert, first_row, end, first_column = locate_in_group(tl.program_id(0), schedule, experts, columns, ROWS, COLUMNS)
+    row, column, k = span(first_row, ROWS), span(first_column, COLUMNS), tl.arange(0, DEPTH)
+    x += _source_rows(tokens, row, end)[:, None] * x_stride + k[None, :]
+    w_gate = _weight_tile(w_gate, gate_strides, expert, column, DEPTH)
+    w_up = _weight_tile(w_up, up_strides, expert, column, DEPTH)
+    gates, ups = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for done in range(0, depth, DEPTH):
+        left = tl.load(x, (row < end)[:, None] & (k < depth - done)[None, :], 0.0)
+        weight_inside = (k < depth - done)[:, None] & (column < columns)[None, :]
+        gates = tl.dot(left, tl.load(w_gate, weight_inside, 0.0), gates, input_precision="ieee")
+        ups = tl.dot(left, tl.load(w_up, weight_inside, 0.0), ups, input_precision="ieee")
+        x += DEPTH
+        w_gate += tl.cast(gate_strides[1], tl.int64) * DEPTH
+        w_up += tl.cast(up_strides[1], tl.int64) * DEPTH
+    inside = (row < end)[:, None] & (column < columns)[None, :]
+    tl.store(hidden + row[:, None] * columns + column[None, :], swiglu(gates, ups), inside)
+    if gate_up is not None:
+        gate_up += row[:, None] * 2 * columns + column[None, :]
+        tl.store(gate_up, gates, inside)
+        tl.store(gate_up + columns, ups, inside)
+
+
+@triton.jit(do_not_specialize=["experts", "rows"])
+def gate_backward(
+    schedule: tl.tensor,
+    dy: tl.tensor,
+    tokens: tl.tensor,
+    scales: tl.tensor,
+    weights: tl.tensor,
+    gate_up: tl.tensor,
+    dgate_up: tl.tensor,
+    scaled_hidden: tl.tensor,
+    partial_dscales: tl.tensor,
+    dy_stride: tl.tensor,
+    weight_strides: tl.tuple,
+    experts: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    if tl.program_id(0) >= count_tiles(schedule, columns, COLUMNS):
+        return
+    expert, first_row, end, first_column = locate_in_group(tl.program_id(0), schedule, experts, columns, ROWS, COLUMNS)
+    row, column = span(first_row, ROWS), span(first_column, COLUMNS)
+    left = dy + _source_rows(tokens, row, end)[:, None] * dy_stride + tl.arange(0, DEPTH)[None, :]
+    right = _weight_tile(weights, weight_strides, expert, column, DEPTH)
+    dhidden = tl.zeros((ROWS, COLUMNS), tl.float32)
+    dhidden = add_product(dhidden, left, right, 1, weight_strides[1], row < end, column < columns, depth)
+
+    inside = (row < end)[:, None] & (column < columns)[None, :]
+    gate_at = row[:, None] * 2 * columns + column[None, :]
+    gates = tl.load(gate_up + gate_at, inside, 0.0).to(tl.float32)
+    ups = tl.load(gate_up + gate_at + columns, inside, 0.0).to(tl.float32)
+    scale = 1.0 if scales is None else tl.load(scales + row, row < end, 0.0)[:, None]
+    dgate, dup, hidden = swiglu_backward(gates, ups, dhidden * scale)
+    tl.store(dgate_up + gate_at, dgate, inside)
+    tl.store(dgate_up + gate_at + columns, dup, inside)
+    tl.store(scaled_hidden + row[:, None] * columns + column[None, :], hidden * scale, inside)
+    if scales is not None:
+        tl.store(partial_dscales + first_column // COLUMNS * rows + row, tl.sum(dhidden * hidden, 1), row < end)
+
+
+@triton.jit
+def weight_gradient(
+    schedule: tl.tensor,
+    left: tl.tensor,
+    left_tokens: tl.tensor,
+    right: tl.tensor,
+    right_tokens: tl.tensor,
+    out: tl.tensor,
+    left_stride: tl.tensor,
+    right_stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """One tile of `left.T @ right` over an expert's group."""
+    expert, first_row, first_column = locate(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    row, column = span(first_row, ROWS)[:, None], span(first_column, COLUMNS)[None, :]
+    start, end = group_bounds(schedule, expert)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(start, end, DEPTH):
+        k = span(first, DEPTH)
+        left_at = _source_rows(left_tokens, k, end)[None, :] * left_stride + row
+        right_at = _source_rows(right_tokens, k, end)[:, None] * right_stride + column
+        left_tile = tl.load(left + left_at, (k < end)[None, :] & (row < rows), 0.0)
+        right_tile = tl.load(right + right_at, (k < end)[:, None] & (column < columns), 0.0)
+        sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")
+    out += (expert * rows + row) * columns + column
+    tl.store(out, sums + first_sum(schedule), (row < rows) & (column < columns))

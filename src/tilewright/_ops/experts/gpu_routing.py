@@ -1,0 +1,195 @@
+"""Routing on the device: sorting tokens by expert, cutting groups into tiles, and adding up each token's rows.
+
+A schedule is an int32 vector. After a header it has the experts' first rows and the end of the last, and then for each
+tile of rows its expert and the number of that expert's first tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._ops.matmul.gpu_tiles import locate, span
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.targets import target_of
+
+# The header: how many tiles of rows there are; what sums start from, as a float32, which is NaN if the sizes were
+# wrong; and a counter from which persistent programs draw their tiles.
+TILE_COUNT, FIRST_SUM, COUNTER, _STARTS = (tl.constexpr(i) for i in range(4))
+_NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+class Choices(NamedTuple):
+    """The (token, choice) pairs as rows, in order of expert."""
+
+    tokens: Tensor  # each row's token
+    positions: Tensor  # (T, top_k): each choice's row
+    scales: Tensor  # each row's routing weight, float32; NaN if its expert does not exist
+
+
+@triton.jit
+def _load_experts(ids: tl.tensor, choice: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each choice's expert, with 0 for one that does not exist, and whether it does."""
+    wanted = tl.load(ids + choice, choice < count, 0).to(tl.int64)
+    exists = (wanted >= 0) & (wanted < tl.num_programs(0))
+    return tl.where(choice < count, tl.where(exists, wanted, 0).to(tl.int32), tl.num_programs(0)), exists
+
+
+@triton.jit(do_not_specialize=["count", "top_k"])
+def _sort(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    sizes: tl.tensor,
+    tokens: tl.tensor,
+    positions: tl.tensor,
+    scales: tl.tensor,
+    count: tl.tensor,
+    top_k: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One expert finds where its rows start, and then takes its choices in order. No program waits for another."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, count, BLOCK):
+        earlier += (_load_experts(ids, first + tl.arange(0, BLOCK), count)[0] < expert).to(tl.int32)
+    start = tl.sum(earlier)
+    end = start
+    for first in range(0, count, BLOCK):
+        choice = first + tl.arange(0, BLOCK)
+        chosen, exists = _load_experts(ids, choice, count)
+        mine = chosen == expert
+        weight = tl.load(weights + choice, mine, 0.0).to(tl.float32)
+        row = end + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(positions + choice, row, mine)
+        tl.store(tokens + row, choice // top_k, mine)
+        tl.store(scales + row, tl.where(exists, weight, float("nan")), mine)
+        end += tl.sum(mine.to(tl.int32))
+    tl.store(sizes + expert, end - start)
+
+
+def sort_by_expert(ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, Choices]:
+    """The size of each expert's group, and its rows."""
+    count = ids.numel()
+    sizes, tokens = ids.new_empty(experts, dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
+    positions, scales = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(count, dtype=torch.float32)
+    block, threads = (512, 128) if count <= 1024 else (4096, 1024)
+    launch = launcher(_sort, BLOCK=block, num_warps=target_of(ids).warps(threads))
+    launch((experts,), ids.contiguous(), weights.contiguous(), sizes, tokens, positions, scales, count, ids.shape[1])
+    return sizes, Choices(tokens, positions, scales)
+
+
+@triton.jit(do_not_specialize=["experts", "rows", "tile_rows"])
+def _schedule(
+    sizes: tl.tensor,
+    schedule: tl.tensor,
+    experts: tl.tensor,
+    rows: tl.tensor,
+    tile_rows: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    totals = tl.zeros((BLOCK,), tl.int64)
+    for first in range(0, experts, BLOCK):
+        expert = first + tl.arange(0, BLOCK)
+        given = tl.load(sizes + expert, expert < experts, 0).to(tl.int64)
+        totals += tl.where((given < 0) | (given > rows), rows + 1, given)
+    valid = tl.sum(totals) == rows
+
+    rows_before, tiles_before = 0, 0
+    for first in range(0, experts, BLOCK):
+        expert = first + tl.arange(0, BLOCK)
+        size = tl.load(sizes + expert, expert < experts, 0).to(tl.int32)
+        size = tl.where(valid, size, tl.where(expert == 0, rows, 0))  # so that every row is still written
+        tiles = tl.cdiv(size, tile_rows)
+        first_tile = tiles_before + tl.cumsum(tiles, 0) - tiles
+        tl.store(schedule + _STARTS + expert, rows_before + tl.cumsum(size, 0) - size, expert < experts)
+        for tile in range(tl.max(tiles)):
+            entry = schedule + _STARTS + experts + 1 + 2 * (first_tile + tile).to(tl.int64)
+            tl.store(entry, expert, tile < tiles)
+            tl.store(entry + 1, first_tile, tile < tiles)
+        rows_before += tl.sum(size)
+        tiles_before += tl.sum(tiles)
+    tl.store(schedule + _STARTS + experts, rows)
+    tl.store(schedule + TILE_COUNT, tiles_before)
+    tl.store(schedule + FIRST_SUM, tl.where(valid, 0, _NAN_BITS))
+    tl.store(schedule + COUNTER, 0)
+
+
+def make_schedule(sizes: Tensor, rows: int, tile_rows: int) -> tuple[Tensor, int]:
+    """The schedule, and the most tiles of rows that any sizes could need."""
+    experts = sizes.shape[0]
+    most_tiles = min(rows, rows // tile_rows + experts)
+    schedule = sizes.new_empty(_STARTS.value + experts + 1 + 2 * most_tiles, dtype=torch.int32)
+    launch = launcher(_schedule, BLOCK=256, num_warps=target_of(sizes).warps(128))
+    launch((1,), sizes.contiguous(), schedule, experts, rows, tile_rows)
+    return schedule, most_tiles
+
+
+@triton.jit
+def first_sum(schedule: tl.tensor) -> tl.tensor:
+    return tl.load(schedule + FIRST_SUM).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def group_bounds(schedule: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(schedule + _STARTS + expert), tl.load(schedule + _STARTS + expert + 1)
+
+
+@triton.jit
+def count_tiles(schedule: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.load(schedule + TILE_COUNT) * ((columns - 1) // COLUMNS + 1)
+
+
+@triton.jit
+def locate_in_group(
+    tile: tl.tensor,
+    schedule: tl.tensor,
+    experts: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, its first row, the end of its group, and its first column.
+
+    Tiles that read the same weights are neighbours in this order, so they run together and share one read of memory.
+    """
+    across = (columns - 1) // COLUMNS + 1
+    entry = schedule + _STARTS + experts + 1 + 2 * (tile // across).to(tl.int64)
+    expert, first_tile = tl.load(entry), tl.load(entry + 1)
+    start, end = group_bounds(schedule, expert)
+    _, row, column = locate(tile - first_tile * across, end - start, columns, ROWS, COLUMNS)
+    return expert.to(tl.int64), start + row, end, column
+
+
+@triton.jit(do_not_specialize=["top_k", "weighted"])
+def _combine(
+    rows: tl.tensor,
+    positions: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    top_k: tl.tensor,
+    weighted: tl.tensor,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(width, BLOCK)
+    piece = tl.program_id(0).to(tl.int64)
+    token, column = piece // blocks, span(piece % blocks * BLOCK, BLOCK)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, top_k, CHOICES):
+        # Unrolled, so that several rows are in flight.
+        for choice in tl.static_range(CHOICES):
+            chosen = first + choice < top_k
+            row = tl.load(positions + token * top_k + first + choice, chosen, 0).to(tl.int64)
+            scale = tl.load(scales + row, chosen & (weighted != 0), 1.0)
+            sums += tl.load(rows + row * width + column, chosen & (column < width), 0.0).to(tl.float32) * scale
+    tl.store(out + token * width + column, sums, column < width)
+
+
+def combine(rows: Tensor, choices: Choices, out: Tensor, weighted: bool) -> None:
+    (tokens, width), top_k = out.shape, choices.positions.shape[1]
+    launch = launcher(_combine, CHOICES=4, BLOCK=1024, num_warps=target_of(out).warps(128))
+    launch((tokens * ceil_div(width, 1024),), rows, choices.positions, choices.scales, out, width, top_k, int(weighted))
