@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F403
 from tilewright import losses, nn, rl, spectral
+from tilewright._models import patch, unpatch
 from tilewright._ops.attention import *
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy

@@ -16,6 +16,12 @@ def fresh_like(x: Tensor) -> Tensor:
     return torch.empty_like(x) if x.is_contiguous() else torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes `x`: autocast's where that is on."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
+
+
 def alignment(*lengths: int) -> int:
     """How many elements, up to 8, every one of these lengths and strides is a multiple of.
 

@@ -79,11 +79,8 @@ class Primitive:
         """The result in `out`. The body takes `out=`, a contiguous tensor that may be one of its inputs."""
         tensors = [tensor for tensor in (out, *arguments[: self._tensor_count]) if tensor is not None]
         if (
-            is_dynamo_compiling()
-            or _dispatch_modes()
-            or _jit_tracing()
+            not runs_directly(tensors)
             or not out.is_contiguous()
-            or any(type(tensor) not in PLAIN_TYPES or tensor.is_neg() for tensor in tensors)
             or any(_is_alias(out, tensor) and not out.is_set_to(tensor) for tensor in tensors)
         ):
             return out.copy_(self(route, *arguments))
@@ -143,6 +140,13 @@ class Primitive:
 
 def primitive(schema: str) -> Callable[[Callable[..., Any]], Primitive]:
     return lambda body: Primitive(schema, body)
+
+
+def runs_directly(tensors: list[Tensor]) -> bool:
+    """Whether kernels may be called on these tensors with no dispatcher in between."""
+    if is_dynamo_compiling() or _dispatch_modes() or _jit_tracing():
+        return False
+    return all(type(tensor) in PLAIN_TYPES and not tensor.is_neg() for tensor in tensors)
 
 
 def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, grads: tuple[Any, ...]) -> Any:

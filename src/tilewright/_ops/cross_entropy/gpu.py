@@ -120,12 +120,12 @@ def _rows(
     peak = count * (1.0 - smoothing) if indices is not None else tl.zeros_like(count)
 
     if losses is not None:
-        picked, _ = _capped(tl.load(source + index, index >= 0, 0.0), formula, CAPPED)
+        picked = _capped(tl.load(source + index, index >= 0, 0.0), formula, CAPPED)[0]
         largest = tl.full((ROWS, 1), -3e38, tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
         for block in range(blocks):
             column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
-            z, _ = _capped(tl.load(source + column, valid & (column < reach), float("-inf")), formula, CAPPED)
+            z = _capped(tl.load(source + column, valid & (column < reach), float("-inf")), formula, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
             raised = tl.maximum(largest, tl.max(z, 1)[:, None])
@@ -136,7 +136,7 @@ def _rows(
         if SPREAD or entropy is not None:
             for block in range(blocks):
                 column = ((blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
-                z, _ = _capped(tl.load(source + column, valid & (column < reach), 0.0), formula, CAPPED)
+                z = _capped(tl.load(source + column, valid & (column < reach), 0.0), formula, CAPPED)[0]
                 inside = valid & (column < classes)
                 log_prob = tl.where(inside, z - largest - log_sum, 0.0)
                 if SPREAD:

@@ -10,6 +10,7 @@ from tilewright._ops.cross_entropy.rows import Formula
 from tilewright._ops.linear_cross_entropy import reference
 from tilewright._ops.linear_cross_entropy.primitives import per_token, reduced
 from tilewright._runtime import checks
+from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import Op
 
 _NOTE = "between matrix products"
@@ -58,9 +59,9 @@ def linear_cross_entropy(
             input, linear_weight, target, weight=weight, ignore_index=ignore_index, **layer, **options
         )
     if reduction == "none":
-        return per_token(route, *tensors, _product_dtype(input), chunk, op, False, *formula)[0]
+        return per_token(route, *tensors, product_dtype(input), chunk, op, False, *formula)[0]
     wanted = [grad and tensor is not None and tensor.requires_grad for tensor in tensors[:3]]
-    return reduced(route, *tensors, _product_dtype(input), chunk, reduction == "mean", wanted, *formula)[0]
+    return reduced(route, *tensors, product_dtype(input), chunk, reduction == "mean", wanted, *formula)[0]
 
 
 @LINEAR_LOGPROBS.public
@@ -90,7 +91,7 @@ def linear_logprobs(
         options = {"temperature": temperature, "return_entropy": return_entropy, "chunk_size": chunk_size}
         return route.fallback(input, linear_weight, target, linear_bias=linear_bias, **options)
     tensors = (input, linear_weight, linear_bias, target, None)
-    losses, entropy, _ = per_token(route, *tensors, _product_dtype(input), chunk, op, bool(return_entropy), *formula)
+    losses, entropy, _ = per_token(route, *tensors, product_dtype(input), chunk, op, bool(return_entropy), *formula)
     return (-losses, entropy) if return_entropy else -losses
 
 
@@ -103,8 +104,3 @@ def _check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None, chu
     if bias is not None:
         checks.shaped(op, "linear_bias", bias, input, (weight.shape[0],))
     return 0 if chunk_size is None else checks.integer(op, "chunk_size", chunk_size, 1)
-
-
-def _product_dtype(input: Tensor) -> torch.dtype:
-    device = input.device.type
-    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else input.dtype

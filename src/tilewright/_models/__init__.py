@@ -1,0 +1,59 @@
+"""`patch` and `unpatch`."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from tilewright._models import swapping
+from tilewright._models.families import role_of
+from tilewright._models.report import PatchReport
+from tilewright._models.swapping import Settings
+from tilewright._runtime import checks
+from tilewright._runtime.registry import OPS
+
+
+def patch(model: nn.Module, *, logits: str = "auto", skip: Iterable[str] | str = ()) -> PatchReport:
+    """Run `model` on Tilewright's kernels: in place, this instance only. Print the result to see what changed.
+
+    Parameters, their names and their tying are untouched. With `logits="auto"`, a language model in training mode
+    that is given labels returns `logits=None`; `"keep"` always returns them, and `skip_logits=` overrides one call.
+    `skip` names ops to leave alone, such as "rope". Patching again replaces the options.
+    """
+    _check_model("patch", model)
+    checks.one_of("patch", "logits", logits, ("auto", "keep"))
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"patch: skip must be a list of op names; got {checks.describe(skip)}")
+    skipped = [skip] if isinstance(skip, str) else list(skip)
+    for name in skipped:
+        checks.one_of("patch", "each name in skip", name, sorted(OPS))
+    settings = Settings(frozenset(skipped), logits == "keep")
+
+    # Everything that can fail comes before the first change.
+    report, changes = PatchReport(), []
+    for path, module in model.named_modules():
+        role = role_of(module)
+        if isinstance(role, str):
+            report._leave(path, module, role)
+        elif role is not None:
+            if obstacle := role.obstacle(module, settings):
+                report._leave(path, module, obstacle)
+            else:
+                changes.append((module, swapping.patched_class(module, role)))
+                report._replace(path, module, role.describe(module, settings), role.note(module, settings))
+
+    unpatch(model)
+    for module, patched in changes:
+        swapping.swap_in(module, patched, settings)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch`. Hooks and wrappers that other libraries added stay in place."""
+    _check_model("unpatch", model)
+    for module in model.modules():
+        swapping.swap_out(module)
+
+
+def _check_model(op: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{op}: model must be a torch.nn.Module; got {checks.describe(model)}")

@@ -1,0 +1,87 @@
+"""Decoder layers. A layer takes and returns the true hidden state, so every fusion stays inside it."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._models.attention import Attention
+from tilewright._models.mlp import GatedMLP
+from tilewright._models.norm import Norm
+from tilewright._models.projections import bare_projections
+from tilewright._models.swapping import Forward, Role, active_role, sees_true_inputs, unobserved, with_body
+from tilewright._ops.blocks import norm_and_project
+from tilewright._ops.rms_norm import add_rms_norm
+
+
+@dataclass(frozen=True)
+class PreNormLayer(Role):
+    """`h = x + attention(norm(x))`, then `h + mlp(norm(h))`."""
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return ("add_rms_norm",)
+
+    def expected_names(self) -> frozenset[str]:
+        return frozenset(("input_layernorm", "self_attn", "post_attention_layernorm", "mlp"))
+
+    def build(self, stock: Forward) -> Forward:
+        # After self and hidden_states, the named parameters all go on to the attention module.
+        named = [p for p in list(inspect.signature(stock).parameters.values())[2:] if p.kind is not p.VAR_KEYWORD]
+        defaults = {
+            parameter.name: parameter.default for parameter in named if parameter.default is not parameter.empty
+        }
+        order = [parameter.name for parameter in named]
+
+        def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
+            stream, attended = attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
+            return feed_forward(layer.post_attention_layernorm, layer.mlp, attended, stream)
+
+        return with_body(stock, forward)
+
+
+def _norm_constants(norm: Any, stream: Tensor) -> tuple[Tensor, float, float] | None:
+    """The norm's weight, eps and offset, if it may be bypassed and would keep the stream's dtype."""
+    role = active_role(norm, Norm)
+    if role is None or not unobserved(norm):
+        return None
+    constants = role.constants(norm)
+    return constants if constants[0].dtype == stream.dtype or not role.promotes else None
+
+
+def _training_eagerly() -> bool:
+    # Under torch.compile the partitioner decides what to keep, and the adds are fused anyway.
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
+    role = _training_eagerly() and active_role(attention, Attention)
+    if role and sees_true_inputs(attention):
+        constants, projections = _norm_constants(norm, x), bare_projections(attention, role.inputs)
+        if constants and projections and (fused := norm_and_project(x, None, *constants, projections)):
+            return fused[0], attention(hidden_states=fused[1], tilewright_projected=fused[2:], **options)[0]
+    return x, attention(hidden_states=norm(x), **options)[0]
+
+
+def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor) -> Tensor:
+    """`h + mlp(norm(h))` for `h = stream + update`."""
+    constants = (
+        _norm_constants(norm, stream) if torch.promote_types(update.dtype, stream.dtype) == stream.dtype else None
+    )
+    role = active_role(mlp, GatedMLP)
+    inside_mlp = role is not None and unobserved(mlp) and role.fusable(mlp)
+    if constants and inside_mlp and _training_eagerly():
+        projections = bare_projections(mlp, role.inputs)
+        if projections and (fused := norm_and_project(update, stream, *constants, projections)):
+            return role.finish(mlp, fused[2:], fused[0])
+
+    if constants:
+        weight, eps, offset = constants
+        normed, stream = add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)
+    else:
+        stream = stream + update
+        normed = norm(stream)
+    return role.finish(mlp, role.project(mlp, normed), stream) if inside_mlp else stream + mlp(normed)

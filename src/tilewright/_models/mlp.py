@@ -1,0 +1,69 @@
+"""Gated MLPs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tilewright._models.projections import bare_projections
+from tilewright._models.swapping import Forward, Role, Settings, unobserved, with_body
+from tilewright._ops import gated
+from tilewright._ops.blocks import gate_and_project
+
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.SiLU": gated.SILU,
+    "transformers.activations.SiLUActivation": gated.SILU,
+    "transformers.activations.GELUActivation": gated.GELU,
+    "transformers.activations.GELUTanh": gated.GELU_TANH,
+    "transformers.activations.NewGELUActivation": gated.GELU_TANH,
+}
+_FUNCTIONS = (gated.silu_and_mul, gated.gelu_and_mul, gated.gelu_tanh_and_mul)
+
+
+@dataclass(frozen=True)
+class GatedMLP(Role):
+    """`down_proj(activation(gate) * up)`. With one input projection, its output is [gate | up]."""
+
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    activation_name: str = "act_fn"
+
+    def activation(self, module: Any) -> int | None:
+        kind = type(getattr(module, self.activation_name))
+        return _ACTIVATIONS.get(f"{kind.__module__}.{kind.__name__}")
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        activation = self.activation(module)
+        return () if activation is None else (gated.ACTIVATIONS[activation].name,)
+
+    def expected_names(self) -> frozenset[str]:
+        return frozenset((*self.inputs, self.activation_name, "down_proj", "chunk"))
+
+    def obstacle(self, module: Any, settings: Settings) -> str:
+        if self.activation(module) is None:
+            return f"no kernel has its activation, {type(getattr(module, self.activation_name)).__name__}"
+        return super().obstacle(module, settings)
+
+    def fusable(self, module: Any) -> bool:
+        return self.activation(module) is not None and unobserved(getattr(module, self.activation_name))
+
+    def project(self, module: Any, x: Tensor) -> list[Tensor]:
+        return [getattr(module, name)(x) for name in self.inputs]
+
+    def finish(self, module: Any, projected: Any, residual: Tensor | None = None) -> Tensor:
+        """The rest of a `fusable` MLP, from its input projections, plus `residual`."""
+        activation: Any = self.activation(module)
+        gate, up = projected if len(projected) == 2 else (projected[0], None)
+        if gate.requires_grad and (down := bare_projections(module, ("down_proj",))):
+            result = gate_and_project(activation, gate, up, down[0], residual)
+            if result is not None:
+                return result
+        result = module.down_proj(_FUNCTIONS[activation](gate, up))
+        return result if residual is None else residual + result
+
+    def build(self, stock: Forward) -> Forward:
+        def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            if not self.fusable(module):
+                return stock(module, *args, **kwargs)
+            return self.finish(module, self.project(module, *args, *kwargs.values()))
+
+        return with_body(stock, forward)

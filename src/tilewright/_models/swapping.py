@@ -1,0 +1,181 @@
+"""How one module instance is patched: its class becomes a subclass of the same name with another `forward`.
+
+Unlike a `forward` set on the instance, a subclass survives `deepcopy`, pickling and `DataParallel`, and receives the
+wrappers that transformers and FSDP2 add at class level. Subclasses are shared; the options are on the instance.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    skip: frozenset[str]
+    keep_logits: bool
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a kind of module does once patched."""
+
+    def build(self, stock: Forward) -> Forward:
+        """The new `forward`, given the stock one. It runs only while the module is patched."""
+        raise NotImplementedError
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        """The ops that the module will call. It is left alone when `skip` names them all."""
+        raise NotImplementedError
+
+    def expected_names(self) -> frozenset[str] | None:
+        """For a role that rewrites the stock `forward`: every name that one may use. Any other means new behaviour."""
+        return None
+
+    def describe(self, module: Any, settings: Settings) -> str:
+        return ", ".join(op for op in self.ops(module) if op not in settings.skip)
+
+    def note(self, module: Any, settings: Settings) -> str:
+        return ""
+
+    def obstacle(self, module: Any, settings: Settings) -> str:
+        """Why this module must be left alone; empty if it can be patched."""
+        if "forward" in vars(module) and settings_of(module) is None:
+            return "another library has replaced its forward"
+        expected, stock = self.expected_names(), stock_class(module).forward
+        if expected is not None and (unknown := set(inspect.unwrap(stock).__code__.co_names) - expected):
+            return f"its forward differs from the one we know (it uses {', '.join(sorted(unknown))})"
+        if not all(_wrapped_cell(wrapper) is not None for wrapper in _wrappers(stock)):
+            return "another library has wrapped its class's forward"
+        return "named in skip" if settings.skip.issuperset(self.ops(module)) else ""
+
+
+def settings_of(module: Any) -> Settings | None:
+    return module.__dict__.get("_tilewright")
+
+
+def stock_class(module: nn.Module) -> Any:
+    """The class that defines the module's own `forward`, under ours and under FSDP2's."""
+    for base in type(module).__mro__:
+        forward = vars(base).get("forward")
+        inherited = (
+            len(base.__mro__) > 2 and forward is not None and "FSDPModule" in (b.__name__ for b in base.__bases__)
+        )
+        if forward is not None and "_tilewright_role" not in vars(base) and not inherited:
+            return base
+    return nn.Module
+
+
+def patched_class(module: nn.Module, role: Role) -> type:
+    current = type(module)
+    if "_tilewright_role" in vars(current):
+        current = current.__bases__[0]
+    # A class that was derived from ours, as FSDP2 does, needs only its settings back.
+    return current if hasattr(current, "_tilewright_role") else _subclass(current, role)
+
+
+@functools.cache
+def _subclass(stock: Any, role: Role) -> type:
+    stock_forward, patched_forward = stock.forward, role.build(stock.forward)
+
+    @functools.wraps(stock_forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Someone's wrapper may still hold this function after unpatch.
+        return (patched_forward if "_tilewright" in self.__dict__ else stock_forward)(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _restore, (stock, role), self.__getstate__()
+
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    members = {"forward": forward, "_tilewright_role": role, "__reduce_ex__": reduce}
+    return type(stock)(stock.__name__, (stock,), names | members)
+
+
+def _restore(stock: type, role: Role) -> Any:
+    return object.__new__(_subclass(stock, role))
+
+
+def swap_in(module: nn.Module, patched: type, settings: Settings) -> None:
+    module.__class__ = patched
+    module.__dict__["_tilewright"] = settings
+
+
+def swap_out(module: nn.Module) -> None:
+    module.__dict__.pop("_tilewright", None)
+    if "_tilewright_role" in vars(type(module)):
+        module.__class__ = type(module).__bases__[0]
+
+
+def _wrappers(function: Any) -> list[Any]:
+    """The decorators' functions around the one that was written, outermost first."""
+    return [function, *_wrappers(function.__wrapped__)] if hasattr(function, "__wrapped__") else []
+
+
+def _wrapped_cell(wrapper: Any) -> int | None:
+    cells = getattr(wrapper, "__closure__", None) or ()
+    return next((i for i, cell in enumerate(cells) if cell.cell_contents is wrapper.__wrapped__), None)
+
+
+def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Forward:
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def with_body(stock: Forward, body: Forward) -> Forward:
+    """`body` inside copies of the decorators that `stock` has, which differ between transformers' releases."""
+    for wrapper in reversed(_wrappers(stock)):
+        position = _wrapped_cell(wrapper)
+        closure = tuple(types.CellType(body) if i == position else cell for i, cell in enumerate(wrapper.__closure__))
+        body = _copy(wrapper, wrapper.__globals__, closure)
+    return body
+
+
+def with_globals(stock: Forward, **replacements: Any) -> Forward:
+    """A copy of `stock` that sees `replacements` in place of those names of its module."""
+    body = inspect.unwrap(stock)
+    # With a __name__, torch.compile would look the names up in the real module.
+    scope = {name: value for name, value in body.__globals__.items() if name != "__name__"} | replacements
+    return with_body(stock, _copy(body, scope, body.__closure__))
+
+
+class StandIn:
+    """Passed as `self` to a stock `forward`, to replace some attributes of the module for one call and one thread."""
+
+    def __init__(self, module: nn.Module, **replacements: Any) -> None:
+        self._module, self._replacements = module, replacements
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replacements[name] if name in self._replacements else getattr(self._module, name)
+
+
+def sees_true_inputs(module: Any) -> bool:
+    """Whether nothing runs between calling the module and its `forward`, or watches its inputs' gradients."""
+    return not (
+        module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or module._compiled_call_impl is not None
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def unobserved(module: Any) -> bool:
+    """Whether nobody could tell if the module were not called."""
+    return not (module._forward_hooks or torch_module._global_forward_hooks) and sees_true_inputs(module)
+
+
+def active_role(module: Any, kind: type) -> Any:
+    """The module's role, if it is patched as a `kind` and no class has since been derived from ours."""
+    role = type(module).__dict__.get("_tilewright_role")
+    return role if isinstance(role, kind) and "_tilewright" in module.__dict__ else None
