@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops import gated, rms_norm
-from tilewright._ops.linear_cross_entropy.interim import product
+from tilewright._ops.matmul.product import product
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import backward_once, runs_directly
 from tilewright._runtime.registry import Route

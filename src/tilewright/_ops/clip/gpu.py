@@ -57,6 +57,12 @@ def _extent(ends: tl.tensor, tensor: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
+def _whole_vectors(left: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A mask that ends on a multiple of 8 keeps the loads wide. The last few elements are taken apart."""
+    return tl.minimum(left, BLOCK).to(tl.int32) // 8 * 8
+
+
+@triton.jit
 def _pointer(addresses: tl.tensor, tensor: tl.tensor, ELEMENT: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     pointer = tl.load(addresses + tensor).to(tl.pointer_type(ELEMENT))
     if ALIGNED:
@@ -105,19 +111,20 @@ def _partial_norms(
     position = tl.program_id(0).to(tl.int64) * blocks * BLOCK
     stop = tl.minimum(position + blocks.to(tl.int64) * BLOCK, tl.load(table + tensors - 1))
     tensor = _first_tensor(table, tensors, position)
-    total, lanes = tl.zeros((BLOCK,), tl.float32), tl.arange(0, BLOCK)
+    total, tails, lanes = tl.zeros((BLOCK,), tl.float32), tl.zeros((8,), tl.float32), tl.arange(0, BLOCK)
     while position < stop:
         start, end = _extent(table, tensor, BLOCK)
         source = _pointer(table + tensors, tensor, ELEMENT, ALIGNED)
         first, length = (position - start) // BLOCK, tl.minimum(end, stop) - start
-        for block in range(first, length // BLOCK):
-            total = _accumulate(total, tl.load(source + block * BLOCK + lanes), unit, p, MODE)
-        if length % BLOCK != 0:
-            tail = length // BLOCK * BLOCK + lanes
-            total = _accumulate(total, tl.load(source + tail, tail < length, 0.0), unit, p, MODE)
+        for block in range(first, tl.cdiv(length, BLOCK)):
+            inside = lanes < _whole_vectors(length - block * BLOCK, BLOCK)
+            total = _accumulate(total, tl.load(source + block * BLOCK + lanes, inside, 0.0), unit, p, MODE)
+        tail = length // 8 * 8 + tl.arange(0, 8)
+        tails = _accumulate(tails, tl.load(source + tail, tail < length, 0.0), unit, p, MODE)
         position = start + tl.cdiv(length, BLOCK) * BLOCK
         tensor += 1
-    tl.store(partials + first_partial + tl.program_id(0), _total(total, MODE))
+    both = tl.where(tl.arange(0, 2) == 0, _total(total, MODE), _total(tails, MODE))
+    tl.store(partials + first_partial + tl.program_id(0), _total(both, MODE))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -166,12 +173,14 @@ def _scale(
         source = _pointer(table + tensors, tensor, ELEMENT, ALIGNED)
         target = source if IN_PLACE else _pointer(table + 2 * tensors, tensor, ELEMENT, ALIGNED)
         first, length = (position - start) // BLOCK, tl.minimum(end, stop) - start
-        for block in range(first, length // BLOCK):
-            at = block * BLOCK + lanes
-            tl.store(target + at, tl.load(source + at).to(tl.float32) * factor)
-        if length % BLOCK != 0:
-            tail = length // BLOCK * BLOCK + lanes
-            tl.store(target + tail, tl.load(source + tail, tail < length).to(tl.float32) * factor, tail < length)
+        for block in range(first, tl.cdiv(length, BLOCK)):
+            inside = lanes < _whole_vectors(length - block * BLOCK, BLOCK)
+            values = tl.load(source + block * BLOCK + lanes, inside).to(tl.float32)
+            tl.store(target + block * BLOCK + lanes, values * factor, inside)
+        if length % 8 != 0:
+            tail = length // 8 * 8 + tl.arange(0, 8)
+            values_left = tl.load(source + tail, tail < length).to(tl.float32)
+            tl.store(target + tail, values_left * factor, tail < length)
         position = start + tl.cdiv(length, BLOCK) * BLOCK
         tensor += 1
 

@@ -22,6 +22,11 @@ _LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def _row_sum(tile: tl.tensor) -> tl.tensor:
+    return tl.sum(tile, 1)[:, None] if tile.shape[0] > 1 else tl.sum(tile)
+
+
+@triton.jit
 def _capped(stored: tl.tensor, formula: tl.tuple, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The logit that the loss sees, and its slope."""
     softcap, scale = formula[2], formula[3]
@@ -114,25 +119,27 @@ def _rows(
     else:  # with the statistics known, blocks are independent
         tile, first_block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
         end_block = first_block + 1
-    row = (tile.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    row = tile.to(tl.int64) * ROWS
+    if ROWS > 1:  # a lone row stays a scalar, or each thread would load its statistics once an element
+        row = (row + tl.arange(0, ROWS))[:, None]
     source = logits + row * aligned(stride, ALIGN)
     valid, index, count = _target(indices, weight, row, rows, classes, ignore_index)
-    peak = count * (1.0 - smoothing) if indices is not None else tl.zeros_like(count)
+    peak = count * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
 
     if losses is not None:
         picked = _capped(tl.load(source + index, index >= 0, 0.0), formula, CAPPED)[0]
-        largest = tl.full((ROWS, 1), -3e38, tl.float32)
-        total = tl.zeros((ROWS, 1), tl.float32)
+        largest = tl.full(row.shape, -3e38, tl.float32)
+        total = tl.full(row.shape, 0.0, tl.float32)
         for block in range(blocks):
             column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
             z = _capped(tl.load(source + column, valid & (column < reach), float("-inf")), formula, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
-            raised = tl.maximum(largest, tl.max(z, 1)[:, None])
-            total = total * tl.exp2((largest - raised) * _LOG2E) + tl.sum(tl.exp2((z - raised) * _LOG2E), 1)[:, None]
+            raised = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
+            total = total * tl.exp2((largest - raised) * _LOG2E) + _row_sum(tl.exp2((z - raised) * _LOG2E))
             largest = raised
         log_sum = tl.log(total)
-        loss, mass, surprise = peak * (largest - picked + log_sum), peak, tl.zeros((ROWS, 1), tl.float32)
+        loss, mass, surprise = peak * (largest - picked + log_sum), peak, tl.full(row.shape, 0.0, tl.float32)
         if SPREAD or entropy is not None:
             for block in range(blocks):
                 column = ((blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
@@ -141,10 +148,10 @@ def _rows(
                 log_prob = tl.where(inside, z - largest - log_sum, 0.0)
                 if SPREAD:
                     share = _spread(probabilities, weight, row, column, inside, classes, smoothing)
-                    loss -= tl.sum(share * log_prob, 1)[:, None]
-                    mass += tl.sum(share, 1)[:, None]
+                    loss -= _row_sum(share * log_prob)
+                    mass += _row_sum(share)
                 if entropy is not None:
-                    surprise -= tl.sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30), 1)[:, None]
+                    surprise -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
         pull = z_loss * (largest + log_sum)
         softmax_factor = mass + 2.0 * pull
         tl.store(losses + row, tl.where(valid, loss + pull * (largest + log_sum), 0.0), row < rows)
@@ -163,7 +170,7 @@ def _rows(
 
     if dlogits is not None:
         multiplier = tl.load(factor) if factor is not None else 1.0
-        incoming = tl.full((ROWS, 1), 1.0, tl.float32) * multiplier
+        incoming = tl.full(row.shape, 1.0, tl.float32) * multiplier
         if dlosses is not None:
             incoming *= tl.load(dlosses + row * dlosses_stride, valid, 0.0)
         for block in range(first_block, end_block):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._ops.linear_cross_entropy.interim import product
+from tilewright._ops.matmul.product import product
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS
 
