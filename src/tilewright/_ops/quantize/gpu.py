@@ -39,12 +39,14 @@ MOST_PARTIALS = tl.constexpr(2048)
 class _Tile(NamedTuple):
     elements: int
     threads: int
+    piece: int = 32  # elements of a strip that are loaded together
 
 
 _AMAX = {"sm90": _Tile(8192, 256), "default": _Tile(4096, 256)}
-_QUANTIZE = {"sm90": _Tile(4096, 128), "default": _Tile(2048, 256)}
+_QUANTIZE = {"sm90": _Tile(4096, 128, 8), "default": _Tile(2048, 256)}
 _DEQUANTIZE = {"sm90": _Tile(4096, 256), "default": _Tile(2048, 256)}
-_AMAX_THREADS_PER_CORE = 2048
+_AMAX_THREADS_PER_CORE = 1024
+_CONVERSIONS = {"sm90": {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}, "default": {}}
 
 
 @triton.jit
@@ -136,6 +138,19 @@ def _scale_down(
             return values * as_float((254 - code) << 23), code, _e8m0_value(code)
 
 
+@triton.jit
+def _load_whole_strips(
+    x: tl.tensor, place: tl.tuple, stride: tl.tensor, width: tl.tensor, STRIP: tl.constexpr, PIECE: tl.constexpr
+) -> tl.tensor:
+    """Loads in pieces, laid out so that one thread holds a strip: no other then repeats its block scale's divisions."""
+    row, strip, exists = place
+    column = (strip * STRIP + tl.arange(0, STRIP // PIECE)[None, :] * PIECE)[:, :, None] + tl.arange(0, PIECE)[
+        None, None, :
+    ]
+    pieces = tl.load(x + (row * stride)[:, :, None] + column, exists[:, :, None] & (column < width), 0.0)
+    return tl.reshape(pieces.to(tl.float32), (strip.shape[0], STRIP))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _quantize(
     x: tl.tensor,
@@ -154,18 +169,19 @@ def _quantize(
     STRIPS: tl.constexpr,
     STRIP: tl.constexpr,
     JOINED: tl.constexpr,
+    PIECE: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:
     # From the end, which the search for amax left in the L2 cache.
     place = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, STRIPS, STRIP, JOINED)
-    at, inside = _span(place, stride, width, STRIP)
-    values = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+    values = _load_whole_strips(x, place, stride, width, STRIP, PIECE)
     if scale is not None:
         scaled, block_code, _ = _scale_down(values, tl.load(scale), ELEMENT, BLOCK, BLOCK_ELEMENT)
     else:
         scaled, block_code, _ = _scale_down(values, None, ELEMENT, BLOCK, BLOCK_ELEMENT)
         tl.store(stored_scale, 1.0, tl.program_id(0) == 0)
 
-    fields = tl.reshape(encode(scaled, ELEMENT), (STRIPS, STRIP // GROUP, GROUP))
+    fields = tl.reshape(encode(scaled, ELEMENT, NATIVE), (STRIPS, STRIP // GROUP, GROUP))
     packed = tl.sum(fields << (tl.arange(0, GROUP) * ELEMENT.bits)[None, None, :], 2)
     at, inside = _span(place, groups, groups, STRIP // GROUP)
     for byte in tl.static_range(GROUP * ELEMENT.bits // 8):
@@ -267,12 +283,14 @@ def _rows(x: Tensor, granule: int) -> _Rows:
 def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> tuple[Launcher, int, int]:
     """The launcher, the length of a strip, and the strips in a tile."""
     tile = target.pick(_AMAX if spec is None else _DEQUANTIZE if kernel is _dequantize else _QUANTIZE)
-    strip = (spec and spec.block) or 32
+    strip = (spec and spec.block) or 16
     strips = tile.elements // strip // (1 if joined else 2)  # unaligned rows need an address for each element
     described: dict[str, Any] = {}
     if spec:
         block_element = formats.E4M3 if spec.block == formats.NV_BLOCK else None
         described = {"ELEMENT": spec.element, "BLOCK": spec.block, "BLOCK_ELEMENT": block_element, "GROUP": spec.group}
+    if kernel is _quantize and spec:
+        described |= {"PIECE": min(tile.piece, strip), "NATIVE": target.pick(_CONVERSIONS).get(spec.dtype)}
     warps = target.warps(tile.threads)
     return launcher(kernel, **described, STRIPS=strips, STRIP=strip, JOINED=joined, num_warps=warps), strip, strips
 

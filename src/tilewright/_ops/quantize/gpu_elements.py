@@ -1,4 +1,4 @@
-"""Device functions that round to a small float and read its codes, in integer arithmetic that every GPU has.
+"""Device functions that round to a small float and read its codes, in arithmetic that every GPU has.
 
 ELEMENT is an `Element` of formats.py.
 """
@@ -29,16 +29,16 @@ def key_magnitude(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rounder(magnitude: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """The bits of a number whose last place is the format's step at `magnitude`: adding it rounds to nearest even."""
-    binade = tl.maximum(as_bits(magnitude) & 0x7F800000, (128 - ELEMENT.bias) << 23)
-    return binade + ((23 - ELEMENT.mantissa) << 23)
+def _binade(magnitude: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """The power of two at or below `magnitude`, and at least the smallest normal number."""
+    return as_float(as_bits(tl.maximum(magnitude, 2.0 ** (1 - ELEMENT.bias))) & 0x7F800000)
 
 
 @triton.jit
 def round_magnitude(magnitude: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     magnitude = tl.minimum(magnitude, ELEMENT.largest, tl.PropagateNan.ALL)
-    rounder = as_float(_rounder(magnitude, ELEMENT))
+    # The last place of this number is the format's step, so adding it rounds to nearest even.
+    rounder = _binade(magnitude, ELEMENT) * 2.0 ** (23 - ELEMENT.mantissa)
     return magnitude + rounder - rounder
 
 
@@ -52,17 +52,31 @@ def round_value(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_magnitude(magnitude: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    # Scaled so that the format's subnormals are float32's, the rounded value has the code for its leading bits.
-    shifted = round_magnitude(magnitude, ELEMENT) * 2.0 ** (ELEMENT.bias - 127)
-    return as_bits(shifted) >> (23 - ELEMENT.mantissa)
+    """The code is in the low byte. Rounding as above leaves the count of steps in the sum's low bits."""
+    if ELEMENT.bits - ELEMENT.mantissa == 3:
+        # With three binades, the code is the lowest of three rounded lines: less work for the slower integer units.
+        low = as_bits(magnitude * 2.0**ELEMENT.mantissa + 2.0**23)
+        middle = as_bits(magnitude * 2.0 ** (ELEMENT.mantissa - 1) + (2.0**23 + 2**ELEMENT.mantissa))
+        high = as_bits(magnitude * 2.0 ** (ELEMENT.mantissa - 2) + (2.0**23 + 2 * 2**ELEMENT.mantissa))
+        return tl.minimum(tl.minimum(low, middle), tl.minimum(high, (150 << 23) + (4 << ELEMENT.mantissa) - 1))
+    else:
+        magnitude = tl.minimum(magnitude, ELEMENT.largest)
+        binade = _binade(magnitude, ELEMENT)
+        steps = as_bits(magnitude + binade * 2.0 ** (23 - ELEMENT.mantissa))
+        return steps + (as_bits(binade) >> (23 - ELEMENT.mantissa)) - ((128 - ELEMENT.bias) << ELEMENT.mantissa)
 
 
 @triton.jit
-def encode(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    code = encode_magnitude(tl.abs(x), ELEMENT) | ((as_bits(x) >> 31) & (1 << (ELEMENT.bits - 1)))
-    if ELEMENT.nan_code == 0x80:
-        code = tl.where(code == 0x80, 0, code)
-    return tl.where(x != x, ELEMENT.nan_code, code)
+def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """NATIVE is the element's Triton type where the GPU has a saturating conversion to it, or else None."""
+    if NATIVE is not None:
+        return x.to(NATIVE).to(tl.uint8, bitcast=True)
+    else:
+        leading = (x.to(tl.uint32, bitcast=True) >> (32 - ELEMENT.bits)).to(tl.int32)
+        code = leading ^ ((leading ^ encode_magnitude(tl.abs(x), ELEMENT)) & ((1 << (ELEMENT.bits - 1)) - 1))
+        if ELEMENT.nan_code == 0x80:
+            code = tl.where(code == 0x80, 0, code)
+        return tl.where(x != x, ELEMENT.nan_code, code)
 
 
 @triton.jit
