@@ -11,7 +11,7 @@ from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu
 from tilewright._runtime.cases import Benchmark, call
 from tilewright._runtime.registry import OPS
-from tilewright._tools import baselines, bench, measure, ratchet
+from tilewright._tools import baselines, bench, machine, measure, ratchet
 
 
 def row(name, arguments=lambda make: call(make.randn(4, 8)), **options):
@@ -38,6 +38,7 @@ def rig(monkeypatch, tmp_path, command):
     monkeypatch.setattr(measure, "copy_rate", lambda device: 2000 / rig.load)
     monkeypatch.setattr(measure, "forget_rates", lambda: None)
     monkeypatch.setattr(ratchet.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(machine, "huge_page_refusals", lambda: 0)
     register(row("first", hot=True), row("second"))
     assert run("--record")[0] == 0
     return rig
@@ -101,6 +102,14 @@ def test_a_device_with_no_baseline_is_told_so_or_held_to_eager(rig, monkeypatch)
     assert findings(rig, "--or-eager", "--hot") == SimpleNamespace(failures={}, tries={"first": 1})
     rig.ours = itertools.repeat(6.0)
     assert findings(rig, "--or-eager", "--hot").failures == {"first": "50% slower than eager, and the margin is 30%"}
+
+
+def test_a_machine_that_has_run_out_of_huge_pages_may_be_held_to_eager(rig, monkeypatch):
+    rig.ours = itertools.repeat(3.0)
+    assert findings(rig, "--or-eager").failures
+    monkeypatch.setattr(machine, "huge_page_refusals", itertools.count().__next__)
+    assert not findings(rig, "--or-eager").failures
+    assert findings(rig).failures
 
 
 def test_recording_refuses_a_damaged_file_and_leaves_it(rig):

@@ -65,7 +65,7 @@ def prepare_row(op: Op, benchmark: Benchmark, without: Collection[str]) -> tuple
     if benchmark.backend:
         contenders[OURS] = use_backend(benchmark.backend)(contenders[OURS])
     for name, load in peers_of(op, benchmark).items():
-        if name not in without:
+        if name not in without and name not in benchmark.without:
             try:
                 contenders[name] = prepare(load())
             except Exception as error:

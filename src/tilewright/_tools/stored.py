@@ -37,7 +37,7 @@ def read(path: Path, kind: str) -> Entries:
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise refusal(f"damaged or cut short at line {error.lineno} (not JSON: {error.msg})") from None
+        raise refusal(f"edited, damaged or cut short at line {error.lineno} (not JSON: {error.msg})") from None
     except (ValueError, RecursionError) as error:
         raise refusal(f"damaged ({error})") from None
 
