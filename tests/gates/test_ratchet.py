@@ -11,7 +11,7 @@ from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu
 from tilewright._runtime.cases import Benchmark, call
 from tilewright._runtime.registry import OPS
-from tilewright._tools import baselines, bench, machine, measure, ratchet
+from tilewright._tools import baselines, bench, machine, measure, ratchet, training
 
 
 def row(name, arguments=lambda make: call(make.randn(4, 8)), **options):
@@ -120,6 +120,19 @@ def test_recording_refuses_a_damaged_file_and_leaves_it(rig):
         assert status == 2
         assert "cut short" in printed
     assert rig.path.read_text() == damaged
+
+
+def test_the_training_step_runs_when_named_or_when_nothing_is(rig, monkeypatch):
+    def timed(*arguments):
+        report = json.loads(rig.run("--json", *arguments)[1])
+        return len(report["rows"]), report["training"], report["failed"]
+
+    monkeypatch.setattr(training, "run", lambda args, device: {"steps": args.steps})
+    assert timed() == (2, {"steps": 5}, {})
+    assert timed("--steps", 3, "training") == (0, {"steps": 3}, {})
+    assert timed("rms_norm") == (2, None, {})
+    monkeypatch.setattr(training, "run", lambda args, device: 1 / 0)
+    assert timed() == (2, None, {"training": "ZeroDivisionError: division by zero"})
 
 
 def test_the_plot_shows_the_recorded_rows(rig, tmp_path):

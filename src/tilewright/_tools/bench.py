@@ -5,17 +5,18 @@ import dataclasses
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tilewright._runtime.cases import Benchmark
 from tilewright._runtime.registry import OPS, Op
-from tilewright._tools import baselines, catalog, machine, measure, output, plot, ratchet, workers
+from tilewright._tools import baselines, catalog, machine, measure, output, plot, ratchet, training, workers
 from tilewright._tools.rows import OURS, Row, prepare_row, time_row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    catalog.add_ops_argument(parser)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="ops, or `training` for a whole step (default: all)")
     machine.add_device_argument(parser)
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows whose name holds TEXT")
     parser.add_argument("--hot", action="store_true", help="only the few quick and steady rows that CI checks")
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--or-eager", action="store_true", help="in --check, hold a row that has no baseline to eager's speed"
     )
+    training.add_arguments(parser)
 
 
 def registered(device: str) -> dict[str, tuple[Op, Benchmark]]:
@@ -49,7 +51,8 @@ def registered(device: str) -> dict[str, tuple[Op, Benchmark]]:
 
 
 def select(args: argparse.Namespace, device: str) -> dict[str, tuple[Op, Benchmark]]:
-    names = {subject.name for subject in catalog.select(args.ops)}
+    ops = [name for name in args.ops if name != "training"]
+    names = {subject.name for subject in catalog.select(ops)} if ops or not args.ops else set()
     selected: dict[str, tuple[Op, Benchmark]] = {}
     for label, (op, benchmark) in registered(device).items():
         if op.name in names and args.match in benchmark.name and (benchmark.hot or not args.hot):
@@ -93,6 +96,8 @@ def run(args: argparse.Namespace) -> int:
         raise output.UsageError("--check times no peers, so it cannot go with --plot")
     if args.record and "eager" in args.without:
         raise output.UsageError("--record needs eager's time, which --check measures against")
+    if "training" in args.ops and (args.record or args.check or args.recorded):
+        raise output.UsageError("the training step has no baseline; run `tilewright bench training` by itself")
     if args.plot:
         plot.check_destination(args.plot)
     if args.recorded:
@@ -103,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _time(args: argparse.Namespace, device: str) -> int:
     selected, path = select(args, device), baselines.path_for(args.baselines, device)
-    if not selected:
+    if not selected and "training" not in args.ops:
         raise output.UsageError(f"no row for the {device} device matches")
     if args.record:
         baselines.load(path)  # refuse a damaged file now, not after the first row
@@ -116,17 +121,18 @@ def _time(args: argparse.Namespace, device: str) -> int:
         try:
             rows.append(time_row(op, benchmark, without=args.without))
         except Exception as error:
-            failed[label] = output.describe_error(error)
+            failed[label] = output.first_line(error)
             continue
         if args.record:
             baselines.record(path, rows[-1], registered(device))
 
-    copy_rate = measure.copy_rate(device)
+    copy_rate, step = measure.copy_rate(device), _time_training(args, device, failed)
     if args.json:
-        listed = [dataclasses.asdict(row) for row in rows]
-        print(output.as_json({"machine": machine.describe(), "copy_rate": copy_rate, "rows": listed, "failed": failed}))
+        results = {"rows": [dataclasses.asdict(row) for row in rows], "training": step, "failed": failed}
+        print(output.as_json({"machine": machine.describe(), "copy_rate": copy_rate, **results}))
     else:
-        print(f"{machine.summary(device)}; copy rate {copy_rate / 1e9:,.0f} GB/s\n\n{format_rows(rows)}")
+        tables = [rows and format_rows(rows), step and training.format_result(step)]
+        print(f"{machine.summary(device)}; copy rate {copy_rate / 1e9:,.0f} GB/s", *filter(None, tables), sep="\n\n")
         _print_once(f"{name} skipped: {why}" for row in rows for name, why in row.skipped.items())
         _print_once(f"FAILED {label}: {why}" for label, why in failed.items())
     if args.record and rows:
@@ -134,6 +140,21 @@ def _time(args: argparse.Namespace, device: str) -> int:
     if args.plot:
         plot.draw({machine.summary(device): rows}, args.plot)
     return int(bool(failed))
+
+
+def _time_training(args: argparse.Namespace, device: str, failed: dict[str, str]) -> dict[str, Any] | None:
+    """If it was named, or nothing was. Unasked, its failure goes into `failed`, so as not to lose the rows."""
+    if "training" in args.ops:
+        return training.run(args, device)
+    if args.ops or args.match or args.hot or args.brief or args.record:
+        return None
+    try:
+        return training.run(args, device)
+    except output.UsageError as error:
+        print(f"training step skipped: {error}", file=sys.stderr)
+    except Exception as error:
+        failed["training"] = output.first_line(error)
+    return None
 
 
 def _print_once(lines: Iterable[str]) -> None:

@@ -67,7 +67,7 @@ def compile_sample(target: str, op: str, index: int) -> list[Compiled]:
             with offline.compiling_for(TARGETS[target], launches.append), torch.set_grad_enabled(grad):
                 accuracy.run_case(subject.function, case, Inputs(dtype, "meta", grad=grad))
         except Exception as error:
-            found.append(Compiled(target, op, name, (output.describe_error(error),)))
+            found.append(Compiled(target, op, name, (output.first_line(error),)))
         found += dict.fromkeys(_judge(launch, target, op, name) for launch in launches)
     return found
 

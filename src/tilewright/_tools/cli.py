@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 
 import tilewright
-from tilewright._tools import bench, budget, machine, support, verify
+from tilewright._tools import bench, budget, demo, machine, support, verify
 from tilewright._tools.output import UsageError
 
 _COMMANDS = {
+    "demo": (demo, "fine-tune a small language model, stock and patched, and compare loss, speed and memory"),
     "bench": (bench, "time every op beside eager PyTorch, torch.compile, the roof and the installed peers"),
     "verify": (verify, "check every op, dtype and back end on this machine against float64"),
     "support": (support, "show what runs for each op on each target, and the evidence for it"),

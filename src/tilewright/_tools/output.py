@@ -65,10 +65,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe_error(error: BaseException) -> str:
-    """In one line. Triton's errors quote the source first and give the cause last."""
+def first_line(error: BaseException) -> str:
+    """With the cause added for Triton's errors, which give only a position first."""
     lines = str(error).strip().splitlines() or [""]
     if type(error).__module__.startswith("triton") and len(lines) > 1:
-        cause = describe_error(error.__cause__) if error.__cause__ else lines[-1].strip()
+        cause = first_line(error.__cause__) if error.__cause__ else lines[-1].strip()
         return f"{type(error).__name__} {lines[0]} {cause}"
     return f"{type(error).__name__}: {lines[0]}"

@@ -76,7 +76,7 @@ def _try(label: str, op: Op, benchmark: Benchmark, before: Row | None, margin: f
     try:
         row = time_row(op, benchmark, without=set(peers_of(op, benchmark)) - {"eager"})
     except Exception as error:
-        return Finding(label, against, None, f"not timed: {output.describe_error(error)}", attempt)
+        return Finding(label, against, None, f"not timed: {output.first_line(error)}", attempt)
     ratio = slowdown(row, before)
     if margin is None:
         margin = _HOST_MARGIN if benchmark.device == "cpu" or benchmark.host else _DEVICE_MARGIN

@@ -13,7 +13,7 @@ from tilewright._runtime.cases import Benchmark, Inputs
 from tilewright._runtime.registry import Op
 from tilewright._runtime.scope import explain, use_backend
 from tilewright._tools import measure
-from tilewright._tools.output import describe_error
+from tilewright._tools.output import first_line
 
 OURS = "tilewright"
 
@@ -69,7 +69,7 @@ def prepare_row(op: Op, benchmark: Benchmark, without: Collection[str]) -> tuple
             try:
                 contenders[name] = prepare(load())
             except Exception as error:
-                row.skipped[name] = "not installed" if isinstance(error, ImportError) else describe_error(error)
+                row.skipped[name] = "not installed" if isinstance(error, ImportError) else first_line(error)
     return row, contenders
 
 

@@ -92,7 +92,7 @@ def _check_routes(
         except Exception as error:
             if device == "cuda":
                 torch.cuda.synchronize()  # raises if the context is lost, so that the process is replaced
-            return Check(*names, (output.describe_error(error),), forced=bool(backend))
+            return Check(*names, (output.first_line(error),), forced=bool(backend))
         backends = tuple(sorted({call.backend for call in verdict.calls}))
         worst = max(verdict.comparisons, key=_share, default=accuracy.Comparison("", 0.0, 0.0))
         return Check(*names, tuple(verdict.failures), backends, bool(backend), worst.error, worst.allowed)

@@ -42,7 +42,7 @@ def run_all(function: Callable[..., Result], tasks: Sequence[tuple[Any, ...]], j
             try:
                 results.append(function(*task))
             except Exception as error:
-                results.append(Crash(output.describe_error(error)))
+                results.append(Crash(output.first_line(error)))
         return results
 
     # A pool for each process: when one pool's process dies, all that the pool was given is lost.
@@ -79,6 +79,6 @@ def _call(function: Callable[..., Result], task: tuple[Any, ...]) -> Result:
     try:
         return function(*task)
     except Exception as error:  # not every exception can be pickled
-        raise RuntimeError(output.describe_error(error)) from None
+        raise RuntimeError(output.first_line(error)) from None
     finally:
         sys.stdout.flush()
