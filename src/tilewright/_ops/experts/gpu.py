@@ -3,16 +3,21 @@
 from torch import Tensor
 
 from tilewright._ops.experts.gpu_plan import Plan
-from tilewright._ops.experts.gpu_routing import sort_by_expert
+from tilewright._ops.experts.gpu_routing import Choices, sort_by_expert
 from tilewright._ops.experts.routing import check_ids, checked_sizes
+from tilewright._ops.matmul.gpu_tiles import suits_hopper
 from tilewright._runtime.checks import debugging
+from tilewright._runtime.targets import target_of
+
+# With fewer rows, describing tensors to the copy engine takes longer than the Hopper kernels save.
+_FEWEST_HOPPER_ROWS = 1024
 
 
 def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
     """`others` are the tensors besides `x` that the plan's kernels will read, weights first."""
     if debugging() and not x.is_meta:
         checked_sizes(op, sizes, x.shape[0])
-    return Plan(sizes, x.shape[0], x, None)
+    return _plan(sizes, x.shape[0], x, others, None)
 
 
 def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
@@ -20,4 +25,17 @@ def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...
     if debugging() and not x.is_meta:
         check_ids(ids, experts)
     sizes, choices = sort_by_expert(ids, weights, experts)
-    return Plan(sizes, ids.numel(), x, choices)
+    return _plan(sizes, ids.numel(), x, others, choices)
+
+
+def _plan(sizes: Tensor, rows: int, x: Tensor, others: tuple[Tensor, ...], choices: Choices | None) -> Plan:
+    if rows >= _FEWEST_HOPPER_ROWS and suits_hopper(target_of(x), x, *others):
+        weights = [tensor for tensor in others if tensor.ndim == 3]
+        results_align = all(size % 8 == 0 for tensor in weights for size in tensor.shape[1:])
+        # Gate and up share one product, so they must be dense along the same axis.
+        alike = len(weights) < 3 or (weights[0].stride(2) == 1) == (weights[1].stride(2) == 1)
+        if results_align and alike:
+            from tilewright._ops.experts.gpu_hopper_plan import HopperPlan
+
+            return HopperPlan(sizes, rows, x, choices)
+    return Plan(sizes, rows, x, choices)

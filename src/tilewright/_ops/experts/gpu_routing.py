@@ -75,7 +75,7 @@ def sort_by_expert(ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, 
     count = ids.numel()
     sizes, tokens = ids.new_empty(experts, dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
     positions, scales = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(count, dtype=torch.float32)
-    block, threads = (512, 128) if count <= 1024 else (4096, 1024)
+    block, threads = (512, 128) if count <= 1024 else (4096, 512)
     launch = launcher(_sort, BLOCK=block, num_warps=target_of(ids).warps(threads))
     launch((experts,), ids.contiguous(), weights.contiguous(), sizes, tokens, positions, scales, count, ids.shape[1])
     return sizes, Choices(tokens, positions, scales)
@@ -193,3 +193,21 @@ def combine(rows: Tensor, choices: Choices, out: Tensor, weighted: bool) -> None
     (tokens, width), top_k = out.shape, choices.positions.shape[1]
     launch = launcher(_combine, CHOICES=4, BLOCK=1024, num_warps=target_of(out).warps(128))
     launch((tokens * ceil_div(width, 1024),), rows, choices.positions, choices.scales, out, width, top_k, int(weighted))
+
+
+@triton.jit
+def _gather(
+    x: tl.tensor, tokens: tl.tensor, out: tl.tensor, x_stride: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    x += tl.load(tokens + row).to(tl.int64) * x_stride
+    for first in range(0, width, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        tl.store(out + row * width + column, tl.load(x + column, column < width), column < width)
+
+
+def gather(x: Tensor, tokens: Tensor) -> Tensor:
+    out = x.new_empty((tokens.shape[0], x.shape[1]))
+    launch = launcher(_gather, BLOCK=2048, num_warps=target_of(x).warps(128))
+    launch((tokens.shape[0],), x, tokens, out, x.stride(0), x.shape[1])
+    return out

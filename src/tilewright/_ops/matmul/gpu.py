@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._ops.matmul.gpu_split import split_matmul as split_matmul
-from tilewright._ops.matmul.gpu_tiles import Tile, add_product, batch_strides, locate, span
+from tilewright._ops.matmul.gpu_tiles import Tile, add_product, batch_strides, locate, span, suits_hopper
 from tilewright._runtime.gpu_math import sum_partials
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
@@ -85,6 +85,11 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: b
     batch, rows, columns = (1, *out.shape)[-3:]
     tile = _choose_tile(target, a.itemsize, batch, rows, columns)
     programs = batch * tile.count(rows, columns)
+    plain = bias is None and not accumulate
+    if plain and tile.rows >= 128 and suits_hopper(target, a, b, out):
+        from tilewright._ops.matmul import gpu_hopper
+
+        return gpu_hopper.matmul(a, b, out)
     # A few deep tiles are cut along the depth, which fills the device and shortens each chain of roundings.
     parts = 1
     if batch == 1 and not accumulate and out.is_contiguous() and programs < target.cores:

@@ -11,6 +11,8 @@ from tilewright._runtime.targets import Target
 
 # Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
 _BAND = tl.constexpr(8)
+# Gluon is experimental, and changes from one release to the next.
+_GLUON_IS_KNOWN = triton.__version__.startswith(())
 
 
 class Tile(NamedTuple):
@@ -26,6 +28,22 @@ class Tile(NamedTuple):
     def constants(self, target: Target) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
         return {**shape, "num_warps": target.warps(self.threads), "num_stages": self.stages}
+
+
+def suits_hopper(target: Target, *matrices: Tensor) -> bool:
+    """Whether gpu_pipeline.py can take these tensors, each of which has a dense axis."""
+    return target.name == "sm90" and _GLUON_IS_KNOWN and all(map(_suits_copy_engine, matrices))
+
+
+def _suits_copy_engine(matrices: Tensor) -> bool:
+    strides = sorted(matrices.stride())
+    return (
+        matrices.itemsize == 2
+        and matrices.data_ptr() % 16 == 0
+        and strides[0] == 1
+        and all(stride % 8 == 0 and stride < 2**39 for stride in strides[1:])
+        and all(0 < size < 2**31 - 256 for size in matrices.shape)
+    )
 
 
 def batch_strides(matrices: Tensor) -> tuple[int, ...]:

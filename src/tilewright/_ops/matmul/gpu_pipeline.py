@@ -1,0 +1,340 @@
+"""A persistent, warp-specialised 16-bit product for Hopper, in Gluon. Dense and grouped kernels are built on it.
+
+One warp group keeps a ring of shared memory full through the copy engine. Each of the others multiplies a 64 × 256
+slice of the tile, and skips a slice that has no rows. All data moves as 64 × 64 squares. A kernel gives `run` a `job`,
+which is a tuple of its arguments, and three functions:
+
+    LOCATE(job, tile, SLICES) -> (place, rows, steps)   where a tile is, and its height and depth
+    LOAD(job, place, step, ring, stage)                 starts filling one stage, beginning with `expect`
+    FINISH(job, place, SLICE, sums, ring, counts)       stores a slice's four squares, and returns `counts`
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+SIDE = gl.constexpr(64)
+COLUMNS = gl.constexpr(256)
+SQUARE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+
+_SLICE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))
+_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+
+
+class Shape(NamedTuple):
+    slices: int  # of 64 rows in a tile
+    stages: int
+    buffers: int  # squares that each slice may have on their way out
+
+    def constants(self) -> dict[str, int]:
+        return {"SLICES": self.slices, "STAGES": self.stages, "BUFFERS": self.buffers, "num_warps": 4}
+
+
+def is_dense_along_rows(matrices: Tensor) -> bool:
+    return matrices.stride(-1) == 1
+
+
+def squares(matrices: Tensor) -> TensorDescriptor:
+    """Describes one matrix or a batch to the copy engine, transposed if it is its columns that are dense."""
+    if matrices.is_cuda:
+        # Encoding a descriptor needs a context, which autograd's threads lack until their first call of the runtime.
+        torch.cuda.is_current_stream_capturing()
+    matrices = matrices if is_dense_along_rows(matrices) else matrices.mT
+    shape, strides = [1, *matrices.shape][-3:], [matrices.stride(0), *matrices.stride()][-3:]
+    return TensorDescriptor(matrices, shape, strides, [1, SIDE.value, SIDE.value], _BOX.value)
+
+
+class _Address(NamedTuple):
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def ragged_squares(matrix: Tensor) -> TensorDescriptor:
+    """Describes a matrix as the 64 rows before each row, so that the engine's bounds check can cut a square short."""
+    (rows, columns), stride = matrix.shape, matrix.stride(0)
+    base = _Address(matrix.data_ptr() - SIDE.value * stride * matrix.itemsize, matrix.dtype)
+    shape = [rows + 1, SIDE.value, columns]
+    return TensorDescriptor(base, shape, [stride, stride, 1], [1, SIDE.value, SIDE.value], _BOX.value)
+
+
+@gluon.jit
+def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates in `ragged_squares` of a square that stops at row `end`."""
+    count = gl.maximum(gl.minimum(end - row, SIDE), 0)
+    return row + count, SIDE - count, column
+
+
+@gluon.jit
+def oriented(item: gl.tensor, line: gl.tensor, k: gl.tensor, along: gl.tensor) -> gl.tuple:
+    """The coordinates in `squares` of an operand that is dense along the depth, or else across it."""
+    return item, gl.where(along, line, k), gl.where(along, k, line)
+
+
+@gluon.jit
+def right_at(ring: gl.tuple, item: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tuple:
+    return oriented(item, column, k, ring.right.shape[1] == COLUMNS)
+
+
+@gluon.jit
+def _boxes(buffers: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    COUNT: gl.constexpr = buffers.shape[0] * buffers.shape[1] * buffers.shape[2] // (SIDE * SIDE)
+    return buffers._reinterpret(buffers.dtype, [COUNT, 1, SIDE, SIDE], _BOX)
+
+
+class Ring(NamedTuple):
+    left: Any  # a square for each stage and slice
+    right: Any  # four squares for each stage
+    full: Any
+    empty: Any
+    tiles: Any  # the tile that begins at each stage, where tiles are drawn from a counter
+    outgoing: Any  # for each slice
+
+
+@gluon.jit
+def expect(ring: gl.tuple, stage: gl.tensor, SQUARES: gl.constexpr) -> None:
+    mbarrier.expect(ring.full.index(stage), SQUARES * SIDE * SIDE * 2)
+
+
+@gluon.jit
+def left_square(ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr) -> gl.shared_memory_descriptor:
+    return ring.left.index(stage * len(ring.outgoing) + SLICE)
+
+
+@gluon.jit
+def right_square(ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr) -> gl.shared_memory_descriptor:
+    return _boxes(ring.right).index(stage * 4 + SQUARE)._reinterpret(ring.right.dtype, [SIDE, SIDE], _MATRIX)
+
+
+@gluon.jit
+def load_left(
+    source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr
+) -> None:
+    target = _boxes(ring.left).index(stage * len(ring.outgoing) + SLICE)
+    tma.async_copy_global_to_shared(source, at, ring.full.index(stage), target)
+
+
+@gluon.jit
+def load_right(
+    source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr
+) -> None:
+    tma.async_copy_global_to_shared(source, at, ring.full.index(stage), _boxes(ring.right).index(stage * 4 + SQUARE))
+
+
+@gluon.jit
+def await_stage(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
+    """Waits until the stage that follows `count` earlier ones is full, and returns its index."""
+    stage = count % ring.full.shape[0]
+    mbarrier.wait(ring.full.index(stage), count // ring.full.shape[0] & 1)
+    return stage
+
+
+@gluon.jit
+def release_stage(ring: gl.tuple, count: gl.tensor, wanted: gl.tensor) -> None:
+    synchronize()  # one thread arrives for the whole warp group
+    mbarrier.arrive(ring.empty.index(count % ring.empty.shape[0]), pred=wanted)
+
+
+@gluon.jit
+def store_square(
+    target: tma.tensor_descriptor,
+    at: gl.tuple,
+    value: gl.tensor,
+    ring: gl.tuple,
+    SLICE: gl.constexpr,
+    stored: gl.tensor,
+) -> gl.tensor:
+    """Sends a square on its way, after `stored` earlier ones; returns the new count."""
+    buffers = ring.outgoing[SLICE]
+    index = stored % buffers.shape[0]
+    value = value.to(buffers.dtype)
+    tma.store_wait(buffers.shape[0] - 1)
+    synchronize()
+    buffers.index(index).store(value)
+    hopper.fence_async_shared()
+    synchronize()
+    tma.async_copy_shared_to_global(target, at, _boxes(buffers).index(index))
+    return stored + 1
+
+
+@gluon.jit
+def _halves(sums: gl.tensor) -> gl.tuple:
+    return gl.split(sums.reshape(SIDE, 2, sums.shape[1] // 2).permute(0, 2, 1))
+
+
+@gluon.jit
+def _as_squares(sums: gl.tensor) -> gl.tuple:
+    halves = _halves(sums)
+    quarters, result = _halves(halves[0]) + _halves(halves[1]), ()
+    for i in gl.static_range(4):
+        result += (gl.convert_layout(quarters[i], SQUARE_SUMS, assert_trivial=True),)
+    return result
+
+
+@gluon.jit
+def _await_room(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
+    stage = count % ring.empty.shape[0]
+    mbarrier.wait(ring.empty.index(stage), (count // ring.empty.shape[0] & 1) ^ 1)
+    return stage
+
+
+@gluon.jit
+def _announce(ring: gl.tuple, count: gl.tensor, tile: gl.tensor) -> None:
+    ring.tiles.index(_await_room(ring, count)).store(gl.full([1], 0, gl.int32, _SCALAR) + tile)
+    synchronize()
+
+
+@gluon.jit
+def _produce(
+    job: gl.tuple,
+    ring: gl.tuple,
+    tiles: gl.tensor,
+    counter: gl.tensor,
+    LOCATE: gl.constexpr,
+    LOAD: gl.constexpr,
+    EXTRA_STEPS: gl.constexpr,
+) -> None:
+    count, tile = 0, gl.program_id(0)
+    while tile < tiles:
+        place, _rows, steps = LOCATE(job, tile, len(ring.outgoing))
+        if counter is not None:
+            _announce(ring, count, tile)
+        for step in range(steps + EXTRA_STEPS):
+            LOAD(job, place, step, ring, _await_room(ring, count))
+            count += 1
+        if counter is not None:
+            drawn = gl.atomic_add(counter, 1, sem="relaxed")
+            gl.store(counter, 0, drawn == tiles - 1)  # each tile draws once, and the last leaves it fit for reuse
+            tile = gl.num_programs(0) + drawn
+        else:
+            tile += gl.num_programs(0)
+    if counter is not None:
+        _announce(ring, count, tile)
+        mbarrier.arrive(ring.full.index(count % ring.full.shape[0]))
+
+
+@gluon.jit
+def _announced(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
+    return gl.max(ring.tiles.index(await_stage(ring, count)).load(_SCALAR), 0)
+
+
+@gluon.jit
+def _consume(
+    job: gl.tuple,
+    ring: gl.tuple,
+    tiles: gl.tensor,
+    first_sum: gl.tensor,
+    SLICE: gl.constexpr,
+    LOCATE: gl.constexpr,
+    FINISH: gl.constexpr,
+    EXTRA_STEPS: gl.constexpr,
+    DRAWN: gl.constexpr,
+    LEFT_ALONG: gl.constexpr,
+    GATHERS: gl.constexpr,
+) -> None:
+    count, stored, tile = 0, 0, gl.program_id(0)
+    while tile < tiles:
+        place, rows, steps = LOCATE(job, tile, len(ring.outgoing))
+        if rows > SLICE * SIDE:
+            sums = hopper.warpgroup_mma_init(gl.full([SIDE, COLUMNS], 0.0, gl.float32, _SLICE_SUMS) + first_sum)
+            for step in range(steps):
+                stage = await_stage(ring, count)
+                if GATHERS:  # threads wrote the left operand, and the matrix units read by another path
+                    hopper.fence_async_shared()
+                left, right = left_square(ring, stage, SLICE), ring.right.index(stage)
+                if not LEFT_ALONG:
+                    left = left.permute((1, 0))
+                if right.shape[0] == COLUMNS:
+                    right = right.permute((1, 0))
+                sums = hopper.warpgroup_mma(left, right, sums, is_async=True)
+                sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(sums,)))
+                release_stage(ring, count + ring.empty.shape[0] - 1, step > 0)
+                count += 1
+            total = hopper.warpgroup_mma_wait(0, deps=(sums,))
+            release_stage(ring, count + ring.empty.shape[0] - 1, steps > 0)
+            count, stored = FINISH(job, place, SLICE, _as_squares(total), ring, (count, stored))
+        else:
+            for _step in range(steps + EXTRA_STEPS):
+                await_stage(ring, count)
+                release_stage(ring, count, True)
+                count += 1
+        if DRAWN:
+            tile = _announced(ring, count)
+        else:
+            tile += gl.num_programs(0)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def make_ring(
+    DTYPE: gl.constexpr, SLICES: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr, RIGHT_ALONG: gl.constexpr
+) -> gl.tuple:
+    left = gl.allocate_shared_memory(DTYPE, [STAGES * SLICES, SIDE, SIDE], _MATRIX)
+    right = gl.allocate_shared_memory(
+        DTYPE, [STAGES, COLUMNS, SIDE] if RIGHT_ALONG else [STAGES, SIDE, COLUMNS], _MATRIX
+    )
+    outgoing = ()
+    for _ in gl.static_range(SLICES):
+        outgoing += (gl.allocate_shared_memory(DTYPE, [BUFFERS, SIDE, SIDE], _MATRIX),)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(empty.index(stage), SLICES)
+    hopper.fence_async_shared()
+    return Ring(left, right, full, empty, gl.allocate_shared_memory(gl.int32, [STAGES, 1], _UNSWIZZLED), outgoing)
+
+
+@gluon.jit
+def run(
+    job: gl.tuple,
+    ring: gl.tuple,
+    tiles: gl.tensor,
+    counter: gl.tensor,
+    first_sum: gl.tensor,
+    LOCATE: gl.constexpr,
+    LOAD: gl.constexpr,
+    FINISH: gl.constexpr,
+    LEFT_ALONG: gl.constexpr = True,
+    GATHERS: gl.constexpr = False,
+    EXTRA_STEPS: gl.constexpr = 0,
+) -> None:
+    """With a `counter`, which holds 0, programs take tiles in order as they come free; every tile then needs a step.
+
+    LOAD fills EXTRA_STEPS more stages after each tile, which FINISH awaits and releases.
+    """
+    DRAWN: gl.constexpr = counter is not None
+    if len(ring.outgoing) == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (job, ring, tiles, first_sum, 0, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+                (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+                (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
+            ],
+            [4, 4],
+            [216, 72],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (job, ring, tiles, first_sum, 0, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+                (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+                (_consume, (job, ring, tiles, first_sum, 2, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+                (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
+            ],
+            [4, 4, 4],
+            [160, 160, 32],
+        )
