@@ -1,0 +1,92 @@
+"""The load-balancing loss in Triton: each run of tokens leaves its sums and counts, and a second kernel adds them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._ops.losses.arguments import check_range
+from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import ceil_div, next_power_of_2
+from tilewright._runtime.targets import target_of
+
+_TILE = {"nvidia": (4096, 256), "default": (2048, 256)}  # elements, threads
+_RUNS_A_CORE = 2
+_MOST_EXPERTS = 1024  # that a program holds; with more, the top-1 choice is made beforehand
+
+
+@triton.jit(do_not_specialize=["tokens", "experts", "runs"])
+def _count(
+    probs: tl.tensor,
+    assignment: tl.tensor,
+    partials: tl.tensor,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    runs: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    experts, b = aligned(experts, ALIGN), (tl.program_id(0) // runs).to(tl.int64)
+    expert = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    sums, counts = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in tl.range((tl.program_id(0) % runs).to(tokens.dtype) * ROWS, tokens, runs * ROWS, num_stages=3):
+        token = first + tl.arange(0, ROWS)[:, None]
+        values = tl.load(probs + (b * tokens + token) * experts + expert, (token < tokens) & (expert < experts), 0.0)
+        values = values.to(tl.float32)
+        sums += values
+        if assignment is None:
+            ranked = tl.where(expert < experts, values, float("-inf"))
+            chosen = tl.min(tl.where(ranked == tl.max(ranked, 1, keep_dims=True), expert, BLOCK), 1, keep_dims=True)
+            weight = tl.where(token < tokens, 1.0, 0.0)
+        else:
+            given = tl.load(assignment + b * tokens + token, token < tokens, 0)
+            valid = (given >= 0) & (given < experts)
+            chosen = tl.where(valid, given, 0).to(tl.int32)
+            weight = tl.where(valid, tl.where(token < tokens, 1.0, 0.0), float("nan"))
+        counts += tl.where(expert == chosen, weight, 0.0)
+    partials += tl.program_id(0).to(tl.int64) * 2 * experts + expert
+    tl.store(partials, tl.sum(sums, 0, keep_dims=True), expert < experts)
+    tl.store(partials + experts, tl.sum(counts, 0, keep_dims=True), expert < experts)
+
+
+@triton.jit(do_not_specialize=["runs"])
+def _finish(
+    partials: tl.tensor,
+    losses: tl.tensor,
+    slopes: tl.tensor,
+    experts: tl.tensor,
+    runs: tl.tensor,
+    scale: tl.tensor,
+    RUNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    b, loss = tl.program_id(0).to(tl.int64), tl.zeros((BLOCK,), tl.float32)
+    for left in range(0, experts, BLOCK):
+        expert = left + tl.arange(0, BLOCK)
+        sums, counts = tl.zeros((RUNS, BLOCK), tl.float32), tl.zeros((RUNS, BLOCK), tl.float32)
+        for first in range(0, runs, RUNS):
+            run = first + tl.arange(0, RUNS)[:, None]
+            source, inside = partials + (b * runs + run) * 2 * experts + expert, (run < runs) & (expert < experts)
+            sums, counts = sums + tl.load(source, inside, 0.0), counts + tl.load(source + experts, inside, 0.0)
+        slope = tl.sum(counts, 0) * scale
+        tl.store(slopes + b * experts + expert, slope, expert < experts)
+        loss += slope * tl.sum(sums, 0)
+    tl.store(losses + b, tl.sum(loss))
+
+
+def load_balance_loss(probs: Tensor, assignment: Tensor | None, losses: Tensor, slopes: Tensor) -> None:
+    target, batch, (tokens, experts) = target_of(probs), losses.numel(), probs.shape[-2:]
+    if assignment is not None:
+        check_range("load_balance_loss", "assignment", assignment, 0, experts - 1)
+    elif experts > _MOST_EXPERTS:
+        assignment = probs.argmax(-1)
+    (tile, threads), align = target.pick(_TILE), 8 if experts % 8 == 0 else 1
+    block = min(max(next_power_of_2(experts), 8), _MOST_EXPERTS)
+    rows = (tile if align == 8 else tile // 2) // block
+    runs = max(1, min(ceil_div(tokens, rows), ceil_div(_RUNS_A_CORE * target.cores, max(batch, 1))))
+    partials = losses.new_empty(batch, runs, 2, experts)
+    count = launcher(_count, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=target.warps(threads))
+    count((batch * runs, ceil_div(experts, block)), probs, assignment, partials, tokens, experts, runs)
+    finish = launcher(_finish, RUNS=64, BLOCK=64, num_warps=target.warps(512))
+    finish((batch,), partials, losses, slopes, experts, runs, experts / max(tokens, 1) ** 2)

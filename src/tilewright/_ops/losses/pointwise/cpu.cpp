@@ -1,0 +1,163 @@
+// The pointwise skeleton. Every tensor is flat memory, in the same order.
+#include "_ops/losses/staging.h"
+#include "formulas.h"
+
+namespace tw::TW_ISA::losses::pointwise {
+namespace {
+
+constexpr int kSlots = 5;
+constexpr Index kChunk = 32 * kBlock;  // each has its own partial sum, whatever the thread count
+
+// Reads a tensor at the loss's `total` positions. A smaller one has each value repeated, and None is zeros.
+class Reader {
+ public:
+  void open(const Tensor& tensor, Index total) {
+    tensor_ = &tensor;
+    repeat_ = tensor ? total / tensor.numel() : 0;
+    if (repeat_ != 1) scratch_ = {};
+  }
+
+  const float* read(Index first, Index count) {
+    if (repeat_ == 1) return stage(*tensor_, first, count, scratch_);
+    if (repeat_ == 0) return scratch_.values;
+    const Index lowest = first / repeat_, distinct = (first + count - 1) / repeat_ - lowest + 1;
+    if (distinct == 1 && filled_with_ == lowest) return scratch_.values;
+    Scratch staged;
+    const float* values = stage(*tensor_, lowest, distinct, staged);
+    for (Index i = 0, begin = 0; i < distinct; ++i) {
+      const Index end = i + 1 < distinct ? (lowest + i + 1) * repeat_ - first : kBlock;
+      float* run = scratch_.values + begin;
+      const Vec value = splat(values[i]);
+      for_each_vector(end - begin, [=](Index j, auto lanes) TW_LAMBDA { store(run + j, value, lanes); });
+      begin = end;
+    }
+    filled_with_ = distinct == 1 ? lowest : -1;
+    return scratch_.values;
+  }
+
+ private:
+  Scratch scratch_;
+  const Tensor* tensor_;
+  Index repeat_, filled_with_ = -1;
+};
+
+// One thread's view of a block of every operand.
+class Operands {
+ public:
+  Operands(TensorList tensors, const Tensor& mask, Index total) : has_mask_(mask) {
+    for (int slot = 0; slot < kSlots; ++slot) readers_[slot].open(tensors[slot], total);
+    mask_reader_.open(mask, total);
+  }
+
+  void read(Index first, Index count) {
+    for (int slot = 0; slot < kSlots; ++slot) values[slot] = readers_[slot].read(first, count);
+    mask = has_mask_ ? mask_reader_.read(first, count) : nullptr;
+  }
+
+  std::array<const float*, kSlots> values;
+  const float* mask;
+
+ private:
+  Reader readers_[kSlots], mask_reader_;
+  bool has_mask_;
+};
+
+template <auto formula> TW_INLINE auto term_at(std::array<const float*, kSlots> operands, Index i, Constants constants) {
+  constexpr int kCount = decltype(formula(nullptr, constants))::kOperands;
+  Vec x[kCount];
+#pragma GCC unroll 5
+  for (int slot = 0; slot < kCount; ++slot) x[slot] = load(operands[slot] + i);
+  return formula(x, constants);
+}
+
+template <auto formula> struct Values {
+  static void run(const Operands& block, Index count, Constants constants, float* values) {
+    const auto operands = block.values;
+    const float* mask = block.mask;
+#pragma GCC unroll 2
+    for (Index i = 0; i < count; i += kLanes) {
+      const Vec value = term_at<formula>(operands, i, constants).value;
+      store(values + i, mask ? weighted(load(mask + i), value) : value);
+    }
+  }
+};
+
+template <auto formula> struct Gradients {
+  static void run(const Operands& block, Index count, Constants constants, const float* grad, float scale, Scratch* results) {
+    const auto operands = block.values;
+    const float* mask = block.mask;
+#pragma GCC unroll 2
+    for (Index i = 0; i < count; i += kLanes) {
+      const auto term = term_at<formula>(operands, i, constants);
+      const Vec incoming = load(grad + i) * scale;
+#pragma GCC unroll 5
+      for (int slot = 0; slot < term.kOperands; ++slot) {
+        const Vec result = term.slopes[slot] * incoming;
+        store(results[slot].values + i, mask ? weighted(load(mask + i), result) : result);
+      }
+    }
+  }
+};
+
+Vec sum_block(const float* values, Index count) {
+  const auto add = [=](Vec sum, Index i, auto lanes) TW_LAMBDA { return sum + pad(load(values + i), lanes, 0.f); };
+  return fold_vectors(0, count, Vec{}, add, [](Vec a, Vec b) { return a + b; });
+}
+
+void pointwise_loss_forward(TensorList tensors, Tensor mask, Tensor loss, Tensor divisor, int formula, int reduction,
+                            float c0, float c1, float c2) {
+  const Index total = tensors[0].numel(), chunks = ceil_div(total, kChunk);
+  const bool streaming = prepare_output(loss);
+  const auto compute = kFormulas<Values>.at(formula);
+  Buffer<double> sums(chunks), weights(chunks);
+  parallel_for(chunks, kChunk, [&](Index begin, Index end) {
+    Operands block(tensors, mask, total);
+    Scratch values;
+    for (Index chunk = begin; chunk < end; ++chunk) {
+      Vec sum{}, weight{};
+      for (Index first = chunk * kChunk; first < std::min(total, (chunk + 1) * kChunk); first += kBlock) {
+        const Index count = std::min(kBlock, total - first);
+        block.read(first, count);
+        compute(block, count, {c0, c1, c2}, values.values);
+        if (reduction == kNone) unstage(loss, first, count, values, streaming);
+        else sum += sum_block(values.values, count);
+        if (divisor) weight += sum_block(block.mask, count);
+      }
+      sums[chunk] = reduce_sum(sum), weights[chunk] = reduce_sum(weight);
+    }
+    finish_streaming();
+  });
+  if (divisor) *divisor.as<float>() = std::max(reduce_parts(weights.data(), chunks, kSum, 0), 1.f);
+  const double count = divisor ? double{*divisor.as<float>()} : total;
+  if (reduction != kNone) *loss.as<float>() = reduce_parts(sums.data(), chunks, reduction, count);
+}
+
+void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Tensor mask, TensorList results, int formula,
+                             int reduction, float c0, float c1, float c2) {
+  const Index total = tensors[0].numel();
+  const float scale = divisor ? 1 / *divisor.as<float>() : reduction == kMean ? 1.0 / total : 1;
+  const auto compute = kFormulas<Gradients>.at(formula);
+  bool streaming[kSlots];
+  for (int slot = 0; slot < kSlots; ++slot) streaming[slot] = prepare_output(results[slot]);
+  parallel_for(ceil_div(total, kBlock), kBlock, [&](Index begin, Index end) {
+    Operands block(tensors, mask, total);
+    Reader incoming;
+    incoming.open(grad, total);
+    Scratch gradients[kSlots];
+    for (Index first = begin * kBlock; first < end * kBlock; first += kBlock) {
+      const Index count = std::min(kBlock, total - first);
+      block.read(first, count);
+      compute(block, count, {c0, c1, c2}, incoming.read(first, count), scale, gradients);
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (results[slot]) unstage(results[slot], first, count, gradients[slot], streaming[slot]);
+      }
+    }
+    finish_streaming();
+  });
+}
+
+TW_EXPORT(pointwise_loss_forward);
+TW_EXPORT(pointwise_loss_backward);
+
+}  // namespace
+}  // namespace tw::TW_ISA::losses::pointwise

@@ -1,0 +1,208 @@
+"""The pointwise skeleton in Triton. Every tensor is flat memory, in the same order, and a program takes one tile.
+
+Only the last tile is masked, so the others use wide loads whatever the length.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._C import Launcher
+from tilewright._ops.losses.gpu_shared import NONE, mean_count, total, weighted
+from tilewright._ops.losses.pointwise import gpu_formulas
+from tilewright._ops.losses.pointwise.primitives import FORMULAS, SLOTS
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.targets import Target, target_of
+
+_SLOTS = tl.constexpr(SLOTS)
+# (elements, threads) of a program: for up to two operands, and for more.
+_FORWARD = {"nvidia": ((4096, 256), (2048, 256)), "default": ((2048, 256), (1024, 256))}
+_BACKWARD = {"nvidia": ((2048, 256), (1024, 256)), "default": ((2048, 256), (1024, 256))}
+
+
+@triton.jit
+def _read(source: tl.tensor, repeat: tl.tensor, first: tl.tensor, inside: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A tile as float32. With `repeat`, each value stands for that many positions; None is zeros."""
+    if source is None:
+        values = tl.zeros((BLOCK,), tl.float32)
+    elif repeat is None:
+        values = tl.load(source + first + tl.arange(0, BLOCK), inside).to(tl.float32)
+    else:
+        # The 64-bit division is done once a tile.
+        steps = ((first % repeat).to(repeat.dtype) + tl.arange(0, BLOCK)) // repeat
+        values = tl.load(source + first // repeat + steps, inside).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _read_operands(
+    operands: tl.tuple, repeats: tl.tuple, first: tl.tensor, inside: tl.tensor, BLOCK: tl.constexpr
+) -> tuple:
+    x = ()
+    for slot in tl.static_range(_SLOTS):
+        x = x + (_read(operands[slot], repeats[slot], first, inside, BLOCK),)
+    return x
+
+
+@triton.jit
+def _forward_tile(
+    operands: tl.tuple,
+    mask: tl.tensor,
+    repeats: tl.tuple,
+    out: tl.tensor,
+    reduces: tl.tensor,
+    constants: tl.tuple,
+    first: tl.tensor,
+    inside: tl.tensor,
+    FORMULA: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    values, _ = FORMULA(_read_operands(operands, repeats, first, inside, BLOCK), constants)
+    if mask is not None:
+        weights = _read(mask, repeats[_SLOTS], first, inside, BLOCK)
+        values = weighted(weights, values)
+    if reduces != 0:
+        tl.store(out + tl.program_id(0), tl.sum(_zero_outside(values, inside)))
+        if mask is not None:
+            tl.store(out + tl.num_programs(0) + tl.program_id(0), tl.sum(_zero_outside(weights, inside)))
+    else:
+        tl.store(out + first + tl.arange(0, BLOCK), values, inside)
+
+
+@triton.jit
+def _zero_outside(values: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if inside is not None:
+        values = tl.where(inside, values, 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["count", "reduces"])
+def _forward(
+    operands: tl.tuple,
+    mask: tl.tensor,
+    repeats: tl.tuple,
+    out: tl.tensor,
+    count: tl.tensor,
+    reduces: tl.tensor,
+    constants: tl.tuple,
+    FORMULA: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    if first + BLOCK <= count:
+        _forward_tile(operands, mask, repeats, out, reduces, constants, first, None, FORMULA, BLOCK)
+    else:
+        inside = tl.arange(0, BLOCK) < (count - first).to(tl.int32)
+        _forward_tile(operands, mask, repeats, out, reduces, constants, first, inside, FORMULA, BLOCK)
+
+
+@triton.jit
+def _backward_tile(
+    grad: tl.tensor,
+    operands: tl.tuple,
+    mask: tl.tensor,
+    repeats: tl.tuple,
+    results: tl.tuple,
+    scale: tl.tensor,
+    constants: tl.tuple,
+    first: tl.tensor,
+    inside: tl.tensor,
+    FORMULA: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ONE_GRAD: tl.constexpr,
+) -> None:
+    x = _read_operands(operands, repeats, first, inside, BLOCK)
+    if ONE_GRAD:
+        incoming = tl.load(grad) * scale
+    else:
+        incoming = _read(grad, None, first, inside, BLOCK) * scale
+    if mask is not None:
+        weights = _read(mask, repeats[_SLOTS], first, inside, BLOCK)
+    _, slopes = FORMULA(x, constants)
+    for slot in tl.static_range(len(slopes)):
+        if results[slot] is not None:
+            result = slopes[slot] * incoming
+            if mask is not None:
+                result = weighted(weights, result)
+            tl.store(results[slot] + first + tl.arange(0, BLOCK), result, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _backward(
+    grad: tl.tensor,
+    divisor: tl.tensor,
+    operands: tl.tuple,
+    mask: tl.tensor,
+    repeats: tl.tuple,
+    results: tl.tuple,
+    count: tl.tensor,
+    scale: tl.tensor,
+    constants: tl.tuple,
+    FORMULA: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ONE_GRAD: tl.constexpr,
+) -> None:
+    # From the end: what the forward read last may still be in L2.
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK
+    if divisor is not None:
+        scale = 1.0 / tl.load(divisor)
+    if first + BLOCK <= count:
+        _backward_tile(grad, operands, mask, repeats, results, scale, constants, first, None, FORMULA, BLOCK, ONE_GRAD)
+    else:
+        inside = tl.arange(0, BLOCK) < (count - first).to(tl.int32)
+        _backward_tile(
+            grad, operands, mask, repeats, results, scale, constants, first, inside, FORMULA, BLOCK, ONE_GRAD
+        )
+
+
+@functools.cache
+def _plan(kernel: Any, target: Target, formula: int, many: bool, **flags: bool) -> tuple[Launcher, int]:
+    block, threads = target.pick(_FORWARD if kernel is _forward else _BACKWARD)[many]
+    function = getattr(gpu_formulas, FORMULAS[formula])
+    return launcher(kernel, FORMULA=function, BLOCK=block, **flags, num_warps=target.warps(threads)), block
+
+
+def _repeats(count: int, *tensors: Tensor | None) -> tuple[int | None, ...]:
+    return tuple(None if t is None or t.numel() == count else count // t.numel() for t in tensors)
+
+
+def pointwise_loss_forward(
+    operands: Sequence[Any],
+    mask: Tensor | None,
+    loss: Tensor,
+    divisor: Tensor | None,
+    formula: int,
+    reduction: int,
+    *constants: float,
+) -> None:
+    count, reduces = operands[0].numel(), reduction != NONE
+    launch, block = _plan(_forward, target_of(loss), formula, operands[2] is not None)
+    tiles = ceil_div(count, block)
+    out = loss.new_empty(2 * tiles) if reduces else loss
+    if count:
+        launch((tiles,), tuple(operands), mask, _repeats(count, *operands, mask), out, count, int(reduces), constants)
+    if reduces:
+        total(out, tiles, loss, mean_count(reduction, count), divisor)
+
+
+def pointwise_loss_backward(
+    grad: Tensor,
+    divisor: Tensor | None,
+    operands: Sequence[Any],
+    mask: Tensor | None,
+    results: tuple[Tensor | None, ...],
+    formula: int,
+    reduction: int,
+    *constants: float,
+) -> None:
+    if count := operands[0].numel():
+        launch, block = _plan(_backward, target_of(grad), formula, operands[2] is not None, ONE_GRAD=grad.ndim == 0)
+        repeats, scale = _repeats(count, *operands, mask), 1 / mean_count(reduction, count)
+        launch(
+            (ceil_div(count, block),), grad, divisor, tuple(operands), mask, repeats, results, count, scale, constants
+        )

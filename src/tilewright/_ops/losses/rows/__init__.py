@@ -1,0 +1,1 @@
+"""Losses that sum over the last axis: of classes (classes.py), or of a pair of vectors (pairs.py)."""

@@ -1,0 +1,162 @@
+// The row losses; primitives.py explains the three parts. `terms` and `slopes` run along a row, and `summary`
+// across rows, one in each lane.
+#pragma once
+
+#include <array>
+
+#include "_ops/losses/functions.h"
+
+namespace tw::TW_ISA::losses::rows {
+
+using Three = std::array<Vec, 3>;
+
+struct Row {
+  Three sums;
+  Vec side;
+  Vec peak, picked;  // softmax: the largest logit but the label's, and the label's
+  float constant;
+};
+
+struct Summary {
+  Vec loss, side_slope;
+  Three saved;
+};
+
+template <int kOperandCount, int kSumCount, bool kIsSoftmax = false> struct Formula {
+  static constexpr int kOperands = kOperandCount, kSums = kSumCount;
+  static constexpr bool kSoftmax = kIsSoftmax;
+};
+
+// 1 / x, and 0 for 0: the slope of a norm at the origin.
+TW_INLINE Vec inverse_or_zero(Vec x) { return x == 0.f ? Vec{} : 1.f / x; }
+
+struct Z : Formula<1, 1, true> {
+  static TW_INLINE Three terms(Three x, Vec, Vec peak) { return {exp(x[0] - peak)}; }
+  static TW_INLINE Summary summary(const Row& row) {
+    const Vec lse = row.peak + log(row.sums[0]);
+    return {lse * lse, Vec{}, {row.peak, 2.f * lse / row.sums[0]}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints) { return {exp(x[0] - saved[0]) * saved[1]}; }
+};
+
+// In the log-odds against the target, nothing cancels and no power of 0 is divided by.
+struct Focal : Z {
+  static TW_INLINE Summary summary(const Row& row) {
+    const Vec odds = row.peak - row.picked + log(row.sums[0]), gamma = splat(row.constant);
+    const auto [miss, hit, tail] = logistic(odds);
+    const Vec surprise = relu(odds) + tail, focus = exp_bounded(-weighted(gamma, relu(-odds) + tail));
+    const Vec slope = row.side * focus * (gamma * weighted(hit, surprise) + miss);
+    return {row.side * focus * surprise, focus * surprise, {row.peak, slope * inverse_or_zero(row.sums[0]), -slope}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints is_label) {
+    return {is_label ? saved[2] : Z::slopes(x, saved, is_label)[0]};
+  }
+};
+
+// NT-Xent. x[1] marks the rows of the same label, and the row's own logit is its "label".
+struct SameLabel : Formula<2, 3, true> {
+  static TW_INLINE Three terms(Three x, Vec, Vec peak) {
+    const Vec same = x[0] == -kInfinity ? Vec{} : x[1];
+    return {exp(x[0] - peak), weighted(same, x[0]), same};
+  }
+  static TW_INLINE Summary summary(const Row& row) {
+    const auto [exps, logits, count] = row.sums;
+    const Ints alone = count == 0.f;
+    return {alone ? Vec{} : row.peak - logits / count + log(exps), Vec{}, {row.peak, alone ? Vec{} : 1.f / exps, inverse_or_zero(count)}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints is_label) {
+    return {is_label ? Vec{} : exp(x[0] - saved[0]) * saved[1] - x[1] * saved[2]};
+  }
+};
+
+struct PlainSum : Formula<2, 1> {
+  static TW_INLINE Summary summary(const Row& row) { return {row.sums[0], Vec{}, Three{}}; }
+};
+
+struct KL : PlainSum {
+  static constexpr float kFloor = 1e-12f;
+  static TW_INLINE Vec log_ratio(Three x) { return x[0] - log(max(splat(kFloor), x[1])); }
+  static TW_INLINE Three terms(Three x, Vec, Vec) { return {weighted(exp(x[0]), log_ratio(x))}; }
+  static TW_INLINE Three slopes(Three x, Three, Ints) {
+    const Vec p = exp(x[0]);
+    return {weighted(p, log_ratio(x) + 1.f), x[1] < kFloor ? Vec{} : -p / x[1]};
+  }
+};
+
+struct JS : PlainSum {
+  // Half of log(p / m) and of log(q / m). The larger ratio is 2 minus the smaller, so its logarithm is cheap.
+  static TW_INLINE Three half_logs(Three x) {
+    const Ints p_smaller = x[0] < x[1];
+    const Vec smaller = p_smaller ? x[0] : x[1], ratio = smaller == 0.f ? Vec{} : (smaller + smaller) / (x[0] + x[1]);
+    const Vec low = ratio == 0.f ? Vec{} : 0.5f * log(ratio), high = 0.5f * log1p_unit(1.f - ratio);
+    return {x[0] == 0.f ? Vec{} : p_smaller ? low : high, p_smaller ? high : low};
+  }
+  static TW_INLINE Three terms(Three x, Vec, Vec) {
+    const Three logs = half_logs(x);
+    return {fma(x[0], logs[0], x[1] * logs[1])};
+  }
+  static TW_INLINE Three slopes(Three x, Three, Ints) { return half_logs(x); }
+};
+
+struct Cosine : Formula<2, 3> {
+  static TW_INLINE Three terms(Three x, Vec, Vec) { return {x[0] * x[1], x[0] * x[0], x[1] * x[1]}; }
+  static TW_INLINE Summary summary(const Row& row) {
+    const Vec first = row.sums[1] + 1e-12f, second = row.sums[2] + 1e-12f;
+    const Vec inverse = 1.f / (sqrt(first) * sqrt(second)), cosine = row.sums[0] * inverse, excess = cosine - row.constant;
+    const Vec sign = row.side == 1.f ? splat(-1.f) : ((row.side == -1.f) & ~(excess < 0.f)) ? splat(1.f) : Vec{};
+    const Vec loss = sign < 0.f ? 1.f - cosine : weighted(sign, excess);
+    return {loss, Vec{}, {sign * inverse, -sign * cosine / first, -sign * cosine / second}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints) {
+    return {fma(saved[0], x[1], saved[1] * x[0]), fma(saved[0], x[0], saved[2] * x[1])};
+  }
+};
+
+struct Contrastive : Formula<2, 1> {
+  static TW_INLINE Three terms(Three x, Vec, Vec) { return {(x[0] - x[1]) * (x[0] - x[1])}; }
+  static TW_INLINE Summary summary(const Row& row) {
+    const Vec square = row.sums[0], distance = sqrt(square), gap = relu(row.constant - distance), unlike = 1.f - row.side;
+    return {row.side * square + unlike * gap * gap, square - gap * gap, {2.f * (row.side - unlike * gap * inverse_or_zero(distance))}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints) { return {saved[0] * (x[0] - x[1]), saved[0] * (x[1] - x[0])}; }
+};
+
+struct Triplet : Formula<3, 2> {
+  static TW_INLINE Three terms(Three x, Vec, Vec) { return {(x[0] - x[1]) * (x[0] - x[1]), (x[0] - x[2]) * (x[0] - x[2])}; }
+  static TW_INLINE Summary summary(const Row& row) {
+    const Vec near = sqrt(row.sums[0]), far = sqrt(row.sums[1]), excess = near - far + row.constant;
+    return {relu(excess), Vec{}, {excess < 0.f ? Vec{} : inverse_or_zero(near), excess < 0.f ? Vec{} : inverse_or_zero(far)}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints) {
+    const Vec pull = saved[0] * (x[0] - x[1]), push = saved[1] * (x[0] - x[2]);
+    return {pull - push, -pull, push};
+  }
+};
+
+struct Implicit : Formula<1, 1> {
+  static TW_INLINE Three terms(Three x, Vec, Vec) { return {x[0] * x[0]}; }
+  static TW_INLINE Summary summary(const Row& row) { return {0.5f * row.sums[0] + row.side, splat(1.f), Three{}}; }
+  static TW_INLINE Three slopes(Three x, Three, Ints) { return {x[0]}; }
+};
+
+struct Denoising : Formula<3, 2> {
+  static TW_INLINE Three terms(Three x, Vec sigma, Vec) {
+    const Vec shift = (x[2] - x[1]) / (sigma * sigma), error = x[0] + shift;
+    return {error * error, error * shift};
+  }
+  static TW_INLINE Summary summary(const Row& row) {
+    return {0.5f * row.sums[0], -2.f * row.sums[1] / row.side, {1.f / (row.side * row.side)}};
+  }
+  static TW_INLINE Three slopes(Three x, Three saved, Ints) {
+    const Vec error = fma(x[2] - x[1], saved[0], x[0]);
+    return {error, -error * saved[0], error * saved[0]};
+  }
+};
+
+// Applies the template `Pass` to each formula, in the order of primitives.FORMULAS.
+template <template <class> class Pass>
+constexpr std::array kFormulas{Pass<Z>::run,        Pass<Focal>::run,    Pass<SameLabel>::run,   Pass<KL>::run,
+                               Pass<JS>::run,       Pass<Cosine>::run,   Pass<Contrastive>::run, Pass<Triplet>::run,
+                               Pass<Implicit>::run, Pass<Denoising>::run};
+
+}  // namespace tw::TW_ISA::losses::rows
