@@ -4,18 +4,21 @@ import functools
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._ops.attention import gpu_backward, gpu_forward, indices
 from tilewright._ops.attention.gpu_plans import find_extents, plan_tiles
+from tilewright._ops.attention.gpu_tiles import tile_order
 from tilewright._ops.attention.primitives import Rules
 from tilewright._ops.attention.tuning import Tiles, tiles_for
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
-_SECTION_BYTES = 16 << 20  # of keys and values, in the heads that are worked on together
+_GLUON_VERSIONS = ("3.6.", "3.7.")  # Gluon's interface still changes
+_HOPPER_FROM = 2**62  # queries times keys times head size; below it, encoding TMA descriptors costs more than it saves
 _SHORTEST_SPLIT = 256  # keys
 _FEWEST_SKIPPED = 256  # with fewer keys or queries than this, finding a mask's extent costs more than it saves
 
@@ -38,14 +41,27 @@ def _terms(q: Tensor, mask: Any, slopes: Any, seed: Any, rules: Rules) -> tuple[
     return terms, mask is None and slopes is None and not rules.softcap and rules.scale > 1e-30 and q.itemsize == 2
 
 
-def limits_of(rules: Rules, queries: int, keys: int) -> tuple[int, int, int]:
-    longest = max(queries, keys)
-    return min(rules.left, longest), min(rules.right, longest), rules.bottom_right
+def _hopper(tensors: tuple[Tensor, ...], context: tuple[Any, ...], rules: Rules) -> Any:
+    """The Hopper kernels, if they can take this call and are worth it. `tensors` starts with q, k and v."""
+    q, k, v = tensors[:3]
+    if q.numel() * rules.max_k < _HOPPER_FROM or target_of(q).name != "sm90" or q.itemsize != 2:
+        return None
+    mask, slopes, seed, cu_q, _ = context
+    sequences = q.shape[0] if cu_q is None else cu_q.shape[0] - 1
+    if (
+        any(term is not None for term in (mask, slopes, seed))
+        or rules.scale < 1e-30
+        or max(q.shape[3], v.shape[3]) > 128
+        or q.shape[3] % 8
+        or v.shape[3] % 8
+        or not (sequences and k.numel() and 96 * sequences <= q.shape[0] * q.shape[2] < 2**28 // q.shape[1])
+        or any(x.data_ptr() % 16 or not all(x.stride()) or alignment(*x.stride()[:3]) < 8 for x in tensors)
+        or not triton.__version__.startswith(_GLUON_VERSIONS)
+    ):
+        return None
+    from tilewright._ops.attention import gpu_hopper
 
-
-def tile_order(batch: int, heads: int, blocks: int, head_bytes: int) -> tuple[int, int, int, int]:
-    """What `locate` needs. `head_bytes` is how much of the other side a head's tiles read."""
-    return heads, batch * heads, blocks, max(1, min(batch * heads, _SECTION_BYTES // max(head_bytes, 1)))
+    return gpu_hopper
 
 
 @functools.cache
@@ -96,7 +112,7 @@ def _forward(
     (*strided, strided_out), align = _strided(q, k, v, out)
     paging = (table, kv_lens, 0 if table is None else table.stride(0), pages)
     shared = (strided_out, lse, residue, partials, plan, *order, group, queries)
-    limits = (*limits_of(rules, queries, keys), rules.drop_below)
+    limits = (*rules.limits(queries, keys), rules.drop_below)
     launch = _launcher(gpu_forward.forward, tiles, width, v_width, align, plain, page)
     launch((programs, max(parts, 1)), *strided, terms, extents, *paging, *limits, keys, *shared)
     if partials is not None:
@@ -110,7 +126,9 @@ def attention_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
     cu_q, cu_k = context[3:]
     if cu_q is not None and q.is_cuda:
         indices.check_packed(cu_q, cu_k, q.shape[2], k.shape[2], rules.max_q, rules.max_k)
-    if q.numel():
+    if hopper := _hopper((q, k, v), context, rules):
+        hopper.forward(q, k, v, (cu_q, cu_k), *results[:2], rules)
+    elif q.numel():
         _forward((q, k, v), context, (None, None), results, rules)
 
 
@@ -129,11 +147,14 @@ def attention_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
         for gradient in (dq, dk, dv):
             gradient.zero_()
         return
+    if hopper := _hopper((q, k, v, dout, out), rest[:5], rules):
+        hopper.backward(q, k, v, (cu_q, cu_k), (dout, dlse, out, lse), (dq, dk, dv), rules)
+        return
     (batch, heads, queries, width), (_, kv_heads, keys, v_width) = q.shape, v.shape
     target, group, row_bytes = target_of(q), heads // kv_heads, (width + v_width) * q.itemsize
     terms, plain = _terms(q, mask, slopes, seed, rules)
     (*strided, strided_out, strided_dq, strided_dk, strided_dv), align = _strided(q, k, v, dout, out, dq, dk, dv)
-    limits = (*limits_of(rules, queries, keys), rules.drop_below)
+    limits = (*rules.limits(queries, keys), rules.drop_below)
     shared = (*strided, terms, torch.empty_like(lse), residue, torch.empty_like(lse), *limits, group, queries, keys)
     skips = mask is not None and min(queries, keys) >= _FEWEST_SKIPPED
     q_side, k_side = (cu_q, queries, rules.max_q), (cu_k, keys, rules.max_k)

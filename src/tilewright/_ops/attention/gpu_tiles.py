@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tilewright._runtime.gpu_math import aligned
 
+_SECTION_BYTES = 16 << 20  # of keys and values, in the heads that are worked on together
 PLAN_FIELDS = tl.constexpr(8)  # the width of a row of a plan
 
 
@@ -22,6 +23,11 @@ class Tile(NamedTuple):
     length: tl.tensor
     other_start: tl.tensor
     other_length: tl.tensor
+
+
+def tile_order(batch: int, heads: int, blocks: int, head_bytes: int) -> tuple[int, int, int, int]:
+    """What `locate` needs. `head_bytes` is how much of the other side a head's tiles read."""
+    return heads, batch * heads, blocks, max(1, min(batch * heads, _SECTION_BYTES // max(head_bytes, 1)))
 
 
 @triton.jit

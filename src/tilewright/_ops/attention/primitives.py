@@ -29,6 +29,11 @@ class Rules(NamedTuple):
     drop_below: int
     keep_gain: float
 
+    def limits(self, queries: int, keys: int) -> tuple[int, int, int]:
+        """`left` and `right`, small enough for 32-bit arithmetic, and `bottom_right`."""
+        longest = max(queries, keys)
+        return min(self.left, longest), min(self.right, longest), self.bottom_right
+
 
 def _rules(
     q: Tensor,

@@ -1,0 +1,278 @@
+"""The pipeline that attention's Hopper kernels share, in Gluon.
+
+A program stays on its multiprocessor and draws tiles from a counter. One warp fetches with the tensor memory
+accelerator (TMA): first the tile's own rows, then the other side step by step, through rings in shared memory. Two
+warp groups compute, each on half of the tile. TMA reads zeros past the end of a sequence and drops writes there.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+
+from tilewright._ops.attention.gpu_scores import LOG2_E
+from tilewright._ops.attention.gpu_tiles import Tile, divide, locate, reach
+
+HALF = gl.constexpr(64)  # the rows of one warp group
+BLOCK = gl.constexpr(128)
+# A packed tensor's rows are addressed back from their sequence's end, which TMA is told lies at this row.
+PACKED_END = gl.constexpr(2**30)
+
+synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+
+
+class Ring(NamedTuple):
+    """Buffers that are filled and emptied in turn. Users count their own turns."""
+
+    buffers: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+
+
+class Schedule(NamedTuple):
+    counter: gl.tensor
+    plan: gl.tensor
+    order: gl.tuple
+    group: gl.tensor
+    length: gl.tensor
+    other_length: gl.tensor
+    limits: gl.tuple
+    ticket: gl.shared_memory_descriptor  # the number of the tile whose own rows are in shared memory
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.jit
+def allocate_tiles(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = [COUNT, like.block_shape[-2], like.block_shape[-1]]
+    return gl.allocate_shared_memory(like.dtype, shape, gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def allocate_ticket() -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def make_ring(buffers: gl.shared_memory_descriptor, STAGES: gl.constexpr) -> Ring:
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(emptied.index(stage), count=2)
+    return Ring(buffers, filled, emptied)
+
+
+@gluon.jit
+def stage_of(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The stage, and the parity of its barriers."""
+    turn = turn.to(gl.uint32)
+    # Opaque to LLVM, whose loop strength reduction would spend a register on every address made from it.
+    stage = gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [turn % ring.filled.shape[0]], gl.int32, True, 1)
+    return stage, (turn // ring.filled.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def acquire(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    stage, parity = stage_of(ring, turn)
+    mbarrier.wait(ring.filled.index(stage), parity)
+    return ring.buffers.index(stage)
+
+
+@gluon.jit
+def release(ring: Ring, turn: gl.tensor) -> None:
+    mbarrier.arrive(ring.emptied.index(stage_of(ring, turn)[0]))
+
+
+@gluon.jit
+def _coordinates(descriptor: tma.tensor_descriptor, place: gl.tuple, row: gl.tensor) -> gl.tuple:
+    batch, head, start, length = place
+    if len(descriptor.block_shape) == 5:
+        coordinates = (PACKED_END, start + length, head, PACKED_END - length + row, 0)
+    else:
+        coordinates = (batch, head, row, 0)
+    return coordinates
+
+
+@gluon.jit
+def _fetch(
+    source: tma.tensor_descriptor,
+    place: gl.tuple,
+    row: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    box = buffer._reinterpret(source.dtype, source.block_shape, source.layout)
+    tma.async_copy_global_to_shared(source, _coordinates(source, place, row), barrier, box)
+
+
+@gluon.jit
+def write_half(
+    target: tma.tensor_descriptor, tile: Tile, half: gl.tensor, values: gl.tensor, staging: gl.shared_memory_descriptor
+) -> None:
+    """The caller has waited for the last write from `staging`."""
+    staging.store(values.to(target.dtype))
+    fence_async_shared()
+    synchronize()
+    at = _coordinates(target, (tile.batch, tile.head, tile.start, tile.length), tile.first + half * HALF)
+    tma.async_copy_shared_to_global(target, at, staging._reinterpret(target.dtype, target.block_shape, target.layout))
+
+
+@gluon.jit
+def await_writes() -> None:
+    tma.store_wait(0)
+    synchronize()
+
+
+@gluon.jit
+def find_work(schedule: Schedule, index: gl.tensor, STEP: gl.constexpr, OWNS_KEYS: gl.constexpr) -> gl.tuple:
+    """The tile; its band (row r sees from r + lower to r + upper); and its steps, as `divide` gives them.
+
+    A tile that sees nothing still takes one step, all masked.
+    """
+    tile = locate(index, schedule.plan, schedule.order, schedule.length, schedule.other_length, BLOCK, not OWNS_KEYS)
+    left, right, bottom_right = schedule.limits
+    shift = (tile.other_length - tile.length) * bottom_right
+    lower, upper = shift - (right if OWNS_KEYS else left), shift + (left if OWNS_KEYS else right)
+    last = gl.minimum(tile.first + BLOCK, tile.length) - 1
+    first, stop, inner, inner_stop = divide(*reach(tile.first, last, lower, upper, tile.other_length), STEP)
+    return tile, (lower, upper), (gl.where(stop > first, first, 0), gl.where(stop > first, stop, 1), inner, inner_stop)
+
+
+@gluon.jit
+def tile_count(schedule: Schedule) -> gl.tensor:
+    return schedule.order[1] * schedule.order[2]
+
+
+@gluon.jit
+def next_tile(schedule: Schedule, own: Ring, turn: gl.tensor) -> gl.tensor:
+    """Waits for the next tile's own rows and returns its number, which is past the last when none is left."""
+    mbarrier.wait(own.filled.index(0), turn & 1)
+    return gl.max(schedule.ticket.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def _post_ticket(schedule: Schedule, own: Ring, turn: gl.tensor, index: gl.tensor) -> None:
+    mbarrier.wait(own.emptied.index(0), turn & 1 ^ 1)
+    schedule.ticket.store(gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [1], [0])) + index)
+    synchronize()
+
+
+@gluon.jit
+def statistics_row(tile: gl.tuple, heads: gl.tensor, head: gl.tensor, start: gl.tensor, blocks: gl.tensor) -> gl.tensor:
+    """Where a sequence's queries begin in backward's statistics, in which each sequence is padded to whole tiles."""
+    return ((tile.batch * heads + head) * blocks + start // BLOCK + tile.sequence - tile.batch) * BLOCK
+
+
+@gluon.jit
+def fetch_tiles(
+    schedule: Schedule, own_sources: gl.tuple, own: Ring, sources: gl.tuple, rings: gl.tuple, statistics: gl.tuple
+) -> None:
+    """The fetching warp. A tile of keys has `statistics`: (descriptor, a ring's worth of buffers each, query blocks)."""
+    OWNS_KEYS: gl.constexpr = statistics is not None
+    STEP: gl.constexpr = sources[0].block_shape[-2]
+    index, tiles, turn = gl.program_id(0), 0, 0
+    while index < tile_count(schedule):
+        tile, band, steps = find_work(schedule, index, STEP, OWNS_KEYS)
+        _post_ticket(schedule, own, tiles, index)
+        mbarrier.expect(own.filled.index(0), 2 * len(own_sources) * own_sources[0].block_type.nbytes)
+        for i in gl.static_range(2 * len(own_sources)):
+            place, row = (tile.batch, tile.head, tile.start, tile.length), tile.first + i % 2 * HALF
+            _fetch(own_sources[i // 2], place, row, own.filled.index(0), own.buffers.index(i))
+
+        first_head = tile.head * schedule.group if OWNS_KEYS else tile.head // schedule.group
+        for head in range(first_head, first_head + (schedule.group if OWNS_KEYS else 1)):
+            for step in range(steps[0], steps[1]):
+                for i in gl.static_range(2):
+                    stage, parity = stage_of(rings[i], turn)
+                    filled = rings[i].filled.index(stage)
+                    mbarrier.wait(rings[i].emptied.index(stage), parity ^ 1)
+                    mbarrier.expect(filled, sources[i].block_type.nbytes + OWNS_KEYS * 4 * STEP)
+                    place = (tile.batch, head, tile.other_start, tile.other_length)
+                    _fetch(sources[i], place, step * STEP, filled, rings[i].buffers.index(stage))
+                    if OWNS_KEYS:
+                        heads, blocks = schedule.order[0] * schedule.group, statistics[2]
+                        at = statistics_row(tile, heads, head, tile.other_start, blocks) + step * STEP
+                        at += i * schedule.order[1] * schedule.group * blocks * BLOCK
+                        tma.async_copy_global_to_shared(statistics[0], [at], filled, statistics[1][i].index(stage))
+                turn += 1
+        index = gl.num_programs(0) + gl.atomic_add(schedule.counter, 1, sem="relaxed")
+        tiles += 1
+    _post_ticket(schedule, own, tiles, index)
+    mbarrier.arrive(own.filled.index(0))
+
+
+@gluon.jit
+def zero_sums(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([HALF, COLUMNS], gl.float32, sums_layout(COLUMNS))
+
+
+@gluon.jit
+def start_product(rows: gl.shared_memory_descriptor, columns: gl.shared_memory_descriptor) -> gl.tensor:
+    """Starts `rows` times the transpose of `columns`."""
+    unused = zero_sums(columns.shape[0])
+    return warpgroup_mma(rows, columns.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_left_operand(values: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    layout: gl.constexpr = gl.DotOperandLayout(0, sums_layout(right.shape[-1]), 2)
+    return gl.convert_layout(values.to(right.dtype), layout, assert_trivial=True)
+
+
+@gluon.jit
+def squash(products: gl.tensor, scale: gl.tensor, softcap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Values, and the factor that makes base-2 scores of them."""
+    if softcap is None:
+        unit = scale * LOG2_E
+    else:
+        unit, argument = softcap * LOG2_E, products * (scale / softcap)
+        products = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [argument], gl.float32, True, 1)
+    return products, unit
+
+
+@gluon.jit
+def _columns_below(bound: gl.tensor) -> gl.tensor:
+    """A bit for each of a thread's columns, two in every eight. Testing bits takes fewer registers than comparing."""
+    lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+    bound = gl.minimum(gl.maximum(bound, 0), BLOCK)
+    count = (bound >> 3) * 2 + gl.minimum(gl.maximum((bound & 7) - (lane & 3) * 2, 0), 2)
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def hide_outside(
+    values: gl.tensor, work: gl.tuple, half: gl.tensor, step: gl.tensor, HIDDEN: gl.constexpr
+) -> gl.tensor:
+    """Sets the values outside the band to HIDDEN, in the steps that reach its edge."""
+    tile, band, steps = work
+    if (step < steps[2]) | (step >= steps[3]):
+        layout: gl.constexpr = values.type.layout
+        row = tile.first + half * HALF + gl.arange(0, HALF, gl.SliceLayout(1, layout))
+        column = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
+        origin = step * values.shape[1]
+        begin, end = row + band[0] - origin, gl.minimum(row + band[1] + 1, tile.other_length) - origin
+        shown = (_columns_below(end) & ~_columns_below(begin))[:, None]
+        values = gl.where(shown & (1 << (column >> 3 << 1 | column & 1)) != 0, values, HIDDEN)
+    return values
+
+
+@gluon.jit
+def _named_barrier(INSTRUCTION: gl.constexpr, half: gl.tensor) -> None:
+    # Triton's own barriers have the lowest numbers.
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [gl.to_tensor(8 + half)], gl.int32, False, 1)
+
+
+@gluon.jit
+def take_turn(half: gl.tensor) -> None:
+    """The warp groups start their products in turn, so that one's exponentials run beside the other's products."""
+    _named_barrier("bar.sync $1, 256;", half)
+
+
+@gluon.jit
+def pass_turn(half: gl.tensor) -> None:
+    _named_barrier("bar.arrive $1, 256;", 1 - half)
