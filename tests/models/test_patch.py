@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 import tilewright as tw
 
-TRAINING_OPS = {"rms_norm", "add_rms_norm", "rope", "silu_and_mul", "linear_cross_entropy"}
+TRAINING_OPS = {"attention", "rms_norm", "add_rms_norm", "rope", "silu_and_mul", "linear_cross_entropy"}
 
 
 @pytest.mark.parametrize("config", [{}, {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}])

@@ -10,6 +10,7 @@ from tilewright._models.layer import PreNormLayer
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import Norm
 from tilewright._models.swapping import Role, stock_class
+from tilewright._models.torch_modules import Linear, TorchNorm
 
 _LLAMA: dict[str, Role] = {
     "RMSNorm": Norm(),
@@ -26,6 +27,11 @@ _ROLES = {
     (f"transformers.models.{family}.modeling_{family}", f"{prefix}{suffix}.forward"): role
     for family, prefix, roles in _FAMILIES
     for suffix, role in roles.items()
+} | {
+    ("torch.nn.modules.linear", "Linear.forward"): Linear(),
+    ("torch.nn.modules.normalization", "RMSNorm.forward"): TorchNorm("rms_norm"),
+    ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),
+    ("torch.nn.modules.normalization", "GroupNorm.forward"): TorchNorm("group_norm"),
 }
 # Users expect a word about modules with such names.
 _EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Layer", "Block", "ForCausalLM", "LMHeadModel")
@@ -34,7 +40,8 @@ _EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Layer", "Block", "ForCausalLM
 def role_of(module: nn.Module) -> Role | str | None:
     """The module's role; or why it has none; or None where nobody would expect one."""
     body = inspect.unwrap(stock_class(module).forward)
-    role = _ROLES.get((getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")))
-    if role is None and type(module).__name__.endswith(_EXPECTED_SUFFIXES):
+    source = getattr(body, "__globals__", {}).get("__name__", "")
+    role = _ROLES.get((source, getattr(body, "__qualname__", "")))
+    if role is None and source != "tilewright.nn" and type(module).__name__.endswith(_EXPECTED_SUFFIXES):
         return "its forward is not one that we know"
     return role

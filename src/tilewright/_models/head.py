@@ -1,6 +1,6 @@
 """Causal language models: the loss, without the logits when training.
 
-The stock `forward` runs as written, on a stand-in whose `lm_head` only notes its input and whose `loss_function` is ours.
+The stock `forward` runs as written, on a stand-in with our `loss_function` and an `lm_head` that only notes its input.
 """
 
 import inspect

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils.parametrize import is_parametrized
 
 Forward = Callable[..., Any]
 
@@ -32,8 +33,11 @@ class Role:
         raise NotImplementedError
 
     def ops(self, module: Any) -> tuple[str, ...]:
-        """The ops that the module will call. It is left alone when `skip` names them all."""
+        """The ops that the module will call."""
         raise NotImplementedError
+
+    def skipped(self, module: Any, settings: Settings) -> bool:
+        return settings.skip.issuperset(self.ops(module))
 
     def expected_names(self) -> frozenset[str] | None:
         """For a role that rewrites the stock `forward`: every name that one may use. Any other means new behaviour."""
@@ -47,14 +51,16 @@ class Role:
 
     def obstacle(self, module: Any, settings: Settings) -> str:
         """Why this module must be left alone; empty if it can be patched."""
-        if "forward" in vars(module) and settings_of(module) is None:
+        if "forward" in vars(module) and settings_of(module) is None and not _has_only_device_hook(module):
             return "another library has replaced its forward"
+        if is_parametrized(module) and settings_of(module) is None:
+            return "it is parametrized"  # removing a parametrization would take off our class in place of its own
         expected, stock = self.expected_names(), stock_class(module).forward
         if expected is not None and (unknown := set(inspect.unwrap(stock).__code__.co_names) - expected):
             return f"its forward differs from the one we know (it uses {', '.join(sorted(unknown))})"
         if not all(_wrapped_cell(wrapper) is not None for wrapper in _wrappers(stock)):
             return "another library has wrapped its class's forward"
-        return "named in skip" if settings.skip.issuperset(self.ops(module)) else ""
+        return "named in skip" if self.skipped(module, settings) else ""
 
 
 def settings_of(module: Any) -> Settings | None:
@@ -103,14 +109,30 @@ def _restore(stock: type, role: Role) -> Any:
 
 
 def swap_in(module: nn.Module, patched: type, settings: Settings) -> None:
-    module.__class__ = patched
+    _set_class(module, patched)
     module.__dict__["_tilewright"] = settings
 
 
 def swap_out(module: nn.Module) -> None:
     module.__dict__.pop("_tilewright", None)
     if "_tilewright_role" in vars(type(module)):
-        module.__class__ = type(module).__bases__[0]
+        _set_class(module, type(module).__bases__[0])
+
+
+def _has_only_device_hook(module: Any) -> bool:
+    """Whether accelerate's `device_map` hook is all that stands around the `forward` of the module's class."""
+    hook, outer, inner = (vars(module).get(name) for name in ("_hf_hook", "forward", "_old_forward"))
+    return (
+        type(hook).__name__ == "AlignDevicesHook"
+        and getattr(getattr(outer, "func", None), "__module__", "") == "accelerate.hooks"
+        and getattr(inner, "__func__", None) is type(module).forward
+    )
+
+
+def _set_class(module: Any, kind: Any) -> None:
+    if _has_only_device_hook(module):  # it looks this up on each call
+        module._old_forward = types.MethodType(kind.forward, module)
+    module.__class__ = kind
 
 
 def _wrappers(function: Any) -> list[Any]:

@@ -1,0 +1,68 @@
+"""`torch.nn`'s own norms and linear layer, in any model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright import nn
+from tilewright._models.swapping import Forward, Role, Settings
+from tilewright._ops.matmul import linear
+from tilewright._ops.matmul.product import prefers_our_linear
+from tilewright._runtime.checks import FLOAT_DTYPES
+from tilewright._runtime.registry import PLAIN_TYPES
+
+_NORMS: dict[str, Forward] = {
+    "rms_norm": nn.RMSNorm.forward,
+    "layer_norm": nn.LayerNorm.forward,
+    "group_norm": nn.GroupNorm.forward,
+}
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in FLOAT_DTYPES and x.layout is torch.strided and not x.is_nested
+
+
+@dataclass(frozen=True)
+class TorchNorm(Role):
+    op: str
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return (self.op,)
+
+    def build(self, stock: Forward) -> Forward:
+        ours = _NORMS[self.op]
+
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+            inputs = (*args, *kwargs.values())
+            return (
+                ours(module, *inputs) if len(inputs) == 1 and _is_dense(inputs[0]) else stock(module, *args, **kwargs)
+            )
+
+        return forward
+
+
+@dataclass(frozen=True)
+class Linear(Role):
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return ("linear",)
+
+    def describe(self, module: Any, settings: Settings) -> str:
+        return "linear, on the CPUs, dtypes and sizes where ours is faster"
+
+    def obstacle(self, module: Any, settings: Settings) -> str:
+        if obstacle := super().obstacle(module, settings):
+            return obstacle
+        on_host = module.weight.is_cpu or module.weight.is_meta
+        return "" if on_host else "the vendor's product is faster on this device"
+
+    def build(self, stock: Forward) -> Forward:
+        def forward(module: Any, input: Tensor) -> Tensor:
+            weight = module.weight
+            faster = type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight)
+            if faster and _is_dense(input) and (input.dtype is weight.dtype or torch.is_autocast_enabled("cpu")):
+                return linear(input, weight, module.bias)
+            return stock(module, input)
+
+        return forward

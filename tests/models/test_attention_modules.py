@@ -1,0 +1,60 @@
+"""`tw.attention` inside a patched model."""
+
+import pytest
+import torch
+from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, twins
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+
+@pytest.mark.parametrize("layout", ["left padding", "right padding", "packed"])
+def test_padded_and_packed_batches(native, layout):
+    (stock, patched), inputs = twins(device=native.device), batch(native.device)
+    unmasked = loss_and_gradients(stock, inputs)
+    if layout == "packed":
+        positions = torch.tensor([[*range(5), *range(8)], [*range(9), *range(4)]], device=native.device)
+        inputs |= {"position_ids": positions, "use_cache": False}
+    else:
+        inputs["attention_mask"] = torch.ones_like(inputs["labels"])
+        inputs["attention_mask"][1, slice(4) if layout == "left padding" else slice(-4, None)] = 0
+    expected = loss_and_gradients(stock, inputs)
+    assert not torch.allclose(expected["loss"], unmasked["loss"], rtol=1e-4)
+    assert "attention" in ops_called(patched, **inputs)
+    assert_close_to(loss_and_gradients(patched, inputs), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
+def test_generate(native, options):
+    stock, patched = (model.eval() for model in twins(device=native.device))
+    ids = batch(native.device)["input_ids"]
+    options = options | {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
+    assert "attention" in ops_called(patched.generate, ids, **options)
+    assert torch.equal(patched.generate(ids, **options), stock.generate(ids, **options))
+
+
+def test_several_tokens_after_a_cached_prefix():
+    (stock, patched), ids = twins(), batch()["input_ids"]
+    cache = patched(ids[:, :8], use_cache=True).past_key_values
+    torch.testing.assert_close(patched(ids[:, 8:], past_key_values=cache).logits, stock(ids).logits[:, 8:])
+
+
+def test_only_the_stock_sdpa_is_replaced(monkeypatch):
+    (_, patched), inputs = twins(), batch()
+    assert patched.config._attn_implementation == "sdpa"
+    patched.set_attn_implementation("eager")
+    assert "attention" not in ops_called(patched, **inputs)
+    patched.set_attn_implementation("sdpa")
+    assert "attention" in ops_called(patched, **inputs)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", lambda *a, **k: sdpa_attention_forward(*a, **k))
+    assert "attention" not in ops_called(patched, **inputs)
+
+
+def test_skipping_both_ops_keeps_the_fusion_with_the_norm():
+    (stock, patched), inputs = twins(patch={"skip": ["rope", "attention"]}), batch()
+    node = patched.model.layers[0].self_attn.o_proj
+    seen = []
+    node.register_forward_pre_hook(lambda module, args: seen.append(args[0].grad_fn))
+    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
+    for node in seen:
+        seen.extend(parent for parent, _ in node.next_functions if parent is not None)
+    assert any("NormAndProject" in node.name() for node in seen)
