@@ -1,0 +1,13 @@
+"""FlashInfer 0.6.3's names on Tilewright's ops: `import tilewright.compat.flashinfer as flashinfer`.
+
+As there, nothing here is differentiable. Tuning hints are ignored, and an option that we lack is refused by name.
+"""
+
+# ruff: noqa: F401, F403
+from tilewright.compat.flashinfer import activation, decode, norm, page, prefill, rope
+from tilewright.compat.flashinfer.activation import *
+from tilewright.compat.flashinfer.decode import *
+from tilewright.compat.flashinfer.norm import *
+from tilewright.compat.flashinfer.page import *
+from tilewright.compat.flashinfer.prefill import *
+from tilewright.compat.flashinfer.rope import *
