@@ -23,7 +23,6 @@ SIDE = gl.constexpr(64)
 COLUMNS = gl.constexpr(256)
 SQUARE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
-_SLICE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -245,11 +244,13 @@ def _consume(
     LEFT_ALONG: gl.constexpr,
     GATHERS: gl.constexpr,
 ) -> None:
+    # With three slices, the assembler has too few registers at the kernel's entry for the widest instruction.
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256 if len(ring.outgoing) == 2 else 128, 16])
     count, stored, tile = 0, 0, gl.program_id(0)
     while tile < tiles:
         place, rows, steps = LOCATE(job, tile, len(ring.outgoing))
         if rows > SLICE * SIDE:
-            sums = hopper.warpgroup_mma_init(gl.full([SIDE, COLUMNS], 0.0, gl.float32, _SLICE_SUMS) + first_sum)
+            sums = hopper.warpgroup_mma_init(gl.full([SIDE, COLUMNS], 0.0, gl.float32, LAYOUT) + first_sum)
             for step in range(steps):
                 stage = await_stage(ring, count)
                 if GATHERS:  # threads wrote the left operand, and the matrix units read by another path
