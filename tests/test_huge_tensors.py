@@ -39,6 +39,6 @@ def test_more_than_2_31_elements():
         assert torch.equal(dx[-1], dx[0])
         del y, dx
     x.grad = x.detach()
-    norm = tw.clip_grad_norm_(x, 1e5)
+    norm = tw.clip_grad_norm_(x, 1e4)
     torch.testing.assert_close(norm, row.float().norm() * ROWS**0.5, rtol=1e-4, atol=0)
-    torch.testing.assert_close(x[-1].detach(), (row.float() * (1e5 / norm)).bfloat16())
+    torch.testing.assert_close(x[-1].detach(), (row.float() * (1e4 / norm)).bfloat16())

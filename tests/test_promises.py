@@ -180,10 +180,11 @@ def test_cuda_graph_replays_on_new_inputs(sample):
         roots, leaves = ([tensor for tensor in group if tensor.requires_grad] for group in (outputs, tensors))
         return [output.detach() for output in outputs], gradients(roots, leaves) if roots else ()
 
-    forward, expected = sample.bound(inputs), step(sample.bound(fresh), fresh.tensors)
+    expected = step(sample.bound(fresh), fresh.tensors)
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
+        forward = sample.bound(inputs)  # a view's backward runs on the stream that made it
         step(forward, inputs.tensors)
     with torch.cuda.graph(graph, stream=side):
         results = step(forward, inputs.tensors)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewright._ops import gated, rms_norm
 from tilewright._ops.matmul.product import product
-from tilewright._runtime.layout import product_dtype
+from tilewright._runtime.layout import fresh_like, product_dtype, unit_stride
 from tilewright._runtime.primitive import backward_once, runs_directly
 from tilewright._runtime.registry import Route
 
@@ -101,27 +101,29 @@ class _NormAndProject(torch.autograd.Function):
 def _norm_and_project_backward(ctx: Any, saved: tuple[Tensor, ...], dstream: Any, dnormed: Any, *dys: Any) -> Any:
     stream, weight, *matrices = saved
     wanted, dtype = ctx.needs_input_grad, matrices[0].dtype
-    normed = rms_norm.forward(ctx.route, stream, weight, *ctx.constants).to(dtype) if any(wanted[5::2]) else None
+    dys = tuple(dy if dy is None else _rows(dy) for dy in dys)
+    if dnormed is None and all(dy is None for dy in dys):
+        return None, None, dstream, dstream if ctx.adds else None, *[None] * (len(wanted) - 4)
 
-    dlinear: list[Tensor | None] = []
-    started = dnormed is not None
-    total = stream.new_empty(stream.shape, dtype=dtype)
+    total, started = stream.new_empty(stream.shape, dtype=dtype), dnormed is not None
     if started:
         total.copy_(dnormed)
-    for i, (dy, matrix) in enumerate(zip(dys, matrices, strict=True)):
-        if dy is None:
-            dlinear += [None, None]
-            continue
-        dy = _rows(dy)
-        dlinear += _parameter_gradients(dy, normed, matrix, wanted[5 + 2 * i :])
-        if any(wanted[2:5]):
+    for dy, matrix in zip(dys, matrices, strict=True):
+        if dy is not None:
             product(dy, matrix, _rows(total), accumulate=started)
             started = True
 
-    dx, dweight = dstream, None
-    if started:
-        total = total if stream.dtype == torch.float32 else total.to(stream.dtype)
-        dx, dweight = rms_norm.backward(ctx.route, total, dstream, stream, None, weight, *ctx.constants, wanted[4])
+    # The norm's backward has the row at hand, so it also writes the output that the weights' gradients need.
+    total = total if stream.dtype == torch.float32 else total.to(stream.dtype)
+    normed = torch.empty_like(total) if any(wanted[5::2]) else None
+    dx, dweight = fresh_like(stream), fresh_like(weight) if wanted[4] else None
+    inputs = (total, dstream if dstream is None else unit_stride(dstream), unit_stride(stream), None, weight)
+    ctx.route.kernels.rms_norm_backward(*inputs, dx, normed, dweight, *ctx.constants)
+
+    dlinear: list[Tensor | None] = []
+    normed = normed if normed is None else normed.to(dtype)
+    for i, (dy, matrix) in enumerate(zip(dys, matrices, strict=True)):
+        dlinear += [None, None] if dy is None else _parameter_gradients(dy, normed, matrix, wanted[5 + 2 * i :])
     return None, None, dx, dx if ctx.adds else None, dweight, *dlinear
 
 

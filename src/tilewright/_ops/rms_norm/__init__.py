@@ -108,7 +108,7 @@ def backward(
     dweight = fresh_like(weight) if want_dweight and weight is not None else None
     dtotal = dtotal if dtotal is None else unit_stride(dtotal)
     residual = residual if residual is None else unit_stride(residual)
-    kernels.rms_norm_backward(unit_stride(dy), dtotal, unit_stride(x), residual, weight, dx, dweight, eps, offset)
+    kernels.rms_norm_backward(unit_stride(dy), dtotal, unit_stride(x), residual, weight, dx, None, dweight, eps, offset)
     return dx, dweight
 
 

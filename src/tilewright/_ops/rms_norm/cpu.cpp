@@ -93,7 +93,7 @@ struct RowSums {
 
 template <class X, class Grad, bool kAdds> struct Backward {
   using Row = Source<X, X, kAdds>;
-  const Tensor &dy, &dtotal, &x, &residual, &dx;
+  const Tensor &dy, &dtotal, &x, &residual, &dx, &y;
   const float* scales;
   float eps;
   bool streaming;
@@ -127,6 +127,7 @@ template <class X, class Grad, bool kAdds> struct Backward {
     const X* carried = dtotal ? dtotal.row<X>(row) + column : nullptr;
     const float* scale = scales + column;
     X* target = dx.row<X>(row) + column;
+    Grad* again = y ? y.row<Grad>(row) + column : nullptr;
     for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
       next.prefetch(i);
       prefetch_ahead(next_grad + i);
@@ -134,6 +135,7 @@ template <class X, class Grad, bool kAdds> struct Backward {
       Vec result = fma(normed, splat(along), incoming * load(scale + i, lanes)) * factor;
       if (carried) result += load(carried + i, lanes);
       store(target + i, result, lanes);
+      if (again) store(again + i, normed * load(scale + i, lanes), cached(lanes));
       if (dweight) store(dweight + i, fma(incoming, normed, load(dweight + i, lanes)), cached(lanes));
     });
   }
@@ -185,7 +187,9 @@ void rms_norm_forward(Tensor x, Tensor residual, Tensor weight, Tensor y, Tensor
   });
 }
 
-void rms_norm_backward(Tensor dy, Tensor dtotal, Tensor x, Tensor residual, Tensor weight, Tensor dx, Tensor dweight, float eps, float offset) {
+// With `y`, which has dy's dtype, the forward's result is written again too.
+void rms_norm_backward(Tensor dy, Tensor dtotal, Tensor x, Tensor residual, Tensor weight, Tensor dx, Tensor y,
+                       Tensor dweight, float eps, float offset) {
   if (x.size(-1) == 0) return;
   Buffer<float> scales(x.size(-1));
   widen_vector(weight, x.size(-1), offset, 1.f, scales.data());
@@ -194,8 +198,8 @@ void rms_norm_backward(Tensor dy, Tensor dtotal, Tensor x, Tensor residual, Tens
     with_float_type(dy.dtype, [&]<class Grad>(Grad) {
       // x is dy's type or float32, and comes with a residual only where their sum could not be stored.
       if constexpr (std::is_same_v<X, Grad> || std::is_same_v<X, float>) {
-        if (residual) return Backward<X, Grad, true>{dy, dtotal, x, residual, dx, scales.data(), eps, streaming}.run(dweight);
-        Backward<X, Grad, false>{dy, dtotal, x, residual, dx, scales.data(), eps, streaming}.run(dweight);
+        if (residual) return Backward<X, Grad, true>{dy, dtotal, x, residual, dx, y, scales.data(), eps, streaming}.run(dweight);
+        Backward<X, Grad, false>{dy, dtotal, x, residual, dx, y, scales.data(), eps, streaming}.run(dweight);
       } else {
         fail_value("rms_norm_backward: a 16-bit x needs a gradient of its own dtype");
       }

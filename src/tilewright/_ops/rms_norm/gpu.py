@@ -22,15 +22,22 @@ from tilewright._runtime.targets import Target, target_of
 
 
 class _Tuning(NamedTuple):
-    widest: int  # the widest row kept in registers
+    widest: int  # this tuning serves rows up to here
     tile: int  # narrow rows are stacked up to about this many elements a program
     per_thread: int  # elements of the tile that a thread holds
-    resident: int = 0  # backward: threads kept busy on each core
-    stages: int = 1  # backward: tiles loaded ahead, through shared memory
+    resident: int = 0  # backward: elements that the programs on one core hold between them
+    ahead: int = 0  # backward: bytes that they load ahead, through shared memory
 
 
-_FORWARD = {"sm90": _Tuning(16384, 4096, 16), "default": _Tuning(8192, 2048, 16)}
-_BACKWARD = {"sm90": _Tuning(12288, 4096, 16, 512, 3), "default": _Tuning(4096, 2048, 8, 1024)}
+_FORWARD = {"sm90": [_Tuning(16384, 4096, 32)], "default": [_Tuning(8192, 2048, 16)]}
+_BACKWARD = {
+    "sm90": [
+        _Tuning(512, 4096, 16, 4096, 49152),
+        _Tuning(2048, 2048, 16, 4096, 49152),
+        _Tuning(12288, 4096, 16, 4096, 49152),
+    ],
+    "default": [_Tuning(4096, 2048, 8, 8192)],
+}
 
 
 @triton.jit(do_not_specialize=["x_stride", "residual_stride", "rows", "width"])
@@ -58,7 +65,7 @@ def _forward(
     for chunk in tl.static_range(CHUNKS):
         column = (chunk * BLOCK + tl.arange(0, BLOCK))[None, :]
         inside = (row < rows) & (column < width)
-        value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
+        value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside, "evict_first")
         values = values + (value,)
         squares += value * value
     factor = tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None]
@@ -78,6 +85,7 @@ def _backward(
     residual: tl.tensor,
     weight: tl.tensor,
     dx: tl.tensor,
+    y: tl.tensor,
     partials: tl.tensor,
     dy_stride: tl.tensor,
     dtotal_stride: tl.tensor,
@@ -129,6 +137,8 @@ def _backward(
             if dtotal is not None:
                 result += tl.load(dtotal + row * dtotal_stride + column, inside, 0.0).to(tl.float32)
             tl.store(dx + row * width + column, result, inside)
+            if y is not None:
+                tl.store(y + row * width + column, normed * scales[chunk], inside)
             updated = updated + (dweights[chunk] + grads[chunk] * normed,)
         dweights = updated
 
@@ -138,28 +148,26 @@ def _backward(
             tl.store(partials + tl.program_id(0) * width + columns, tl.sum(dweights[chunk], 0), columns < width)
 
 
+def _tuning(target: Target, table: dict[str, list[_Tuning]], width: int) -> _Tuning | None:
+    return next((tuning for tuning in target.pick(table) if width <= tuning.widest), None)
+
+
 def _tiles(target: Target, tuning: _Tuning, width: int) -> dict[str, int]:
     """The largest block that covers the row with little waste, and the rows and threads to go with it."""
     block = next_power_of_2(width)
-    while block > 64 and ceil_div(width, block) * block > 1.15 * width and ceil_div(width, block // 2) <= 9:
+    while block > 1024 and ceil_div(width, block) * block > 1.2 * width:
         block //= 2
     chunks = ceil_div(width, block)
     rows = next_power_of_2(max(1, tuning.tile // (block * chunks)))
-    threads = min(next_power_of_2(ceil_div(rows * block * chunks, tuning.per_thread)), max(rows * block // 8, 1))
-    return {
-        "ROWS": rows,
-        "BLOCK": block,
-        "CHUNKS": chunks,
-        "ALIGN": alignment(width),
-        "num_warps": target.warps(threads),
-    }
+    threads = min(next_power_of_2(ceil_div(rows * block * chunks, tuning.per_thread)), rows * block // 8)
+    shape = {"ROWS": rows, "BLOCK": block, "CHUNKS": chunks, "ALIGN": alignment(width)}
+    return shape | {"num_warps": target.warps(threads)}
 
 
 @functools.cache
 def _plan_forward(target: Target, width: int) -> tuple[Launcher | None, int, int]:
     """The launcher (None for a wide row), the rows that a program takes, and the rows' alignment."""
-    tuning = target.pick(_FORWARD)
-    if width > tuning.widest:
+    if not (tuning := _tuning(target, _FORWARD, width)):
         return None, 1, alignment(width)
     tiles = _tiles(target, tuning, width)
     return launcher(_forward, **tiles), tiles["ROWS"], tiles["ALIGN"]
@@ -168,14 +176,15 @@ def _plan_forward(target: Target, width: int) -> tuple[Launcher | None, int, int
 @functools.cache
 def _plan_backward(target: Target, width: int, element_bytes: int) -> tuple[Launcher | None, int, int]:
     """The launcher (None for a wide row), the rows of a tile, and the most programs worth starting."""
-    tuning = target.pick(_BACKWARD)
-    if width > tuning.widest:
+    # Unaligned rows need an address and a mask for each element, and run out of registers sooner.
+    if not (tuning := _tuning(target, _BACKWARD, width)) or (width % 8 and width > 4096):
         return None, 1, 0
     tiles = _tiles(target, tuning, width)
-    per_core = max(1, tuning.resident // (tiles["num_warps"] * target.wave_size))
-    tile_bytes = tiles["ROWS"] * tiles["BLOCK"] * tiles["CHUNKS"] * element_bytes
-    stages = min(tuning.stages, 1 + (target.shared_memory - 16384) // (per_core * tile_bytes))
-    return launcher(_backward, **tiles, STAGES=stages), tiles["ROWS"], per_core * target.cores
+    per_core = max(1, round(tuning.resident / (tiles["ROWS"] * width)))
+    row_bytes = per_core * tiles["ROWS"] * element_bytes
+    room = (target.shared_memory - 16384) // (row_bytes * tiles["BLOCK"] * tiles["CHUNKS"])
+    ahead = min(room, max(2, min(3, round(tuning.ahead / (row_bytes * width))))) if tuning.ahead else 0
+    return launcher(_backward, **tiles, STAGES=1 + ahead), tiles["ROWS"], per_core * target.cores
 
 
 def _dense(weight: Tensor | None) -> Tensor | None:
@@ -215,6 +224,7 @@ def rms_norm_backward(
     residual: Tensor | None,
     weight: Tensor | None,
     dx: Tensor,
+    y: Tensor | None,
     dweight: Tensor | None,
     eps: float,
     offset: float,
@@ -232,7 +242,7 @@ def rms_norm_backward(
     x, x_stride = as_rows(x, multiple)
     dtotal, dtotal_stride = (None, 0) if dtotal is None else as_rows(dtotal, multiple)
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual, multiple)
-    tensors = (dy, dtotal, x, residual, _dense(weight), dx)
+    tensors = (dy, dtotal, x, residual, _dense(weight), dx, y)
     scalars = (dy_stride, dtotal_stride, x_stride, residual_stride, rows, width, eps, offset)
 
     programs = min(ceil_div(rows, tile_rows), most_programs) if launch else gpu_wide.row_groups(x, rows, width)

@@ -15,6 +15,7 @@ from tilewright._runtime.targets import target_of
 _WIDEST_UNSPLIT = 1 << 17  # up to here a forward program reads its whole row again, out of the L2 cache
 _SEGMENT = 1 << 15
 _MOST_SEGMENTS = 256
+_RESIDENT_THREADS = 1024  # what a core surely has registers for
 
 
 class _Tile(NamedTuple):
@@ -22,9 +23,9 @@ class _Tile(NamedTuple):
     threads: int
 
 
-_FORWARD = {"sm90": _Tile(16384, 1024), "default": _Tile(4096, 512)}
-_SUMS = {"default": _Tile(4096, 256)}
-_BACKWARD = {"default": _Tile(2048, 256)}
+_FORWARD = {"sm90": _Tile(8192, 1024), "default": _Tile(4096, 512)}
+_SUMS = {"default": _Tile(2048, 256)}
+_BACKWARD = {"sm90": _Tile(1024, 128), "default": _Tile(2048, 256)}
 
 
 @triton.jit
@@ -146,6 +147,7 @@ def _backward(
     residual: tl.tensor,
     weight: tl.tensor,
     dx: tl.tensor,
+    y: tl.tensor,
     partials: tl.tensor,
     sums: tl.tensor,
     dy_stride: tl.tensor,
@@ -179,6 +181,8 @@ def _backward(
         if dtotal is not None:
             result += tl.load(dtotal + row * dtotal_stride + column, inside, 0.0).to(tl.float32)
         tl.store(dx + row * width + column, result, inside)
+        if y is not None:
+            tl.store(y + row * width + column, normed * scale, inside)
         dweight += grad * normed
     if partials is not None:
         tl.store(partials + tl.program_id(1).to(tl.int64) * width + column, dweight, inside)
@@ -217,7 +221,8 @@ def forward(*arguments: Any) -> None:
 def row_groups(x: Tensor, rows: int, width: int) -> int:
     """As many groups as fill the device once, since each one adds a row of partial sums."""
     target = target_of(x)
-    return max(1, min(rows, 6 * target.cores // ceil_div(width, target.pick(_BACKWARD).block)))
+    tile = target.pick(_BACKWARD)
+    return max(1, min(rows, _RESIDENT_THREADS // tile.threads * target.cores // ceil_div(width, tile.block)))
 
 
 def backward(groups: int, *arguments: Any) -> None:
@@ -227,4 +232,4 @@ def backward(groups: int, *arguments: Any) -> None:
     segments = sums.shape[1]
     launch = _launcher(_backward, _BACKWARD, x, width, SEGMENTS=next_power_of_2(segments))
     grid = (ceil_div(width, target_of(x).pick(_BACKWARD).block), groups)
-    launch(grid, *arguments[:7], sums, *arguments[7:13], segments, eps, offset)
+    launch(grid, *arguments[:8], sums, *arguments[8:14], segments, eps, offset)

@@ -50,7 +50,7 @@ def store_pairs(
 
 
 @triton.jit
-def _rotate_heads(
+def rotate_heads(
     x: tl.tensor,
     out: tl.tensor,
     strides: tl.tuple,
@@ -107,9 +107,9 @@ def _rope(
     sin_a, sin_b = load_pairs(sin_row, once == 0, HALF, PAIRS, INTERLEAVED)
     matrix = (cos_a, tl.where(transposed != 0, sin_b, -sin_a), tl.where(transposed != 0, -sin_a, sin_b), cos_b)
     if q is not None:
-        _rotate_heads(q, q_out, q_strides, q_heads, batch, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(q, q_out, q_strides, q_heads, batch, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
     if k is not None:
-        _rotate_heads(k, k_out, k_strides, k_heads, batch, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(k, k_out, k_strides, k_heads, batch, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._ops.rope.gpu import _rotate_heads
+from tilewright._ops.rope.gpu import rotate_heads
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -72,8 +72,8 @@ def _rope_at(
         token = tl.cast(index, tl.int64)
         cos, sin = _cos_and_sin(rates * tl.load(positions + token).to(tl.float64))
         matrix = (cos, -sin, sin, cos)
-        _rotate_heads(q, q_out, q_strides, q_heads, 0, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
-        _rotate_heads(k, k_out, k_strides, k_heads, 0, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(q, q_out, q_strides, q_heads, 0, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(k, k_out, k_strides, k_heads, 0, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
 
 
 @functools.cache
