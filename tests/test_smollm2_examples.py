@@ -1,0 +1,49 @@
+"""The examples that serve and quantize the real SmolLM2."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tilewright as tw
+
+transformers = pytest.importorskip("transformers")
+
+
+def example(name):
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / name)))
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    name = example("serve_paged.py").MODEL
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+
+
+def test_paged_serving_gives_transformers_greedy_tokens(smollm2, native):
+    serve, model, tokenizer = example("serve_paged.py"), smollm2[0].to(native.device), smollm2[1]
+    prompts, end = [serve.encode(tokenizer, prompt) for prompt in serve.PROMPTS], tokenizer.eos_token_id
+    seen = tw.explain(serve.generate, model, prompts, 14, end)
+    assert seen.backend == native.backend
+
+    padded = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(native.device)
+    rows = model.generate(**padded, max_new_tokens=14, do_sample=False)[:, padded.input_ids.shape[1] :].tolist()
+    assert seen.result == [row[: row.index(end) + 1] if end in row else row for row in rows]
+    assert min(map(len, seen.result)) < max(map(len, seen.result)) == 14  # one request ended before the others
+
+
+def test_quantized_weights_are_smaller_and_still_work(smollm2):
+    weights, model = example("quantize_weights.py"), smollm2[0].cpu()
+    tokens = torch.tensor(smollm2[1].encode(weights.TEXT)[:64])
+    (fp8_loss, fp8_size), (fp4_loss, fp4_size), (loss, size) = (
+        weights.measure(model, tokens, format) for format in ("fp8_e4m3", "nvfp4", None)
+    )
+    assert 0 < abs(fp8_loss - loss) < 0.1
+    assert loss < fp4_loss < loss + 1
+    assert (size - fp4_size) / (size - fp8_size) == pytest.approx((16 - 4.5) / (16 - 8), rel=1e-4)
