@@ -1,0 +1,151 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from places import EVERYWHERE, TRITON
+
+import tilewright as tw
+from tilewright._runtime.cases import FLOATS, call
+
+# On a GPU each layout would be a compilation.
+on_cpus = pytest.mark.parametrize("where", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)
+on_triton = pytest.mark.parametrize("where", TRITON, ids=str)
+
+
+def experts(count=3, depth=16, width=32, device="cpu"):
+    shapes = (count, depth, width), (count, depth, width), (count, width, depth)
+    return [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
+
+
+def matrices(make, count, depth, columns, transposed):
+    return (
+        make.randn(count, columns, depth, scale=0.3).mT if transposed else make.randn(count, depth, columns, scale=0.3)
+    )
+
+
+@on_cpus
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=5), st.integers(0, 40), st.integers(0, 40), st.booleans())
+def test_any_group_sizes(where, sizes, depth, columns, transposed):
+    def arguments(make):
+        weights = matrices(make, len(sizes), depth, columns, transposed)
+        return call(make.randn(sum(sizes), depth + 1)[:, 1:], weights, make.tensor(sizes, dtype=torch.int16))
+
+    where.check("grouped_matmul", arguments)
+
+
+@on_cpus
+@given(*[st.integers(1, most) for most in (30, 3, 5, 40, 40)], st.tuples(*[st.booleans()] * 3), st.sampled_from(FLOATS))
+def test_any_routing(where, tokens, top_k, count, depth, width, flips, dtype):
+    def arguments(make):
+        shapes = (depth, width), (depth, width), (width, depth + 2)
+        weights = [matrices(make, count, *shape, flip) for shape, flip in zip(shapes, flips, strict=True)]
+        ids = make.randint(count, top_k, tokens, dtype=torch.int32).T  # a token may choose an expert twice
+        return call(make.randn(tokens, depth), *weights, ids, make.rand(top_k, tokens).T)
+
+    where.check("moe_swiglu", arguments, dtype)
+
+
+def test_matches_a_loop_over_tokens(place):
+    gate, up, down = weights = experts(device=place.device)
+    x, scales = torch.randn(7, 16, device=place.device), torch.rand(7, 2, device=place.device)
+    ids = torch.randint(3, (7, 2), device=place.device)
+    gate, up, down = (matrix.double()[ids] for matrix in (gate, up, down))
+    hidden = F.silu(torch.einsum("tk,tjki->tji", x.double(), gate)) * torch.einsum("tk,tjki->tji", x.double(), up)
+    expected = torch.einsum("tji,tjin,tj->tn", hidden, down, scales.double())
+    torch.testing.assert_close(tw.moe_swiglu(x, *weights, ids, scales), expected.float())
+
+
+def test_an_empty_expert_is_not_read_and_gets_zero_gradients(place):
+    weights = experts(device=place.device)
+    for matrix in weights:
+        matrix.detach()[1] = torch.nan
+    y = tw.grouped_swiglu(
+        torch.randn(9, 16, device=place.device), *weights, torch.tensor([4, 0, 5], device=place.device)
+    )
+    assert y.isfinite().all()
+    for grad in torch.autograd.grad(y.sum(), weights):
+        assert grad[1].eq(0).all()
+        assert grad[::2].ne(0).all()
+
+
+def test_gradients_have_the_layout_of_transposed_parameters():
+    gate_up, down = torch.randn(3, 64, 16, requires_grad=True), torch.randn(3, 16, 32, requires_grad=True)
+    y = tw.grouped_swiglu(torch.randn(9, 16), gate_up.mT, None, down.mT, torch.tensor([4, 2, 3]))
+    assert all(grad.is_contiguous() for grad in torch.autograd.grad(y.sum(), (gate_up, down)))
+
+
+def test_autocast(native):
+    weights, x = experts(device=native.device), torch.randn(9, 16, device=native.device)
+    sizes = torch.tensor([4, 2, 3], device=native.device)
+    with torch.autocast(native.device, torch.bfloat16):
+        y = tw.grouped_swiglu(x, *weights, sizes)
+    assert torch.equal(y, tw.grouped_swiglu(x.bfloat16(), *(matrix.bfloat16() for matrix in weights), sizes))
+    assert all(grad.dtype == torch.float32 for grad in torch.autograd.grad(y.sum(), weights))
+
+
+WRONG_SIZES = [[4, 2, 2], [4, 2, 400], [12, -3, 0], [2**32 + 4, 2, 3], [2**63 - 1, 2**63 - 1, 11]]
+
+
+@pytest.mark.parametrize("sizes", WRONG_SIZES)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_wrong_sizes_raise_on_a_cpu(sizes, backend):
+    with tw.use_backend(backend), pytest.raises(ValueError, match="grouped_swiglu: group_sizes must"):
+        tw.grouped_swiglu(torch.randn(9, 16), *experts(), torch.tensor(sizes))
+
+
+@on_triton
+@pytest.mark.parametrize("sizes", WRONG_SIZES)
+def test_wrong_sizes_give_nan_on_a_gpu(where, sizes, monkeypatch):
+    x, weights = torch.randn(9, 16, device=where.device), experts(device=where.device)[0]
+    sizes = torch.tensor(sizes, device=where.device)
+    with where.entered():
+        y = tw.grouped_matmul(x, weights, sizes)
+        assert y.isnan().all()
+        assert torch.autograd.grad(y.sum(), weights)[0].isnan().all()
+        monkeypatch.setenv("TILEWRIGHT_DEBUG", "1")
+        with pytest.raises(ValueError, match="grouped_matmul: group_sizes must"):
+            tw.grouped_matmul(x, weights, sizes)
+
+
+@pytest.mark.parametrize("wrong", [-1, 3, 2**32])
+def test_an_expert_that_does_not_exist(place, wrong, monkeypatch):
+    ids = torch.tensor([[0, 1], [2, wrong], [1, 2]], device=place.device)
+    arguments = (
+        torch.randn(3, 16, device=place.device),
+        *experts(device=place.device),
+        ids,
+        torch.ones_like(ids).float(),
+    )
+    if place.backend == "triton":
+        assert tw.moe_swiglu(*arguments).isnan().sum(1).tolist() == [0, 16, 0]
+        monkeypatch.setenv("TILEWRIGHT_DEBUG", "1")
+    with pytest.raises(IndexError, match=f"moe_swiglu: expert_ids must be between 0 and 2; got {wrong}"):
+        tw.moe_swiglu(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "changes"),
+    [
+        (ValueError, r"x must have shape \(T, K\)", {"x": torch.ones(1, 4, 16)}),
+        (ValueError, r"w_gate must have shape \(E > 0, 16, N\); got \(3, 32, 16\)", {"w_gate": torch.ones(3, 32, 16)}),
+        (ValueError, r"w_up must have shape \(3, 16, 32\)", {"w_up": torch.ones(2, 16, 32)}),
+        (ValueError, r"w_down must have shape \(3, 16, N\)", {"w_up": None}),
+        (ValueError, "w_gate must have an even last axis", {"w_gate": torch.ones(3, 16, 65), "w_up": None}),
+        (TypeError, "w_down must have dtype torch.float32", {"w_down": torch.ones(3, 32, 16).half()}),
+        (TypeError, "expert_ids must be an integer tensor", {"expert_ids": torch.ones(4, 2)}),
+        (ValueError, r"expert_ids must have shape \(4, top_k\)", {"expert_ids": torch.ones(4).long()}),
+        (ValueError, r"expert_weights must have shape \(4, 2\)", {"expert_weights": torch.ones(4, 1)}),
+    ],
+)
+def test_bad_input(error, message, changes):
+    arguments = dict(zip(("w_gate", "w_up", "w_down"), experts(), strict=True))
+    arguments |= {"x": torch.ones(4, 16), "expert_ids": torch.ones(4, 2).long(), "expert_weights": torch.ones(4, 2)}
+    with pytest.raises(error, match=f"moe_swiglu: {message}"):
+        tw.moe_swiglu(**arguments | changes)
+
+
+@pytest.mark.parametrize(("error", "sizes"), [(TypeError, [4, 2, 3]), (ValueError, torch.tensor([4, 5]))])
+def test_sizes_are_a_tensor_with_one_for_each_expert(error, sizes):
+    with pytest.raises(error, match="grouped_matmul: group_sizes must"):
+        tw.grouped_matmul(torch.ones(9, 16), experts()[0], sizes)
