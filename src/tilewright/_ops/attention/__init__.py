@@ -50,13 +50,14 @@ def attention(
     Returns (B, H, queries, Dv), and with `return_lse` also the float32 (B, H, queries) log-sum-exp of the scores.
     """
     op = "attention"
-    q, k, v = arguments.operands(op, ("k", "v"), q, k, v, "B, H, S, D", "B, H, S, D")
+    q, k, v = arguments.operands(arguments.PADDED, q, k, v)
     (batch, _, queries, _), (kv_batch, _, keys, _) = q.shape, k.shape
     if kv_batch != batch:
         raise ValueError(f"{op}: k must have q's batch size, {batch}; got shape {tuple(k.shape)}")
     scoring = arguments.scoring(op, is_causal, window, scale, softcap)
     dropout_p = checks.number(op, "dropout_p", dropout_p, 0.0, 1.0)
-    checks.one_of(op, "causal_align", causal_align, ("top_left", "bottom_right"))
+    if causal_align != "top_left":
+        checks.one_of(op, "causal_align", causal_align, ("top_left", "bottom_right"))
     bottom_right = causal_align == "bottom_right"
     if attn_mask is not None:
         arguments.mask(op, attn_mask, q, keys)
@@ -65,7 +66,7 @@ def attention(
 
     plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None
     plain = plain and not (dropout_p or return_lse or (is_causal and bottom_right and queries != keys))
-    advantage = vendor.advantage(q, k, v) if plain else ""
+    advantage = vendor.advantage(q, k, v) if plain and queries >= 64 else ""
     unsupported = _unsupported(q, v, queries, keys)
     route = ATTENTION.choose(q, k, v, attn_mask, alibi_slopes, unsupported=unsupported, prefer_vendor=advantage)
     if route.fallback:
@@ -105,7 +106,7 @@ def attention_varlen(
     Returns (tokens, H, Dv), and with `return_lse` also the float32 (tokens, H) log-sum-exp.
     """
     op = "attention_varlen"
-    q, k, v = arguments.operands(op, ("k", "v"), q, k, v, "tokens, H, D", "tokens, H, D")
+    q, k, v = arguments.operands(arguments.PACKED, q, k, v)
     sequences = arguments.boundaries(op, "cu_seqlens_q", cu_seqlens_q, q)
     if arguments.boundaries(op, "cu_seqlens_k", cu_seqlens_k, q) != sequences:
         checks.shape(op, "cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape)
@@ -154,9 +155,7 @@ def paged_attention(
     Returns (tokens, H, Dv), and with `return_lse` also the float32 (tokens, H) log-sum-exp.
     """
     op = "paged_attention"
-    q, k, v = arguments.operands(
-        op, ("k_cache", "v_cache"), q, k_cache, v_cache, "tokens, H, D", "pages, page_size, H, D"
-    )
+    q, k, v = arguments.operands(arguments.PAGED, q, k_cache, v_cache)
     requests = q.shape[0] if cu_seqlens_q is None else arguments.boundaries(op, "cu_seqlens_q", cu_seqlens_q, q)
     checks.indices(op, "page_table", page_table, q)
     if page_table.ndim != 2 or page_table.shape[0] != requests:

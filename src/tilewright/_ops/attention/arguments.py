@@ -1,6 +1,6 @@
 """Argument checks that the three forms of attention share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,24 +10,44 @@ from tilewright._runtime import checks
 OPEN = 2**40  # a window's side that no sequence reaches
 
 
-def operands(op: str, names: tuple[str, str], q: Any, k: Any, v: Any, q_axes: str, kv_axes: str) -> tuple[Tensor, ...]:
-    """q, k and v, in the autocast dtype if there is one. The axes are named as in "B, H, S, D"."""
-    for name, value, axes in (("q", q, q_axes), (names[0], k, kv_axes), (names[1], v, kv_axes)):
-        checks.floating(op, name, value, q)
-        if value.ndim != axes.count(",") + 1:
-            raise ValueError(f"{op}: {name} must have shape ({axes}); got {tuple(value.shape)}")
+class Form(NamedTuple):
+    """How one of the public functions names and lays out its operands."""
+
+    op: str
+    k: str
+    v: str
+    q_axes: tuple[str, ...]
+    kv_axes: tuple[str, ...]
+
+
+PADDED = Form("attention", "k", "v", ("B", "H", "S", "D"), ("B", "H", "S", "D"))
+PACKED = Form("attention_varlen", "k", "v", ("tokens", "H", "D"), ("tokens", "H", "D"))
+PAGED = Form("paged_attention", "k_cache", "v_cache", ("tokens", "H", "D"), ("pages", "page_size", "H", "D"))
+
+
+def operands(form: Form, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
+    """q, k and v, in the autocast dtype if there is one."""
+    op, k_name, v_name, q_axes, kv_axes = form
+    checks.floating(op, "q", q)
+    checks.floating(op, k_name, k, q)
+    checks.floating(op, v_name, v, q)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if len(q_shape) != len(q_axes):
+        raise ValueError(f"{op}: q must have shape ({', '.join(q_axes)}); got {tuple(q_shape)}")
+    if len(k_shape) != len(kv_axes):
+        raise ValueError(f"{op}: {k_name} must have shape ({', '.join(kv_axes)}); got {tuple(k_shape)}")
+    if k_shape[-1] != q_shape[-1]:
+        raise ValueError(f"{op}: {k_name} must have q's head size, {q_shape[-1]}; got shape {tuple(k_shape)}")
+    if v_shape != k_shape:
+        checks.shape(op, v_name, v, (*k_shape[:-1], v_shape[-1] if v_shape else k_shape[-1]))
+    heads, kv_heads = q_shape[1], k_shape[kv_axes.index("H")]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"{op}: the number of heads of {k_name} must divide q's, {heads}; got {kv_heads}")
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    checks.dtype(op, names[0], k, q.dtype)
-    checks.dtype(op, names[1], v, q.dtype)
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if k_shape[-1] != q_shape[-1]:
-        raise ValueError(f"{op}: {names[0]} must have q's head size, {q_shape[-1]}; got shape {tuple(k_shape)}")
-    if v_shape[:-1] != k_shape[:-1]:
-        checks.shape(op, names[1], v, (*k_shape[:-1], v_shape[-1]))
-    heads, kv_heads = q_shape[1], k_shape[2 if kv_axes.startswith("pages") else 1]
-    if heads % kv_heads if kv_heads else heads:
-        raise ValueError(f"{op}: the number of heads of {names[0]} must divide q's, {heads}; got {kv_heads}")
+    if not q.dtype == k.dtype == v.dtype:
+        checks.dtype(op, k_name, k, q.dtype)
+        checks.dtype(op, v_name, v, q.dtype)
     return q, k, v
 
 

@@ -36,18 +36,19 @@ void run_decode(const Problem& problem, const Results& results) {
     if (unit.rows() == 0 || !decodes(problem, sequence)) continue;
     const Range seen = unit.keys_of({0, unit.rows()});
     const Index segments = std::max<Index>(ceil_div(seen.size(), kSegment), 1), size = unit.rows() * partial_pitch(problem);
-    // Neighbouring tasks take the same tokens of different heads, which share pages of memory.
+    const Index pieces = segments * std::ssize(problem.sequences);
+    const Index heads = std::clamp<Index>(pieces * problem.kv_heads / (4 * thread_count()), 1, problem.kv_heads);
     for (Index segment = 0; segment < segments; ++segment) {
       const Range keys = seen.within({seen.begin + segment * kSegment, seen.begin + (segment + 1) * kSegment});
-      for (Index head = 0; head < problem.kv_heads; ++head) {
-        tasks.push_back({sequence.index, head, keys, segment, segments, floats + (head * segments + segment) * size});
+      for (Index head = 0; head < problem.kv_heads; head += heads) {
+        tasks.push_back({sequence.index, {head, std::min(head + heads, problem.kv_heads)}, keys, segment, segments, floats});
       }
     }
     floats += problem.kv_heads * segments * size;
     work += unit_work(problem, sequence) * problem.kv_heads;
   }
   const Buffer<float> partials(floats);
-  share_out<Decode>(tasks, work, problem, partials.data());
+  share_out<Decode>(tasks, work / 2, problem, partials.data());
   share_out<Merge>(tasks, floats, problem, results, partials.data());
 }
 

@@ -7,13 +7,16 @@ namespace tw::TW_ISA::attention {
 
 constexpr Index kDecodeRows = 8;
 constexpr Index kDecodeKeys = 32;  // widened at a time, into the first-level cache
-constexpr Index kSegment = 512;    // keys a task. It is fixed, so that no sum depends on the thread count.
+constexpr Index kSegment = 256;    // keys a task. It is fixed, so that no sum depends on the thread count.
 
 // A segment's result has, for each row, the weighted sum and then the maximum and the sum of the weights.
 struct DecodeTask {
-  Index sequence, kv_head;
-  Range keys;
-  Index segment, segments, result;
+  Index sequence;
+  Range kv_heads, keys;
+  Index segment, segments;
+  Index results;  // where the sequence's results start: by head, then segment, then row
+
+  Index result(Index kv_head, Index size) const { return results + (kv_head * segments + segment) * size; }
 };
 
 inline Index partial_pitch(const Problem& problem) { return round_up(problem.v_width, kLanes) + kLanes; }
@@ -22,8 +25,28 @@ struct Decode {
   const Problem& problem;
   float* partials;
   Index pitch = partial_pitch(problem);
-  Matrix<float> q_rows{kDecodeRows, problem.width}, k_rows{kDecodeKeys, problem.width}, v_rows{kDecodeKeys, problem.v_width};
+  Matrix<float> q_rows{kDecodeRows * problem.kv_heads, problem.width};
+  Matrix<float> k_rows{kDecodeKeys, problem.width}, v_rows{kDecodeKeys, problem.v_width};
   Matrix<float> weights{kDecodeRows, kDecodeKeys}, terms{1, kDecodeKeys};
+  struct { const char *k[kDecodeKeys], *v[kDecodeKeys]; } next{};
+  Index prefetched = 0;
+
+  void find_next(const Unit& unit, Range keys) {
+    for (Index i = 0; i < keys.size(); ++i) {
+      next.k[i] = unit.key_row(problem.k, keys.begin + i);
+      next.v[i] = unit.key_row(problem.v, keys.begin + i);
+    }
+    prefetched = 0;
+  }
+
+  // A few keys at a time, between the products: a burst would stall on the few misses that a core keeps in flight.
+  TW_INLINE void prefetch_next(Index keys) {
+    const Index size = item_size(problem.k.dtype), k_bytes = problem.width * size, v_bytes = problem.v_width * size;
+    for (const Index end = std::min(prefetched + keys, kDecodeKeys); prefetched < end; ++prefetched) {
+      for (Index byte = 0; byte < k_bytes; byte += 64) __builtin_prefetch(next.k[prefetched] + byte, 0, 2);
+      for (Index byte = 0; byte < v_bytes; byte += 64) __builtin_prefetch(next.v[prefetched] + byte, 0, 2);
+    }
+  }
 
   // One row's products with a vector of keys.
   Vec products(const float* q, const float* k) const {
@@ -40,16 +63,18 @@ struct Decode {
     return sums[0];
   }
 
-  void weigh(const Unit& unit, Index row, Range keys, float* sums) const {
+  void weigh(const Unit& unit, Index row, Range keys, float* sums) {
     const float scale = problem.rules.scale, cap = problem.rules.softcap, slope = slope_of(unit, row);
     const Range seen = unit.keys_of({row, row + 1}).within(keys);
     const int32_t position = static_cast<int32_t>(unit.query(row) + unit.sequence.shift);
     if (problem.mask) load_mask(unit, row, keys, terms[0]);
     float *scores = weights[row], &peak = sums[pitch - 2], &total = sums[pitch - 1];
+    const Index share = ceil_div(kLanes, unit.rows());
     Vec highest = splat(peak), added{};
     for (Index i = 0; i < keys.size(); i += kLanes) {
       const Ints key = lane_numbers() + static_cast<int32_t>(keys.begin + i);
-      const Vec product = products(q_rows[row], k_rows[i]), term = problem.mask ? load(terms[0] + i) : Vec{};
+      prefetch_next(share);
+      const Vec product = products(q_rows[unit.kv_head * kDecodeRows + row], k_rows[i]), term = problem.mask ? load(terms[0] + i) : Vec{};
       Vec score = cap != 0 ? tanh(product * (scale / cap)) * cap : product * scale;
       score = fma(splat(-slope), abs(to_floats(key - position)), score) + term;
       const Ints visible = (key >= static_cast<int32_t>(seen.begin)) & (key < static_cast<int32_t>(seen.end)) & (term != -kInfinity);
@@ -73,21 +98,33 @@ struct Decode {
     total += reduce_sum(added);
   }
 
+  // The heads of one block of keys come one after another, because a cache usually keeps them side by side.
   void run(const DecodeTask& task) {
-    const Unit unit{problem, problem.sequences[task.sequence], task.kv_head};
-    const Index rows = unit.rows();
-    float* sums = partials + task.result;
-    pack_rows(problem.q.dtype, [&](Index row) { return unit.query_row(problem.q, row); }, {0, rows}, problem.width, q_rows);
-    std::fill_n(sums, rows * pitch, 0.f);
-    for (Index row = 0; row < rows; ++row) sums[row * pitch + pitch - 2] = -kInfinity;
+    const auto unit_of = [&](Index head) { return Unit{problem, problem.sequences[task.sequence], head}; };
+    const auto block_at = [&](Index first) { return task.keys.within({first, first + kDecodeKeys}); };
+    const Index rows = unit_of(0).rows();
+    for (Index head = task.kv_heads.begin; head < task.kv_heads.end; ++head) {
+      float* sums = partials + task.result(head, rows * pitch);
+      std::fill_n(sums, rows * pitch, 0.f);
+      for (Index row = 0; row < rows; ++row) {
+        sums[row * pitch + pitch - 2] = -kInfinity;
+        const char* q = unit_of(head).query_row(problem.q, row);
+        with_float_type(problem.q.dtype, [&]<class T>(T) { pack_row(reinterpret_cast<const T*>(q), problem.width, q_rows[head * kDecodeRows + row]); });
+      }
+    }
+    find_next(unit_of(task.kv_heads.begin), block_at(task.keys.begin));
     for (Index first = task.keys.begin; first < task.keys.end; first += kDecodeKeys) {
-      const Range keys = task.keys.within({first, first + kDecodeKeys});
-      const Index ahead = task.keys.end - keys.end;
-      pack_rows(problem.k.dtype, [&](Index key) { return unit.key_row(problem.k, key); }, keys, problem.width, k_rows, ahead);
-      std::memset(k_rows[keys.size()], 0, (round_up(keys.size(), kLanes) - keys.size()) * k_rows.pitch * sizeof(float));
-      for (Index row = 0; row < rows; ++row) weigh(unit, row, keys, sums + row * pitch);
-      pack_rows(problem.v.dtype, [&](Index key) { return unit.key_row(problem.v, key); }, keys, problem.v_width, v_rows, ahead);
-      multiply<float>({weights[0], weights.pitch, 1}, {v_rows[0], v_rows.pitch}, rows, problem.v_width, keys.size(), {sums, pitch}, true);
+      const Range keys = block_at(first);
+      for (Index head = task.kv_heads.begin; head < task.kv_heads.end; ++head) {
+        pack_rows(problem.k.dtype, [&](Index i) { return next.k[i]; }, {0, keys.size()}, problem.width, k_rows);
+        pack_rows(problem.v.dtype, [&](Index i) { return next.v[i]; }, {0, keys.size()}, problem.v_width, v_rows);
+        std::memset(k_rows[keys.size()], 0, (round_up(keys.size(), kLanes) - keys.size()) * k_rows.pitch * sizeof(float));
+        if (head + 1 < task.kv_heads.end) find_next(unit_of(head + 1), keys);
+        else find_next(unit_of(task.kv_heads.begin), block_at(keys.end));
+        float* sums = partials + task.result(head, rows * pitch);
+        for (Index row = 0; row < rows; ++row) weigh(unit_of(head), row, keys, sums + row * pitch);
+        multiply<float>({weights[0], weights.pitch, 1}, {v_rows[0], v_rows.pitch}, rows, problem.v_width, keys.size(), {sums, pitch}, true);
+      }
     }
   }
 };
@@ -101,10 +138,13 @@ struct Merge {
 
   void run(const DecodeTask& task) {
     if (task.segment != 0) return;
-    const Unit unit{problem, problem.sequences[task.sequence], task.kv_head};
+    for (Index head = task.kv_heads.begin; head < task.kv_heads.end; ++head) join({problem, problem.sequences[task.sequence], head}, task);
+  }
+
+  void join(const Unit& unit, const DecodeTask& task) const {
     const Index pitch = partial_pitch(problem), stride = unit.rows() * pitch;
     for (Index row = 0; row < unit.rows(); ++row) {
-      const float *first = partials + task.result + row * pitch, *end = first + task.segments * stride;
+      const float *first = partials + task.result(unit.kv_head, stride) + row * pitch, *end = first + task.segments * stride;
       float peak = -kInfinity, total = 0;
       for (const float* part = first; part < end; part += stride) peak = std::max(peak, part[pitch - 2]);
       std::fill_n(joined[0], joined.pitch, 0.f);

@@ -1,6 +1,7 @@
 """Launches attention's Triton kernels."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -25,8 +26,12 @@ _FEWEST_SKIPPED = 256  # with fewer keys or queries than this, finding a mask's 
 
 def _strided(*tensors: Tensor) -> tuple[list[tuple[Any, ...]], int]:
     """Each tensor with its three outer strides, and their alignment."""
-    strides = [x.stride()[:3] for x in tensors]
-    return [(x, *outer) for x, outer in zip(tensors, strides, strict=True)], alignment(*sum(strides, ()))
+    strided, multiple = [], 8
+    for x in tensors:
+        batch, head, token, _ = x.stride()
+        strided.append((x, batch, head, token))
+        multiple = math.gcd(multiple, batch, head, token)
+    return strided, multiple
 
 
 def _terms(q: Tensor, mask: Any, slopes: Any, seed: Any, rules: Rules) -> tuple[tuple[Any, ...], bool]:

@@ -172,12 +172,12 @@ def statistics_row(tile: gl.tuple, heads: gl.tensor, head: gl.tensor, start: gl.
 def fetch_tiles(
     schedule: Schedule, own_sources: gl.tuple, own: Ring, sources: gl.tuple, rings: gl.tuple, statistics: gl.tuple
 ) -> None:
-    """The fetching warp. A tile of keys has `statistics`: (descriptor, a ring's worth of buffers each, query blocks)."""
+    """The fetching warp. A tile of keys has `statistics`: (descriptor, buffers for each ring, query blocks)."""
     OWNS_KEYS: gl.constexpr = statistics is not None
     STEP: gl.constexpr = sources[0].block_shape[-2]
     index, tiles, turn = gl.program_id(0), 0, 0
     while index < tile_count(schedule):
-        tile, band, steps = find_work(schedule, index, STEP, OWNS_KEYS)
+        tile, _, steps = find_work(schedule, index, STEP, OWNS_KEYS)
         _post_ticket(schedule, own, tiles, index)
         mbarrier.expect(own.filled.index(0), 2 * len(own_sources) * own_sources[0].block_type.nbytes)
         for i in gl.static_range(2 * len(own_sources)):

@@ -52,16 +52,21 @@ def _rules(
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    x = unit_stride(x)
-    return x if x.ndim == 4 else x.transpose(0, 1).unsqueeze(0)
+    strides = x.stride()
+    if strides[-1] != 1:
+        x = unit_stride(x)
+    return x if len(strides) == 4 else x.transpose(0, 1).unsqueeze(0)
 
 
 def _fresh(like: Tensor, width: int) -> Tensor:
     """An empty tensor with this head size, and with heads inside tokens in memory if `like` has them so."""
-    if like.ndim == 4 and 0 < like.stride(1) < like.stride(2):
-        batch, heads, tokens, _ = like.shape
+    shape, strides = like.shape, like.stride()
+    if shape[-1] == width and strides[-1] == 1 and like.is_contiguous():
+        return torch.empty_like(like)
+    if len(shape) == 4 and 0 < strides[1] < strides[2]:
+        batch, heads, tokens, _ = shape
         return like.new_empty_strided((batch, heads, tokens, width), (tokens * heads * width, width, heads * width, 1))
-    return like.new_empty((*like.shape[:-1], width))
+    return like.new_empty((*shape[:-1], width))
 
 
 def _index(x: Tensor | None) -> Tensor | None:
@@ -76,6 +81,8 @@ def _slopes(slopes: Tensor | None, sequences: int) -> Tensor | None:
 
 def _context(q: Tensor, k: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
     mask, slopes, seed, cu_q, cu_k = tensors
+    if mask is None and slopes is None and cu_q is None:
+        return tensors
     mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
     return mask, _slopes(slopes, q.shape[0] if cu_q is None else cu_q.shape[0] - 1), seed, _index(cu_q), _index(cu_k)
 
