@@ -12,13 +12,12 @@ enum Reduction { kMean, kSum, kNone };  // in the order of checks.REDUCTIONS
 
 struct alignas(64) Scratch { float values[kBlock]; };
 
-template <class T> TW_INLINE void widen_integers(const T* source, Index count, float* target) {
-  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
+template <class T> TW_INLINE void widen_integers(const T* __restrict source, Index count, float* __restrict target) {
+  constexpr Index kRun = 64;  // at -O2 the compiler vectorises only a loop of known length
   Index i = 0;
-  if constexpr (sizeof(T) <= 4) {
-    for (; i + kLanes <= count; i += kLanes) {
-      store(target + i, __builtin_convertvector(__builtin_convertvector(read_bytes<Narrow>(source + i), Ints), Vec));
-    }
+  for (; i + kRun <= count; i += kRun) {
+    prefetch_ahead(source + i);
+    for (Index j = 0; j < kRun; ++j) target[i + j] = static_cast<float>(source[i + j]);
   }
   for (; i < round_up(count, kLanes); ++i) target[i] = i < count ? static_cast<float>(source[i]) : 0.f;
 }

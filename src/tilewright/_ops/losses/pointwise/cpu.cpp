@@ -17,11 +17,15 @@ class Reader {
     if (repeat_ != 1) scratch_ = {};
   }
 
-  const float* read(Index first, Index count) {
+  TW_INLINE const float* read(Index first, Index count) {
     if (repeat_ == 1) return stage(*tensor_, first, count, scratch_);
-    if (repeat_ == 0) return scratch_.values;
+    if (repeat_ != 0 && first + count > good_until_) fill(first, count);
+    return scratch_.values;
+  }
+
+ private:
+  void fill(Index first, Index count) {
     const Index lowest = first / repeat_, distinct = (first + count - 1) / repeat_ - lowest + 1;
-    if (distinct == 1 && filled_with_ == lowest) return scratch_.values;
     Scratch staged;
     const float* values = stage(*tensor_, lowest, distinct, staged);
     for (Index i = 0, begin = 0; i < distinct; ++i) {
@@ -31,14 +35,13 @@ class Reader {
       for_each_vector(end - begin, [=](Index j, auto lanes) TW_LAMBDA { store(run + j, value, lanes); });
       begin = end;
     }
-    filled_with_ = distinct == 1 ? lowest : -1;
-    return scratch_.values;
+    good_until_ = distinct == 1 ? (lowest + 1) * repeat_ : 0;
   }
 
- private:
   Scratch scratch_;
   const Tensor* tensor_;
-  Index repeat_, filled_with_ = -1;
+  Index repeat_;
+  Index good_until_ = 0;  // reads move forward, and up to here the scratch holds their one value
 };
 
 // One thread's view of a block of every operand.
@@ -71,31 +74,44 @@ template <auto formula> TW_INLINE auto term_at(std::array<const float*, kSlots> 
 }
 
 template <auto formula> struct Values {
-  static void run(const Operands& block, Index count, Constants constants, float* values) {
+  // Gives the block's sum, and stores each value too unless `values` is null.
+  static Vec run(const Operands& block, Index count, Constants constants, float* values) {
     const auto operands = block.values;
     const float* mask = block.mask;
-#pragma GCC unroll 2
-    for (Index i = 0; i < count; i += kLanes) {
-      const Vec value = term_at<formula>(operands, i, constants).value;
-      store(values + i, mask ? weighted(load(mask + i), value) : value);
-    }
+    const auto value_at = [=](Index i) TW_LAMBDA {
+      Vec value = term_at<formula>(operands, i, constants).value;
+      if (mask) value = weighted(load(mask + i), value);
+      if (values) store(values + i, value);
+      return value;
+    };
+    Vec sum{};
+    Index i = 0;
+    for (; i + 2 * kLanes <= count; i += 2 * kLanes) sum += value_at(i) + value_at(i + kLanes);
+    for (; i < count; i += kLanes) sum += pad(value_at(i), Partial{static_cast<int>(count - i)}, 0.f);
+    return sum;
   }
 };
 
 template <auto formula> struct Gradients {
-  static void run(const Operands& block, Index count, Constants constants, const float* grad, float scale, Scratch* results) {
+  // Training mostly wants the first operand's gradient alone, which has a loop of its own.
+  static void run(const Operands& block, Index count, Constants constants, const float* grad, float scale, Scratch* results,
+                  bool only_first) {
     const auto operands = block.values;
     const float* mask = block.mask;
-#pragma GCC unroll 2
-    for (Index i = 0; i < count; i += kLanes) {
-      const auto term = term_at<formula>(operands, i, constants);
-      const Vec incoming = load(grad + i) * scale;
+    const auto write = [=](int wanted) TW_LAMBDA {
+      for (Index i = 0; i < count; i += kLanes) {
+        const auto term = term_at<formula>(operands, i, constants);
+        const Vec incoming = load(grad + i) * scale;
 #pragma GCC unroll 5
-      for (int slot = 0; slot < term.kOperands; ++slot) {
-        const Vec result = term.slopes[slot] * incoming;
-        store(results[slot].values + i, mask ? weighted(load(mask + i), result) : result);
+        for (int slot = 0; slot < term.kOperands; ++slot) {
+          if (slot >= wanted) continue;
+          const Vec result = term.slopes[slot] * incoming;
+          store(results[slot].values + i, mask ? weighted(load(mask + i), result) : result);
+        }
       }
-    }
+    };
+    if (only_first) write(1);
+    else write(kSlots);
   }
 };
 
@@ -118,9 +134,8 @@ void pointwise_loss_forward(TensorList tensors, Tensor mask, Tensor loss, Tensor
       for (Index first = chunk * kChunk; first < std::min(total, (chunk + 1) * kChunk); first += kBlock) {
         const Index count = std::min(kBlock, total - first);
         block.read(first, count);
-        compute(block, count, {c0, c1, c2}, values.values);
+        sum += compute(block, count, {c0, c1, c2}, reduction == kNone ? values.values : nullptr);
         if (reduction == kNone) unstage(loss, first, count, values, streaming);
-        else sum += sum_block(values.values, count);
         if (divisor) weight += sum_block(block.mask, count);
       }
       sums[chunk] = reduce_sum(sum), weights[chunk] = reduce_sum(weight);
@@ -137,6 +152,7 @@ void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Te
   const Index total = tensors[0].numel();
   const float scale = divisor ? 1 / *divisor.as<float>() : reduction == kMean ? 1.0 / total : 1;
   const auto compute = kFormulas<Gradients>.at(formula);
+  const bool only_first = std::none_of(results.items + 1, results.items + kSlots, [](const Tensor& result) { return bool(result); });
   bool streaming[kSlots];
   for (int slot = 0; slot < kSlots; ++slot) streaming[slot] = prepare_output(results[slot]);
   parallel_for(ceil_div(total, kBlock), kBlock, [&](Index begin, Index end) {
@@ -147,7 +163,7 @@ void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Te
     for (Index first = begin * kBlock; first < end * kBlock; first += kBlock) {
       const Index count = std::min(kBlock, total - first);
       block.read(first, count);
-      compute(block, count, {c0, c1, c2}, incoming.read(first, count), scale, gradients);
+      compute(block, count, {c0, c1, c2}, incoming.read(first, count), scale, gradients, only_first);
       for (int slot = 0; slot < kSlots; ++slot) {
         if (results[slot]) unstage(results[slot], first, count, gradients[slot], streaming[slot]);
       }
