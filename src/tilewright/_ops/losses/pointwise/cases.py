@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._ops.losses.arguments import reduce, widen
+from tilewright._ops.losses.arguments import expand_leading, reduce, widen
 from tilewright._ops.losses.pointwise import reference
 from tilewright._ops.losses.samples import ROWS, WIDTH, Sample, basics, mask_of, sample, timed
 from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, HALVES, Case, Inputs, Suite, call
@@ -73,7 +73,7 @@ def _textbook(clip_weight: bool) -> Any:
         if advantages is None:
             rewards = widen(given["rewards"])
             advantages = (rewards - rewards.mean(1, True)) / (rewards.var(1, correction=0, keepdim=True) + 1e-8).sqrt()
-        ratio, advantages = (new - old).exp(), widen(advantages)[(..., *[None] * (new.ndim - advantages.ndim))]
+        ratio, advantages = (new - old).exp(), expand_leading(widen(advantages), new.shape)
         if clip_weight:
             values = -ratio.clamp(max=given.get("epsilon_high", 5.0)).detach() * advantages * new
         else:
@@ -83,6 +83,7 @@ def _textbook(clip_weight: bool) -> Any:
             values = values + given["kl_coef"] * (gap.exp() - gap - 1)
         if "entropy" in given:
             values = values - given["entropy_coef"] * widen(given["entropy"])
+        mask = mask if mask is None else expand_leading(mask, new.shape)
         values = values if mask is None else values * mask
         if mask is not None and reduction == "mean":
             return values.sum() / mask.sum(dtype=values.dtype).clamp(min=1)
