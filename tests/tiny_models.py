@@ -21,9 +21,31 @@ SIZES = {
     "eos_token_id": 2,
 }
 
+# What sets each family apart is switched on, and strongly enough to show. The windows are shorter than a batch.
+_WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "qwen2": _WINDOWED | {"use_sliding_window": True},
+    "qwen3": {"head_dim": 32},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "gemma": {"head_dim": 16},
+    "gemma2": _WINDOWED
+    | {"head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "attn_implementation": "eager"},
+    "gemma3_text": _WINDOWED | {"head_dim": 16, "query_pre_attn_scalar": 9},
+    "phi3": {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64},
+    "olmo2": {},
+    "granite": {"residual_multiplier": 0.6, "logits_scaling": 1.5, "attention_multiplier": 0.2},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+    "mixtral": _ROUTED | {"num_local_experts": 4},
+    "qwen3_moe": _ROUTED | {"num_experts": 4, "moe_intermediate_size": 48, "mlp_only_layers": [0]},
+}
+
 
 def tiny(family="llama", device="cpu", dtype=torch.float32, **config):
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | config))
+    config = SIZES | copy.deepcopy(FAMILIES[family]) | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up

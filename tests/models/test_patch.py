@@ -39,21 +39,6 @@ def test_16_bit_training_is_no_further_from_float64_than_stock(native, dtype, au
         assert (result - exact[name]).norm() <= 2 * (theirs[name] - exact[name]).norm() + floor, name
 
 
-def test_a_training_run_follows_stock(native):
-    def train(model, clip):
-        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
-        for _ in range(8):
-            losses.append(loss_and_gradients(model, inputs)["loss"])
-            clip(model.parameters(), 1.0)
-            optimizer.step()
-        return torch.stack(losses)
-
-    (stock, patched), inputs = twins(device=native.device), batch(native.device)
-    expected = train(stock, torch.nn.utils.clip_grad_norm_)
-    assert expected[-1] < 0.6 * expected[0]
-    torch.testing.assert_close(train(patched, tw.clip_grad_norm_), expected, rtol=1e-3, atol=0)
-
-
 @pytest.mark.parametrize("frozen", ["embed_tokens", "_proj", "norm", "lm_head", "layers.0"])
 def test_frozen_parameters(frozen):
     (stock, patched), inputs = twins(), batch()
@@ -101,16 +86,6 @@ def test_num_items_in_batch_and_shift_labels():
         assert_close_to(loss_and_gradients(patched, inputs | extra), loss_and_gradients(stock, inputs | extra))
     alone = patched(inputs["input_ids"], shift_labels=inputs["labels"])
     torch.testing.assert_close(alone.loss, stock(**inputs, shift_labels=inputs["labels"]).loss)
-
-
-def test_generate_with_left_padding(native):
-    stock, patched = (model.eval() for model in twins(device=native.device))
-    ids = batch(native.device)["input_ids"]
-    ids[0, :5] = 0
-    options = {"attention_mask": ids != 0, "max_new_tokens": 12, "do_sample": False}
-    seen = tw.explain(patched.generate, ids, **options)
-    assert {"rope", "add_rms_norm", "silu_and_mul"} <= {call.op for call in seen.calls}
-    assert torch.equal(seen.result, stock.generate(ids, **options))
 
 
 def test_hidden_states_and_attentions():

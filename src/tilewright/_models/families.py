@@ -5,43 +5,86 @@ import inspect
 from torch import nn
 
 from tilewright._models.attention import Attention
+from tilewright._models.experts import Experts
 from tilewright._models.head import CausalLM
-from tilewright._models.layer import PreNormLayer
+from tilewright._models.layer import DecoderLayer
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import Norm
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.torch_modules import Linear, TorchNorm
 
-_LLAMA: dict[str, Role] = {
+# The end of a class's name, and its role. None marks a module that we know to have nothing to gain.
+_Roles = dict[str, Role | None]
+
+_LLAMA: _Roles = {
     "RMSNorm": Norm(),
     "MLP": GatedMLP(),
     "Attention": Attention(),
-    "DecoderLayer": PreNormLayer(),
+    "DecoderLayer": DecoderLayer(),
     "ForCausalLM": CausalLM(),
 }
+_GEMMA = _LLAMA | {"RMSNorm": Norm(offset=1.0, eps_name="eps", promotes=False)}
+_GEMMA2 = _GEMMA | {
+    "DecoderLayer": DecoderLayer("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    "ForCausalLM": CausalLM(softcap="final_logit_softcapping"),
+}
+_PHI3 = _LLAMA | {
+    "MLP": GatedMLP(("gate_up_proj",), "activation_fn"),
+    "Attention": Attention(("qkv_proj",)),
+    "DecoderLayer": DecoderLayer(after_attention="resid_attn_dropout", after_mlp="resid_mlp_dropout"),
+}
+_OLMO2 = _LLAMA | {"RMSNorm": Norm(promotes=False), "Attention": Attention(promotes=False), "DecoderLayer": None}
+_GRANITE = _LLAMA | {
+    "DecoderLayer": DecoderLayer(after_attention="residual_multiplier", after_mlp="residual_multiplier"),
+    "ForCausalLM": CausalLM(divisor="logits_scaling"),
+}
+_GPT2: _Roles = {
+    "Attention": Attention(("c_attn",), rotary=False),
+    "LMHeadModel": CausalLM(),
+    "Block": None,
+    "MLP": None,
+}
+_MIXTRAL = _LLAMA | {"Experts": Experts(), "SparseMoeBlock": None}
 
 # transformers' name for the family, the prefix of its classes, and their roles.
-_FAMILIES = [("llama", "Llama", _LLAMA)]
+_FAMILIES = [
+    ("llama", "Llama", _LLAMA),
+    ("mistral", "Mistral", _LLAMA),
+    ("qwen2", "Qwen2", _LLAMA),
+    ("qwen3", "Qwen3", _LLAMA),
+    ("smollm3", "SmolLM3", _LLAMA),
+    ("gemma", "Gemma", _GEMMA),
+    ("gemma2", "Gemma2", _GEMMA2),
+    ("gemma3", "Gemma3", _GEMMA2),
+    ("phi3", "Phi3", _PHI3),
+    ("olmo2", "Olmo2", _OLMO2),
+    ("granite", "Granite", _GRANITE),
+    ("gpt2", "GPT2", _GPT2),
+    ("mixtral", "Mixtral", _MIXTRAL),
+    ("qwen3_moe", "Qwen3Moe", _MIXTRAL),
+]
 
 _ROLES = {
     (f"transformers.models.{family}.modeling_{family}", f"{prefix}{suffix}.forward"): role
     for family, prefix, roles in _FAMILIES
     for suffix, role in roles.items()
 } | {
+    ("transformers.pytorch_utils", "Conv1D.forward"): Linear(transposed=True),
     ("torch.nn.modules.linear", "Linear.forward"): Linear(),
     ("torch.nn.modules.normalization", "RMSNorm.forward"): TorchNorm("rms_norm"),
     ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),
     ("torch.nn.modules.normalization", "GroupNorm.forward"): TorchNorm("group_norm"),
 }
 # Users expect a word about modules with such names.
-_EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Layer", "Block", "ForCausalLM", "LMHeadModel")
+_EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "Layer", "Block", "CausalLM", "LMHeadModel", "Generation")
 
 
 def role_of(module: nn.Module) -> Role | str | None:
     """The module's role; or why it has none; or None where nobody would expect one."""
     body = inspect.unwrap(stock_class(module).forward)
-    source = getattr(body, "__globals__", {}).get("__name__", "")
-    role = _ROLES.get((source, getattr(body, "__qualname__", "")))
-    if role is None and source != "tilewright.nn" and type(module).__name__.endswith(_EXPECTED_SUFFIXES):
+    source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
+    if (source, name) in _ROLES:
+        return _ROLES[source, name]
+    if source.partition(".")[0] not in ("tilewright", "peft") and type(module).__name__.endswith(_EXPECTED_SUFFIXES):
         return "its forward is not one that we know"
-    return role
+    return None

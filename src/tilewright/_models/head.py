@@ -21,6 +21,11 @@ _FUSED, _PLAIN = "linear_cross_entropy", "cross_entropy"
 
 @dataclass(frozen=True)
 class CausalLM(Role):
+    """The fields name the config's entries for what the model does to its logits."""
+
+    divisor: str = ""
+    softcap: str = ""
+
     def ops(self, module: Any) -> tuple[str, ...]:
         return _FUSED, _PLAIN
 
@@ -58,7 +63,8 @@ class CausalLM(Role):
             if skip_logits is None:
                 skip_logits = model.training and not settings.keep_logits
             if skip_logits and _FUSED not in settings.skip and _bare_head(model.lm_head):
-                head = _FusedHead(model.lm_head)
+                divisor = getattr(model.config, self.divisor) if self.divisor else None
+                head = _FusedHead(model.lm_head, divisor, getattr(model.config, self.softcap) if self.softcap else None)
                 stand_in = StandIn(model, lm_head=head.note_input, loss_function=head.loss)
                 return _without_logits(stock(stand_in, *args, **kwargs))
             return stock(model if _PLAIN in settings.skip else StandIn(model, loss_function=_loss), *args, **kwargs)
@@ -100,23 +106,27 @@ def _loss(logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Ten
 
 
 class _FusedHead:
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
+    def __init__(self, layer: Any, divisor: float | None, softcap: float | None) -> None:
+        self._layer, self._divisor, self._softcap = layer, divisor, softcap
 
     def note_input(self, hidden: Tensor) -> Tensor:
         self._hidden, self._placeholder = hidden, hidden.detach()[..., :0]
         return self._placeholder
 
     def loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:
-        if logits is not self._placeholder:
+        if logits is not self._placeholder and self._divisor is None and self._softcap is None:
             raise RuntimeError(
                 'this model changes its logits in a way that we do not know; patch it with logits="keep"'
             )
 
-        def fused(rows: Tensor, target: Tensor, **options: Any) -> Tensor:
-            return linear_cross_entropy(rows, self._layer.weight, target, linear_bias=self._layer.bias, **options)
+        hidden, weight, bias = self._hidden, self._layer.weight, self._layer.bias
+        if self._divisor not in (None, 1):
+            hidden, bias = hidden / self._divisor, bias if bias is None else bias / self._divisor
 
-        return _next_token_loss(fused, self._hidden, labels, **kwargs)
+        def fused(rows: Tensor, target: Tensor, **options: Any) -> Tensor:
+            return linear_cross_entropy(rows, weight, target, linear_bias=bias, softcap=self._softcap, **options)
+
+        return _next_token_loss(fused, hidden, labels, **kwargs)
 
 
 def _without_logits(output: Any) -> Any:

@@ -17,14 +17,21 @@ from tilewright._ops.rms_norm import add_rms_norm
 
 
 @dataclass(frozen=True)
-class PreNormLayer(Role):
-    """`h = x + attention(norm(x))`, then `h + mlp(norm(h))`."""
+class DecoderLayer(Role):
+    """`h = x + after_attention(attention(norm(x)))`, then `h + after_mlp(mlp(mlp_norm(h)))`.
+
+    The fields name the layer's attributes. What comes after is a module, a factor, or nothing.
+    """
+
+    after_attention: str = ""
+    mlp_norm: str = "post_attention_layernorm"
+    after_mlp: str = ""
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("add_rms_norm",)
 
     def expected_names(self) -> frozenset[str]:
-        return frozenset(("input_layernorm", "self_attn", "post_attention_layernorm", "mlp"))
+        return frozenset(("input_layernorm", "self_attn", self.after_attention, self.mlp_norm, "mlp", self.after_mlp))
 
     def build(self, stock: Forward) -> Forward:
         # After self and hidden_states, the named parameters all go on to the attention module.
@@ -37,9 +44,23 @@ class PreNormLayer(Role):
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
             stream, attended = attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
-            return feed_forward(layer.post_attention_layernorm, layer.mlp, attended, stream)
+            if (after := _step(layer, self.after_attention)) is not None:
+                attended = after(attended)
+            norm = getattr(layer, self.mlp_norm)
+            return feed_forward(norm, layer.mlp, attended, stream, _step(layer, self.after_mlp))
 
         return with_body(stock, forward)
+
+
+def _step(layer: Any, name: str) -> Forward | None:
+    """What the layer's attribute does to a branch's result; None if it does nothing."""
+    if not name:
+        return None
+    step = getattr(layer, name)
+    if not callable(step):
+        return None if isinstance(step, (int, float)) and step == 1 else lambda x: x * step
+    idle = type(step) is torch.nn.Dropout and not (step.p and step.training) and unobserved(step)
+    return None if idle else step
 
 
 def _norm_constants(norm: Any, stream: Tensor) -> tuple[Tensor, float, float] | None:
@@ -66,22 +87,26 @@ def attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tup
     return x, attention(hidden_states=norm(x), **options)[0]
 
 
-def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor) -> Tensor:
-    """`h + mlp(norm(h))` for `h = stream + update`."""
-    constants = (
-        _norm_constants(norm, stream) if torch.promote_types(update.dtype, stream.dtype) == stream.dtype else None
-    )
+def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
+    """`h + after(mlp(norm(h)))` for `h = stream + update`."""
+    keeps_dtype = torch.promote_types(update.dtype, stream.dtype) == stream.dtype
+    constants = _norm_constants(norm, stream) if keeps_dtype else None
     role = active_role(mlp, GatedMLP)
     inside_mlp = role is not None and unobserved(mlp) and role.fusable(mlp)
-    if constants and inside_mlp and _training_eagerly():
-        projections = bare_projections(mlp, role.inputs)
-        if projections and (fused := norm_and_project(update, stream, *constants, projections)):
-            return role.finish(mlp, fused[2:], fused[0])
+    projections = constants and inside_mlp and _training_eagerly() and bare_projections(mlp, role.inputs)
 
-    if constants:
-        weight, eps, offset = constants
-        normed, stream = add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)
+    if constants and projections and (fused := norm_and_project(update, stream, *constants, projections)):
+        stream, normed, *projected = fused
     else:
-        stream = stream + update
-        normed = norm(stream)
-    return role.finish(mlp, role.project(mlp, normed), stream) if inside_mlp else stream + mlp(normed)
+        if constants:
+            weight, eps, offset = constants
+            normed, stream = add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)
+        else:
+            stream = stream + update
+            normed = norm(stream)
+        projected = role.project(mlp, normed) if inside_mlp else []
+
+    if inside_mlp and after is None:
+        return role.finish(mlp, projected, stream)
+    update = role.finish(mlp, projected) if inside_mlp else mlp(normed)
+    return stream + (update if after is None else after(update))

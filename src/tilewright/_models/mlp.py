@@ -20,6 +20,10 @@ _ACTIVATIONS = {
 _FUNCTIONS = (gated.silu_and_mul, gated.gelu_and_mul, gated.gelu_tanh_and_mul)
 
 
+def activation_of(module: Any) -> int | None:
+    return _ACTIVATIONS.get(f"{type(module).__module__}.{type(module).__name__}")
+
+
 @dataclass(frozen=True)
 class GatedMLP(Role):
     """`down_proj(activation(gate) * up)`. With one input projection, its output is [gate | up]."""
@@ -28,8 +32,7 @@ class GatedMLP(Role):
     activation_name: str = "act_fn"
 
     def activation(self, module: Any) -> int | None:
-        kind = type(getattr(module, self.activation_name))
-        return _ACTIVATIONS.get(f"{kind.__module__}.{kind.__name__}")
+        return activation_of(getattr(module, self.activation_name))
 
     def ops(self, module: Any) -> tuple[str, ...]:
         activation = self.activation(module)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._models.swapping import Forward, Role, with_body
+from tilewright._models.swapping import Forward, Role, Settings, stock_class, with_body
 from tilewright._ops.rms_norm import rms_norm
 
-_NAMES = "dtype to torch float32 pow mean rsqrt variance_epsilon weight"
+_NAMES = frozenset(("dtype", "to", "torch", "float32", "float", "type_as", "pow", "mean", "rsqrt", "weight", "_norm"))
 
 
 @dataclass(frozen=True)
@@ -17,22 +17,30 @@ class Norm(Role):
     offset: float = 0.0
     eps_name: str = "variance_epsilon"
     promotes: bool = True  # the stock result has the wider of the input's and the weight's dtype
-    names: str = _NAMES
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("rms_norm",)
 
     def expected_names(self) -> frozenset[str]:
-        return frozenset(self.names.split())
+        return _NAMES | {self.eps_name}
+
+    def obstacle(self, module: Any, settings: Settings) -> str:
+        helper = getattr(module, "_norm", None)  # Gemma's forward leaves the work to this method
+        if helper is not None and getattr(helper, "__module__", "") != stock_class(module).__module__:
+            return "its _norm is not one that we know"
+        return super().obstacle(module, settings)
 
     def constants(self, module: Any) -> tuple[Tensor, float, float]:
         return module.weight, getattr(module, self.eps_name), self.offset
 
     def build(self, stock: Forward) -> Forward:
-        def forward(module: Any, hidden_states: Tensor) -> Tensor:
+        def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            (x,) = (*args, *kwargs.values()) if kwargs else args
             weight, eps, offset = self.constants(module)
-            if self.promotes and weight.dtype != hidden_states.dtype:
-                hidden_states = hidden_states.to(torch.promote_types(weight.dtype, hidden_states.dtype))
-            return rms_norm(hidden_states, weight, eps, weight_offset=offset)
+            if self.promotes and weight.dtype != x.dtype:
+                x = x.to(torch.promote_types(weight.dtype, x.dtype))
+            if x.ndim == 4 and x.stride(1) < x.stride(2):  # heads, transposed: keep their layout and spare a copy
+                return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=offset).transpose(1, 2)
+            return rms_norm(x, weight, eps, weight_offset=offset)
 
         return with_body(stock, forward)

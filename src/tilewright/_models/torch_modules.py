@@ -45,6 +45,8 @@ class TorchNorm(Role):
 
 @dataclass(frozen=True)
 class Linear(Role):
+    transposed: bool = False  # as in GPT-2's Conv1D
+
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("linear",)
 
@@ -58,11 +60,12 @@ class Linear(Role):
         return "" if on_host else "the vendor's product is faster on this device"
 
     def build(self, stock: Forward) -> Forward:
-        def forward(module: Any, input: Tensor) -> Tensor:
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
             weight = module.weight
-            faster = type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight)
-            if faster and _is_dense(input) and (input.dtype is weight.dtype or torch.is_autocast_enabled("cpu")):
-                return linear(input, weight, module.bias)
-            return stock(module, input)
+            if type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight):
+                (x,) = (*args, *kwargs.values())
+                if _is_dense(x) and (x.dtype is weight.dtype or torch.is_autocast_enabled("cpu")):
+                    return linear(x, weight.T if self.transposed else weight, module.bias)
+            return stock(module, *args, **kwargs)
 
         return forward

@@ -22,10 +22,45 @@ _LLAMA_1B = SMOLLM2 | {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+_QWEN3_1_7B = _LLAMA_1B | {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
+_GEMMA3_1B = _LLAMA_1B | {
+    "model_type": "gemma3_text",
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+}
+# Four of the 48 layers of Qwen3-30B-A3B, with the router's loss.
+_QWEN3_MOE = _QWEN3_1_7B | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "output_router_logits": True,
+    "tie_word_embeddings": False,
+}
 # A config, and the batch's sequences and length.
 SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
     "smollm2": (SMOLLM2, (1, 512)),
     "llama": (_LLAMA_1B, (8, 2048)),
+    "qwen3": (_QWEN3_1_7B, (4, 2048)),
+    "gemma3": (_GEMMA3_1B, (4, 2048)),
+    "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
 }
 _NEW_TOKENS = 32
 
@@ -58,6 +93,7 @@ def _prepared(name: str, model: Any) -> Iterator[Any]:
 def _generation_rate(model: Any, prompt: torch.Tensor) -> float:
     options = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
     model.eval()
+    model.config.output_router_logits = False  # transformers' router loss cannot run on a cached step
     seconds = [measure.wall_seconds(lambda: model.generate(prompt, **options), prompt.device.type) for _ in range(3)]
     return _NEW_TOKENS / min(seconds[1:])
 
