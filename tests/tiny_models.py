@@ -85,3 +85,11 @@ def assert_close_to(results, expected, tolerance=2e-5):
 
 def ops_called(function, *args, **kwargs):
     return {call.op for call in tw.explain(function, *args, **kwargs).calls}
+
+
+def with_lora(model, **config):
+    """`model` with adapters that are the same each time and, unlike new ones, change its output."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **config))

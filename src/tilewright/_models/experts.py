@@ -28,6 +28,8 @@ class Experts(Role):
         return frozenset(_NAMES.split())
 
     def obstacle(self, module: Any, settings: Settings) -> str:
+        if module._apply_gate.__name__ != "_default_apply_gate":
+            return "it has a gate of its own"
         return _why_not(module) or super().obstacle(module, settings)
 
     def build(self, stock: Forward) -> Forward:
@@ -46,8 +48,6 @@ class Experts(Role):
 def _why_not(module: Any) -> str:
     if activation_of(module.act_fn) != gated.SILU:
         return f"no expert kernel has its activation, {type(module.act_fn).__name__}"
-    if module._apply_gate.__name__ != "_default_apply_gate":
-        return "it has a gate of its own"
     if module.config._experts_implementation not in _GENERAL:
         return f"its experts_implementation is {module.config._experts_implementation!r}"
     if getattr(module, "_is_expert_parallel", False) or module.num_experts != module.config.num_local_experts:

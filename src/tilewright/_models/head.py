@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._models.projections import bare_linear
-from tilewright._models.swapping import Forward, Role, Settings, StandIn
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, settings_of
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.linear_cross_entropy import linear_cross_entropy
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -70,6 +70,16 @@ class CausalLM(Role):
             return stock(model if _PLAIN in settings.skip else StandIn(model, loss_function=_loss), *args, **kwargs)
 
         return forward
+
+
+def skips_logits(model: Any) -> bool:
+    """Whether a training call of this model, with labels, would use the loss without logits."""
+    settings = settings_of(model)
+    if settings is None or not isinstance(model._tilewright_role, CausalLM):
+        return False
+    return (
+        not (settings.keep_logits or _FUSED in settings.skip) and _has_stock_loss(model) and _bare_head(model.lm_head)
+    )
 
 
 def _has_stock_loss(model: Any) -> bool:

@@ -1,0 +1,183 @@
+"""transformers' Trainer and TRL's SFTTrainer on a patched model, with and without `TrainerMixin`."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny_models import SIZES, assert_close_to, batch, twins, with_lora
+
+import tilewright as tw
+from tilewright.hf import TrainerMixin
+
+ARGUMENTS = {
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "max_steps": 4,
+    "optim": "sgd",
+    "learning_rate": 0.5,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "bf16": False,
+    "use_cpu": not torch.cuda.is_available(),
+}
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    pass
+
+
+def examples():
+    """With very uneven numbers of labels, so that a mean of the micro-batches' means would show."""
+    rows = batch(shape=(8, 12))["input_ids"]
+    return [
+        {"input_ids": ids, "labels": ids.where(torch.arange(12) > 10 * (i % 3 == 0), -100)}
+        for i, ids in enumerate(rows)
+    ]
+
+
+def trainer(kind, model, data, folder, compute_metrics=None, **arguments):
+    arguments = transformers.TrainingArguments(folder, **ARGUMENTS | arguments)
+    return kind(model, arguments, train_dataset=data, eval_dataset=data, compute_metrics=compute_metrics)
+
+
+def outcome(trainer, **options):
+    """The logged losses and norms and the final weights, and the ops that ran."""
+    ops = {call.op for call in tw.explain(trainer.train, **options).calls}
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    logged = {key: torch.tensor([float(entry[key]) for entry in steps]) for key in ("loss", "grad_norm")}
+    assert logged["grad_norm"].max() > trainer.args.max_grad_norm
+    return logged | dict(trainer.model.named_parameters()), ops
+
+
+@pytest.mark.parametrize("kind", [transformers.Trainer, Trainer], ids=["plain", "mixin"])
+@pytest.mark.parametrize(
+    ("arguments", "tolerance"),
+    [
+        ({}, 2e-4),
+        ({"gradient_checkpointing": True}, 2e-4),
+        ({"bf16": True}, 5e-2),
+        ({"label_smoothing_factor": 0.1}, 2e-4),
+    ],
+    ids=str,
+)
+def test_training_with_accumulation(kind, arguments, tolerance, tmp_path):
+    (stock, patched), data = twins(), examples()
+    expected, _ = outcome(trainer(transformers.Trainer, stock, data, tmp_path, **arguments))
+    results, ops = outcome(trainer(kind, patched, data, tmp_path, **arguments))
+    assert ops >= {"rms_norm", "add_rms_norm", "rope", "attention", "silu_and_mul"}
+    assert ("linear_cross_entropy" in ops) == ("label_smoothing_factor" not in arguments)
+    assert ("clip_grad_norm_" in ops) == (kind is Trainer)
+    assert_close_to(results, expected, tolerance)
+
+
+def test_accumulation_weighs_tokens_and_not_micro_batches(tmp_path):
+    (stock, patched), ids = twins(), batch(shape=(2, 4))["input_ids"]
+    labels = ids.clone()
+    labels[0, 2:] = -100
+    data = [{"input_ids": row, "labels": target} for row, target in zip(ids, labels, strict=True)]
+    run = trainer(Trainer, patched, data, tmp_path, per_device_train_batch_size=1, max_steps=1).train()
+    assert run.training_loss == pytest.approx(stock(ids, labels=labels).loss.item(), rel=1e-5)
+
+
+def test_gradients_are_unscaled_before_clipping(tmp_path):
+    (stock, patched), data, results = twins(), examples(), []
+    for kind, model in ((transformers.Trainer, stock), (Trainer, patched)):
+        run = trainer(kind, model, data, tmp_path)
+        accelerator = run.accelerator  # as fp16=True sets it up, which it does only on a GPU
+        accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=1024.0)
+        accelerator.unscale_gradients = lambda run=run: run.accelerator.scaler.unscale_(run.optimizer.optimizer)
+        results.append(outcome(run)[0])
+    assert_close_to(*results, 2e-4)
+
+
+def test_evaluation_has_logits_only_when_it_needs_them(tmp_path):
+    def top_logit(prediction):
+        return {"top": prediction.predictions.max(-1).mean()}
+
+    (stock, patched), data = twins(), examples()
+    expected = trainer(transformers.Trainer, stock, data, tmp_path, top_logit).evaluate()
+    for kind in (transformers.Trainer, Trainer):
+        metrics = trainer(kind, patched, data, tmp_path, top_logit).evaluate()
+        assert [metrics["eval_top"], metrics["eval_loss"]] == pytest.approx(
+            [expected["eval_top"], expected["eval_loss"]], rel=1e-5
+        )
+    seen = tw.explain(trainer(Trainer, patched, data, tmp_path).evaluate)
+    assert "linear_cross_entropy" in {call.op for call in seen.calls}
+    assert seen.result["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
+
+
+def test_a_loss_of_ones_own_still_gets_logits_in_evaluation(tmp_path):
+    class LogitTrainer(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            return outputs.logits.square().mean(), outputs
+
+    assert trainer(LogitTrainer, twins()[1], examples(), tmp_path).evaluate()["eval_loss"] > 0
+
+
+def test_resuming_a_checkpoint_of_the_other_kind(tmp_path):
+    (stock, patched), data = twins(), examples()
+    arguments = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-4}
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    runs = [(transformers.Trainer, stock, tmp_path / "stock"), (Trainer, patched, tmp_path / "patched")]
+    for (kind, model, folder), (other_kind, other, _) in (runs, runs[::-1]):
+        expected, _ = outcome(trainer(kind, copy.deepcopy(model), data, folder, **arguments, **saving))
+        resumed = trainer(other_kind, copy.deepcopy(other), data, folder, **arguments)
+        assert_close_to(outcome(resumed, resume_from_checkpoint=str(folder / "checkpoint-2"))[0], expected, 2e-4)
+
+
+@pytest.fixture
+def sft(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(SIZES["vocab_size"])}, "3"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2"
+    )
+    rows = [ids[: 5 + 2 * i].tolist() for i, ids in enumerate(batch(shape=(8, 20))["input_ids"])]
+    data = datasets.Dataset.from_dict({"input_ids": rows})
+
+    def make(model, mixin=False, **arguments):
+        kind = type("SFTTrainer", (TrainerMixin, trl.SFTTrainer), {}) if mixin else trl.SFTTrainer
+        config = trl.SFTConfig(str(tmp_path), **ARGUMENTS | arguments)
+        return kind(model, config, train_dataset=data, eval_dataset=data, processing_class=tokenizer)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "arguments", "our_loss"),
+    [
+        ("llama", False, {}, True),
+        ("qwen3", True, {}, True),
+        ("llama", False, {"packing": True, "max_length": 32}, True),
+        ("llama", False, {"loss_type": "dft", "max_grad_norm": 0.01}, False),
+        ("mixtral", False, {}, False),
+    ],
+    ids=str,
+)
+def test_sft_with_the_mixin(sft, family, lora, arguments, our_loss):
+    models = [with_lora(model, target_modules="all-linear") if lora else model for model in twins(family)]
+    theirs, ours = sft(models[0], **arguments), sft(models[1], mixin=True, **arguments)
+    (expected, _), (results, ops) = outcome(theirs), outcome(ours)
+    assert ops >= {"add_rms_norm", "rope", "attention", "clip_grad_norm_"}
+    assert ("linear_cross_entropy" in ops) == our_loss
+    assert_close_to(results, expected, 2e-4)
+    assert ours.state.log_history[-2]["num_tokens"] == theirs.state.log_history[-2]["num_tokens"]
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("mixin", [False, True])
+def test_sft_patched_after_it_took_the_model_keeps_its_own_head(sft, mixin):
+    stock, late = twins()
+    tw.unpatch(late)
+    ours = sft(late, mixin=mixin)
+    assert "another library" in tw.patch(ours.model).left[""]
+    results, ops = outcome(ours)
+    assert "add_rms_norm" in ops
+    assert not ops & {"linear_cross_entropy", "cross_entropy"}
+    assert_close_to(results, outcome(sft(stock))[0], 2e-4)
