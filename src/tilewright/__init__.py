@@ -1,7 +1,7 @@
 """Fused PyTorch kernels with one API, on CPUs (C++ SIMD) and GPUs (Triton)."""
 
 # ruff: noqa: F401, F403
-from tilewright import losses, nn, rl, spectral
+from tilewright import hf, losses, nn, rl, spectral
 from tilewright._models import patch, unpatch
 from tilewright._ops.attention import *
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_

@@ -70,6 +70,7 @@ Tensor read_tensor(nb::handle object, Index& elements) {
 }
 
 void call(const Kernel& kernel, nb::args objects) {
+  if (logging_launches()) log_launch(nb::find(kernel), objects);
   const KernelEntry& entry = *kernel.builds[active_isa];
   const size_t count = std::strlen(entry.signature);
   if (objects.size() != count || count > kMaxArguments) fail_value("%s takes %zu arguments, got %zu", entry.name, count, objects.size());

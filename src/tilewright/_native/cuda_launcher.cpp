@@ -113,6 +113,7 @@ class Launcher {
   Launcher(nb::object load, nb::object fall_back) : load_(std::move(load)), fall_back_(std::move(fall_back)) {}
 
   void operator()(nb::tuple grid, nb::args arguments) {
+    if (logging_launches()) log_launch(nb::find(*this), nb::make_tuple(grid) + arguments);
     unsigned blocks[3] = {1, 1, 1};
     for (size_t axis = 0; axis < grid.size() && axis < 3; ++axis) {
       blocks[axis] = nb::cast<unsigned>(grid[axis]);

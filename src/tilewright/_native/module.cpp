@@ -8,4 +8,5 @@ NB_MODULE(_C, module) {
   tw::dlpack::connect(torch);
   tw::bind_cpu_kernels(module, torch);
   tw::bind_cuda_launcher(module);
+  tw::bind_signature(module);
 }

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import ModuleType
 
 from tilewright import _C
 
 ISAS = ("portable", "neon", "avx2", "avx512", "avx512bf16")
 USABLE_ISAS = _C.usable_isas
 active_isa = _C.active_isa
-kernels = SimpleNamespace(**_C.cpu_kernels)
+kernels = ModuleType("kernels", "The C++ kernels, as an op's gpu.py holds the Triton ones.")
+vars(kernels).update(_C.cpu_kernels)
 
 
 @contextmanager

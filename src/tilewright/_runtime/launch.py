@@ -41,7 +41,7 @@ def _load(
 ) -> tuple[int, int, int, str] | None:
     """Compile and load one specialisation: (function, threads, shared bytes, which arguments it takes), or None."""
     version = ".".join(triton.__version__.split(".")[:2])
-    if version not in _DIRECT_LAUNCH_VERSIONS or not isinstance(kernel, triton.JITFunction):
+    if torch.version.hip or version not in _DIRECT_LAUNCH_VERSIONS or not isinstance(kernel, triton.JITFunction):
         return None
     with torch.cuda.device(device):
         compiled = kernel.warmup(*arguments, grid=(1,), **constants)

@@ -5,6 +5,7 @@ It is written once. Eager calls run it directly, through an `autograd.Function` 
 kernel is the same function with kernels that do nothing.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from tilewright._runtime import scope
+from tilewright._runtime import replay, scope
 from tilewright._runtime.registry import PLAIN_TYPES, ROUTES, Route
 
 PRIMITIVES: dict[str, "Primitive"] = {}
@@ -40,8 +41,8 @@ class Primitive:
     `schema` is a `torch.library` schema with the tensors first. Results must not alias the arguments.
     """
 
-    def __init__(self, schema: str, body: Callable[..., Any]) -> None:
-        self.name, self._body = schema.partition("(")[0], body
+    def __init__(self, schema: str, body: Callable[..., Any], replays: bool) -> None:
+        self.name, self._body = schema.partition("(")[0], replay.replayable(body) if replays else body
         head, arrow, results = schema.partition(") ->")
         # Tagged so that Inductor hands over the strides that the fake kernel saw.
         _LIBRARY.define(f"{head}, str route{arrow}{results}", tags=(torch.Tag.needs_exact_strides,))
@@ -56,6 +57,7 @@ class Primitive:
         self._written = [i for i, parameter in enumerate(parameters) if parameter.alias_info]
         self._apply: Callable[..., Any] | None = None
         PRIMITIVES[self.name] = self
+        replay.IMPLEMENTATIONS[self.op] = self._run_dispatched
 
     def __call__(self, route: Route, *arguments: Any) -> Any:
         if is_dynamo_compiling():
@@ -85,7 +87,7 @@ class Primitive:
         ):
             return out.copy_(self(route, *arguments))
         increment_version(out)
-        return self._body(route.kernels, *arguments, out=out)
+        return inspect.unwrap(self._body)(route.kernels, *arguments, out=out)
 
     def differentiate(
         self, save: Callable[..., tuple[Any, ...]], backward: Callable[..., tuple[Any, ...]], *, twice: bool = False
@@ -104,7 +106,7 @@ class Primitive:
             ctx.save_for_backward(*save(ctx, arguments, results))
 
         def run_backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-            if all(grad is None for grad in grads):
+            if grads[0] is None and all(grad is None for grad in grads):
                 results: tuple[Any, ...] = ()
             elif twice:
                 results = backward(ctx, ctx.saved_tensors, *grads)
@@ -138,8 +140,9 @@ class Primitive:
         return self._body(route.kernels, *arguments)
 
 
-def primitive(schema: str) -> Callable[[Callable[..., Any]], Primitive]:
-    return lambda body: Primitive(schema, body)
+def primitive(schema: str, *, replays: bool = False) -> Callable[[Callable[..., Any]], Primitive]:
+    """`replays` makes the body `replayable`."""
+    return lambda body: Primitive(schema, body, replays)
 
 
 def runs_directly(tensors: list[Tensor]) -> bool:

@@ -57,7 +57,8 @@ def device_target(index: int) -> Target:
     else:
         name, vendor = f"sm{device.major}{device.minor}", "nvidia"
     known = TARGETS.get(name) or dataclasses.replace(DEFAULT, vendor=vendor, wave_size=device.warp_size)
-    return dataclasses.replace(known, cores=device.multi_processor_count)
+    paired = name.startswith(("gfx10", "gfx11", "gfx120"))  # HIP counts RDNA's compute units in pairs
+    return dataclasses.replace(known, cores=device.multi_processor_count * (2 if paired else 1))
 
 
 def target_of(tensor: torch.Tensor) -> Target:

@@ -23,7 +23,7 @@ class _Tiles(NamedTuple):
     scale_blocks: int
 
 
-_TILES = {"default": _Tiles(16384, 256, 8, 4)}
+_TILES = {"sm90": _Tiles(16384, 512, 8, 4), "default": _Tiles(8192, 256, 16, 8)}
 _MOST_PARTIALS = 16384
 _ELEMENT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 

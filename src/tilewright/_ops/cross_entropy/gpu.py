@@ -14,7 +14,7 @@ from tilewright._runtime.targets import Target, target_of
 
 # Elements of a tile, and threads. The fused pass keeps few rows in flight, so that it finds them again in the L2.
 _FORWARD = {"sm90": (8192, 256), "default": (2048, 256)}
-_FUSED = {"sm90": (32768, 1024), "default": (2048, 256)}
+_FUSED = {"sm90": (16384, 512), "default": (2048, 256)}
 _BACKWARD = {"sm90": (4096, 256), "default": (2048, 256)}
 _WITH_OPTIONS = {"default": (2048, 256)}  # probabilities, smoothing and the cap need more registers an element
 
@@ -132,7 +132,13 @@ def _rows(
         total = tl.full(row.shape, 0.0, tl.float32)
         for block in range(blocks):
             column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
-            z = _capped(tl.load(source + column, valid & (column < reach), float("-inf")), formula, CAPPED)[0]
+            stored = tl.load(
+                source + column,
+                valid & (column < reach),
+                float("-inf"),
+                eviction_policy="evict_last" if dlogits is not None else "",
+            )
+            z = _capped(stored, formula, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
             raised = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
@@ -223,7 +229,7 @@ def _tiles(target: Target, classes: int, forward: bool, backward: bool, plain: b
     table = _WITH_OPTIONS if not plain else _FUSED if forward and backward else _FORWARD if forward else _BACKWARD
     elements, threads = target.pick(table)
     block = min(elements, next_power_of_2(classes))
-    rows = max(1, min(elements, 2048) // max(block, 8))
+    rows = max(1, (2048 if plain else 512) // max(block, 8))
     return rows, block, target.warps(min(threads, max(128, rows * block // 16)))
 
 
@@ -246,7 +252,8 @@ def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, .
         "CAPPED": capped,
         "PADDED": reach > classes,
     }
-    launch = launcher(_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps)
+    # A product fused into the first step of a sum would leave the lanes that share the sum a last bit apart.
+    launch = launcher(_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not spread)
     programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(reach, block))
     strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
     launch((programs,), logits, *tensors[1:], *strides, rows, classes, reach, ignore_index, formula)

@@ -9,6 +9,7 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.replay import replayable
 
 # The kernels know an activation by its place here.
 SILU, GELU, GELU_TANH = range(3)
@@ -20,18 +21,21 @@ ACTIVATIONS = (
 
 
 @ACTIVATIONS[SILU].public
+@replayable
 def silu_and_mul(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. gate, up: (..., H); or one tensor (..., 2H) whose last axis is [gate | up]."""
     return _gated(SILU, gate, up, out)
 
 
 @ACTIVATIONS[GELU].public
+@replayable
 def gelu_and_mul(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`gelu(gate) * up`, with erf. gate, up: (..., H); or one tensor (..., 2H) whose last axis is [gate | up]."""
     return _gated(GELU, gate, up, out)
 
 
 @ACTIVATIONS[GELU_TANH].public
+@replayable
 def gelu_tanh_and_mul(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`. gate, up: (..., H); or one tensor (..., 2H) holding [gate | up]."""
     return _gated(GELU_TANH, gate, up, out)
@@ -59,7 +63,7 @@ def _gated(activation: int, gate: Tensor, up: Tensor | None, out: Tensor | None)
     return y if out is None else out.copy_(y)
 
 
-@primitive("gated(Tensor gate, Tensor? up, int activation) -> Tensor")
+@primitive("gated(Tensor gate, Tensor? up, int activation) -> Tensor", replays=True)
 def forward(kernels: Any, gate: Tensor, up: Tensor | None, activation: int, out: Tensor | None = None) -> Tensor:
     if up is None:
         y = gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2)) if out is None else out
@@ -69,7 +73,7 @@ def forward(kernels: Any, gate: Tensor, up: Tensor | None, activation: int, out:
     return y
 
 
-@primitive("gated_backward(Tensor dy, Tensor gate, Tensor? up, int activation) -> (Tensor, Tensor?)")
+@primitive("gated_backward(Tensor dy, Tensor gate, Tensor? up, int activation) -> (Tensor, Tensor?)", replays=True)
 def backward(
     kernels: Any, dy: Tensor, gate: Tensor, up: Tensor | None, activation: int
 ) -> tuple[Tensor, Tensor | None]:

@@ -10,12 +10,14 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.replay import replayable
 
 RMS_NORM = Op("rms_norm", __name__, reference.rms_norm)
 ADD_RMS_NORM = Op("add_rms_norm", __name__, reference.add_rms_norm)
 
 
 @RMS_NORM.public
+@replayable
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -42,6 +44,7 @@ def rms_norm(
 
 
 @ADD_RMS_NORM.public
+@replayable
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float | None = 1e-6, *, weight_offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
@@ -66,7 +69,7 @@ def check_arguments(op: str, x: Tensor, weight: Tensor | None, eps: Any, offset:
     return checks.number(op, "eps", eps, 0.0), checks.number(op, "weight_offset", offset)
 
 
-@primitive("rms_norm(Tensor x, Tensor? weight, float eps, float offset) -> Tensor")
+@primitive("rms_norm(Tensor x, Tensor? weight, float eps, float offset) -> Tensor", replays=True)
 def forward(
     kernels: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, out: Tensor | None = None
 ) -> Tensor:
@@ -75,7 +78,9 @@ def forward(
     return y
 
 
-@primitive("add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float offset) -> (Tensor, Tensor)")
+@primitive(
+    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float offset) -> (Tensor, Tensor)", replays=True
+)
 def add_forward(
     kernels: Any, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
@@ -86,7 +91,8 @@ def add_forward(
 
 @primitive(
     "rms_norm_backward(Tensor dy, Tensor? dtotal, Tensor x, Tensor? residual, Tensor? weight, float eps, float offset,"
-    " bool want_dweight) -> (Tensor, Tensor?)"
+    " bool want_dweight) -> (Tensor, Tensor?)",
+    replays=True,
 )
 def backward(
     kernels: Any,

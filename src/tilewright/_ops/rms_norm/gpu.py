@@ -29,12 +29,14 @@ class _Tuning(NamedTuple):
     ahead: int = 0  # backward: bytes that they load ahead, through shared memory
 
 
+_FEW_TILES = 8  # one program takes these in less time than a second launch would need to add up several
+
 _FORWARD = {"sm90": [_Tuning(16384, 4096, 32)], "default": [_Tuning(8192, 2048, 16)]}
 _BACKWARD = {
     "sm90": [
         _Tuning(512, 4096, 16, 4096, 49152),
         _Tuning(2048, 2048, 16, 4096, 49152),
-        _Tuning(12288, 4096, 16, 4096, 49152),
+        _Tuning(12288, 4096, 16, 5632, 49152),
     ],
     "default": [_Tuning(4096, 2048, 8, 8192)],
 }
@@ -65,7 +67,7 @@ def _forward(
     for chunk in tl.static_range(CHUNKS):
         column = (chunk * BLOCK + tl.arange(0, BLOCK))[None, :]
         inside = (row < rows) & (column < width)
-        value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside, "evict_first")
+        value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
         values = values + (value,)
         squares += value * value
     factor = tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None]
@@ -183,7 +185,7 @@ def _plan_backward(target: Target, width: int, element_bytes: int) -> tuple[Laun
     per_core = max(1, round(tuning.resident / (tiles["ROWS"] * width)))
     row_bytes = per_core * tiles["ROWS"] * element_bytes
     room = (target.shared_memory - 16384) // (row_bytes * tiles["BLOCK"] * tiles["CHUNKS"])
-    ahead = min(room, max(2, min(3, round(tuning.ahead / (row_bytes * width))))) if tuning.ahead else 0
+    ahead = min(room, max(2, min(3, ceil_div(tuning.ahead, row_bytes * width)))) if tuning.ahead else 0
     return launcher(_backward, **tiles, STAGES=1 + ahead), tiles["ROWS"], per_core * target.cores
 
 
@@ -245,7 +247,10 @@ def rms_norm_backward(
     tensors = (dy, dtotal, x, residual, _dense(weight), dx, y)
     scalars = (dy_stride, dtotal_stride, x_stride, residual_stride, rows, width, eps, offset)
 
-    programs = min(ceil_div(rows, tile_rows), most_programs) if launch else gpu_wide.row_groups(x, rows, width)
+    tiles = ceil_div(rows, tile_rows)
+    programs = (
+        (1 if tiles <= _FEW_TILES else min(tiles, most_programs)) if launch else gpu_wide.row_groups(x, rows, width)
+    )
     # A lone program's share is the whole gradient.
     partials = dweight if dweight is None or programs == 1 else x.new_empty((programs, width), dtype=torch.float32)
     if launch:

@@ -10,11 +10,13 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.replay import replayable
 
 ROPE = Op("rope", __name__, reference.rope)
 
 
 @ROPE.public
+@replayable
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
     """Rotate the first R features of each head of `q` and `k`. The results keep their inputs' dtypes and layouts.
 
@@ -52,7 +54,8 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 @primitive(
-    "rope(Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool transposed) -> (Tensor?, Tensor?)"
+    "rope(Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool transposed) -> (Tensor?, Tensor?)",
+    replays=True,
 )
 def rotate(
     kernels: Any, q: Tensor | None, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool

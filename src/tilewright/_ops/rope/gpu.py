@@ -12,7 +12,7 @@ from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
-_TILES = {"default": (1024, 128)}  # pairs and threads
+_TILES = {"default": (512, 64)}  # pairs and threads
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def _rope(
 def _plan(target: Target, size: int, rotary: int, interleaved: bool) -> Launcher:
     tile, threads = target.pick(_TILES)
     pairs = next_power_of_2(rotary // 2)
-    shape = {"HEADS": max(1, tile // pairs), "HALF": rotary // 2, "PAIRS": pairs, "REST": size - rotary}
+    shape = {"HEADS": max(1, min(16, tile // pairs)), "HALF": rotary // 2, "PAIRS": pairs, "REST": size - rotary}
     return launcher(_rope, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
 
 

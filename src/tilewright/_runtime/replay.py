@@ -1,0 +1,142 @@
+"""Repeated small calls, without their Python.
+
+Checking, choosing and planning take longer than a small kernel does, and come out the same whenever the arguments
+have the same signature: types, shapes, strides, alignment and constants. So a call whose signature keeps coming is
+watched once. If all that it did was allocate tensors and launch kernels, later calls do just that.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tilewright import _C
+from tilewright._runtime import scope, targets
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CALLS_BEFORE_WATCHING = 8  # watching costs about as much as twenty calls
+_MOST_SIGNATURES = 512
+
+# What runs each of our torch.library ops, which the watcher looks inside.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+_aten = torch.ops.aten
+_ALLOCATIONS = (_aten.empty_like.default, _aten.new_empty.default, _aten.empty.memory_format)
+_vetoes = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._C._are_functorch_transforms_active)
+_signature = _C.Signer(torch.nn.Parameter, torch.is_grad_enabled, _vetoes)
+
+
+def replayable(function: Function) -> Function:
+    """For a function whose work follows from its arguments' signature alone: not from autocast, flags or the RNG."""
+    replays: dict[bytes | None, _Replay | None] = {}
+    sightings: dict[bytes, int] = {}
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or scope.open_scopes or (scope.spans and scope.graph_task() != -1):
+            return function(*args, **kwargs)
+        if targets._override or forward_ad._current_level >= 0:
+            return function(*args, **kwargs)
+        key = _signature(args, kwargs)
+        if replay := replays.get(key):
+            values = [*args, *kwargs.values(), *replay.constants]
+            for step, pick in replay.steps:
+                values.append(step(*pick(values)))
+            return replay.pick_results(values)
+        if key is None or key in replays:
+            return function(*args, **kwargs)
+
+        if len(sightings) >= _MOST_SIGNATURES:
+            sightings.clear()
+            replays.clear()
+        sightings[key] = count = sightings.get(key, 0) + 1
+        if count < CALLS_BEFORE_WATCHING:
+            return function(*args, **kwargs)
+        watcher = _Watcher()
+        results = watcher.run(function, args, kwargs)
+        replays[key] = watcher.replay((*args, *kwargs.values()), results)
+        return results
+
+    call.replays = replays  # type: ignore[attr-defined]
+    return cast(Function, call)
+
+
+class _Replay:
+    """Steps over a list of values: the call's arguments, then constants, then what each step returned."""
+
+    def __init__(self, inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> None:
+        """A step is (function, arguments, result). Raises KeyError for a tensor that came from nowhere we know."""
+        returned = results if isinstance(results, tuple) else (results,)
+        used = [*(value for _, arguments, _ in steps for value in arguments), *returned]
+        self.constants = [value for value in used if not isinstance(value, Tensor)]
+        places = {id(value): i for i, value in enumerate(inputs) if isinstance(value, Tensor)}
+        places |= {id(value): len(inputs) + i for i, value in enumerate(self.constants)}
+        first_step = len(inputs) + len(self.constants)
+        places |= {id(made): first_step + i for i, (_, _, made) in enumerate(steps) if made is not None}
+
+        def picker(values: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
+            at = [places[id(value)] for value in values]
+            return operator.itemgetter(*at) if len(at) > 1 else operator.itemgetter(slice(at[0], at[0] + 1))
+
+        self.steps = [(function, picker(arguments)) for function, arguments, _ in steps]
+        self.pick_results = operator.itemgetter(*(places[id(value)] for value in returned))
+
+
+class _Watcher(TorchDispatchMode):
+    """Notes what a call allocates and launches, and whether it does anything else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._allocated: list[Tensor] = []
+        self._launches: list[tuple[Any, tuple[Any, ...]]] = []
+        self._did_more = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import torch.compile
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        _C.start_launch_log(self._launches)
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            _C.stop_launch_log()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in IMPLEMENTATIONS:
+            with self:
+                return IMPLEMENTATIONS[func](*args)
+        result = func(*args, **(kwargs or {}))
+        if func in _ALLOCATIONS:
+            self._allocated.append(result)
+        elif func is _aten.detach.default and self._allocated and args[0] is self._allocated[-1]:
+            self._allocated[-1] = result  # PyTorch detaches a new tensor that someone else holds too
+        else:
+            self._did_more = True
+        return result
+
+    def replay(self, inputs: tuple[Any, ...], results: Any) -> _Replay | None:
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        if self._did_more or len(set(map(id, tensors))) < len(tensors):
+            return None
+        steps = [(*_allocation(made, tensors), made) for made in self._allocated]
+        try:
+            return _Replay(inputs, [*steps, *((*launch, None) for launch in self._launches)], results)
+        except KeyError:
+            return None
+
+
+def _allocation(made: Tensor, inputs: list[Tensor]) -> tuple[Any, tuple[Any, ...]]:
+    layout = operator.attrgetter("shape", "dtype", "device")
+    for like in inputs:
+        if layout(like) == layout(made) and like.stride() == made.stride():
+            return torch.empty_like, (like,)  # the quickest
+    return functools.partial(torch.empty_strided, dtype=made.dtype, device=made.device), (made.shape, made.stride())
