@@ -32,8 +32,8 @@ sanitize: .venv/installed
 
 # With the Python that has a GPU build of torch, and Tilewright, installed.
 sanitize-gpu:
-	$(PYTHON) checks/sanitize.py memcheck $(ARGS)
-	$(PYTHON) checks/sanitize.py racecheck --quick $(ARGS)
+	$(PYTHON) checks/sanitize.py memcheck $(OPS)
+	$(PYTHON) checks/sanitize.py racecheck $(OPS)
 
 neon: .venv/installed
 	.venv/bin/cmake -S . -B build/neon --log-level=WARNING -DTILEWRIGHT_KERNEL_SERVER=ON -DTILEWRIGHT_ISAS=neon \

@@ -1,12 +1,14 @@
-"""Runs `tilewright verify` under a memory checker: `make sanitize` and `make sanitize-gpu`.
+"""Runs the case table under a memory checker: `make sanitize` and `make sanitize-gpu`.
 
 A store past the end of a tensor is planted first, so a checker that sees nothing cannot pass.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 # The public op allocates its own output, so this calls the kernels themselves.
 _OVERFLOW = """
@@ -39,20 +41,22 @@ def checker(tool: str) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `tilewright verify`.")
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other arguments go to `tilewright verify`, or to launch_cases.py for racecheck."
+    )
     parser.add_argument("tool", choices=("asan", "memcheck", "racecheck"))
     args, options = parser.parse_known_args()
     device, python = "cpu" if args.tool == "asan" else "cuda", [*checker(args.tool), sys.executable]
 
-    if args.tool != "racecheck":
-        planted = subprocess.run([*python, "-c", _OVERFLOW.format(device=device)], capture_output=True, text=True)
-        report = planted.stdout + planted.stderr
-        if not planted.returncode or (
-            "heap-buffer-overflow" not in report and "Invalid __global__ write" not in report
-        ):
-            print(f"{report}\nFAILED {args.tool} did not report the planted store past the end of a tensor")
-            return 1
-        print(f"{args.tool} reports the planted store past the end of a tensor", flush=True)
+    if args.tool == "racecheck":
+        return subprocess.run([*python, Path(__file__).with_name("launch_cases.py"), *options]).returncode
+
+    planted = subprocess.run([*python, "-c", _OVERFLOW.format(device=device)], capture_output=True, text=True)
+    report = planted.stdout + planted.stderr
+    if not planted.returncode or not re.search("heap-buffer-overflow|Invalid __global__ write", report):
+        print(f"{report}\nFAILED {args.tool} did not report the planted store past the end of a tensor")
+        return 1
+    print(f"{args.tool} reports the planted store past the end of a tensor", flush=True)
     return subprocess.run([*python, "-m", "tilewright", "verify", "--device", device, *options]).returncode
 
 
