@@ -65,13 +65,15 @@ void gated_forward(Tensor gate, Tensor up, Tensor y, int activation) {
 
 // With `y`, which may be `dy`, the forward's result is written again too.
 void gated_backward(Tensor dy, Tensor gate, Tensor up, Tensor dgate, Tensor dup, Tensor y, int activation) {
-  const bool streaming = prepare_output(dgate) & (dup ? prepare_output(dup) : dy.size(-1) % 32 == 0);
+  // No streaming: part-filled cache lines of two outputs evict each other, which halves the speed on Zen.
+  advise_huge_pages(dgate);
+  if (dup) advise_huge_pages(dup);
   for_each_piece(dy, activation, [&]<class Activation, class T>(Activation, T, Index row, Index column, Index count) {
     const T *grads = dy.row<T>(row) + column, *gates = gate.row<T>(row) + column;
     const T* ups = second_half<T>(gate, up, row) + column;
     T *dgates = dgate.row<T>(row) + column, *dups = second_half<T>(dgate, dup, row) + column;
     T* again = y ? y.row<T>(row) + column : nullptr;
-    for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
+    for_each_vector(count, [=](Index i, auto lanes) TW_LAMBDA {
       prefetch_ahead(grads + i);
       prefetch_ahead(gates + i);
       prefetch_ahead(ups + i);
@@ -79,7 +81,7 @@ void gated_backward(Tensor dy, Tensor gate, Tensor up, Tensor dgate, Tensor dup,
       const Activated activated = Activation::at(load(gates + i, lanes));
       store(dgates + i, grad * multiplier * activated.slope, lanes);
       store(dups + i, grad * activated.value, lanes);
-      if (again) store(again + i, activated.value * multiplier, cached(lanes));
+      if (again) store(again + i, activated.value * multiplier, lanes);
     });
   });
 }

@@ -54,7 +54,7 @@ template <class X, class Residual, bool kAdds> struct Forward {
     for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
       next.prefetch(i);  // reads and writes then overlap
       const Vec value = source.at(i, lanes);
-      if constexpr (kAdds) store(sums + i, value, lanes);
+      if constexpr (kAdds) store(sums + i, value, cached(lanes));  // two streamed outputs would evict each other
       store(normed + i, value * factor * load(scale + i, lanes), lanes);
     });
   }
@@ -178,7 +178,8 @@ void rms_norm_forward(Tensor x, Tensor residual, Tensor weight, Tensor y, Tensor
   if (x.numel() == 0) return;
   Buffer<float> scales(x.size(-1));
   widen_vector(weight, x.size(-1), offset, 1.f, scales.data());
-  const bool streaming = prepare_output(y) & (!total || prepare_output(total));
+  const bool streaming = prepare_output(y);
+  if (total) advise_huge_pages(total);
   with_float_type(x.dtype, [&]<class X>(X) {
     if (!residual) return Forward<X, X, false>{x, residual, y, total, scales.data(), streaming}.run(eps);
     with_float_type(residual.dtype, [&]<class Residual>(Residual) {
