@@ -1,3 +1,5 @@
-"""Spectral ops."""
+"""Spectral ops. Kernels see a complex tensor as real, with (re, im) pairs along its last axis."""
 
-__all__: list[str] = []
+from tilewright._ops.spectral.convolution import spectral_conv
+
+__all__ = ["spectral_conv"]

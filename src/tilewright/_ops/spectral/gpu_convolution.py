@@ -1,0 +1,304 @@
+"""Convolution in Triton: directly, or through an FFT that never leaves the chip.
+
+A real block of 2M samples, taken modulo z^M - i, is M complex points: the first half real and the second imaginary.
+A product modulo that polynomial is the real convolution, with any overhang wrapped round and negated. Each level of
+the transform splits z^n - c into z^(n/2) ∓ √c. After d levels, part r has √c = exp(2πi (1 + 4r) / 2^(d + 3)), and
+its halves become parts r and r + 2^d.
+
+A thread holds 16 points of one part, as tuples of 16 tensors, and does up to four levels on them in registers.
+Between such passes the threads exchange points through shared memory.
+
+Triton's compile time here is the number of loads times the square of the longest stretch of straight code. So memory
+is read in a few large tensors that are then taken apart, and each level sits behind `live`, a condition that always
+holds and that is folded away later.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._ops.spectral.gpu_tiles import cos_sin, launch_tiles, tile
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.targets import target_of
+
+_FEWEST_THREADS = {"default": 128}  # short blocks are stacked up to this
+
+
+@triton.jit(do_not_specialize=["team"])
+def _fill_twiddles(table: tl.tensor, team: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """For each of three passes and each thread of a team, the √c of 8 pieces, laid out for `_own`.
+
+    The levels of a pass have 1, 2, 4 and 8 pieces. The later half of each are a quarter turn on, and are left out.
+    """
+    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    stage, member, slot = entry // (8 * team), entry // 2 % team, entry // (2 * team) % 4 * 2 + entry % 2
+    parts = tl.where(stage == 0, 1, tl.where(stage == 1, team // 16, team))
+    pieces = tl.where(slot < 2, slot + 1, tl.where(slot < 4, 4, 8))
+    part = member * parts // team + (slot - pieces // 2) * parts
+    quarters = tl.div_rn((1 + 4 * part).to(tl.float32), (2 * parts * pieces).to(tl.float32))  # of a turn; exact
+    past = quarters > 0.5
+    cosine, sine = cos_sin(tl.where(past, quarters - 1.0, quarters) * 1.5707963267948966)
+    tl.store(table + 2 * entry, tl.where(past, -sine, cosine), stage < 3)
+    tl.store(table + 2 * entry + 1, tl.where(past, cosine, sine), stage < 3)
+
+
+@triton.jit
+def _own(start: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, QUADS: tl.constexpr) -> tl.tensor:
+    """The addresses of each thread's 4 · QUADS floats, interleaved so that a team makes whole 16-byte accesses."""
+    return (start + 4 * member)[:, None, None] + 4 * TEAM * tl.arange(0, QUADS)[None, :, None] + tl.arange(0, 4)
+
+
+@triton.jit
+def _stack(z: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """16 (re, im) pairs of vectors as one tensor of (THREADS, 16, 2)."""
+    values = ()
+    for i in tl.static_range(32):
+        values = values + (z[i // 2][i % 2],)
+    for level in tl.static_range(5):
+        joined = ()
+        for i in tl.static_range(16 >> level):
+            joined = joined + (tl.join(values[i], values[i + (16 >> level)]),)
+        values = joined
+    return tl.reshape(values[0], (THREADS, 16, 2))
+
+
+@triton.jit
+def _unstack(stacked: tl.tensor, THREADS: tl.constexpr, PAIRS: tl.constexpr = 16) -> tuple[tl.tensor, ...]:
+    """Undoes `_stack`, for 16 pairs or 8."""
+    if PAIRS == 16:
+        values = (tl.reshape(stacked, (THREADS, 2, 2, 2, 2, 2)),)
+    else:
+        values = (tl.reshape(stacked, (THREADS, 2, 2, 2, 2)),)
+    for level in tl.static_range(3 + PAIRS // 8):
+        lows = ()
+        highs = ()
+        for i in tl.static_range(1 << level):
+            low, high = tl.split(values[i])
+            lows, highs = lows + (low,), highs + (high,)
+        values = lows + highs
+    z = ()
+    for i in tl.static_range(PAIRS):
+        z = z + ((values[2 * i], values[2 * i + 1]),)
+    return z
+
+
+@triton.jit
+def _twiddles(table: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, THREADS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """One pass's 15 pairs. Those of level l start at 2^l - 1."""
+    stored = _unstack(tl.load(_own(table, member, TEAM, 4)), THREADS, 8)
+    twiddles = (stored[0],)
+    for level in tl.static_range(3):
+        turned = ()
+        for slot in tl.static_range(1 << level, 2 << level):
+            twiddles, turned = twiddles + (stored[slot],), turned + ((-stored[slot][1], stored[slot][0]),)
+        twiddles = twiddles + turned
+    return twiddles
+
+
+@triton.jit
+def _split(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, LEVELS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """LEVELS levels on 16 pairs. They come out ordered by piece, and then by position within it."""
+    for level in tl.static_range(LEVELS):
+        if live:
+            sums = ()
+            differences = ()
+            for piece in tl.static_range(1 << level):
+                w_re, w_im = twiddles[(1 << level) - 1 + piece]
+                for i in tl.static_range(piece * (16 >> level), piece * (16 >> level) + (8 >> level)):
+                    a_re, a_im = z[i]
+                    b_re, b_im = z[i + (8 >> level)]
+                    re, im = a_re + w_re * b_re - w_im * b_im, a_im + w_re * b_im + w_im * b_re
+                    sums, differences = sums + ((re, im),), differences + ((2.0 * a_re - re, 2.0 * a_im - im),)
+            z = sums + differences
+    return z
+
+
+@triton.jit
+def _join(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, LEVELS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Undoes `_split`, but for a factor of 2 a level."""
+    for level in tl.static_range(LEVELS - 1, -1, -1):
+        if live:
+            joined = ()
+            for piece in tl.static_range(1 << level):
+                w_re, w_im = twiddles[(1 << level) - 1 + piece]
+                lows = ()
+                highs = ()
+                for i in tl.static_range(piece * (8 >> level), (piece + 1) * (8 >> level)):
+                    re, im = z[i][0] - z[i + 8][0], z[i][1] - z[i + 8][1]
+                    lows = lows + ((z[i][0] + z[i + 8][0], z[i][1] + z[i + 8][1]),)
+                    highs = highs + ((re * w_re + im * w_im, im * w_re - re * w_im),)
+                joined = joined + lows + highs
+            z = joined
+    return z
+
+
+@triton.jit
+def _exchange(
+    z: tl.tensor,
+    BLOCKS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SHARERS: tl.constexpr,
+    PIECES: tl.constexpr,
+    BACK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """After a pass cut each of PARTS parts, held by SHARERS threads, into PIECES: gives each piece its own threads."""
+    points = _stack(z, BLOCKS * PARTS * SHARERS)
+    if BACK:
+        points = tl.permute(tl.reshape(points, (BLOCKS * PIECES * PARTS, SHARERS // PIECES, 16, 2)), (0, 2, 1, 3))
+        points = tl.permute(tl.reshape(points, (BLOCKS, PIECES, PARTS, 16 // PIECES, SHARERS, 2)), (0, 2, 4, 1, 3, 5))
+    else:
+        points = tl.permute(tl.reshape(points, (BLOCKS, PARTS, SHARERS, PIECES, 16 // PIECES, 2)), (0, 3, 1, 4, 2, 5))
+        points = tl.permute(tl.reshape(points, (BLOCKS * PIECES * PARTS, 16, SHARERS // PIECES, 2)), (0, 2, 1, 3))
+    return _unstack(points, BLOCKS * PARTS * SHARERS)
+
+
+@triton.jit(do_not_specialize=["stride", "samples", "length", "filters", "repeats", "origin", "lead", "step", "count"])
+def _transform(
+    x: tl.tensor,
+    spectra: tl.tensor,
+    table: tl.tensor,
+    y: tl.tensor,
+    stride: tl.tensor,
+    samples: tl.tensor,
+    length: tl.tensor,
+    filters: tl.tensor,
+    repeats: tl.tensor,
+    origin: tl.tensor,
+    lead: tl.tensor,
+    step: tl.tensor,
+    count: tl.tensor,
+    BLOCKS: tl.constexpr,
+    TEAM: tl.constexpr,
+    FIRST: tl.constexpr,
+) -> None:
+    """Filters `count` blocks of x into y; without y, stores their spectra. A TEAM of threads takes each block.
+
+    The first pass has FIRST levels, and the one or two after it have four.
+    """
+    live = count > 0
+    tl.assume(live)
+    thread = tl.arange(0, BLOCKS * TEAM)
+    member, block = thread % TEAM, tl.program_id(0) * BLOCKS
+    if BLOCKS > 1:
+        block += thread // TEAM
+    blocks = tl.cdiv(length, step).to(tl.int32)
+    row, first = (block // blocks).to(tl.int64), (block % blocks).to(tl.int64) * step
+    index = tl.arange(0, 32)[None, :]
+    sample = (index % 2 * 16 + index // 2) * TEAM  # from the thread's first, in `_stack`'s order
+    low = tl.maximum(-origin - first, 0).to(tl.int32) - member
+    high = tl.where(block < count, tl.minimum(samples - origin - first, 32 * TEAM), 0).to(tl.int32) - member
+    source = (x + row * stride + origin + first + member)[:, None] + sample
+    signal = tl.load(source, (sample >= low[:, None]) & (sample < high[:, None]), 0.0).to(tl.float32)
+
+    outer = _twiddles(table, member, TEAM, BLOCKS * TEAM)
+    z = _exchange(_split(_unstack(signal, BLOCKS * TEAM), outer, live, FIRST), BLOCKS, 1, TEAM, 1 << FIRST, False)
+    if TEAM > 16:
+        middle = _twiddles(table + 16 * TEAM, member, TEAM, BLOCKS * TEAM)
+        z = _exchange(_split(z, middle, live, 4), BLOCKS, TEAM // 16, 16, 16, False)
+    inner = _twiddles(table + 32 * TEAM, member, TEAM, BLOCKS * TEAM)
+    z = _split(z, inner, live, 4)
+
+    spectrum = _own(spectra + row // repeats % filters * (32 * TEAM), member, TEAM, 8)
+    if y is None:
+        quads = tl.reshape(_stack(z, BLOCKS * TEAM), (BLOCKS * TEAM, 8, 4))
+        tl.store(spectrum, quads * (1.0 / (16 * TEAM)), (high + member > 0)[:, None, None])
+    else:
+        response = _unstack(tl.load(spectrum), BLOCKS * TEAM)
+        product = ()
+        for i in tl.static_range(16):
+            re, im = response[i]
+            product = product + ((z[i][0] * re - z[i][1] * im, z[i][0] * im + z[i][1] * re),)
+        z = _join(product, inner, live, 4)
+        if TEAM > 16:
+            z = _join(_exchange(z, BLOCKS, TEAM // 16, 16, 16, True), middle, live, 4)
+        z = _join(_exchange(z, BLOCKS, 1, TEAM, 1 << FIRST, True), outer, live, FIRST)
+
+        low = lead - member
+        high = tl.where(block < count, tl.minimum(step, length - first), 0).to(tl.int32) + low
+        target = (y + row * length + first - lead + member)[:, None] + sample
+        result = tl.reshape(_stack(z, BLOCKS * TEAM), (BLOCKS * TEAM, 32))
+        tl.store(target, result, (sample >= low[:, None]) & (sample < high[:, None]))
+
+
+def convolve_in_blocks(
+    x: Tensor, w: Tensor, y: Tensor, repeats: int, points: int, origin: int, lead: int, step: int
+) -> None:
+    target, team, length, filters = target_of(x), points // 16, y.shape[-1], len(w)
+    stacked, levels = max(1, target.pick(_FEWEST_THREADS) // team), points.bit_length() - 1
+    shape = {"BLOCKS": stacked, "TEAM": team, "FIRST": (levels - 1) % 4 + 1}
+    launch = launcher(_transform, **shape, num_warps=target.warps(stacked * team))
+    table, spectra = w.new_empty((3, team, 8, 2)), w.new_empty((filters, points, 2))
+    launcher(_fill_twiddles, BLOCK=256, num_warps=target.warps(256))((ceil_div(24 * team, 256),), table, team)
+    one_block_each = (w.stride(0), w.shape[1], 1, filters, 1, 0, 0, 1, filters)
+    launch((ceil_div(filters, stacked),), w, spectra, table, None, *one_block_each)
+    count = len(x) * ceil_div(length, step)
+    sizes = (x.stride(0), x.shape[1], length, filters, repeats, origin, lead, step, count)
+    launch((ceil_div(count, stacked),), x, spectra, table, y, *sizes)
+
+
+@triton.jit(do_not_specialize=["stride", "samples", "w_stride", "taps", "filters", "repeats", "start", "rows", "width"])
+def _convolve(
+    x: tl.tensor,
+    w: tl.tensor,
+    y: tl.tensor,
+    stride: tl.tensor,
+    samples: tl.tensor,
+    w_stride: tl.tensor,
+    taps: tl.tensor,
+    filters: tl.tensor,
+    repeats: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column, inside = tile(rows, width, ROWS, BLOCK)
+    newest, weights = x + row * stride + start + column, w + row // repeats % filters * w_stride
+    # The taps that meet a sample, as 32-bit bounds.
+    low = tl.where(inside, tl.maximum(start + column - samples + 1, 0), taps).to(tl.int32)
+    high = tl.minimum(start + column, taps).to(tl.int32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tap in tl.range(taps, loop_unroll_factor=2):
+        total += tl.load(newest - tap, (tap >= low) & (tap <= high), 0.0).to(tl.float32) * tl.load(weights + tap)
+    tl.store(y + row * width + column, total, inside)
+
+
+def convolve_directly(x: Tensor, w: Tensor, y: Tensor, repeats: int, start: int) -> None:
+    sizes = (x.stride(0), x.shape[1], w.stride(0), w.shape[1], len(w), repeats, start)
+    launch_tiles(_convolve, len(x), y.shape[-1], x, w, y, *sizes)
+
+
+@triton.jit(do_not_specialize=["dy_stride", "other_stride", "length", "spans", "lags"])
+def _correlate(
+    dy: tl.tensor,
+    other: tl.tensor,
+    partials: tl.tensor,
+    dy_stride: tl.tensor,
+    other_stride: tl.tensor,
+    length: tl.tensor,
+    spans: tl.tensor,
+    lags: tl.tensor,
+    LAGS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """partials[row, span, lag] is one span's share of Σ dy[row, lag + j] · other[row, j]."""
+    task, span = tl.program_id(0).to(tl.int64), tl.cdiv(length, spans)
+    first = task % spans * span
+    count = tl.minimum(span, length - first).to(tl.int32)
+    sliding, fixed = dy + task // spans * dy_stride + first, other + task // spans * other_stride + first
+    lag = tl.program_id(1) * LAGS + tl.arange(0, LAGS)
+    sums = tl.zeros((LAGS, BLOCK), tl.float32)
+    for start in range(0, count, BLOCK):
+        j = (start + tl.arange(0, BLOCK))[None, :]
+        inside = (lag < lags)[:, None] & (j < count)
+        sums += tl.load(sliding + lag[:, None] + j, inside, 0.0) * tl.load(fixed + j, j < count, 0.0)
+    tl.store(partials + task * lags + lag, tl.sum(sums, 1), lag < lags)
+
+
+def correlate_directly(dy: Tensor, other: Tensor, partials: Tensor) -> None:
+    rows, spans, lags = partials.shape
+    launch = launcher(_correlate, LAGS=4, BLOCK=512, num_warps=target_of(dy).warps(128))
+    sizes = (dy.stride(0), other.stride(0), other.shape[1], spans, lags)
+    launch((rows * spans, ceil_div(lags, 4)), dy, other, partials, *sizes)

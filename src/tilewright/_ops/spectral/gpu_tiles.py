@@ -1,0 +1,41 @@
+"""What the spectral Triton kernels share: a cover of (rows, width) by tiles, and sines and cosines."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import ceil_div
+from tilewright._runtime.targets import target_of
+
+# Elements and threads. Rows seldom start aligned here, so each thread makes several 4-byte accesses.
+_TILE = {"default": (1024, 128)}
+
+
+@triton.jit
+def tile(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's rows, its columns and their mask."""
+    blocks = tl.cdiv(width, BLOCK).to(tl.int32)
+    row = ((tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = ((tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+def launch_tiles(kernel: Any, rows: int, width: int, x: Tensor, *arguments: Any) -> None:
+    """Run `kernel(x, *arguments, rows, width)` over every tile."""
+    target = target_of(x)
+    size, threads = target.pick(_TILE)
+    block = size if ceil_div(width, size) * size < 1.3 * width else 128
+    launch = launcher(kernel, ROWS=size // block, BLOCK=block, num_warps=target.warps(threads))
+    launch((ceil_div(rows, size // block) * ceil_div(width, block),), x, *arguments, rows, width)
+
+
+@triton.jit
+def cos_sin(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For angles up to π/4 in size, where Taylor's series are short."""
+    square = angle * angle
+    cosine = ((square * (-1.0 / 3628800) + 1.0 / 40320) * square - 1.0 / 720) * square + 1.0 / 24
+    sine = ((square * (1.0 / 362880) - 1.0 / 5040) * square + 1.0 / 120) * square - 1.0 / 6
+    return (cosine * square - 0.5) * square + 1.0, sine * square * angle + angle
