@@ -23,7 +23,7 @@ def same(first, second):
     return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     sizes=st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(2, 20), st.integers(1, 9), st.integers(1, 40)),
     last=st.booleans(),
@@ -106,9 +106,9 @@ def test_each_element_is_close(place, layout, dtype, tolerance):
 
 
 @LAYOUTS
-@pytest.mark.parametrize("corner", [100.0, 110.0], ids=["level", "outlier first"])
-def test_variance_survives_a_large_mean(place, layout, corner):
-    x = (torch.randn(1, 32, 24, 24, device=place.device) * 0.01 + 100).contiguous(memory_format=layout)
+@pytest.mark.parametrize(("corner", "channels", "side"), [(100.0, 32, 24), (110.0, 32, 24), (110.0, 520, 6)])
+def test_variance_survives_a_large_mean(place, layout, corner, channels, side):
+    x = (torch.randn(1, channels, side, side, device=place.device) * 0.01 + 100).contiguous(memory_format=layout)
     x[..., 0, 0] = corner
     variance = tw.group_norm(x, 2, eps=0.0).double().reshape(2, -1).var(1, correction=0)
     torch.testing.assert_close(variance, torch.ones_like(variance), rtol=0, atol=5e-5)

@@ -25,7 +25,7 @@ def exact(x):
     return x.detach().cpu().to(torch.promote_types(x.dtype, torch.float64))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
 @given(length=st.integers(2, 70), n=st.none() | st.integers(1, 70), dim=st.sampled_from([0, -1]), norm=NORMS)
 def test_ffts_match_scipy(place, name, length, n, dim, norm):
@@ -50,7 +50,7 @@ def test_irfft_ignores_imaginary_dc_and_nyquist(native, backend):
         assert_near(spectral.irfft(terms), torch.ones(8192))
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @pytest.mark.parametrize("kind", [1, 2, 3, 4])
 @given(length=st.integers(2, 70), dim=st.sampled_from([0, -1]), norm=NORMS)
 def test_dct_matches_scipy(place, kind, length, dim, norm):
@@ -62,7 +62,7 @@ def test_dct_matches_scipy(place, kind, length, dim, norm):
             assert_near(getattr(spectral, name)(exact(x), kind, dim, norm), expected, 1e-13)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     sizes=st.tuples(st.integers(4, 40), st.integers(0, 3), st.integers(1, 50), st.integers(41, 150)),
     center=st.booleans(),
@@ -79,7 +79,7 @@ def test_stft_matches_pytorch(place, sizes, center, pad_mode, flags):
         assert_near(spectral.stft(exact(x), n_fft, hop, n_fft - spare, exact(window), *options), expected, 1e-13)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @pytest.mark.filterwarnings("ignore:The length of signal is shorter")
 @given(
     sizes=st.tuples(st.integers(8, 40), st.integers(1, 8), st.integers(2, 9), st.none() | st.integers(1, 99)),

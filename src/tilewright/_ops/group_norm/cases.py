@@ -80,8 +80,9 @@ _CANCELS: dict[str, Any] = {"mean": 100.0, "scale": 0.01}
 SUITES = {
     "group_norm": Suite(
         cases=[
-            Case("resnet", _plain(2, 12, 8, 8, groups=3, activation="silu")),
-            Case("channels last", _plain(4, 32, 24, 24, groups=8, last=True), FLOAT32 + BFLOAT16),
+            Case("resnet", _plain(2, 12, 8, 8, groups=3, activation="silu"), FLOAT32 + BFLOAT16),
+            Case("channels last", _plain(4, 32, 24, 24, groups=8, last=True), FLOAT32),
+            Case("257 a group, channels last", _plain(2, 514, 2, 3, groups=2, last=True, activation="silu"), BFLOAT16),
             Case("channels last, odd", _plain(2, 39, 3, 7, 13, groups=3, last=True, activation="silu"), FLOAT32),
             Case("rank 4", _plain(2, 48, 32, 32, groups=16), FLOAT16),
             Case("rank 2", _plain(37, 48, groups=3, activation="silu"), FLOAT32),
@@ -90,7 +91,7 @@ SUITES = {
             Case("one group", _plain(2, 257, 7, groups=1), FLOAT32),
             Case("one channel a group", _plain(2, 3, 7, 7, groups=3), FLOAT32),
             Case("variance cancels", _plain(2, 8, 2024, groups=2, **_CANCELS), FLOAT32),
-            Case("variance cancels, channels last", _plain(2, 32, 24, 24, groups=2, last=True, **_CANCELS), FLOAT32),
+            Case("variance cancels, channels last", _plain(1, 32, 48, 48, groups=2, last=True, **_CANCELS), FLOAT32),
             Case("split group", _plain(1, 6, 24008, groups=2, **_CANCELS), FLOAT32),
             Case("no parameters", lambda make: call(make.randn(2, 12, 8, 8), 3), BFLOAT16),
             Case("float32 result", _autocast, FLOAT16),
@@ -101,7 +102,7 @@ SUITES = {
             Case("8192 a group, channels last", _plain(2, 16384, 4, 4, groups=2, last=True), BFLOAT16, "large"),
             Case("8192 a group, rank 2", _plain(9, 16384, groups=2), BFLOAT16, "large"),
             Case("70000 samples", _plain(70000, 2, 7, 7, groups=2), FLOAT32, "large"),
-            Case("streamed", _plain(1, 33, 512, 512, groups=11), FLOAT16, "large"),
+            Case("streamed", _plain(1, 32, 512, 512, groups=8), FLOAT16, "large"),
             Case("streamed, channels last", _plain(1, 128, 256, 257, groups=32, last=True), FLOAT16, "large"),
             Case("over 2 GiB", _plain(72, 128, 512, 512, groups=32), FLOAT16, "huge"),
             Case("over 2 GiB, channels last", _plain(72, 128, 512, 512, groups=32, last=True), FLOAT16, "huge"),
@@ -123,7 +124,7 @@ SUITES = {
         cases=[
             Case("rank 3", _gradients(2, 8, 2024, groups=2), FLOAT32),
             Case("rank 2", _gradients(5, 192, groups=2, weighted=False), FLOAT16),
-            Case("channels last", _gradients(2, 32, 6, 6, groups=8, last=True), BFLOAT16),
+            Case("channels last", _gradients(2, 32, 6, 6, groups=8, last=True), FLOAT32),
             Case("empty batch", _gradients(0, 8, 4, groups=2), FLOAT32),
             Case("over 2 GiB", _gradients(72, 128, 512, 512, groups=32), FLOAT16, "huge"),
         ]

@@ -1,8 +1,10 @@
 """GroupNorm in Triton: hands each layout to its kernels."""
 
+from types import ModuleType
+
 from torch import Tensor
 
-from tilewright._ops.group_norm import gpu_channels_last, gpu_planes
+from tilewright._ops.group_norm import gpu_channels_last, gpu_planes, gpu_strips
 from tilewright._ops.layer_norm.gpu import layer_norm_backward, layer_norm_forward
 from tilewright._ops.layer_norm.gpu_shared import dense, on_boundary, sum_parameters
 
@@ -13,6 +15,14 @@ def _sizes(x: Tensor, mean: Tensor) -> tuple[int, int, int, int]:
     """Samples, groups, the channels of a group, and positions."""
     (samples, groups), channels = mean.shape, x.shape[1]
     return samples, groups, channels // groups, x.numel() // (samples * channels)
+
+
+def _kernels(
+    x: Tensor, sizes: tuple[int, int, int, int], channels_last: bool, backward: bool, silu: bool
+) -> ModuleType:
+    if not channels_last:
+        return gpu_planes
+    return gpu_strips if gpu_strips.serves(x, backward, *sizes[1:], silu) else gpu_channels_last
 
 
 def group_norm_forward(
@@ -26,8 +36,8 @@ def group_norm_forward(
     eps: float,
     silu: bool,
 ) -> None:
-    layout = gpu_channels_last if channels_last else gpu_planes
-    layout.forward((on_boundary(x), dense(weight), dense(bias), y, mean, rstd), *_sizes(x, mean), eps, silu)
+    tensors, sizes = (on_boundary(x), dense(weight), dense(bias), y, mean, rstd), _sizes(x, mean)
+    _kernels(x, sizes, channels_last, False, silu).forward(tensors, *sizes, eps, silu)
 
 
 def group_norm_backward(
@@ -43,6 +53,5 @@ def group_norm_backward(
     channels_last: bool,
     silu: bool,
 ) -> None:
-    layout = gpu_channels_last if channels_last else gpu_planes
-    sources = (on_boundary(dy), on_boundary(x), mean, rstd, dense(weight), dense(bias))
-    sum_parameters(layout.backward(sources, dx, *_sizes(x, mean), silu), dweight, dbias)
+    sources, sizes = (on_boundary(dy), on_boundary(x), mean, rstd, dense(weight), dense(bias)), _sizes(x, mean)
+    sum_parameters(_kernels(x, sizes, channels_last, True, silu).backward(sources, dx, *sizes, silu), dweight, dbias)

@@ -1,4 +1,4 @@
-"""GroupNorm in Triton with channels last, where a group is a narrow strip down the positions.
+"""GroupNorm in Triton with channels last, for the samples that are too large for gpu_strips.py.
 
 Tiles ignore the groups, so that loads are wide whatever a group's depth. Each direction is three launches: sums for
 each channel over a span of positions, a merge for each group, and an elementwise write. The spans depend on the
@@ -35,8 +35,8 @@ class _Tuning(NamedTuple):
     written_tiles: int  # tiles that a writing program takes
 
 
-_FORWARD = {"sm90": _Tuning(4096, 256, 128, 4, 2), "default": _Tuning(2048, 256, 128, 8, 4)}
-_BACKWARD = {"sm90": _Tuning(2048, 256, 128, 8, 4), "default": _Tuning(2048, 256, 128, 8, 4)}
+_FORWARD = {"sm90": _Tuning(2048, 128, 128, 8, 2), "default": _Tuning(2048, 256, 128, 8, 4)}
+_BACKWARD = {"sm90": _Tuning(2048, 128, 128, 8, 2), "default": _Tuning(2048, 256, 128, 8, 4)}
 _MOST_SPANS = 256
 
 _SIZES = ["channels", "depth", "positions", "span", "spans"]
@@ -57,7 +57,7 @@ def _locate(
     first = (part % spans).to(tl.int64) * span
     start = ((part // spans).to(tl.int64) * positions + first) * channels
     channel = (program % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
-    return part.to(tl.int64), channel, start, tl.minimum(span, positions - first).to(tl.int32)
+    return part, channel, start, tl.minimum(span, positions - first).to(tl.int32)
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def _rows(
 def _spread(
     per_group: tl.tensor, sample: tl.tensor, channel: tl.tensor, channels: tl.tensor, depth: tl.tensor
 ) -> tl.tensor:
-    return tl.load(per_group + sample * (channels // depth) + channel // depth, channel < channels, 0.0)
+    return tl.load(per_group + sample.to(tl.int64) * (channels // depth) + channel // depth, channel < channels, 0.0)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -106,7 +106,7 @@ def _span_moments(
         offsets += offset
         squares += offset * offset
     total = tl.sum(offsets, 0)[None, :]
-    target = partials + part * 2 * channels + channel
+    target = partials + part.to(tl.int64) * 2 * channels + channel
     tl.store(target, pivot + total / count, channel < channels)
     tl.store(target + channels, tl.sum(squares, 0)[None, :] - total * (total / count), channel < channels)
 
@@ -227,7 +227,7 @@ def _backward(
             plain += grad
             weighted += grad * centred
     if not WRITES:
-        target = results + part * 2 * channels + channel
+        target = results + part.to(tl.int64) * 2 * channels + channel
         tl.store(target, tl.sum(plain, 0)[None, :], channel < channels)
         tl.store(target + channels, tl.sum(weighted, 0)[None, :] * rstd, channel < channels)
 
@@ -283,7 +283,7 @@ def _plan(target: Target, backward: bool, channels: int, positions: int, silu: b
         write = launcher(_backward, **tiles, SILU=silu, WRITES=True, EVICT="evict_first")
     else:
         sums, write = launcher(_span_moments, **tiles), launcher(_normalize, **tiles, SILU=silu)
-    merge = launcher(_merge_sums if backward else _merge_moments, BLOCK=1024, num_warps=target.warps(256))
+    merge = launcher(_merge_sums if backward else _merge_moments, BLOCK=512, num_warps=target.warps(256))
 
     def over(launch: Launcher, span: int) -> _Pass:
         spans = ceil_div(positions, span)

@@ -38,13 +38,13 @@ class _Tuning(NamedTuple):
     largest_whole: int  # the largest group that one program takes
     whole_tile: int
     split_tile: int
-    per_thread: int
+    per_thread: int  # of a split tile; at most 16 of a whole one
     segment: int  # the shortest
     lag: int = 0  # segments for each core between summing and writing; 0 makes them separate launches
 
 
-_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 16, 16384, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
-_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 16, 8192, 3), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
 
 _SIZES = ["units", "groups", "depth", "positions", "segment", "segments", "lag"]
 
@@ -249,12 +249,15 @@ class _Plan(NamedTuple):
 def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool) -> _Plan:
     tuning, size = target.pick(_BACKWARD if backward else _FORWARD), depth * positions
     whole = size <= tuning.largest_whole
-    tile = tuning.whole_tile if whole else tuning.split_tile
+    tile, per_thread = (
+        (tuning.whole_tile, min(tuning.per_thread, 16)) if whole else (tuning.split_tile, tuning.per_thread)
+    )
     if alignment(positions) < 4:  # an address for every element takes the registers
-        tile //= 2
+        tile, per_thread = 1024, 8
+    elif size <= tile:  # small groups come in numbers, and small programs share a core better
+        tile = min(tile, 2048)
     block = covering_block(positions, tile // 8, tile)
     rows = min(tile // block, next_power_of_2(depth), 256)
-    per_thread = tuning.per_thread if alignment(positions) >= 4 else tuning.per_thread // 2
     tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(positions), "SILU": silu}
     warps = target.warps(rows * block // per_thread)
     segment, segments = (size, 1) if whole else segments_of(size, tuning.segment)

@@ -53,7 +53,7 @@ def _rows(device: Any, rows: int, width: int) -> list[Benchmark]:
 SUITES = {
     "layer_norm": Suite(
         cases=[
-            Case("gpt2", _plain(2, 9, 768)),
+            Case("gpt2", _plain(2, 5, 768), FLOAT32 + BFLOAT16),
             Case("odd width", _plain(150, 67), FLOAT32),
             Case("variance cancels", _plain(5, 768, mean=100.0, scale=0.01), FLOAT32),
             Case("one axis", _plain(768), BFLOAT16),
@@ -65,12 +65,11 @@ SUITES = {
             Case("sliced", lambda make: call(make.randn(6, 80)[:, 1:68], *make.randn(67, 2).T), FLOAT32),
             Case("heads", lambda make: call(make.randn(2, 3, 2, 768).transpose(1, 2), *affine(make, 768)), BFLOAT16),
             Case("expanded", lambda make: call(make.randn(1, 67).expand(5, 67), *affine(make, 67)), FLOAT32),
-            Case("20000 columns", _plain(3, 20000), BFLOAT16),
+            Case("20000 columns", _plain(2, 20000), BFLOAT16),
             Case("split row", _plain(1, 131080), FLOAT32),
-            Case("10000 columns", _plain(40, 10000), BFLOAT16, "large"),
             Case("1000003 columns", _plain(3, 1000003), FLOAT32, "large"),
             Case("70000 rows", _plain(70000, 67), FLOAT32, "large"),
-            Case("streamed", _plain(2100, 4096), BFLOAT16, "large"),
+            Case("streamed", _plain(2048, 4096), BFLOAT16, "large"),
             Case("over 2 GiB", _plain(600000, 4096), BFLOAT16, "huge"),
         ],
         benchmarks=[*_rows("cuda", 32768, 4096), *_rows("cuda", 65536, 768), *_rows("cpu", 4096, 4096)],

@@ -36,8 +36,8 @@ class _Tuning(NamedTuple):
     stages: int = 1  # backward: tiles loaded ahead, through shared memory
 
 
-_FORWARD = {"sm90": _Tuning(16384, 2048, 32), "default": _Tuning(8192, 2048, 16)}
-_BACKWARD = {"sm90": _Tuning(8192, 4096, 16, 512, 3), "default": _Tuning(4096, 2048, 8, 1024)}
+_FORWARD = {"sm90": _Tuning(16384, 1024, 32), "default": _Tuning(8192, 2048, 16)}
+_BACKWARD = {"sm90": _Tuning(8192, 2048, 16, 512, 3), "default": _Tuning(4096, 2048, 8, 1024)}
 
 
 @triton.jit(do_not_specialize=["x_stride", "rows", "groups", "width"])

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._runtime.gpu_math import sigmoid
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -25,6 +24,13 @@ def load_parameter(parameter: tl.tensor, channel: tl.tensor, inside: tl.tensor, 
     else:
         value = tl.full(channel.shape, MISSING, tl.float32)
     return value
+
+
+@triton.jit
+def sigmoid(z: tl.tensor) -> tl.tensor:
+    """With a root in place of the division, whose range checks cost a quarter of these kernels' instructions."""
+    denominator = 1.0 + tl.exp2(z * -1.4426950408889634)
+    return tl.rsqrt(denominator * denominator)
 
 
 @triton.jit

@@ -1,0 +1,214 @@
+"""GroupNorm in Triton with channels last, in one launch, for samples with few enough positions.
+
+A program takes a strip of whole groups down every position of one sample, and reads it twice; the second read hits
+the cache. Strips are narrow, but their neighbours use the rest of each cache line at about the same time.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._C import Launcher
+from tilewright._ops.layer_norm.gpu_shared import activated, before_activation, load_parameter, new_partials
+from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.launch import launcher
+from tilewright._runtime.layout import alignment, next_power_of_2
+from tilewright._runtime.targets import Target, target_of
+
+
+class _Tuning(NamedTuple):
+    largest: int  # elements of the largest strip
+    narrowest: int  # channels that a strip should have, if the groups allow
+    threads: int
+    per_thread: int
+    stages: int = 1  # tiles loaded ahead, through shared memory
+
+
+_FORWARD = {"sm90": _Tuning(1 << 17, 16, 1024, 8, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
+_BACKWARD = {"sm90": _Tuning(1 << 17, 16, 512, 16, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
+_WIDEST = 256
+
+_SIZES = ["channels", "depth", "positions", "width"]
+
+
+@triton.jit
+def _locate(
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    width: tl.tensor,
+    GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's sample, its channels, their offsets at position 0, its groups, and (group, channel) membership."""
+    strips, lane, group = channels // width, tl.arange(0, BLOCK), tl.arange(0, GROUPS)
+    sample, channel = (tl.program_id(0) // strips).to(tl.int64), tl.program_id(0) % strips * width + lane
+    members = (lane[None, :] >= group[:, None] * depth) & (lane[None, :] < (group[:, None] + 1) * depth)
+    unit = tl.program_id(0).to(tl.int64) * GROUPS + group
+    return sample, channel, sample * positions * channels + channel, unit, members
+
+
+@triton.jit
+def _by_group(values: tl.tensor, members: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(members, values[None, :], 0.0), 1)
+
+
+@triton.jit
+def _by_channel(values: tl.tensor, members: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(members, values[:, None], 0.0), 0)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    channels, width = aligned(channels, ALIGN), aligned(width, ALIGN)
+    _, channel, start, unit, members = _locate(channels, depth, positions, width, GROUPS, BLOCK)
+    row, used = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK) < width
+    at = start[None, :] + row.to(tl.int64) * channels
+    weights, biases = load_parameter(weight, channel, used, 1.0), load_parameter(bias, channel, used, 0.0)
+
+    # Summed about the first tile's mean, the squares do not cancel.
+    head = tl.load(x + at, (row < positions) & used[None, :], 0.0).to(tl.float32)
+    group_pivot = _by_group(tl.sum(head, 0), members) / (tl.minimum(positions, ROWS) * depth)
+    pivot = _by_channel(group_pivot, members)[None, :]
+    offsets = tl.where(row < positions, head - pivot, 0.0)
+    squares = offsets * offsets
+    for first in tl.range(ROWS, positions, ROWS, num_stages=STAGES):
+        within = row < positions - first
+        value = tl.load(x + tl.cast(first, tl.int64) * channels + at, within & used[None, :], 0.0)
+        offset = tl.where(within, value.to(tl.float32) - pivot, 0.0)
+        offsets += offset
+        squares += offset * offset
+    shift = _by_group(tl.sum(offsets, 0), members) / (positions * depth)
+    variance = _by_group(tl.sum(squares, 0), members) / (positions * depth) - shift * shift
+    rstd = tl.rsqrt(tl.abs(variance) + eps)
+    tl.store(means + unit, group_pivot + shift)
+    tl.store(rstds + unit, rstd)
+
+    scale = (_by_channel(rstd, members) * weights)[None, :]
+    level = (biases - _by_channel(shift * rstd, members) * weights)[None, :]
+    for first in tl.range(0, positions, ROWS, num_stages=STAGES):
+        here, inside = tl.cast(first, tl.int64) * channels + at, (row < positions - first) & used[None, :]
+        value = tl.load(x + here, inside, 0.0).to(tl.float32)
+        tl.store(y + here, activated((value - pivot) * scale + level, SILU), inside)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    dx: tl.tensor,
+    partials: tl.tensor,
+    channels: tl.tensor,
+    depth: tl.tensor,
+    positions: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    channels, width = aligned(channels, ALIGN), aligned(width, ALIGN)
+    sample, channel, start, unit, members = _locate(channels, depth, positions, width, GROUPS, BLOCK)
+    row, used = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK) < width
+    at = start[None, :] + row.to(tl.int64) * channels
+    weights, shift = load_parameter(weight, channel, used, 1.0), load_parameter(bias, channel, used, 0.0)[None, :]
+    mean, rstd = _by_channel(tl.load(means + unit), members)[None, :], _by_channel(tl.load(rstds + unit), members)
+    scale = (rstd * weights)[None, :]
+
+    plain = tl.zeros((ROWS, BLOCK), tl.float32)
+    weighted = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in tl.range(0, positions, ROWS, num_stages=STAGES):
+        here, inside = tl.cast(first, tl.int64) * channels + at, (row < positions - first) & used[None, :]
+        centred = tl.load(x + here, inside, 0.0).to(tl.float32) - mean
+        grad = before_activation(tl.load(dy + here, inside, 0.0).to(tl.float32), centred, scale, shift, SILU)
+        plain += grad
+        weighted += grad * centred
+    dbias, dweight = tl.sum(plain, 0), tl.sum(weighted, 0) * rstd
+    tl.store(partials + sample * 2 * channels + channel, dbias, used)
+    tl.store(partials + (sample * 2 + 1) * channels + channel, dweight, used)
+
+    factor = rstd / (positions * depth)
+    level = (_by_channel(_by_group(dbias * weights, members), members) * factor)[None, :]
+    slope = (_by_channel(_by_group(dweight * weights, members), members) * factor * rstd)[None, :]
+    for first in tl.range(0, positions, ROWS, num_stages=STAGES):
+        here, inside = tl.cast(first, tl.int64) * channels + at, (row < positions - first) & used[None, :]
+        centred = tl.load(x + here, inside, 0.0).to(tl.float32) - mean
+        grad = before_activation(tl.load(dy + here, inside, 0.0).to(tl.float32), centred, scale, shift, SILU)
+        tl.store(dx + here, grad * scale - level - centred * slope, inside)
+
+
+class _Plan(NamedTuple):
+    launch: Launcher
+    width: int
+
+
+@functools.lru_cache(1024)
+def _plan(target: Target, backward: bool, groups: int, depth: int, positions: int, silu: bool) -> _Plan | None:
+    tuning, together = target.pick(_BACKWARD if backward else _FORWARD), 1
+    while together * depth < tuning.narrowest and groups % (2 * together) == 0:
+        together *= 2
+    width = together * depth
+    if width > _WIDEST or width * positions > tuning.largest:
+        return None
+    block = next_power_of_2(width)
+    # A short strip gets fewer threads and no pipeline; an unaligned one has an address for each element.
+    short = positions * block <= 2 * tuning.threads * tuning.per_thread or alignment(width) == 1
+    threads, per_thread, stages = (256, 8, 1) if short else tuning[2:]
+    shape = {
+        "ROWS": threads * per_thread // block,
+        "BLOCK": block,
+        "GROUPS": together,
+        "ALIGN": alignment(width),
+    }
+    kernel = _backward if backward else _forward
+    return _Plan(launcher(kernel, **shape, SILU=silu, STAGES=stages, num_warps=target.warps(threads)), width)
+
+
+def serves(x: Tensor, backward: bool, groups: int, depth: int, positions: int, silu: bool) -> bool:
+    return _plan(target_of(x), backward, groups, depth, positions, silu) is not None
+
+
+def forward(
+    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
+) -> None:
+    """`tensors` are x, weight, bias, y, mean and rstd."""
+    plan: Any = _plan(target_of(tensors[0]), False, groups, depth, positions, silu)
+    plan.launch((samples * groups * depth // plan.width,), *tensors, groups * depth, depth, positions, plan.width, eps)
+
+
+def backward(
+    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
+) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
+    plan: Any = _plan(target_of(dx), True, groups, depth, positions, silu)
+    channels = groups * depth
+    partials = new_partials(dx, samples, channels)
+    plan.launch((samples * channels // plan.width,), *sources, dx, partials, channels, depth, positions, plan.width)
+    return partials
