@@ -297,6 +297,14 @@ def test_composed_losses_compile_whole():
 
 
 @pytest.mark.gpu
+def test_bfloat16_nt_xent_compiles_whole():
+    x = torch.randn(48, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    labels = torch.arange(48, device="cuda") // 2
+    compiled = torch.compile(losses.nt_xent_loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(loss(x, labels), x) for loss in (compiled, losses.nt_xent_loss)))
+
+
+@pytest.mark.gpu
 @pytest.mark.huge
 def test_past_2_to_the_31_elements():
     x = torch.zeros(2**19 + 1, 4096, dtype=torch.bfloat16, device="cuda")

@@ -14,6 +14,19 @@ LOG_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Unlike `tl.exp`, it spends nothing on subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def inverse_normal(x: tl.tensor) -> tl.tensor:
+    """1 / x within 4 ulp for a positive normal x. A division spends most of its instructions on other inputs."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
 def log1p_unit(u: tl.tensor) -> tl.tensor:
     """log(1 + u) for u in [0, 1]."""
     series = (((0.00536480831 * u - 0.030065731) * u + 0.0792044408) * u - 0.137537947) * u + 0.191536516
@@ -44,8 +57,8 @@ def weighted(weight: tl.tensor, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def logistic(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """sigmoid(x), sigmoid(-x), and softplus(±x) - relu(±x). None of them cancels."""
-    odds = tl.exp(-tl.abs(x))
-    larger = 1.0 / (1.0 + odds)
+    odds = exp(-tl.abs(x))
+    larger = inverse_normal(1.0 + odds)
     smaller = odds * larger
     return tl.where(x < 0.0, smaller, larger), tl.where(x < 0.0, larger, smaller), log1p_unit(odds)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._ops.losses.ctc.batch import bad_labels
-from tilewright._ops.losses.gpu_shared import MEAN, NONE, log1p_unit, mean_count, total
+from tilewright._ops.losses.gpu_shared import MEAN, NONE, exp, log1p_unit, mean_count, total
 from tilewright._runtime import checks
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
@@ -19,7 +19,7 @@ _RUN_TIME = ["frames", "width", "blank", "zero_infinity", "averages", "samples",
 
 @triton.jit
 def _log_add_exp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b) + log1p_unit(tl.exp(tl.where(a == b, 0.0, -tl.abs(a - b))))
+    return tl.maximum(a, b) + log1p_unit(exp(tl.where(a == b, 0.0, -tl.abs(a - b))))
 
 
 @triton.jit
@@ -132,7 +132,7 @@ def _paths(
     before: tl.tensor, after: tl.tensor, emission: tl.tensor, log_likelihood: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     """The probability of the paths through each state."""
-    return tl.where(inside, tl.exp(tl.load(before, inside) - log_likelihood + tl.load(after, inside) + emission), 0.0)
+    return tl.where(inside, exp(tl.load(before, inside) - log_likelihood + tl.load(after, inside) + emission), 0.0)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
@@ -189,7 +189,7 @@ def _gradient(
 
     for first in range(0, classes, BLOCK):
         column = first + lane
-        probability = tl.exp(tl.load(frame + column, live & (column < classes)).to(tl.float32))
+        probability = exp(tl.load(frame + column, live & (column < classes)).to(tl.float32))
         values = (probability - tl.where(column == blank, blanks, 0.0) * share) * scale
         tl.store(gradient + column, tl.where(live, values, poison), (t < frames) & (column < classes))
     tl.debug_barrier()
@@ -209,7 +209,7 @@ def _gradient(
             going &= j < width
             place = tl.load(order + j, going, 0)
             going &= (tl.load(sorted_labels + j, going, -1) == label) & (place < length)
-        tl.store(gradient + label, (tl.exp(emission) - sums * share) * scale, live & leads)
+        tl.store(gradient + label, (exp(emission) - sums * share) * scale, live & leads)
 
 
 def _sizes(log_probs: Tensor, targets: Tensor, table: Tensor) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from tilewright._runtime.targets import Target, target_of
 
 _SLOTS = tl.constexpr(SLOTS)
 # (elements, threads) of a program: for up to two operands, and for more.
-_FORWARD = {"nvidia": ((4096, 256), (2048, 256)), "default": ((2048, 256), (1024, 256))}
+_FORWARD = {"nvidia": ((4096, 256), (1024, 128)), "default": ((2048, 256), (1024, 256))}
 _BACKWARD = {"nvidia": ((2048, 256), (1024, 256)), "default": ((2048, 256), (1024, 256))}
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright._ops.losses.gpu_shared import LOG_2, log1p_unit, logistic, relu, weighted
+from tilewright._ops.losses.gpu_shared import LOG_2, exp, log1p_unit, logistic, relu, weighted
 from tilewright._runtime.gpu_math import tanh
 
 
@@ -68,7 +68,7 @@ def _kl_penalty(ref: tl.tensor, new: tl.tensor, coef: tl.tensor) -> tuple:
     gap = ref - new
     series = (((gap * (1 / 40320) + 1 / 5040) * gap + 1 / 720) * gap + 1 / 120) * gap + 1 / 24
     series = ((series * gap + 1 / 6) * gap + 0.5) * gap * gap
-    far, near = tl.exp(gap) - 1.0, tl.abs(gap) < 0.5
+    far, near = exp(gap) - 1.0, tl.abs(gap) < 0.5
     return weighted(coef, tl.where(near, series, far - gap)), weighted(coef, tl.where(near, series + gap, far))
 
 
@@ -76,7 +76,7 @@ def _kl_penalty(ref: tl.tensor, new: tl.tensor, coef: tl.tensor) -> tuple:
 def ppo(x: tl.tuple, constants: tl.tuple) -> tuple:
     new, old, advantage, ref, entropy = x
     epsilon, kl_coef, entropy_coef = constants
-    ratio = tl.exp(new - old)
+    ratio = exp(new - old)
     bound = tl.where(advantage < 0.0, 1.0 - epsilon, 1.0 + epsilon)
     clipped = tl.where(advantage < 0.0, ratio < bound, ratio > bound)
     kept = tl.where(clipped, bound, ratio)
@@ -90,7 +90,7 @@ def ppo(x: tl.tuple, constants: tl.tuple) -> tuple:
 def cispo(x: tl.tuple, constants: tl.tuple) -> tuple:
     new, old, advantage, ref, _ = x
     cap, kl_coef = constants[0], constants[1]
-    ratio = tl.exp(new - old)
+    ratio = exp(new - old)
     weight = tl.where(ratio > cap, cap, ratio)
     pull = weight * advantage
     kl, kl_slope = _kl_penalty(ref, new, kl_coef)

@@ -1,6 +1,7 @@
 """Losses over an axis of classes."""
 
 import contextlib
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -90,9 +91,24 @@ def nt_xent_loss(embeddings: Tensor, labels: Tensor, temperature: float = 0.5, r
     unit = F.normalize(embeddings.float()) * temperature**-0.5
     # In float32 even under autocast: a low temperature magnifies the cosines' rounding.
     with contextlib.nullcontext() if unit.is_meta else torch.autocast(unit.device.type, enabled=False):
-        logits = matmul(unit, unit.T, precision="split")
+        on_matrix_units = route.backend == "triton" and embeddings.dtype == torch.bfloat16
+        logits = _Gram.apply(unit) if on_matrix_units else matmul(unit, unit.T)
     diagonal = torch.arange(labels.shape[0], device=labels.device)
     return evaluate(route, "SameLabel", [logits, labels[:, None] == labels], reduction, labels=diagonal)
+
+
+class _Gram(torch.autograd.Function):
+    """`x @ x.T` in float32, with the backward's two products in bfloat16. float16 would underflow there."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return matmul(x, x.T, precision="split")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        x, grad = ctx.saved_tensors[0].bfloat16(), grad.bfloat16()
+        return (grad @ x).float() + grad.T @ x
 
 
 def _divergence(op: Op, formula: str, names: tuple[str, str], p: Tensor, q: Tensor, reduction: str) -> Tensor:

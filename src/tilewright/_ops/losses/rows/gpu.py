@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._ops.losses.arguments import check_range
-from tilewright._ops.losses.gpu_shared import LARGEST, NONE, mean_count, total
+from tilewright._ops.losses.gpu_shared import LARGEST, NONE, exp, mean_count, total
 from tilewright._ops.losses.rows import gpu_formulas, primitives
 from tilewright._runtime.gpu_math import aligned
 from tilewright._runtime.launch import launcher
@@ -28,7 +28,7 @@ class _Tuning(NamedTuple):
     per_thread: int
 
 
-_FORWARD = {"nvidia": _Tuning(8192, 4096, 32), "default": _Tuning(4096, 2048, 8)}
+_FORWARD = {"nvidia": _Tuning(8192, 2048, 32), "default": _Tuning(4096, 2048, 8)}
 _BACKWARD = {"nvidia": _Tuning(2048, 2048, 16), "default": _Tuning(2048, 2048, 8)}
 _MERGED_ROWS = 4
 _RUN_TIME = ["x_stride", "y_stride", "z_stride", "rows", "width", "pieces", "reduces"]
@@ -169,8 +169,8 @@ def _merge(
         )
         peaks = tl.load(source, inside, -LARGEST)
         higher = tl.maximum(peak, tl.max(peaks, 1, keep_dims=True))
-        first_sum = tl.sum(tl.load(source + plane, inside, 0.0) * tl.exp(peaks - higher), 1, keep_dims=True)
-        merged = (sums[0] * tl.exp(peak - higher) + first_sum,)
+        first_sum = tl.sum(tl.load(source + plane, inside, 0.0) * exp(peaks - higher), 1, keep_dims=True)
+        merged = (sums[0] * exp(peak - higher) + first_sum,)
         for k in tl.static_range(1, SUMS):
             merged = merged + (sums[k] + tl.sum(tl.load(source + (k + 1) * plane, inside, 0.0), 1, keep_dims=True),)
         peak, sums = higher, merged

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright._ops.losses.gpu_shared import log1p_unit, log_normal, logistic, relu, weighted
+from tilewright._ops.losses.gpu_shared import exp, inverse_normal, log1p_unit, log_normal, logistic, relu, weighted
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def _inverse_or_zero(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exps(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
-    return (tl.exp(x[0] - peak),)
+    return (exp(x[0] - peak),)
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def _z_summary(sums: tl.tuple, side: tl.tensor, peak: tl.tensor, picked: tl.tens
 
 @triton.jit
 def _z_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
-    return (tl.exp(x[0] - saved[0]) * saved[1],)
+    return (exp(x[0] - saved[0]) * saved[1],)
 
 
 @triton.jit
@@ -38,21 +38,21 @@ def _focal_summary(sums: tl.tuple, alpha: tl.tensor, peak: tl.tensor, picked: tl
     # In the log-odds against the target, nothing cancels and no power of 0 is divided by.
     odds = peak - picked + tl.log(sums[0])
     miss, hit, tail = logistic(odds)
-    surprise, focus = relu(odds) + tail, tl.exp(-weighted(gamma, relu(-odds) + tail))
+    surprise, focus = relu(odds) + tail, exp(-weighted(gamma, relu(-odds) + tail))
     slope = alpha * focus * (gamma * weighted(hit, surprise) + miss)
     return alpha * focus * surprise, focus * surprise, peak, slope * _inverse_or_zero(sums[0]), -slope
 
 
 @triton.jit
 def _focal_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
-    return (tl.where(is_label, saved[2], tl.exp(x[0] - saved[0]) * saved[1]),)
+    return (tl.where(is_label, saved[2], exp(x[0] - saved[0]) * saved[1]),)
 
 
 # NT-Xent. x[1] marks the rows of the same label, and the row's own logit is its "label".
 @triton.jit
 def _same_terms(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
     same = tl.where(x[0] == float("-inf"), 0.0, x[1])
-    return tl.exp(x[0] - peak), weighted(same, x[0]), same
+    return exp(x[0] - peak), weighted(same, x[0]), same
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def _same_summary(sums: tl.tuple, side: tl.tensor, peak: tl.tensor, picked: tl.t
 
 @triton.jit
 def _same_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
-    return (tl.where(is_label, 0.0, tl.exp(x[0] - saved[0]) * saved[1] - x[1] * saved[2]),)
+    return (tl.where(is_label, 0.0, exp(x[0] - saved[0]) * saved[1] - x[1] * saved[2]),)
 
 
 @triton.jit
@@ -79,13 +79,13 @@ def _log_ratio(x: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _kl_terms(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
-    return (weighted(tl.exp(x[0]), _log_ratio(x)),)
+    return (weighted(exp(x[0]), _log_ratio(x)),)
 
 
 @triton.jit
 def _kl_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
-    p = tl.exp(x[0])
-    return weighted(p, _log_ratio(x) + 1.0), tl.where(x[1] < 1e-12, 0.0, -p / x[1])
+    p = exp(x[0])
+    return weighted(p, _log_ratio(x) + 1.0), tl.where(x[1] < 1e-12, 0.0, -p * inverse_normal(x[1]))
 
 
 @triton.jit
