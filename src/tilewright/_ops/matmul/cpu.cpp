@@ -15,7 +15,7 @@ constexpr Index kBlockRows = 172 * kTileRows;
 constexpr Index kChunkRows = 8 * kTileRows;  // a transposed left operand is packed a few cache lines at a time
 
 // With this few rows a product is bound by reading the right operand, and packing it would only add to that.
-constexpr Index kFewRowsAlong = 12, kFewRowsAcross = 4;
+constexpr Index kFewRowsAlong = 16, kFewRowsAcross = 8;
 constexpr Index kFewRowsColumns = 4096;  // memory is fastest in long runs
 
 struct Block { const Product* product; Index row, rows, column, columns; };
@@ -101,7 +101,7 @@ template <class T> void widen_rows(const Product& p, Index k, Index depth, float
 }
 
 // Few rows are multiplied a run of the depth at a time. The padding spreads rows over the cache's sets.
-constexpr Index kRun = 4096, kRunPitch = kRun + 16, kSumsPitch = kFewRowsColumns + 16;
+constexpr Index kRun = 2048, kRunPitch = kRun + 16, kSumsPitch = kFewRowsColumns + 16;
 constexpr int kDotColumns = 4, kDotRows = kLanes == 16 ? 4 : 3;
 
 template <int Rows, class T> void add_dots(const float* left, const T* const* lines, Index ahead, Index depth, float* sums) {
@@ -112,7 +112,9 @@ template <int Rows, class T> void add_dots(const float* left, const T* const* li
       __builtin_prefetch(lines[column] + k + ahead);
       const Vec right = load_up_to(lines[column] + k, count);
 #pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) tile.sums[row][column] = fma(load(left + row * kRunPitch + k), right, tile.sums[row][column]);
+      for (int row = 0; row < Rows; ++row) {
+        tile.sums[row][column] = fma(load(left + row * kRunPitch + k), right, tile.sums[row][column]);
+      }
     }
   };
   Index k = 0;
@@ -137,7 +139,7 @@ template <class T> void sum_along(const Block& block, const float* left, Index k
 
 // Few rows times a right operand whose rows are dense: each of those is scaled and added.
 template <class T> void sum_across(const Block& block, const float* left, Index first, Index depth, float* sums) {
-  constexpr int kTogether = kLanes == 4 ? 4 : 8;
+  constexpr int kTogether = 4;  // more would evict each other when their stride is a power of two
   const Product& p = *block.product;
   for (Index k = 0; k < depth; k += kTogether) {
     const Index count = std::min<Index>(kTogether, depth - k), ahead = kTogether * p.right.depth_stride, rows = p.rows;
@@ -147,7 +149,7 @@ template <class T> void sum_across(const Block& block, const float* left, Index 
       Vec right[kTogether];
 #pragma GCC unroll 8
       for (int i = 0; i < kTogether; ++i) {
-        __builtin_prefetch(lines[i] + column + ahead);
+        __builtin_prefetch(lines[i] + column + ahead, 0, 2);
         right[i] = i < count ? load(lines[i] + column, lanes) : Vec{};
       }
       for (Index row = 0; row < rows; ++row) {
@@ -162,7 +164,8 @@ template <class T> void sum_across(const Block& block, const float* left, Index 
 }
 
 template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) {
-  static_assert(kFewRowsAlong * kRunPitch <= kSlabSteps * kBlockColumns && kFewRowsAlong * kSumsPitch <= kBlockRows * kBlockColumns);
+  static_assert(kFewRowsAlong * kRunPitch <= kSlabSteps * kBlockColumns);
+  static_assert(kFewRowsAlong * kSumsPitch <= kBlockRows * kBlockColumns);
   const Product& p = *block.product;
   const auto sum = is_dense_along_depth(p.right, p.depth) ? sum_along<T> : sum_across<T>;
   for (Index row = 0; row < p.rows; ++row) std::fill_n(scratch.sums + row * kSumsPitch, round_up(block.columns, kLanes), 0.f);
@@ -174,7 +177,9 @@ template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) 
   for (Index row = 0; row < p.rows; ++row) finish_row(p, row, block.column, block.columns, scratch.sums + row * kSumsPitch);
 }
 
-bool has_few_rows(const Product& p) { return p.rows <= (is_dense_along_depth(p.right, p.depth) ? kFewRowsAlong : kFewRowsAcross); }
+bool has_few_rows(const Product& p) {
+  return p.rows <= (is_dense_along_depth(p.right, p.depth) ? kFewRowsAlong : kFewRowsAcross);
+}
 
 void multiply_block(const Block& block) {
   const Product& p = *block.product;
@@ -202,7 +207,8 @@ void cut_into_blocks(const Product& p, Index threads, std::vector<Block>& blocks
     else break;
   }
   for (Index j = 0; j < across; ++j) {
-    const Index column = panels * j / across * kTileColumns, columns = std::min(p.columns, panels * (j + 1) / across * kTileColumns) - column;
+    const Index column = panels * j / across * kTileColumns;
+    const Index columns = std::min(p.columns, panels * (j + 1) / across * kTileColumns) - column;
     for (Index i = 0; i < down; ++i) {
       const Index row = strips * i / down * kTileRows, rows = std::min(p.rows, strips * (i + 1) / down * kTileRows) - row;
       blocks.push_back({&p, row, rows, column, columns});
