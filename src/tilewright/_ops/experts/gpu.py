@@ -29,7 +29,7 @@ def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...
 
 
 def _plan(sizes: Tensor, rows: int, x: Tensor, others: tuple[Tensor, ...], choices: Choices | None) -> Plan:
-    if rows >= _FEWEST_HOPPER_ROWS and suits_hopper(target_of(x), x, *others):
+    if _FEWEST_HOPPER_ROWS <= rows < 2**30 and suits_hopper(target_of(x), x, *others):
         weights = [tensor for tensor in others if tensor.ndim == 3]
         results_align = all(size % 8 == 0 for tensor in weights for size in tensor.shape[1:])
         # Gate and up share one product, so they must be dense along the same axis.

@@ -27,6 +27,7 @@ _TILES = {
     },
 }
 _SHORTEST_PART = 512
+_WORTH_TRANSPOSING = 2048  # columns, over which a copy of the left operand is spread
 
 
 @triton.jit(do_not_specialize=["accumulate", "parts"])
@@ -90,6 +91,10 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: b
         from tilewright._ops.matmul import gpu_hopper
 
         return gpu_hopper.matmul(a, b, out)
+    if a.itemsize == 4 and target.vendor == "nvidia" and tile.rows >= 128:
+        # Threads read float32 operands from shared memory without conflicts only if they are dense across the depth.
+        a = a.mT.contiguous().mT if columns >= _WORTH_TRANSPOSING and a.stride(-1) == 1 else a
+        b = b if b.stride(-1) == 1 else b.contiguous()
     # A few deep tiles are cut along the depth, which fills the device and shortens each chain of roundings.
     parts = 1
     if batch == 1 and not accumulate and out.is_contiguous() and programs < target.cores:

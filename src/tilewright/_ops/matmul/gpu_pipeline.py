@@ -18,14 +18,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 SIDE = gl.constexpr(64)
 COLUMNS = gl.constexpr(256)
 SQUARE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
-_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))
-_SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_BOX, _RAGGED_BOX = gl.NVMMASharedLayout(128, 16, rank=3), gl.NVMMASharedLayout(128, 16, rank=4)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
@@ -51,30 +51,19 @@ def squares(matrices: Tensor) -> TensorDescriptor:
         torch.cuda.is_current_stream_capturing()
     matrices = matrices if is_dense_along_rows(matrices) else matrices.mT
     shape, strides = [1, *matrices.shape][-3:], [matrices.stride(0), *matrices.stride()][-3:]
-    return TensorDescriptor(matrices, shape, strides, [1, SIDE.value, SIDE.value], _BOX.value)
-
-
-class _Address(NamedTuple):
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
+    return TensorDescriptor(matrices, shape, strides, [1, SIDE.value, SIDE.value], _BOX)
 
 
 def ragged_squares(matrix: Tensor) -> TensorDescriptor:
-    """Describes a matrix as the 64 rows before each row, so that the engine's bounds check can cut a square short."""
-    (rows, columns), stride = matrix.shape, matrix.stride(0)
-    base = _Address(matrix.data_ptr() - SIDE.value * stride * matrix.itemsize, matrix.dtype)
-    shape = [rows + 1, SIDE.value, columns]
-    return TensorDescriptor(base, shape, [stride, stride, 1], [1, SIDE.value, SIDE.value], _BOX.value)
+    """Describes a matrix so that the copy engine's bounds check can stop a square at any row."""
+    plain = create_ragged_descriptor(matrix, [SIDE.value, SIDE.value])
+    return TensorDescriptor(matrix, plain.shape, plain.strides, plain.block_shape, _RAGGED_BOX)
 
 
 @gluon.jit
 def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
     """The coordinates in `ragged_squares` of a square that stops at row `end`."""
-    count = gl.maximum(gl.minimum(end - row, SIDE), 0)
-    return row + count, SIDE - count, column
+    return to_ragged_indices(0, end, row) + (column,)
 
 
 @gluon.jit
@@ -89,9 +78,14 @@ def right_at(ring: gl.tuple, item: gl.tensor, column: gl.tensor, k: gl.tensor) -
 
 
 @gluon.jit
-def _boxes(buffers: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+def _square(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     COUNT: gl.constexpr = buffers.shape[0] * buffers.shape[1] * buffers.shape[2] // (SIDE * SIDE)
-    return buffers._reinterpret(buffers.dtype, [COUNT, 1, SIDE, SIDE], _BOX)
+    return buffers._reinterpret(buffers.dtype, [COUNT, SIDE, SIDE], _MATRIX).index(index)
+
+
+@gluon.jit
+def _as_box(square: gl.shared_memory_descriptor, described: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    return square._reinterpret(square.dtype, described.block_shape, described.layout)
 
 
 class Ring(NamedTuple):
@@ -115,14 +109,14 @@ def left_square(ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr) -> gl.sha
 
 @gluon.jit
 def right_square(ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr) -> gl.shared_memory_descriptor:
-    return _boxes(ring.right).index(stage * 4 + SQUARE)._reinterpret(ring.right.dtype, [SIDE, SIDE], _MATRIX)
+    return _square(ring.right, stage * 4 + SQUARE)
 
 
 @gluon.jit
 def load_left(
     source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr
 ) -> None:
-    target = _boxes(ring.left).index(stage * len(ring.outgoing) + SLICE)
+    target = _as_box(left_square(ring, stage, SLICE), source)
     tma.async_copy_global_to_shared(source, at, ring.full.index(stage), target)
 
 
@@ -130,7 +124,8 @@ def load_left(
 def load_right(
     source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr
 ) -> None:
-    tma.async_copy_global_to_shared(source, at, ring.full.index(stage), _boxes(ring.right).index(stage * 4 + SQUARE))
+    target = _as_box(right_square(ring, stage, SQUARE), source)
+    tma.async_copy_global_to_shared(source, at, ring.full.index(stage), target)
 
 
 @gluon.jit
@@ -165,7 +160,7 @@ def store_square(
     buffers.index(index).store(value)
     hopper.fence_async_shared()
     synchronize()
-    tma.async_copy_shared_to_global(target, at, _boxes(buffers).index(index))
+    tma.async_copy_shared_to_global(target, at, _as_box(buffers.index(index), target))
     return stored + 1
 
 
@@ -192,7 +187,8 @@ def _await_room(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _announce(ring: gl.tuple, count: gl.tensor, tile: gl.tensor) -> None:
-    ring.tiles.index(_await_room(ring, count)).store(gl.full([1], 0, gl.int32, _SCALAR) + tile)
+    everywhere = gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) + tile
+    ring.tiles.index(_await_room(ring, count)).store(everywhere)
     synchronize()
 
 
@@ -227,7 +223,7 @@ def _produce(
 
 @gluon.jit
 def _announced(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
-    return gl.max(ring.tiles.index(await_stage(ring, count)).load(_SCALAR), 0)
+    return gl.max(ring.tiles.index(await_stage(ring, count)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
@@ -325,7 +321,7 @@ def run(
                 (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
                 (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
             ],
-            [4, 4],
+            [4, 4 if GATHERS else 1],
             [216, 72],
         )
     else:
@@ -336,6 +332,6 @@ def run(
                 (_consume, (job, ring, tiles, first_sum, 2, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
                 (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
             ],
-            [4, 4, 4],
+            [4, 4, 4 if GATHERS else 1],
             [160, 160, 32],
         )

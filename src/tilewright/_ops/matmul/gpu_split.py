@@ -15,7 +15,7 @@ from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 _TILES = {
-    "sm90": Tile(128, 128, 32, 256, 4),
+    "sm90": Tile(128, 64, 32, 128, 3),
     "gfx1151": Tile(64, 32, 16, 256, 1),
     "amd": Tile(64, 64, 32, 256, 2),
     "default": Tile(64, 64, 32, 128, 2),
@@ -104,4 +104,8 @@ def split_matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     batch, rows, columns = (1, *out.shape)[-3:]
     a_parts, b_parts = _parts(a, tile.rows, tile.depth), _parts(b.mT, tile.columns, tile.depth)
     grid, steps = (batch * tile.count(rows, columns),), ceil_div(a.shape[-1], tile.depth)
-    launcher(_product, **tile.constants(target))(grid, a_parts, b_parts, out, rows, columns, steps)
+    # Unaligned stores would need more registers than the three sums leave.
+    padded = out.new_empty((*out.shape[:-1], ceil_div(columns, 16) * 16)) if columns % 16 else out
+    launcher(_product, **tile.constants(target))(grid, a_parts, b_parts, padded, rows, padded.shape[-1], steps)
+    if padded is not out:
+        out.copy_(padded[..., :columns])

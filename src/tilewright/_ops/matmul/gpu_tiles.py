@@ -36,13 +36,14 @@ def suits_hopper(target: Target, *matrices: Tensor) -> bool:
 
 
 def _suits_copy_engine(matrices: Tensor) -> bool:
-    strides = sorted(matrices.stride())
+    strides, sizes = zip(*sorted(zip(matrices.stride(), matrices.shape, strict=True)), strict=True)
     return (
         matrices.itemsize == 2
         and matrices.data_ptr() % 16 == 0
         and strides[0] == 1
-        and all(stride % 8 == 0 and stride < 2**39 for stride in strides[1:])
-        and all(0 < size < 2**31 - 256 for size in matrices.shape)
+        and sizes[0] % 8 == 0
+        and all(stride % 8 == 0 and stride < 2**33 for stride in strides[1:])
+        and all(0 < size < 2**30 for size in sizes)
     )
 
 

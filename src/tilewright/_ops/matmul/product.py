@@ -6,6 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright._ops.matmul import MATMUL, vendor
 from tilewright._ops.matmul.operands import one_dense_axis
+from tilewright._runtime import targets
 
 # Below this, the time that Python takes outweighs what a faster product saves.
 _SMALLEST_WEIGHT = 128 * 128
@@ -22,10 +23,11 @@ def product(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False, bias
     if a.requires_grad or b.requires_grad or bias is not None:
         a, b, bias = a.detach(), b.detach(), bias if bias is None else bias.detach()
     widens = out.dtype is not a.dtype
-    if vendor.preferred(a) and not (widens and _vendor_cannot_widen(a)):
+    emulated = out.is_cpu and targets.overridden()
+    if vendor.preferred(a) and not emulated and not (widens and _vendor_cannot_widen(a)):
         _vendor_product(a, b, out, accumulate, bias, widens)
     else:
-        kernels = (MATMUL.triton if out.is_cuda else MATMUL.cpu).kernels
+        kernels = (MATMUL.triton if out.is_cuda or emulated else MATMUL.cpu).kernels
         kernels.matmul(one_dense_axis(a), one_dense_axis(b), bias, out, accumulate)
 
 

@@ -14,6 +14,7 @@ from tilewright._runtime import cpu
 
 _precision = torch._C._get_fp32_precision_getter
 _EXACT = ("none", "ieee")
+_HAS_AMX = "oneDNN uses this CPU's AMX matrix units"
 
 
 def _cpu_reasons() -> dict[torch.dtype, str]:
@@ -29,7 +30,7 @@ def _cpu_reasons() -> dict[torch.dtype, str]:
         reasons[torch.float32] = "MKL is tuned for Intel's processors"
     for dtype, feature in ((torch.bfloat16, "amx_bf16"), (torch.float16, "amx_fp16")):
         if features.get(feature):
-            reasons[dtype] = "oneDNN uses this CPU's AMX matrix units"
+            reasons[dtype] = _HAS_AMX
     return reasons
 
 
@@ -61,6 +62,8 @@ def preferred(x: Tensor) -> str:
     if x.is_cuda:
         return "" if _flag_in_the_way("cuda", x.dtype) else "the vendor's dense product is faster"
     reason = _CPU_REASONS.get(x.dtype, "") if x.is_cpu else ""
+    if reason == _HAS_AMX and x.numel() == x.shape[-1]:
+        return ""  # one row is bound by reading the other operand, which ours does faster
     return reason if reason and not _flag_in_the_way("cpu", x.dtype) else ""
 
 
