@@ -1,7 +1,7 @@
 """Routing on the device: sorting tokens by expert, cutting groups into tiles, and adding up each token's rows.
 
 A schedule is an int32 vector. After a header it has the experts' first rows and the end of the last, and then for each
-tile of rows its expert and the number of that expert's first tile.
+tile of rows its expert and that expert's first tile, first row and end.
 """
 
 from typing import NamedTuple
@@ -104,11 +104,14 @@ def _schedule(
         size = tl.where(valid, size, tl.where(expert == 0, rows, 0))  # so that every row is still written
         tiles = tl.cdiv(size, tile_rows)
         first_tile = tiles_before + tl.cumsum(tiles, 0) - tiles
-        tl.store(schedule + _STARTS + expert, rows_before + tl.cumsum(size, 0) - size, expert < experts)
+        end = rows_before + tl.cumsum(size, 0)
+        tl.store(schedule + _STARTS + expert, end - size, expert < experts)
         for tile in range(tl.max(tiles)):
-            entry = schedule + _STARTS + experts + 1 + 2 * (first_tile + tile).to(tl.int64)
+            entry = schedule + _STARTS + experts + 1 + 4 * (first_tile + tile).to(tl.int64)
             tl.store(entry, expert, tile < tiles)
             tl.store(entry + 1, first_tile, tile < tiles)
+            tl.store(entry + 2, end - size, tile < tiles)
+            tl.store(entry + 3, end, tile < tiles)
         rows_before += tl.sum(size)
         tiles_before += tl.sum(tiles)
     tl.store(schedule + _STARTS + experts, rows)
@@ -121,7 +124,7 @@ def make_schedule(sizes: Tensor, rows: int, tile_rows: int) -> tuple[Tensor, int
     """The schedule, and the most tiles of rows that any sizes could need."""
     experts = sizes.shape[0]
     most_tiles = min(rows, rows // tile_rows + experts)
-    schedule = sizes.new_empty(_STARTS.value + experts + 1 + 2 * most_tiles, dtype=torch.int32)
+    schedule = sizes.new_empty(_STARTS.value + experts + 1 + 4 * most_tiles, dtype=torch.int32)
     launch = launcher(_schedule, BLOCK=256, num_warps=target_of(sizes).warps(128))
     launch((1,), sizes.contiguous(), schedule, experts, rows, tile_rows)
     return schedule, most_tiles
@@ -156,9 +159,8 @@ def locate_in_group(
     Tiles that read the same weights are neighbours in this order, so they run together and share one read of memory.
     """
     across = (columns - 1) // COLUMNS + 1
-    entry = schedule + _STARTS + experts + 1 + 2 * (tile // across).to(tl.int64)
-    expert, first_tile = tl.load(entry), tl.load(entry + 1)
-    start, end = group_bounds(schedule, expert)
+    entry = schedule + _STARTS + experts + 1 + 4 * (tile // across).to(tl.int64)
+    expert, first_tile, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     _, row, column = locate(tile - first_tile * across, end - start, columns, ROWS, COLUMNS)
     return expert.to(tl.int64), start + row, end, column
 

@@ -193,6 +193,22 @@ def _announce(ring: gl.tuple, count: gl.tensor, tile: gl.tensor) -> None:
 
 
 @gluon.jit
+def _fill(
+    job: gl.tuple,
+    place: gl.tuple,
+    first: gl.tensor,
+    end: gl.tensor,
+    ring: gl.tuple,
+    count: gl.tensor,
+    LOAD: gl.constexpr,
+) -> gl.tensor:
+    for step in range(first, end):
+        LOAD(job, place, step, ring, _await_room(ring, count))
+        count += 1
+    return count
+
+
+@gluon.jit
 def _produce(
     job: gl.tuple,
     ring: gl.tuple,
@@ -205,20 +221,23 @@ def _produce(
     count, tile = 0, gl.program_id(0)
     while tile < tiles:
         place, _rows, steps = LOCATE(job, tile, len(ring.outgoing))
-        if counter is not None:
-            _announce(ring, count, tile)
-        for step in range(steps + EXTRA_STEPS):
-            LOAD(job, place, step, ring, _await_room(ring, count))
-            count += 1
-        if counter is not None:
-            drawn = gl.atomic_add(counter, 1, sem="relaxed")
+        steps += EXTRA_STEPS
+        if counter is None:
+            count = _fill(job, place, 0, steps, ring, count, LOAD)
+            tile += gl.num_programs(0)
+        else:
+            # The next tile is drawn a little early, so that the answer is back when this one ends.
+            early = gl.maximum(steps - 2, 0)
+            count = _fill(job, place, 0, early, ring, count, LOAD)
+            thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            answers = gl.atomic_add(counter + thread, gl.full_like(thread, 1), thread == 0, sem="relaxed")
+            count = _fill(job, place, early, steps, ring, count, LOAD)
+            drawn = gl.max(gl.where(thread == 0, answers, 0), 0)
             gl.store(counter, 0, drawn == tiles - 1)  # each tile draws once, and the last leaves it fit for reuse
             tile = gl.num_programs(0) + drawn
-        else:
-            tile += gl.num_programs(0)
+            _announce(ring, count, tile)
     if counter is not None:
-        _announce(ring, count, tile)
-        mbarrier.arrive(ring.full.index(count % ring.full.shape[0]))
+        mbarrier.arrive(ring.full.index(count % ring.full.shape[0]))  # for the last announcement, which has no loads
 
 
 @gluon.jit
@@ -322,7 +341,7 @@ def run(
                 (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
             ],
             [4, 4 if GATHERS else 1],
-            [216, 72],
+            [200, 104] if GATHERS else [224, 56],
         )
     else:
         gl.warp_specialize(
