@@ -32,7 +32,8 @@ template <class F> struct Backward {
   Index width = problem.width, v_width = problem.v_width, depth = steps_for<F>(width), v_depth = steps_for<F>(v_width);
   Matrix<F> q_rows{kRows, depth}, q_columns{depth, kRows}, dout_rows{kRows, v_depth}, dout_columns{v_depth, kRows};
   Matrix<F> k_rows{kKeys, depth}, v_rows{kKeys, v_depth};
-  Across<F> q_across{kRows, width}, dout_across{kRows, v_width}, k_across{kKeys, width};
+  Across<F> q_across{kRows, width}, dout_across{kRows, v_width};
+  Columns<F> k_columns{kKeys, width};
   Matrix<F> weights{kKeys, steps_for<F>(kRows)}, dproducts{kKeys, steps_for<F>(kRows)};
   Matrix<float> dq_columns{width, kRows}, dq_rows{kRows, width}, dk{most_keys, width}, dv{most_keys, v_width};
   Buffer<float> scores{kKeys * kPanel}, dweights{kKeys * kPanel}, derivatives{kKeys * kPanel};
@@ -40,6 +41,7 @@ template <class F> struct Backward {
   Buffer<float> offsets{kRows}, residues{kRows}, means{kRows};
   Buffer<SlopeSums> slope_sums{kRows / kLanes};
   Scorer<kRows> scorer{problem};
+  AmxScope amx{};
 
   // Each row's LSE, and the weighted mean of its weights' gradient.
   void load_statistics(const Unit& unit, Range rows) {
@@ -93,9 +95,9 @@ template <class F> struct Backward {
   // Fills `weights` and `dproducts` for a block of keys, and adds to dq. False if the rows see none of the block.
   bool visit_panels(const Unit& unit, Range rows, Range block, bool for_queries) {
     const bool plain = !problem.seed && !grads.residue && !grads.dslopes && problem.rules.softcap == 0;
-    const Matrix<F>* k_steps = nullptr;
+    Left<F> k_steps{};
     for (Index first = 0; first < rows.size(); first += kPanel) {
-      const Range panel = rows.within({rows.begin + first, rows.begin + first + kPanel}), keys = keys_of_panel<F>(unit, panel, block);
+      const Range panel = rows.within({rows.begin + first, rows.begin + first + kPanel}), keys = widened<F>(unit.keys_of(panel), block);
       const bool visible = scorer.reveals(unit, panel, keys);
       const Index skipped = visible ? keys.begin - block.begin : 0, count = visible ? keys.size() : 0;
       for (const Range hidden : {Range{0, skipped}, Range{skipped + count, block.size()}}) {
@@ -107,11 +109,11 @@ template <class F> struct Backward {
         }
       }
       if (!visible) continue;
-      if (!k_steps) {
+      if (!k_steps.data) {
         const Index ahead = unit.keys_of(rows).end - block.end;
         pack_rows(problem.k.dtype, [&](Index key) { return unit.key_row(problem.k, key); }, block, width, k_rows, ahead);
         pack_rows(problem.v.dtype, [&](Index key) { return unit.key_row(problem.v, key); }, block, v_width, v_rows, ahead);
-        k_steps = &k_across.of(k_rows, block.size(), width);
+        k_steps = k_columns.of(k_rows, block.size(), width);
       }
       multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, count, panel.size(), depth,
                   {scores.data(), kPanel}, false);
@@ -122,19 +124,19 @@ template <class F> struct Backward {
         else differentiate<false>(unit, rows, lane, keys, skipped, for_queries);
       }
       if (!for_queries) continue;
-      multiply<F>({(*k_steps)[steps_for<F>(skipped)], 1, k_steps->pitch}, {dproducts_down.data(), kPanel}, width, panel.size(),
+      multiply<F>(k_steps.after(steps_for<F>(skipped)), {dproducts_down.data(), kPanel}, width, panel.size(),
                   steps_for<F>(count), {dq_columns[0] + first, dq_columns.pitch}, true);
     }
-    return k_steps;
+    return k_steps.data;
   }
 
   // sums[key] += Σ left[key][row] · right[row], where each strip of keys takes only the rows that see it.
   void add_to_keys(const Unit& unit, Range rows, Range block, const Matrix<F>& left, const Matrix<F>& right, Index columns,
                    Block<float> sums) const {
     const bool whole = unit.rows_of({block.end - 1, block.end}).begin <= rows.begin && unit.rows_of({block.begin, block.begin + 1}).end >= rows.end;
-    const Index strip = whole ? kKeys : 4 * kTileRows;
+    const Index strip = whole ? kKeys : kKeys / 2;
     for (Index first = 0; first < block.size(); first += strip) {
-      const Range keys = block.within({block.begin + first, block.begin + first + strip}), seeing = unit.rows_of(keys).within(rows);
+      const Range keys = block.within({block.begin + first, block.begin + first + strip}), seeing = widened<F>(unit.rows_of(keys), rows);
       if (seeing.size() == 0) continue;
       const Index step = (seeing.begin - rows.begin) / kDepthPerStep<F>, steps = steps_for<F>(seeing.end - rows.begin) - step;
       multiply<F>({left[first] + step, left.pitch, 1}, {right[step], right.pitch}, keys.size(), columns, steps,

@@ -30,11 +30,12 @@ template <class F> struct Forward {
   Index depth = steps_for<F>(problem.width);
   Matrix<F> q_rows{most_rows, depth}, q_columns{depth, most_rows};
   Matrix<F> k_rows{kKeys, depth}, v_rows{kKeys, steps_for<F>(problem.v_width)};
-  Across<F> v_across{kKeys, problem.v_width};
+  Columns<F> v_columns{kKeys, problem.v_width};
   Matrix<float> out_columns{problem.v_width, most_rows}, out_rows{most_rows, problem.v_width};
   Buffer<float> scores{kKeys * kPanel}, peaks{kForwardRows}, totals{kForwardRows};
   Buffer<F> weights{kKeys * kPanel};
   Scorer<kForwardRows> scorer{problem};
+  AmxScope amx{};
 
   // Turns the products of one vector of rows into weights, and rescales what those rows have summed so far.
   void weigh(const Sequence& sequence, Index lane, Range keys) {
@@ -58,7 +59,7 @@ template <class F> struct Forward {
     const Vec decay = exp_bounded(old_peak - base);
     store(&totals[lane], fma(load(&totals[lane]), decay, total));
     store(&peaks[lane], peak);
-    scale_column(lane, decay);
+    if (reduce_max(1.f - decay) != 0) scale_column(lane, decay);
   }
 
   void scale_column(Index lane, Vec factor) const {
@@ -67,20 +68,20 @@ template <class F> struct Forward {
   }
 
   void attend(const Unit& unit, Range rows, Range block, Index ahead) {
-    const Matrix<F>* values = nullptr;
+    Left<F> values{};
     for (Index first = 0; first < rows.size(); first += kPanel) {
-      const Range panel = rows.within({rows.begin + first, rows.begin + first + kPanel}), keys = keys_of_panel<F>(unit, panel, block);
+      const Range panel = rows.within({rows.begin + first, rows.begin + first + kPanel}), keys = widened<F>(unit.keys_of(panel), block);
       if (!scorer.reveals(unit, panel, keys)) continue;
-      if (!values) {
+      if (!values.data) {
         pack_rows(problem.k.dtype, [&](Index key) { return unit.key_row(problem.k, key); }, block, problem.width, k_rows, ahead);
         pack_rows(problem.v.dtype, [&](Index key) { return unit.key_row(problem.v, key); }, block, problem.v_width, v_rows, ahead);
-        values = &v_across.of(v_rows, block.size(), problem.v_width);
+        values = v_columns.of(v_rows, block.size(), problem.v_width);
       }
       const Index skipped = keys.begin - block.begin;
       multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, keys.size(), panel.size(), depth,
                   {scores.data(), kPanel}, false);
       for (Index lane = first; lane < first + panel.size(); lane += kLanes) weigh(unit.sequence, lane, keys);
-      multiply<F>({(*values)[steps_for<F>(skipped)], 1, values->pitch}, {weights.data(), kPanel}, problem.v_width, panel.size(),
+      multiply<F>(values.after(steps_for<F>(skipped)), {weights.data(), kPanel}, problem.v_width, panel.size(),
                   steps_for<F>(keys.size()), {out_columns[0] + first, out_columns.pitch}, true);
     }
   }

@@ -2,7 +2,7 @@
 // F is the factor of gemm.h: a float, or a pair of bfloat16 along the axis that a product sums over.
 #pragma once
 
-#include "_simd/gemm.h"
+#include "cpu_amx.h"
 #include "cpu_problem.h"
 
 namespace tw::TW_ISA::attention {
@@ -77,6 +77,20 @@ template <class F> struct Across {
   }
 };
 
+// Packed rows as the left operand of a product that sums over them. AMX wants each column's pairs side by side.
+template <class F> struct Columns {
+  Across<F> across;
+  Matrix<F> transposed;
+  Columns(Index rows, Index width) : across(rows, width), transposed(kPaired<F> ? width : 0, steps_for<F>(rows)) {}
+
+  Left<F> of(const Matrix<F>& source, Index rows, Index width) const {
+    const Matrix<F>& steps = across.of(source, rows, width);
+    if (!kPaired<F> || !has_amx()) return {steps[0], 1, steps.pitch};
+    transpose_into(steps, steps_for<F>(rows), width, transposed);
+    return {transposed[0], transposed.pitch, 1};
+  }
+};
+
 // A vector of factors, from one step's vectors of values.
 template <class F> TW_INLINE Vec to_factors(const Vec (&values)[kDepthPerStep<F>]) {
 #ifdef TW_ISA_avx512bf16
@@ -93,9 +107,6 @@ template <class F> TW_INLINE void store_along(F* row, Index column, Vec values) 
   store(reinterpret_cast<std::conditional_t<kPaired<F>, BFloat16, float>*>(row) + column, values);
 }
 
-template <class F> struct Left { const F* data; Index row_stride, step_stride; };
-template <class F> struct Block { F* data; Index pitch; };
-
 template <int Rows, int Vectors, class F>
 __attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles, Index steps, Block<float> sums, bool add) {
   const Index pitch = sums.pitch;
@@ -107,8 +118,8 @@ __attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Inde
   }
 }
 
-// sums = (sums if add) + left · right, in whole vectors of columns.
-template <class F> void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
+template <class F>
+void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
   // A last tile of one or two rows would wait on its own latency, so it shares the rows of the tile before.
   const Index rest = rows % kTileRows + (rows > kTileRows && rows % kTileRows && rows % kTileRows < 3 ? kTileRows : 0);
   const Index middle = rest > kTileRows ? rest / 2 : 0;
@@ -126,6 +137,30 @@ template <class F> void multiply(Left<F> left, Block<F> right, Index rows, Index
       row += count;
     }
   }
+}
+
+// sums = (sums if add) + left · right, in whole vectors of columns.
+template <class F> void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
+#ifdef TW_AMX
+  if constexpr (kPaired<F>) {
+    const Index whole_rows = rows / kAmxSide * kAmxSide, whole_steps = steps / kAmxSide * kAmxSide;
+    if (has_amx() && whole_rows && whole_steps) {
+      multiply_on_amx(left, right, whole_rows, columns, whole_steps, sums, add);
+      const Block<F> rest{right.data + whole_steps * right.pitch, right.pitch};
+      if (steps > whole_steps) multiply_on_vectors(left.after(whole_steps), rest, whole_rows, columns, steps - whole_steps, sums, true);
+      left.data += whole_rows * left.row_stride, sums.data += whole_rows * sums.pitch, rows -= whole_rows;
+    }
+  }
+#endif
+  if (rows) multiply_on_vectors(left, right, rows, columns, steps, sums, add);
+}
+
+// The part of `whole` that covers `some`, in multiples of what a product takes at a time, counted from its start.
+template <class F> Range widened(Range some, Range whole) {
+  const Index multiple = kDepthPerStep<F> * (kPaired<F> && has_amx() ? kAmxSide : 1);
+  some = some.within(whole);
+  if (some.size() == 0) return some;
+  return whole.within({some.begin - (some.begin - whole.begin) % multiple, whole.begin + round_up(some.end - whole.begin, multiple)});
 }
 
 }  // namespace tw::TW_ISA::attention

@@ -129,13 +129,6 @@ template <Index kRows> class Scorer {
   alignas(64) uint32_t word_[kRows];
 };
 
-// The keys of a block that a panel sees, starting on a whole step.
-template <class F> Range keys_of_panel(const Unit& unit, Range panel, Range block) {
-  Range keys = unit.keys_of(panel).within(block);
-  if (keys.size()) keys.begin -= (keys.begin - block.begin) % kDepthPerStep<F>;
-  return keys;
-}
-
 // Calls step(i) for each key and stores its results as the right operand of a product that sums over the keys.
 template <class F, class Step> TW_INLINE void store_down(F* column, Index keys, Step step) {
   Index i = 0;

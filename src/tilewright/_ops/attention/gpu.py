@@ -74,7 +74,7 @@ def _launcher(kernel: Any, tiles: Tiles, width: int, v_width: int, align: int, p
     constants = {"BLOCK": tiles.block, "STEP": tiles.step, "D": width, "DV": v_width, "ALIGN": align, "PLAIN": plain}
     if kernel is gpu_forward.forward:
         constants["PAGE"] = page
-    return launcher(kernel, **constants, num_warps=tiles.warps, num_stages=tiles.stages)
+    return launcher(kernel, **constants, CHUNK=tiles.chunk, num_warps=tiles.warps, num_stages=tiles.stages)
 
 
 def _forward(

@@ -9,8 +9,18 @@ import triton.language as tl
 
 from tilewright._ops.attention.gpu_forward import LIMITS, SIZES, own_rows
 from tilewright._ops.attention.gpu_plans import narrow
-from tilewright._ops.attention.gpu_scores import LOG2_E, Scoring, distance, dot, in_band, kept, placement, score
-from tilewright._ops.attention.gpu_tiles import divide, load_rows, locate, padded, reach, rows_at, store_rows
+from tilewright._ops.attention.gpu_scores import (
+    LOG2_E,
+    Scoring,
+    distance,
+    dot,
+    in_band,
+    kept,
+    multiply_rows,
+    placement,
+    score,
+)
+from tilewright._ops.attention.gpu_tiles import divide, load_rows, load_side, locate, padded, reach, rows_at, store_rows
 
 
 @triton.jit
@@ -52,6 +62,7 @@ def _query_step(
     dscore_rows: tl.tensor,
     first: tl.tensor,
     STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -59,12 +70,12 @@ def _query_step(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     dq, dscore_distance, dscore, weight_distance = state
-    q_tile, dout_tile, k, v, kv_head, head, query = operands
+    q_side, dout_side, k, v, kv_head, head, query = operands
     key = first + tl.arange(0, STEP)
-    inside = key < scoring.k_length if EDGE else None
-    k_tile = load_rows(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D)
-    v_tile = load_rows(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV)
-    products, dweights = dot(q_tile, k_tile.T), dot(dout_tile, v_tile.T)
+    inside = key < scoring.k_length
+    k_side = load_side(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D, EDGE)
+    v_side = load_side(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV, EDGE)
+    products, dweights = multiply_rows(q_side, k_side, D, CHUNK), multiply_rows(dout_side, v_side, DV, CHUNK)
     weights, _, dscores, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE
     )
@@ -75,7 +86,7 @@ def _query_step(
         dscore_distance += tl.sum(dscores * apart, 1)
         dscore += tl.sum(dscores, 1)
         weight_distance += tl.sum(weights * apart, 1)
-    return dot(dproducts, k_tile, dq), dscore_distance, dscore, weight_distance
+    return dot(dproducts, k_side[0], dq), dscore_distance, dscore, weight_distance
 
 
 @triton.jit(do_not_specialize=SIZES + LIMITS)
@@ -109,6 +120,7 @@ def query_gradient(
     dslopes: tl.tensor,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -126,11 +138,11 @@ def query_gradient(
     begin, end = narrow(begin, end, extents, tile.batch, head, query, inside)
     first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
 
-    q_tile = load_rows(rows_at(q, tile.batch, head, token, ALIGN), inside, D)
-    dout_tile = load_rows(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV)
+    q_side = load_side(rows_at(q, tile.batch, head, token, ALIGN), inside, D, True)
+    dout_side = load_side(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV, True)
     out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
-    mean, offset = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1), tl.load(lse + at, inside, 0.0)
+    mean, offset = tl.sum(dout_side[0].to(tl.float32) * out_tile.to(tl.float32), 1), tl.load(lse + at, inside, 0.0)
     blind = offset == float("-inf")
     lse_gradient = 0.0 if dlse is None else tl.load(dlse + at, inside & ~blind, 0.0)
     mean, offset = tl.where(blind, 0.0, mean - lse_gradient), tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
@@ -139,7 +151,7 @@ def query_gradient(
     residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
 
     statistics = (offset[:, None], residue, mean[:, None])
-    operands = (q_tile, dout_tile, k, v, tile.head, head[:, None], query[:, None])
+    operands = (q_side, dout_side, k, v, tile.head, head[:, None], query[:, None])
     rows = None if dscores is None else dscores + at[:, None] * keys
     zeros = tl.zeros((BLOCK,), tl.float32)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), zeros, zeros, zeros)
@@ -147,12 +159,14 @@ def query_gradient(
     if PLAIN:
         for step in range(inner, inner_stop):
             state = _query_step(
-                state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, False
+                state, operands, statistics, scoring, rows, step * STEP, STEP, CHUNK, D, DV, ALIGN, PLAIN, False
             )
         skipped = inner_stop - inner
     for i in range(first, stop - skipped):
         step = tl.where(i < inner, i, i + skipped)
-        state = _query_step(state, operands, statistics, scoring, rows, step * STEP, STEP, D, DV, ALIGN, PLAIN, True)
+        state = _query_step(
+            state, operands, statistics, scoring, rows, step * STEP, STEP, CHUNK, D, DV, ALIGN, PLAIN, True
+        )
     store_rows(rows_at(dq, tile.batch, head, token, ALIGN), state[0] * scoring.scale, inside, D)
     if dslopes is not None:
         # The scores' gradients should add up to the LSE's. What they miss by is the rounding of the saved output,
@@ -170,6 +184,7 @@ def _key_step(
     head: tl.tensor,
     first: tl.tensor,
     STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -178,24 +193,23 @@ def _key_step(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tiles here are transposed: a row is a key."""
     dk, dv = state
-    k_tile, v_tile, q, dout, key, queries = operands
+    k_side, v_side, q, dout, key, queries = operands
     query = first + tl.arange(0, STEP)
-    token, present = scoring.q_start + query, query < scoring.q_length
-    inside = present if EDGE else None
-    q_tile = load_rows(rows_at(q, scoring.batch, head, token, ALIGN), inside, D)
-    dout_tile = load_rows(rows_at(dout, scoring.batch, head, token, ALIGN), inside, DV)
+    token, inside = scoring.q_start + query, query < scoring.q_length
+    q_side = load_side(rows_at(q, scoring.batch, head, token, ALIGN), inside, D, EDGE)
+    dout_side = load_side(rows_at(dout, scoring.batch, head, token, ALIGN), inside, DV, EDGE)
     at = (scoring.batch.to(tl.int64) * scoring.heads + head) * queries + token
-    residue = 0.0 if sources[1] is None else tl.load(sources[1] + at, present, 0.0)[None, :]
+    residue = 0.0 if sources[1] is None else tl.load(sources[1] + at, inside, 0.0)[None, :]
     statistics = (
-        tl.load(sources[0] + at, present, 0.0)[None, :],
+        tl.load(sources[0] + at, inside, 0.0)[None, :],
         residue,
-        tl.load(sources[2] + at, present, 0.0)[None, :],
+        tl.load(sources[2] + at, inside, 0.0)[None, :],
     )
-    products, dweights = dot(k_tile, q_tile.T), dot(v_tile, dout_tile.T)
+    products, dweights = multiply_rows(k_side, q_side, D, CHUNK), multiply_rows(v_side, dout_side, DV, CHUNK)
     _, weights, _, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query[None, :], key, PLAIN, EDGE
     )
-    return dot(dproducts, q_tile, dk), dot(weights, dout_tile, dv)
+    return dot(dproducts, q_side[0], dk), dot(weights, dout_side[0], dv)
 
 
 @triton.jit(do_not_specialize=SIZES + LIMITS)
@@ -225,6 +239,7 @@ def key_gradients(
     dv: tl.tuple,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -245,20 +260,20 @@ def key_gradients(
         begin, end = seen
     first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
 
-    k_tile = load_rows(rows_at(k, tile.batch, tile.head, token, ALIGN), inside, D)
-    v_tile = load_rows(rows_at(v, tile.batch, tile.head, token, ALIGN), inside, DV)
-    operands, sources = (k_tile, v_tile, q, dout, key[:, None], queries), (offsets, residues, means)
+    k_side = load_side(rows_at(k, tile.batch, tile.head, token, ALIGN), inside, D, True)
+    v_side = load_side(rows_at(v, tile.batch, tile.head, token, ALIGN), inside, DV, True)
+    operands, sources = (k_side, v_side, q, dout, key[:, None], queries), (offsets, residues, means)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), tl.zeros((BLOCK, padded(DV)), tl.float32))
     # Each turn of a loop is one step of one of the heads that share these keys.
     skipped = 0
     if PLAIN:
         for i in range(inner * group, inner_stop * group):
             head, query = tile.head * group + i % group, i // group * STEP
-            state = _key_step(state, operands, sources, scoring, head, query, STEP, D, DV, ALIGN, PLAIN, False)
+            state = _key_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, False)
         skipped = inner_stop - inner
     for i in range(first * group, (stop - skipped) * group):
         head, step = tile.head * group + i % group, i // group
         query = tl.where(step < inner, step, step + skipped) * STEP
-        state = _key_step(state, operands, sources, scoring, head, query, STEP, D, DV, ALIGN, PLAIN, True)
+        state = _key_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, True)
     store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), state[0] * scoring.scale, inside, D)
     store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), state[1], inside, DV)

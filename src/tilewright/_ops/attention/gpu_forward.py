@@ -11,8 +11,28 @@ import triton
 import triton.language as tl
 
 from tilewright._ops.attention.gpu_plans import narrow
-from tilewright._ops.attention.gpu_scores import LN_2, LOG2_E, Scoring, dot, in_band, kept, placement, score
-from tilewright._ops.attention.gpu_tiles import Tile, divide, load_rows, locate, padded, reach, rows_at, store_rows
+from tilewright._ops.attention.gpu_scores import (
+    LN_2,
+    LOG2_E,
+    Scoring,
+    dot,
+    in_band,
+    kept,
+    multiply_rows,
+    placement,
+    score,
+)
+from tilewright._ops.attention.gpu_tiles import (
+    Tile,
+    divide,
+    load_rows,
+    load_side,
+    locate,
+    padded,
+    reach,
+    rows_at,
+    store_rows,
+)
 
 # Each varies from call to call without changing the best code.
 SIZES = ["kv_heads", "all_heads", "blocks", "section", "group", "queries", "keys"]
@@ -35,6 +55,7 @@ def _step(
     paging: tl.tuple,
     first: tl.tensor,
     STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -43,15 +64,15 @@ def _step(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     weighted, peak, total = state
-    q_tile, k, v, kv_head, head, query = operands
+    q_side, k, v, kv_head, head, query = operands
     key = first + tl.arange(0, STEP)
-    inside = key < scoring.k_length if EDGE else None
+    inside = key < scoring.k_length
     if paging is None:
         page, token = scoring.batch, scoring.k_start + key
     else:
-        page = tl.load(paging[0] + key // PAGE, key < scoring.k_length, 0)
+        page = tl.load(paging[0] + key // PAGE, inside, 0)
         page, token = tl.minimum(tl.maximum(page, 0), paging[1] - 1), key % PAGE
-    products = dot(q_tile, load_rows(rows_at(k, page, kv_head, token, ALIGN), inside, D).T)
+    products = multiply_rows(q_side, load_side(rows_at(k, page, kv_head, token, ALIGN), inside, D, EDGE), D, CHUNK)
 
     if PLAIN:
         if EDGE:
@@ -68,7 +89,7 @@ def _step(
     total = total * decay + tl.sum(weights, 1)
     if scoring.dropout is not None:
         weights = tl.where(kept(scoring, head[:, None], query[:, None], key[None, :]), weights, 0.0)
-    values = load_rows(rows_at(v, page, kv_head, token, ALIGN), inside, DV)
+    values = load_rows(rows_at(v, page, kv_head, token, ALIGN), inside if EDGE else None, DV)
     return dot(weights, values, weighted * decay[:, None]), new_peak, total
 
 
@@ -135,6 +156,7 @@ def forward(
     queries: tl.tensor,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -161,18 +183,18 @@ def forward(
         end = tl.minimum(end, begin + share)
     first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
 
-    q_tile = load_rows(rows_at(q, tile.batch, head, tile.start + query, ALIGN), query < tile.length, D)
-    operands = (q_tile, k, v, tile.head, head, query)
+    q_side = load_side(rows_at(q, tile.batch, head, tile.start + query, ALIGN), query < tile.length, D, True)
+    operands = (q_side, k, v, tile.head, head, query)
     peak = tl.full((BLOCK,), float("-inf"), tl.float32)
     state = (tl.zeros((BLOCK, padded(DV)), tl.float32), peak, tl.zeros((BLOCK,), tl.float32))
     skipped = 0
     if PLAIN and BLOCK > 16:
         for step in range(inner, inner_stop):
-            state = _step(state, operands, scoring, paging, step * STEP, STEP, D, DV, ALIGN, PAGE, PLAIN, False)
+            state = _step(state, operands, scoring, paging, step * STEP, STEP, CHUNK, D, DV, ALIGN, PAGE, PLAIN, False)
         skipped = inner_stop - inner
     for i in range(first, stop - skipped):
         step = tl.where(i < inner, i, i + skipped)
-        state = _step(state, operands, scoring, paging, step * STEP, STEP, D, DV, ALIGN, PAGE, PLAIN, True)
+        state = _step(state, operands, scoring, paging, step * STEP, STEP, CHUNK, D, DV, ALIGN, PAGE, PLAIN, True)
 
     weighted, peak, total = state
     if PLAIN:

@@ -99,3 +99,22 @@ def kept(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) ->
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def multiply_rows(own: tl.tuple, other: tl.tuple, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """Each row of one side times each of the other. A side is (its tile, its rows' pointers, which rows exist).
+
+    With a CHUNK the rows are read again, that many columns at a time. Without matrix units, and with AMD's WMMA, each
+    thread holds whole rows of both operands, which would not fit in its registers.
+    """
+    if CHUNK == 0:
+        total = dot(own[0], other[0].T)
+    else:
+        total = tl.zeros((own[1].shape[0], other[1].shape[0]), tl.float32)
+        for first in range(0, WIDTH, CHUNK):
+            column = first + tl.arange(0, CHUNK)[None, :]
+            left = tl.load(own[1][:, None] + column, own[2][:, None] & (column < WIDTH), 0.0)
+            right = tl.load(other[1][:, None] + column, other[2][:, None] & (column < WIDTH), 0.0)
+            total = dot(left, right.T, total)
+    return total

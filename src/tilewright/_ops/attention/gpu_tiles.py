@@ -105,6 +105,12 @@ def load_rows(rows: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def load_side(rows: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
+    """An operand of `multiply_rows`. Away from an EDGE every row exists."""
+    return load_rows(rows, inside if EDGE else None, WIDTH), rows, inside
+
+
+@triton.jit
 def store_rows(rows: tl.tensor, values: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> None:
     column = tl.arange(0, padded(WIDTH))[None, :]
     tl.store(rows[:, None] + column, values, inside[:, None] & (column < WIDTH))

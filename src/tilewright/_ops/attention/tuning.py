@@ -12,6 +12,7 @@ class Tiles(NamedTuple):
     step: int  # rows of the other side that it takes at a time
     warps: int
     stages: int
+    chunk: int = 0  # columns of a head multiplied at a time; 0 for all
 
 
 Kernel = Literal["forward", "decode", "queries", "keys"]

@@ -1,0 +1,110 @@
+// Products on Intel's matrix unit (AMX). Its tiles are 16 rows of 16 floats, or of 16 pairs of bfloat16.
+#pragma once
+
+#if defined(TW_ISA_avx512bf16) && defined(__linux__)
+#define TW_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include "_simd/gemm.h"
+
+namespace tw::TW_ISA::attention {
+
+template <class F> struct Left {
+  const F* data;
+  Index row_stride, step_stride;
+  Left after(Index steps) const { return {data + steps * step_stride, row_stride, step_stride}; }
+};
+template <class F> struct Block { F* data; Index pitch; };
+
+constexpr Index kAmxSide = 16;
+
+#ifdef TW_AMX
+
+// Linux lends a process the tile registers only when asked.
+inline bool has_amx() {
+  static const bool granted = [] {
+    constexpr unsigned kTilesAndBFloat16 = 1u << 24 | 1u << 22;
+    constexpr int kRequestPermission = 0x1023, kTileData = 18;
+    unsigned a, b, c, features;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features & kTilesAndBFloat16) == kTilesAndBFloat16 &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return granted;
+}
+
+// While it lives, this thread's tile registers are configured.
+struct AmxScope {
+  AmxScope() {
+    static constexpr struct alignas(64) { uint8_t palette[16]; uint16_t row_bytes[16]; uint8_t rows[16]; } kShapes{
+        {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    if (has_amx()) asm volatile("ldtilecfg %0" ::"m"(kShapes));
+  }
+  ~AmxScope() {
+    if (has_amx()) asm volatile("tilerelease");
+  }
+};
+
+// Assembly, because GCC's intrinsics do not tell the compiler that they touch memory.
+template <int tile> TW_INLINE void load_tile(const void* source, Index pitch) {
+  asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(source), "r"(pitch), "i"(tile) : "memory");
+}
+template <int tile> TW_INLINE void store_tile(void* target, Index pitch) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(target), "r"(pitch), "i"(tile) : "memory");
+}
+template <int tile> TW_INLINE void start_tile(const float* sums, Index pitch, bool add) {
+  if (add) load_tile<tile>(sums, pitch);
+  else asm volatile("tilezero %%tmm%c0" ::"i"(tile));
+}
+template <int sums, int left, int right> TW_INLINE void add_tile_product() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(left), "i"(right));
+}
+
+// Up to 2×2 tiles of sums: a second row of tiles if kTall, and a second column if kWide.
+template <bool kTall, bool kWide>
+TW_INLINE void multiply_square(Left<BFloat16Pair> left, Block<BFloat16Pair> right, Index steps, Block<float> sums, bool add) {
+  float* lower = sums.data + kAmxSide * sums.pitch;
+  start_tile<0>(sums.data, sums.pitch, add);
+  if (kWide) start_tile<1>(sums.data + kAmxSide, sums.pitch, add);
+  if (kTall) start_tile<2>(lower, sums.pitch, add);
+  if (kTall && kWide) start_tile<3>(lower + kAmxSide, sums.pitch, add);
+  for (Index step = 0; step < steps; step += kAmxSide) {
+    load_tile<4>(left.data + step, left.row_stride);
+    load_tile<6>(right.data + step * right.pitch, right.pitch);
+    add_tile_product<0, 4, 6>();
+    if (kWide) load_tile<7>(right.data + step * right.pitch + kAmxSide, right.pitch), add_tile_product<1, 4, 7>();
+    if (kTall) load_tile<5>(left.data + kAmxSide * left.row_stride + step, left.row_stride), add_tile_product<2, 5, 6>();
+    if (kTall && kWide) add_tile_product<3, 5, 7>();
+  }
+  store_tile<0>(sums.data, sums.pitch);
+  if (kWide) store_tile<1>(sums.data + kAmxSide, sums.pitch);
+  if (kTall) store_tile<2>(lower, sums.pitch);
+  if (kTall && kWide) store_tile<3>(lower + kAmxSide, sums.pitch);
+}
+
+// `rows` and `steps` are multiples of kAmxSide, and the left operand's steps are dense.
+inline void multiply_on_amx(Left<BFloat16Pair> left, Block<BFloat16Pair> right, Index rows, Index columns, Index steps,
+                            Block<float> sums, bool add) {
+  for (Index row = 0; row < rows; row += 2 * kAmxSide) {
+    for (Index column = 0; column < columns; column += 2 * kAmxSide) {
+      with_count<2>((rows - row) / kAmxSide, [&]<int Down>() {
+        with_count<2>(ceil_div(columns - column, kAmxSide), [&]<int Across>() {
+          multiply_square<Down == 2, Across == 2>({left.data + row * left.row_stride, left.row_stride, 1},
+                                                  {right.data + column, right.pitch}, steps,
+                                                  {sums.data + row * sums.pitch + column, sums.pitch}, add);
+        });
+      });
+    }
+  }
+}
+
+#else
+
+constexpr bool has_amx() { return false; }
+struct AmxScope {};
+
+#endif
+
+}  // namespace tw::TW_ISA::attention
