@@ -9,7 +9,9 @@ from places import TRITON, Place
 
 import tilewright as tw
 from tilewright._ops.attention import cases
-from tilewright._runtime.cases import Inputs
+from tilewright._runtime.cases import Case, Inputs
+from tilewright._runtime.registry import OPS
+from tilewright._tools.accuracy import check_case
 
 CPU = Place("cpu", "cpu", "cpu")
 
@@ -259,3 +261,18 @@ def test_bad_input(change, error, message):
     arguments = {"q": torch.ones(2, 4, 5, 8), "k": torch.ones(2, 2, 6, 8), "v": torch.ones(2, 2, 6, 8)}
     with pytest.raises(error, match=f"^attention: .*{message}"):
         tw.attention(**arguments | change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_on_a_gpu_is_accurate_compiles_and_can_be_deterministic(dtype):
+    arguments = cases.dense(2, (4, 2), (200, 200), 128, is_causal=True)
+    assert not check_case(OPS["attention"], Case("default", arguments), dtype, "cuda", None).failures
+    args, options = arguments(Inputs(dtype, "cuda", grad=False))
+    compiled = torch.compile(tw.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*args, **options), tw.attention(*args, **options))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert tw.explain(tw.attention, *args, **options).backend == "triton"
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -66,7 +66,7 @@ def attention(
 
     plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None
     plain = plain and not (dropout_p or return_lse or (is_causal and bottom_right and queries != keys))
-    advantage = vendor.advantage(q, k, v) if plain and queries >= 64 else ""
+    advantage = vendor.advantage(q, k, v) if plain and queries >= 64 and (scale is None or scale > 0) else ""
     unsupported = _unsupported(q, v, queries, keys)
     route = ATTENTION.choose(q, k, v, attn_mask, alibi_slopes, unsupported=unsupported, prefer_vendor=advantage)
     if route.fallback:

@@ -140,14 +140,25 @@ def _causal_rows(device: Any, batch: int, heads: int, length: int, width: int) -
     arguments = dense(batch, (heads, heads), (length, length), width, is_causal=True)
     if device == "cpu":
         return _rows(name, device, arguments, pairs, width, backend="cpu")
-    own = _rows(f"{name} own kernel", device, arguments, pairs, width, backend="triton", hot=True)
-    return own + _rows(name, device, arguments, pairs, width)
+    own = _rows(f"{name} own kernel", device, arguments, pairs, width, backend="triton", hot=True, **_NOT_FLEX)
+    return own + _rows(name, device, arguments, pairs, width, **_NOT_FLEX)
 
 
 _LONG = functools.partial(dense, 1, (16, 16), (4096, 4096), 128, is_causal=True)
 _DOCUMENTS = (3000, 517, 1200, 4096, 64, 2011, 900, 2500, 333, 1763)
 _FLEX = Peer("flex", peers.flex)
+_NOT_FLEX: dict[str, Any] = {"without": ("flex", "compile")}
+_ONLY_FLEX: dict[str, Any] = {"without": ("flash-2", "cudnn", "compile")}
 _CORNER = {"is_causal": True, "causal_align": "bottom_right"}
+
+_AT_THE_LIMIT = "the sums leave no register for a few values of each tile; measured faster than a tile half the size"
+ALLOWED_SPILLS = {
+    ("sm90", "gpu_hopper_backward.query_gradient"): (32, _AT_THE_LIMIT),
+    ("sm90", "gpu_hopper_backward.key_gradients"): (
+        192,
+        "outside the inner loop; measured faster than the portable kernel",
+    ),
+}
 
 SUITES = {
     "attention": Suite(
@@ -183,8 +194,10 @@ SUITES = {
             *_causal_rows("cuda", 1, 16, 1024, 128),
             *_causal_rows("cuda", 1, 32, 4096, 128),
             *_causal_rows("cuda", 4, 32, 8192, 128),
-            *_rows("window 1024 of 1x16x4096x128", "cuda", _LONG(window=(1023, 0)), 16 * 3584 * 1024, 128),
-            *_rows("soft cap 1x16x4096x128", "cuda", _LONG(softcap=50.0), 16 * 4096 * 2048, 128),
+            *_rows(
+                "window 1024 of 1x16x4096x128", "cuda", _LONG(window=(1023, 0)), 16 * 3584 * 1024, 128, **_ONLY_FLEX
+            ),
+            *_rows("soft cap 1x16x4096x128", "cuda", _LONG(softcap=50.0), 16 * 4096 * 2048, 128, **_ONLY_FLEX),
             *_causal_rows("cpu", 1, 16, 1024, 128),
         ],
         eager=peers.eager,
@@ -225,6 +238,7 @@ SUITES = {
             packed(_DOCUMENTS, (16, 16), 128, is_causal=True),
             16 * sum(length**2 for length in _DOCUMENTS) // 2,
             128,
+            **_ONLY_FLEX,
         ),
         eager=peers.eager_varlen,
         peers=[_FLEX],

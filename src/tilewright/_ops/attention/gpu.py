@@ -13,13 +13,11 @@ from tilewright._ops.attention import gpu_backward, gpu_forward, indices
 from tilewright._ops.attention.gpu_plans import find_extents, plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order
 from tilewright._ops.attention.primitives import Rules
-from tilewright._ops.attention.tuning import Tiles, tiles_for
+from tilewright._ops.attention.tuning import GLUON_VERSIONS, Tiles, is_aligned, suits_hopper, tiles_for
 from tilewright._runtime.launch import launcher
-from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
-from tilewright._runtime.targets import target_of
+from tilewright._runtime.layout import ceil_div, next_power_of_2
+from tilewright._runtime.targets import Target, target_of
 
-_GLUON_VERSIONS = ("3.6.", "3.7.")  # Gluon's interface still changes
-_HOPPER_FROM = 2**62  # queries times keys times head size; below it, encoding TMA descriptors costs more than it saves
 _SHORTEST_SPLIT = 256  # keys
 _FEWEST_SKIPPED = 256  # with fewer keys or queries than this, finding a mask's extent costs more than it saves
 
@@ -48,20 +46,15 @@ def _terms(q: Tensor, mask: Any, slopes: Any, seed: Any, rules: Rules) -> tuple[
 
 def _hopper(tensors: tuple[Tensor, ...], context: tuple[Any, ...], rules: Rules) -> Any:
     """The Hopper kernels, if they can take this call and are worth it. `tensors` starts with q, k and v."""
-    q, k, v = tensors[:3]
-    if q.numel() * rules.max_k < _HOPPER_FROM or target_of(q).name != "sm90" or q.itemsize != 2:
-        return None
-    mask, slopes, seed, cu_q, _ = context
+    (q, k, v), (mask, slopes, seed, cu_q, _) = tensors[:3], context
     sequences = q.shape[0] if cu_q is None else cu_q.shape[0] - 1
     if (
-        any(term is not None for term in (mask, slopes, seed))
+        not suits_hopper(q, v, sequences, min(rules.max_k, k.shape[2], rules.left + rules.right + 1))
+        or any(term is not None for term in (mask, slopes, seed))
         or rules.scale < 1e-30
-        or max(q.shape[3], v.shape[3]) > 128
-        or q.shape[3] % 8
-        or v.shape[3] % 8
-        or not (sequences and k.numel() and 96 * sequences <= q.shape[0] * q.shape[2] < 2**28 // q.shape[1])
-        or any(x.data_ptr() % 16 or not all(x.stride()) or alignment(*x.stride()[:3]) < 8 for x in tensors)
-        or not triton.__version__.startswith(_GLUON_VERSIONS)
+        or not all(is_aligned(x) and x.data_ptr() % 16 == 0 for x in tensors)
+        or target_of(q).name != "sm90"
+        or not triton.__version__.startswith(GLUON_VERSIONS)
     ):
         return None
     from tilewright._ops.attention import gpu_hopper
@@ -70,10 +63,14 @@ def _hopper(tensors: tuple[Tensor, ...], context: tuple[Any, ...], rules: Rules)
 
 
 @functools.cache
-def _launcher(kernel: Any, tiles: Tiles, width: int, v_width: int, align: int, plain: bool, page: int = 0) -> Launcher:
+def _launcher(
+    kernel: Any, target: Target, tiles: Tiles, width: int, v_width: int, align: int, plain: bool, page: int = 0
+) -> Launcher:
     constants = {"BLOCK": tiles.block, "STEP": tiles.step, "D": width, "DV": v_width, "ALIGN": align, "PLAIN": plain}
     if kernel is gpu_forward.forward:
         constants["PAGE"] = page
+    if tiles.chunk and target.vendor == "nvidia":
+        constants["maxnreg"] = 255  # or ptxas spills a few values to fit one more program
     return launcher(kernel, **constants, CHUNK=tiles.chunk, num_warps=tiles.warps, num_stages=tiles.stages)
 
 
@@ -118,7 +115,7 @@ def _forward(
     paging = (table, kv_lens, 0 if table is None else table.stride(0), pages)
     shared = (strided_out, lse, residue, partials, plan, *order, group, queries)
     limits = (*rules.limits(queries, keys), rules.drop_below)
-    launch = _launcher(gpu_forward.forward, tiles, width, v_width, align, plain, page)
+    launch = _launcher(gpu_forward.forward, target, tiles, width, v_width, align, plain, page)
     launch((programs, max(parts, 1)), *strided, terms, extents, *paging, *limits, keys, *shared)
     if partials is not None:
         launcher(gpu_forward.merge, BLOCK=tiles.block, DV=v_width, ALIGN=align, num_warps=8)(
@@ -168,7 +165,7 @@ def attention_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
     plan = None if cu_q is None else plan_tiles(q_side, k_side, group, tiles.block, dq)
     blocks = ceil_div(queries * group, tiles.block) if plan is None else plan.shape[0]
     work = (find_extents(mask) if skips else None, plan, *tile_order(batch, kv_heads, blocks, rules.max_k * row_bytes))
-    launch = _launcher(gpu_backward.query_gradient, tiles, width, v_width, align, plain)
+    launch = _launcher(gpu_backward.query_gradient, target, tiles, width, v_width, align, plain)
     launch((batch * kv_heads * blocks,), *shared, *work, strided_out, lse, dlse, strided_dq, dscores, dslopes)
 
     tiles = tiles_for(target, "keys", max(width, v_width), q.itemsize, plain)
@@ -176,5 +173,5 @@ def attention_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
     blocks = ceil_div(keys, tiles.block) if plan is None else plan.shape[0]
     order = tile_order(batch, kv_heads, blocks, rules.max_q * group * row_bytes)
     work = (find_extents(mask.mT) if skips else None, plan, *order)
-    launch = _launcher(gpu_backward.key_gradients, tiles, width, v_width, align, plain)
+    launch = _launcher(gpu_backward.key_gradients, target, tiles, width, v_width, align, plain)
     launch((batch * kv_heads * blocks,), *shared, *work, strided_dk, strided_dv)

@@ -27,7 +27,16 @@ class Tuning(NamedTuple):
 # By padded head size.
 FORWARD = {64: Tuning(128, 3, True), 128: Tuning(128, 2, True)}
 QUERIES = {64: Tuning(128, 3, False), 128: Tuning(128, 2, False)}
-KEYS = {64: Tuning(128, 3, False), 128: Tuning(64, 3, False)}
+KEYS = {64: Tuning(128, 3, False), 128: Tuning(64, 2, False)}
+CAPPED = Tuning(64, 4, False)  # backward with a soft cap holds its derivative too
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take longer than a launch, and gpu.py has made them."""
+
 
 _layout = functools.cache(NVMMASharedLayout)
 
@@ -38,24 +47,43 @@ def _describe(tensors: tuple[Tensor, ...], rows: int, width: int, packed: bool) 
     A packed tensor gets two leading axes that move its rows so that any sequence ends at PACKED_END, where TMA checks
     bounds. The second steps a row at a time; PACKED_END steps of the first wrap around to minus that many rows.
     """
-    descriptors = []
+    if not packed:
+        return [_Descriptor(x, x.shape, x.stride(), [1, 1, rows, width], _layout(128, 16, 4)) for x in tensors]
+    descriptors: list[TensorDescriptor] = []
     for x in tensors:
-        shape, strides = list(x.shape), list(x.stride())
-        if packed:
-            shape = [0x7FFF0000, 0x7FFF0000, shape[1], PACKED_END.value, shape[3]]
-            strides = [2**64 // PACKED_END.value - strides[2], strides[2], *strides[1:]]
-        box = [1] * (len(shape) - 2) + [rows, width]
-        descriptors.append(TensorDescriptor(x, shape, strides, box, _layout(128, 16, len(box))))
+        (_, heads, _, size), (_, head, row, _), end = x.shape, x.stride(), PACKED_END.value
+        shape, strides = (0x7FFF0000, 0x7FFF0000, heads, end, size), (2**64 // end - row, row, head, row, 1)
+        descriptors.append(_Descriptor(x, shape, strides, [1, 1, 1, rows, width], _layout(128, 16, 5)))
     return descriptors
 
 
 def _launch(
     kernel: Any, tuning: Tuning, operands: tuple[Any, ...], counter: Tensor, work: tuple[Any, ...], rules: Rules
 ) -> None:
-    _, _, all_heads, blocks, _, _, length, other_length = work
-    launch = launcher(kernel, STAGES=tuning.stages, TURNS=tuning.turns, num_warps=4, maxnreg=168)
-    grid = (min(all_heads * blocks, target_of(counter).cores),)
-    launch(grid, *operands, rules.scale, rules.softcap or None, counter, *work, *rules.limits(length, other_length))
+    """Keeps the compiled kernel, because Triton is slow to look one up by its descriptors.
+
+    The key is complete: no integer is specialised or passes 32 bits, and every pointer is to a fresh tensor.
+    """
+    plan, _, all_heads, blocks, _, _, length, other_length = work
+    arguments = (*operands, rules.scale, rules.softcap or None, counter, *work, *rules.limits(length, other_length))
+    arguments += (tuning.stages, tuning.turns)
+    target, device, own = target_of(counter), counter.get_device(), operands[0]
+    key = (
+        kernel.__name__,
+        target,
+        device,
+        tuning,
+        own.base.dtype,
+        own.block_shape[-1],
+        plan is None,
+        not rules.softcap,
+    )
+    grid = (min(all_heads * blocks, target.cores), 1, 1)
+    with torch.cuda.device(device):
+        if key in _compiled:
+            _compiled[key][grid](*arguments)
+        else:
+            _compiled[key] = kernel[grid](*arguments, num_warps=4, maxnreg=168)
 
 
 def _query_work(q: Tensor, k: Tensor, bounds: tuple[Any, Any], rules: Rules, *results: Any) -> tuple[Any, ...]:
@@ -107,14 +135,14 @@ def backward(
     prepare = launcher(gpu_hopper_backward.prepare, DV=v.shape[3], num_warps=8)
     prepare((all_heads * blocks,), statistics, counters, *rows, lse, dlse, plan, heads, all_heads, blocks, q.shape[2])
 
-    tuning = QUERIES[width]
+    tuning = CAPPED if rules.softcap else QUERIES[width]
     *own, result = _describe((q, dout, dq), HALF.value, width, packed)
     operands = (*own, *_describe((k, v), tuning.step, width, packed), result, statistics)
     _launch(gpu_hopper_backward.query_gradient, tuning, operands, counters, work, rules)
 
-    tuning = KEYS[width]
+    tuning = CAPPED if rules.softcap and width == 64 else KEYS[width]
     own, results = (_describe(pair, HALF.value, width, packed) for pair in ((k, v), (dk, dv)))
-    columns = TensorDescriptor(statistics, list(statistics.shape), [1], [tuning.step], _layout(0, 32, 1))
+    columns = _Descriptor(statistics, list(statistics.shape), [1], [tuning.step], _layout(0, 32, 1))
     operands = (*own, *_describe((q, dout), tuning.step, width, packed), *results, columns, blocks)
     _launch(
         gpu_hopper_backward.key_gradients, tuning, operands, counters[4:], _key_work(q, k, bounds, rules, dk, dv), rules

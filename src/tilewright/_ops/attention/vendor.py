@@ -1,9 +1,15 @@
 """PyTorch's fused attention, for the calls on which it is measured faster than our kernels."""
 
+import functools
+from importlib import metadata
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from tilewright._ops.attention import tuning
+from tilewright._runtime.targets import device_target
 
 
 def attention(
@@ -26,9 +32,39 @@ def attention(
     if lacking:
         raise ValueError(f"attention: use_backend('vendor') cannot serve this call: it has no {', '.join(lacking)}")
     grouped = bool(q.shape[1] != k.shape[1])
+    if grouped and q.is_cuda and q.dtype == torch.float32:  # the fused float32 kernel has no grouped heads
+        k, v, grouped = *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)), False
     return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
 
+def _find_obstacles(device: int, half: bool) -> tuple[bool, bool]:
+    """Whether this GPU and PyTorch's flags rule out the vendor's fused kernel, and our Hopper kernels."""
+    flags, hopper = torch.backends.cuda, device_target(device).name == "sm90"
+    enabled = flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled() if half else flags.mem_efficient_sdp_enabled()
+    return not (hopper and enabled) or torch.are_deterministic_algorithms_enabled(), not _has_gluon()
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_find_obstacles._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _has_gluon() -> bool:
+    return any(found.version.startswith(tuning.GLUON_VERSIONS) for found in metadata.distributions(name="triton"))
+
+
 def advantage(q: Tensor, k: Tensor, v: Tensor) -> str:
-    """Why the vendor should take a call with no option but `is_causal` and `scale`; empty if it should not."""
+    """Why the vendor should take a call with no option but `is_causal` and a positive scale; empty if it should not."""
+    (batch, heads, _, width), half = q.shape, q.dtype != torch.float32
+    if not q.is_cuda or width > 128 or width % 8 or v.shape[3] != width or batch > 65535 or heads > 65535:
+        return ""
+    if not (0 < q.numel() < 2**31 and 0 < k.numel() < 2**31 and all(tuning.is_aligned(x) for x in (q, k, v))):
+        return ""
+    no_vendor, no_hopper = _find_obstacles(q.device.index, half)
+    if no_vendor:
+        return ""
+    if not half:
+        return "PyTorch's fused float32 attention is faster"
+    if no_hopper or not tuning.suits_hopper(q, v, batch, k.shape[2]):
+        return "cuDNN is faster at this size" if width > 64 else ""
     return ""

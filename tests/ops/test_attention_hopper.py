@@ -1,0 +1,78 @@
+"""The Hopper kernels, on calls far smaller than those that reach them by default."""
+
+import math
+
+import pytest
+import torch
+from places import GPUS
+
+import tilewright as tw
+from tilewright._ops.attention import cases
+
+ON_HOPPER = GPUS and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def reaches_the_hopper_kernels(monkeypatch):
+    from tilewright._ops.attention import gpu, tuning
+
+    def portable(*arguments):
+        raise AssertionError("the call took a portable kernel")
+
+    monkeypatch.setattr(tuning, "HOPPER_FROM", 1)
+    monkeypatch.setattr(gpu, "_launcher", portable)
+
+
+def projected(make):
+    q, k, v = make.randn(3, 1000, 24, 128).transpose(1, 2).split((16, 4, 4), 1)
+    return (q, k, v), {"is_causal": True}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        projected,
+        cases.dense(2, (4, 2), (130, 700), 128),
+        cases.dense(1, (2, 2), (200, 1000), 128, is_causal=True),
+        cases.dense(1, (4, 1), (1000, 650), 96, 128, window=(300, 17), causal_align="bottom_right", return_lse=True),
+        cases.dense(2, (8, 2), (700, 700), 64, is_causal=True),
+        cases.dense(1, (2, 2), (500, 500), 128, is_causal=True, softcap=5.0),
+    ],
+)
+def test_padded(arguments):
+    GPUS[0].check("attention", arguments, torch.bfloat16)
+
+
+def test_packed():
+    arguments = cases.packed(
+        (300, 0, 1, 699, 500), (4, 2), 128, (300, 20, 257, 0, 130), 5, is_causal=True, return_lse=True
+    )
+    GPUS[0].check("attention_varlen", arguments, torch.bfloat16)
+
+
+def test_nan_stays_in_its_own_sequence():
+    x = torch.randn(3, 505, 2, 128, device="cuda", dtype=torch.bfloat16)
+    x[:, 200:300] = x[:, 500:] = math.nan
+    bounds = torch.tensor([0, 200, 300, 500], device="cuda", dtype=torch.int32)
+    out = tw.attention_varlen(*x.requires_grad_(), bounds, bounds, 200, 200)
+    for result in (out, *torch.autograd.grad(out, x, torch.ones_like(out))[0]):
+        assert result.isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(range(200, 300))
+
+
+def test_a_cuda_graph_replays_with_the_same_bits():
+    x = torch.randn(3, 2, 40, 512, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+    def step():
+        with tw.use_backend("triton"):
+            out = tw.attention(*x, is_causal=True)
+        return out.detach(), torch.autograd.grad(out, x, out)[0]
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    for _ in range(2):
+        x.detach().normal_()
+        graph.replay()
+        assert all(map(torch.equal, results, step()))
