@@ -66,6 +66,20 @@ def test_autograd_sees_the_write_and_no_gradient_passes(native):
         used.backward()
 
 
+def test_inductor_writes_to_the_right_part_of_a_shared_tensor(native):
+    def append(k, v, caches, layer, slots):
+        tw.append_paged_kv(k, v, caches[layer, :, 0], caches[layer, :, 1], slots)
+
+    compiled = torch.compile(append, fullgraph=True, dynamic=True)
+    k, v, *_ = tokens_and_caches(native.device)
+    caches = torch.zeros(9, 3, 2, 6, 3, 64, device=native.device)
+    expected, slots = caches.clone(), torch.tensor([0, 7, 17, 3], device=native.device)
+    for layer in (0, 2):
+        compiled(k, v, caches[1:6], layer, slots)
+        append(k, v, expected[1:6], layer, slots)
+    assert torch.equal(caches, expected)
+
+
 @pytest.mark.parametrize("where", EVERYWHERE, ids=str)
 @settings(max_examples=8)
 @given(st.permutations(range(5)), st.integers(1, 5), st.integers(0, 3), st.integers(0, 40), st.integers(0, 6))

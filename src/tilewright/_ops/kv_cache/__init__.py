@@ -14,6 +14,9 @@ __all__ = ["append_paged_kv"]
 
 APPEND_PAGED_KV = Op("append_paged_kv", __name__, reference.append_paged_kv)
 
+# Inductor in torch 2.11 counts an input's own offset twice when an op mutates a view of it. 2.13's does not.
+_MISPLACES_VIEWS = torch.__version__ < "2.13"
+
 
 @APPEND_PAGED_KV.public
 def append_paged_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
@@ -33,6 +36,13 @@ def append_paged_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot
         reference.check_slots(slots.long(), k_cache.shape[0] * k_cache.shape[1])
     if route.fallback:
         route.fallback(k, v, k_cache, v_cache, slots)
+    elif (
+        _MISPLACES_VIEWS and torch.compiler.is_compiling() and (k_cache._base is not None or v_cache._base is not None)
+    ):
+        k_copy, v_copy = k_cache.clone(), v_cache.clone()
+        append(route, k.detach(), v.detach(), k_copy, v_copy, slots)
+        k_cache.copy_(k_copy)
+        v_cache.copy_(v_copy)
     else:
         append(route, k.detach(), v.detach(), k_cache, v_cache, slots)
 
@@ -55,6 +65,8 @@ def _check_pair(name: str, new: Tensor, cache: Tensor, beside: Tensor) -> None:
 
 @primitive("append_paged_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()")
 def append(kernels: Any, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    _fix_offset(k_cache)
+    _fix_offset(v_cache)
     # Compacting a cache appends a view of it to itself, and must read every token before it writes one.
     k, v = (new.clone() if _may_overlap(new, k_cache, v_cache) else new for new in (k, v))
     kernels.append_paged_kv(k, v, k_cache, v_cache, (slots if slots.itemsize >= 4 else slots.int()).contiguous())
@@ -62,3 +74,14 @@ def append(kernels: Any, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor,
 
 def _may_overlap(new: Tensor, *caches: Tensor) -> bool:
     return any(torch._C._is_alias_of(new, cache) for cache in caches)  # type: ignore[attr-defined]
+
+
+def _fix_offset(cache: Tensor) -> None:
+    """Specialises a compiled graph on where a cache lies in a larger tensor.
+
+    Inductor takes a mutated view's symbolic offset for 0, and would write the values over the keys.
+    """
+    offset = cache.storage_offset()
+    if isinstance(offset, torch.SymInt) and cache._base is not None:
+        for symbol in (*cache._base.shape, *cache._base.stride(), offset):
+            int(symbol)

@@ -86,6 +86,8 @@ def _llama3_ramp(llama3: Any) -> tuple[float, float]:
 
 
 def _can_overwrite(q: Tensor, k: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # Inductor takes a mutated view's symbolic offset for 0
+        return False
     differentiated = (q.requires_grad or k.requires_grad) and torch.is_grad_enabled()
     return not differentiated and q is not k and q.stride(2) == k.stride(2) == 1
 
