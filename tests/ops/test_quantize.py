@@ -153,6 +153,7 @@ def test_awkward_values_give_the_references_bits(place, format):
         assert_as_reference(place, values, format)
     x[4, 3], x[5, 40] = math.nan, -math.nan
     assert_as_reference(place, x, format)
+    assert_as_reference(place, x, format, 1.0)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE, ids=str)

@@ -38,7 +38,7 @@ class Element {
     const Bits code = unsigned_code | ((Bits)((Ints)value >> 31) & sign_);
     if constexpr (kPlain) return code;
     const Bits zero_mended = (code & 0xff) == static_cast<uint32_t>(nan_code) ? Bits{} : code;
-    return value != value ? Bits{} + nan_code : zero_mended;
+    return value != value ? Bits{} + (nan_code ? nan_code : sign_ - 1) : zero_mended;
   }
 
   // For finite codes.

@@ -44,9 +44,10 @@ class _Tile(NamedTuple):
 
 _AMAX = {"sm90": _Tile(8192, 256), "default": _Tile(4096, 256)}
 _QUANTIZE = {"sm90": _Tile(4096, 128, 8), "default": _Tile(2048, 256)}
-_DEQUANTIZE = {"sm90": _Tile(4096, 256), "default": _Tile(2048, 256)}
+_DEQUANTIZE = {"sm90": _Tile(2048, 128), "default": _Tile(2048, 256)}
 _AMAX_THREADS_PER_CORE = 1024
 _CONVERSIONS = {"sm90": {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}, "default": {}}
+_POSITIVE_NAN = {"sm90": True, "default": False}  # whether every NaN that a product or quotient gives is positive
 
 
 @triton.jit
@@ -171,24 +172,28 @@ def _quantize(
     JOINED: tl.constexpr,
     PIECE: tl.constexpr,
     NATIVE: tl.constexpr,
+    POSITIVE_NAN: tl.constexpr,
 ) -> None:
     # From the end, which the search for amax left in the L2 cache.
     place = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, STRIPS, STRIP, JOINED)
     values = _load_whole_strips(x, place, stride, width, STRIP, PIECE)
+    magnitudes = tl.sum(tl.abs(values), 1, keep_dims=True)  # the cheapest way to find a NaN
     if scale is not None:
         scaled, block_code, _ = _scale_down(values, tl.load(scale), ELEMENT, BLOCK, BLOCK_ELEMENT)
     else:
         scaled, block_code, _ = _scale_down(values, None, ELEMENT, BLOCK, BLOCK_ELEMENT)
         tl.store(stored_scale, 1.0, tl.program_id(0) == 0)
 
-    fields = tl.reshape(encode(scaled, ELEMENT, NATIVE), (STRIPS, STRIP // GROUP, GROUP))
+    fields = tl.reshape(encode(scaled, ELEMENT, NATIVE, POSITIVE_NAN), (STRIPS, STRIP // GROUP, GROUP))
     packed = tl.sum(fields << (tl.arange(0, GROUP) * ELEMENT.bits)[None, None, :], 2)
     at, inside = _span(place, groups, groups, STRIP // GROUP)
+    if GROUP == 4:  # these stores are single bytes, so neighbouring threads must take neighbouring groups
+        at, inside, packed = tl.ravel(at), tl.ravel(inside), tl.ravel(packed)
     for byte in tl.static_range(GROUP * ELEMENT.bits // 8):
         tl.store(data + at * (GROUP * ELEMENT.bits // 8) + byte, (packed >> (8 * byte)).to(tl.uint8), inside)
 
     if ELEMENT.nan_code == 0:
-        covers_nan = tl.max((scaled != scaled).to(tl.int32), 1, keep_dims=True) > 0
+        covers_nan = magnitudes != magnitudes
         if BLOCK == 0:
             tl.store(stored_scale, float("nan"), tl.max(covers_nan.to(tl.int32)) > 0)
         else:
@@ -291,6 +296,7 @@ def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> tup
         described = {"ELEMENT": spec.element, "BLOCK": spec.block, "BLOCK_ELEMENT": block_element, "GROUP": spec.group}
     if kernel is _quantize and spec:
         described |= {"PIECE": min(tile.piece, strip), "NATIVE": target.pick(_CONVERSIONS).get(spec.dtype)}
+        described["POSITIVE_NAN"] = target.pick(_POSITIVE_NAN)
     warps = target.warps(tile.threads)
     return launcher(kernel, **described, STRIPS=strips, STRIP=strip, JOINED=joined, num_warps=warps), strip, strips
 

@@ -52,7 +52,7 @@ def round_value(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_magnitude(magnitude: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """The code is in the low byte. Rounding as above leaves the count of steps in the sum's low bits."""
+    """The code, in the low three bytes. Rounding as above leaves the count of steps in the sum's low bits."""
     if ELEMENT.bits - ELEMENT.mantissa == 3:
         # With three binades, the code is the lowest of three rounded lines: less work for the slower integer units.
         low = as_bits(magnitude * 2.0**ELEMENT.mantissa + 2.0**23)
@@ -63,20 +63,27 @@ def encode_magnitude(magnitude: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
         magnitude = tl.minimum(magnitude, ELEMENT.largest)
         binade = _binade(magnitude, ELEMENT)
         steps = as_bits(magnitude + binade * 2.0 ** (23 - ELEMENT.mantissa))
-        return steps + (as_bits(binade) >> (23 - ELEMENT.mantissa)) - ((128 - ELEMENT.bias) << ELEMENT.mantissa)
+        code = steps + (as_bits(binade) >> (23 - ELEMENT.mantissa)) - ((128 - ELEMENT.bias) << ELEMENT.mantissa)
+        return code & 0x7F
 
 
 @triton.jit
-def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """NATIVE is the element's Triton type where the GPU has a saturating conversion to it, or else None."""
+def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr, POSITIVE_NAN: tl.constexpr) -> tl.tensor:
+    """The code, in the low three bytes.
+
+    NATIVE is the element's Triton type where the GPU has a saturating conversion to it, or else None. POSITIVE_NAN says
+    that a NaN in `x` has no sign, so that saturation alone gives it the largest code.
+    """
     if NATIVE is not None:
         return x.to(NATIVE).to(tl.uint8, bitcast=True)
     else:
-        leading = (x.to(tl.uint32, bitcast=True) >> (32 - ELEMENT.bits)).to(tl.int32)
-        code = leading ^ ((leading ^ encode_magnitude(tl.abs(x), ELEMENT)) & ((1 << (ELEMENT.bits - 1)) - 1))
+        sign = (as_bits(x) >> (32 - ELEMENT.bits)) & (1 << (ELEMENT.bits - 1))
+        code = encode_magnitude(tl.abs(x), ELEMENT) | sign
         if ELEMENT.nan_code == 0x80:
-            code = tl.where(code == 0x80, 0, code)
-        return tl.where(x != x, ELEMENT.nan_code, code)
+            code = tl.where(x != x, 0x80, tl.where(code == 0x80, 0, code))
+        elif ELEMENT.nan_code != 0 or not POSITIVE_NAN:
+            code = tl.where(x != x, (1 << (ELEMENT.bits - 1)) - 1, code)
+        return code
 
 
 @triton.jit

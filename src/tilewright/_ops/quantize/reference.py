@@ -106,7 +106,7 @@ def _encode(x: Tensor, spec: Format) -> Tensor:
         steps = (clamped.abs() * _power_of_two(element.mantissa - exponent)).round().int()
         magnitudes = steps + (exponent + element.bias - 1) * 2**element.mantissa
         codes = (magnitudes + x.signbit() * 2 ** (element.bits - 1)).to(torch.uint8)
-    return codes.masked_fill(x.isnan(), element.nan_code)
+    return codes.masked_fill(x.isnan(), element.nan_code or 2 ** (element.bits - 1) - 1)
 
 
 def _decode_small(codes: Tensor, element: Element) -> Tensor:

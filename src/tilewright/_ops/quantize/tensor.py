@@ -141,17 +141,26 @@ def _check_version(op: str, version: object) -> None:
         raise ValueError(f"{op}: version must be {STORED_VERSION}, the one that this Tilewright reads; got {version}")
 
 
-_PARTS = ("data", "scale", "block_scales")
+def _flatten(q: QuantizedTensor) -> tuple[list[Any], Any]:
+    return [q.data, q.scale, q.block_scales], (q.format, tuple(q.shape))
+
+
+def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[Any], Any]:
+    parts, context = _flatten(q)
+    return list(zip(map(pytree.GetAttrKey, ("data", "scale", "block_scales")), parts, strict=True)), context
+
+
+def _unflatten(parts: Any, context: Any) -> QuantizedTensor:
+    data, scale, block_scales = parts
+    return QuantizedTensor(data, scale, block_scales, context[0], torch.Size(context[1]))
+
 
 QuantizedTensor.__module__ = "tilewright"  # pickles hold this name, so it must be the public one
 torch.serialization.add_safe_globals([QuantizedTensor])
 pytree.register_pytree_node(
     QuantizedTensor,
-    lambda q: ([getattr(q, name) for name in _PARTS], (q.format, tuple(q.shape))),
-    lambda parts, context: QuantizedTensor(*[*parts, context[0], torch.Size(context[1])]),
+    _flatten,
+    _unflatten,
     serialized_type_name="tilewright.QuantizedTensor",
-    flatten_with_keys_fn=lambda q: (
-        [(pytree.GetAttrKey(name), getattr(q, name)) for name in _PARTS],
-        (q.format, tuple(q.shape)),
-    ),
+    flatten_with_keys_fn=_flatten_with_keys,
 )

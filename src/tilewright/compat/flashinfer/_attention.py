@@ -150,7 +150,7 @@ def attend(variant: Variant, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
     if variant.alibi and not variant.causal:
         bias = alibi_slopes(q)[:, None, None] * torch.arange(1 - keys, 1, device=q.device)
         mask = bias if mask is None else torch.where(mask, bias, -math.inf)
-    heads_first = [x.transpose(0, 1)[None] for x in (q, k, v)]
+    heads_first = q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None]
     result = tw.attention(*heads_first, attn_mask=mask, causal_align="bottom_right", **variant.options(q, return_lse))
     out = (result[0] if return_lse else result)[0].transpose(0, 1).contiguous()
     if not return_lse:
