@@ -28,7 +28,7 @@ class _Tuning(NamedTuple):
 
 
 _FORWARD = {"sm90": _Tuning(1 << 17, 16, 1024, 8, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
-_BACKWARD = {"sm90": _Tuning(1 << 17, 16, 512, 16, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
+_BACKWARD = {"sm90": _Tuning(1 << 17, 16, 512, 8, 6), "default": _Tuning(1 << 15, 16, 256, 8)}
 _WIDEST = 256
 
 _SIZES = ["channels", "depth", "positions", "width"]
@@ -43,12 +43,12 @@ def _locate(
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This program's sample, its channels, their offsets at position 0, its groups, and (group, channel) membership."""
+    """This program's sample, its channels, the offset of the sample, its groups, and (group, channel) membership."""
     strips, lane, group = channels // width, tl.arange(0, BLOCK), tl.arange(0, GROUPS)
     sample, channel = (tl.program_id(0) // strips).to(tl.int64), tl.program_id(0) % strips * width + lane
     members = (lane[None, :] >= group[:, None] * depth) & (lane[None, :] < (group[:, None] + 1) * depth)
     unit = tl.program_id(0).to(tl.int64) * GROUPS + group
-    return sample, channel, sample * positions * channels + channel, unit, members
+    return sample, channel, sample * positions * channels, unit, members
 
 
 @triton.jit
@@ -84,18 +84,18 @@ def _forward(
     channels, width = aligned(channels, ALIGN), aligned(width, ALIGN)
     _, channel, start, unit, members = _locate(channels, depth, positions, width, GROUPS, BLOCK)
     row, used = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK) < width
-    at = start[None, :] + row.to(tl.int64) * channels
+    at = row * channels + channel[None, :]
     weights, biases = load_parameter(weight, channel, used, 1.0), load_parameter(bias, channel, used, 0.0)
 
     # Summed about the first tile's mean, the squares do not cancel.
-    head = tl.load(x + at, (row < positions) & used[None, :], 0.0).to(tl.float32)
+    head = tl.load(x + start + at, (row < positions) & used[None, :], 0.0).to(tl.float32)
     group_pivot = _by_group(tl.sum(head, 0), members) / (tl.minimum(positions, ROWS) * depth)
     pivot = _by_channel(group_pivot, members)[None, :]
     offsets = tl.where(row < positions, head - pivot, 0.0)
     squares = offsets * offsets
     for first in tl.range(ROWS, positions, ROWS, num_stages=STAGES):
         within = row < positions - first
-        value = tl.load(x + tl.cast(first, tl.int64) * channels + at, within & used[None, :], 0.0)
+        value = tl.load(x + start + (first * channels + at), within & used[None, :], 0.0)
         offset = tl.where(within, value.to(tl.float32) - pivot, 0.0)
         offsets += offset
         squares += offset * offset
@@ -108,9 +108,9 @@ def _forward(
     scale = (_by_channel(rstd, members) * weights)[None, :]
     level = (biases - _by_channel(shift * rstd, members) * weights)[None, :]
     for first in tl.range(0, positions, ROWS, num_stages=STAGES):
-        here, inside = tl.cast(first, tl.int64) * channels + at, (row < positions - first) & used[None, :]
-        value = tl.load(x + here, inside, 0.0).to(tl.float32)
-        tl.store(y + here, activated((value - pivot) * scale + level, SILU), inside)
+        here, inside = first * channels + at, (row < positions - first) & used[None, :]
+        value = tl.load(x + start + here, inside, 0.0).to(tl.float32)
+        tl.store(y + start + here, activated((value - pivot) * scale + level, SILU), inside)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -137,7 +137,7 @@ def _backward(
     channels, width = aligned(channels, ALIGN), aligned(width, ALIGN)
     sample, channel, start, unit, members = _locate(channels, depth, positions, width, GROUPS, BLOCK)
     row, used = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK) < width
-    at = start[None, :] + row.to(tl.int64) * channels
+    at = row * channels + channel[None, :]
     weights, shift = load_parameter(weight, channel, used, 1.0), load_parameter(bias, channel, used, 0.0)[None, :]
     mean, rstd = _by_channel(tl.load(means + unit), members)[None, :], _by_channel(tl.load(rstds + unit), members)
     scale = (rstd * weights)[None, :]
@@ -145,9 +145,9 @@ def _backward(
     plain = tl.zeros((ROWS, BLOCK), tl.float32)
     weighted = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in tl.range(0, positions, ROWS, num_stages=STAGES):
-        here, inside = tl.cast(first, tl.int64) * channels + at, (row < positions - first) & used[None, :]
-        centred = tl.load(x + here, inside, 0.0).to(tl.float32) - mean
-        grad = before_activation(tl.load(dy + here, inside, 0.0).to(tl.float32), centred, scale, shift, SILU)
+        here, inside = first * channels + at, (row < positions - first) & used[None, :]
+        centred = tl.load(x + start + here, inside, 0.0).to(tl.float32) - mean
+        grad = before_activation(tl.load(dy + start + here, inside, 0.0).to(tl.float32), centred, scale, shift, SILU)
         plain += grad
         weighted += grad * centred
     dbias, dweight = tl.sum(plain, 0), tl.sum(weighted, 0) * rstd
@@ -158,10 +158,10 @@ def _backward(
     level = (_by_channel(_by_group(dbias * weights, members), members) * factor)[None, :]
     slope = (_by_channel(_by_group(dweight * weights, members), members) * factor * rstd)[None, :]
     for first in tl.range(0, positions, ROWS, num_stages=STAGES):
-        here, inside = tl.cast(first, tl.int64) * channels + at, (row < positions - first) & used[None, :]
-        centred = tl.load(x + here, inside, 0.0).to(tl.float32) - mean
-        grad = before_activation(tl.load(dy + here, inside, 0.0).to(tl.float32), centred, scale, shift, SILU)
-        tl.store(dx + here, grad * scale - level - centred * slope, inside)
+        here, inside = first * channels + at, (row < positions - first) & used[None, :]
+        centred = tl.load(x + start + here, inside, 0.0).to(tl.float32) - mean
+        grad = before_activation(tl.load(dy + start + here, inside, 0.0).to(tl.float32), centred, scale, shift, SILU)
+        tl.store(dx + start + here, grad * scale - level - centred * slope, inside)
 
 
 class _Plan(NamedTuple):
@@ -175,7 +175,7 @@ def _plan(target: Target, backward: bool, groups: int, depth: int, positions: in
     while together * depth < tuning.narrowest and groups % (2 * together) == 0:
         together *= 2
     width = together * depth
-    if width > _WIDEST or width * positions > tuning.largest:
+    if width > _WIDEST or width * positions > tuning.largest or groups * depth * positions >= 2**30:  # 32-bit offsets
         return None
     block = next_power_of_2(width)
     # A short strip gets fewer threads and no pipeline; an unaligned one has an address for each element.

@@ -26,16 +26,16 @@ def _frame(
     scale: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
-    row, column, inside = tile(rows, width, ROWS, BLOCK)
+    row, column, inside = tile(rows, width, BLOCK, NARROW)
     sample = row % frames * hop - offset + column
     if reflect:
         sample = tl.where(sample >= length, 2 * (length.to(tl.int64) - 1) - sample, tl.abs(sample))
     value = tl.load(x + row // frames * stride + sample, inside & (sample >= 0) & (sample < length), 0.0).to(tl.float32)
     if window is not None:
-        value *= tl.load(window + column, column < width, 0.0)
+        value *= tl.load(window + column, inside, 0.0)
     tl.store(result + row * width + column, value * scale, inside)
 
 
@@ -60,13 +60,13 @@ def _overlap_add(
     scale: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
     """Each sample gathers from the frames that cover it, latest first, so no two programs write one place."""
-    row, column, inside = tile(rows, width, ROWS, BLOCK)
+    row, column, inside = tile(rows, width, BLOCK, NARROW)
     latest = tl.minimum((column + offset) // hop, count - 1)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
     for back in range(tl.minimum(tl.cdiv(size, hop), count)):
         within = column + offset - (latest - back) * hop
         covers = (latest >= back) & (within < size)
@@ -75,7 +75,7 @@ def _overlap_add(
             value *= tl.load(window + within, covers, 0.0)
         total += value
     if divisor is not None:
-        total /= tl.load(divisor + column, column < width, 1.0)
+        total /= tl.load(divisor + column, inside, 1.0)
     tl.store(result + row * width + column, total * scale, inside)
 
 
@@ -88,12 +88,12 @@ def spectral_overlap_add(
 
 @triton.jit
 def _load_pairs(pairs: tl.tensor, term: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.load((pairs + 2 * term)[:, :, None] + tl.arange(0, 2), inside[:, :, None], 0.0))
+    return tl.split(tl.load((pairs + 2 * term)[:, None] + tl.arange(0, 2), inside[:, None], 0.0))
 
 
 @triton.jit
 def _store_pairs(pairs: tl.tensor, term: tl.tensor, re: tl.tensor, im: tl.tensor, inside: tl.tensor) -> None:
-    tl.store((pairs + 2 * term)[:, :, None] + tl.arange(0, 2), tl.join(re, im), inside[:, :, None])
+    tl.store((pairs + 2 * term)[:, None] + tl.arange(0, 2), tl.join(re, im), inside[:, None])
 
 
 @triton.jit(do_not_specialize=["a_stride", "a_rows", "a_repeats", "b_stride", "b_rows", "b_repeats", "rows", "width"])
@@ -110,11 +110,11 @@ def _multiply(
     sign: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
     """Strides and the width count complex terms."""
-    row, term, inside = tile(rows, width, ROWS, BLOCK)
+    row, term, inside = tile(rows, width, BLOCK, NARROW)
     a_re, a_im = _load_pairs(a, row // a_repeats % a_rows * a_stride + term, inside)
     b_re, b_im = _load_pairs(b, row // b_repeats % b_rows * b_stride + term, inside)
     b_im *= sign
@@ -135,11 +135,11 @@ def _reorder(
     unfolds: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
     """Folded, a row is its even samples in order and then its odd ones backwards."""
-    row, column, inside = tile(rows, width, ROWS, BLOCK)
+    row, column, inside = tile(rows, width, BLOCK, NARROW)
     folded = tl.where(column % 2 == 0, column // 2, width - 1 - column // 2)
     source, target = tl.where(unfolds != 0, folded, column), tl.where(unfolds != 0, column, folded)
     tl.store(y + row * width + target, tl.load(x + row * stride + source, inside, 0.0).to(tl.float32), inside)
@@ -163,11 +163,11 @@ def _from_spectrum(
     rest: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
     """Term k of the spectrum, rotated, holds results k and n - k."""
-    row, k, inside = tile(rows, width, ROWS, BLOCK)
+    row, k, inside = tile(rows, width, BLOCK, NARROW)
     re, im = _load_pairs(pairs, row * width + k, inside)
     cosine, sine = cos_sin(k.to(tl.float32) * step)
     tl.store(y + row * n + k, (re * cosine + im * sine) * tl.where(k == 0, first, rest), inside)
@@ -190,10 +190,10 @@ def _to_spectrum(
     rest: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
-    row, k, inside = tile(rows, width, ROWS, BLOCK)
+    row, k, inside = tile(rows, width, BLOCK, NARROW)
     low = tl.load(x + row * stride + k, inside, 0.0).to(tl.float32) * tl.where(k == 0, first, rest)
     high = tl.load(x + row * stride + n - k, inside & (k > 0), 0.0).to(tl.float32) * rest
     cosine, sine = cos_sin(k.to(tl.float32) * step)

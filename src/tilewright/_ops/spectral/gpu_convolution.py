@@ -32,21 +32,21 @@ def _fill_twiddles(table: tl.tensor, team: tl.tensor, BLOCK: tl.constexpr) -> No
     The levels of a pass have 1, 2, 4 and 8 pieces. The later half of each are a quarter turn on, and are left out.
     """
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    stage, member, slot = entry // (8 * team), entry // 2 % team, entry // (2 * team) % 4 * 2 + entry % 2
+    stage, member, slot = entry // (8 * team), entry % team, entry // team % 8
     parts = tl.where(stage == 0, 1, tl.where(stage == 1, team // 16, team))
     pieces = tl.where(slot < 2, slot + 1, tl.where(slot < 4, 4, 8))
     part = member * parts // team + (slot - pieces // 2) * parts
     quarters = tl.div_rn((1 + 4 * part).to(tl.float32), (2 * parts * pieces).to(tl.float32))  # of a turn; exact
     past = quarters > 0.5
     cosine, sine = cos_sin(tl.where(past, quarters - 1.0, quarters) * 1.5707963267948966)
-    tl.store(table + 2 * entry, tl.where(past, -sine, cosine), stage < 3)
-    tl.store(table + 2 * entry + 1, tl.where(past, cosine, sine), stage < 3)
+    tl.store(table + 2 * entry - member, tl.where(past, -sine, cosine), stage < 3)
+    tl.store(table + 2 * entry - member + team, tl.where(past, cosine, sine), stage < 3)
 
 
 @triton.jit
-def _own(start: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, QUADS: tl.constexpr) -> tl.tensor:
-    """The addresses of each thread's 4 · QUADS floats, interleaved so that a team makes whole 16-byte accesses."""
-    return (start + 4 * member)[:, None, None] + 4 * TEAM * tl.arange(0, QUADS)[None, :, None] + tl.arange(0, 4)
+def _own(start: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """The addresses of each thread's COUNT floats, in an array of (COUNT, TEAM)."""
+    return (start + member)[:, None] + TEAM * tl.arange(0, COUNT)[None, :]
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def _unstack(stacked: tl.tensor, THREADS: tl.constexpr, PAIRS: tl.constexpr = 16
 @triton.jit
 def _twiddles(table: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, THREADS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """One pass's 15 pairs. Those of level l start at 2^l - 1."""
-    stored = _unstack(tl.load(_own(table, member, TEAM, 4)), THREADS, 8)
+    stored = _unstack(tl.load(_own(table, member, TEAM, 16)), THREADS, 8)
     twiddles = (stored[0],)
     for level in tl.static_range(3):
         turned = ()
@@ -153,7 +153,11 @@ def _exchange(
     return _unstack(points, BLOCKS * PARTS * SHARERS)
 
 
-@triton.jit(do_not_specialize=["stride", "samples", "length", "filters", "repeats", "origin", "lead", "step", "count"])
+# Knowing the alignment, Triton would give each thread several neighbours' values, and then have to hand them back.
+@triton.jit(
+    do_not_specialize=["stride", "samples", "length", "filters", "repeats", "origin", "lead", "step", "count"],
+    do_not_specialize_on_alignment=["x", "spectra", "table", "y"],
+)
 def _transform(
     x: tl.tensor,
     spectra: tl.tensor,
@@ -199,10 +203,10 @@ def _transform(
     inner = _twiddles(table + 32 * TEAM, member, TEAM, BLOCKS * TEAM)
     z = _split(z, inner, live, 4)
 
-    spectrum = _own(spectra + row // repeats % filters * (32 * TEAM), member, TEAM, 8)
+    spectrum = _own(spectra + row // repeats % filters * (32 * TEAM), member, TEAM, 32)
     if y is None:
-        quads = tl.reshape(_stack(z, BLOCKS * TEAM), (BLOCKS * TEAM, 8, 4))
-        tl.store(spectrum, quads * (1.0 / (16 * TEAM)), (high + member > 0)[:, None, None])
+        terms = tl.reshape(_stack(z, BLOCKS * TEAM), (BLOCKS * TEAM, 32))
+        tl.store(spectrum, terms * (1.0 / (16 * TEAM)), (high + member > 0)[:, None])
     else:
         response = _unstack(tl.load(spectrum), BLOCKS * TEAM)
         product = ()
@@ -228,7 +232,7 @@ def convolve_in_blocks(
     stacked, levels = max(1, target.pick(_FEWEST_THREADS) // team), points.bit_length() - 1
     shape = {"BLOCKS": stacked, "TEAM": team, "FIRST": (levels - 1) % 4 + 1}
     launch = launcher(_transform, **shape, num_warps=target.warps(stacked * team))
-    table, spectra = w.new_empty((3, team, 8, 2)), w.new_empty((filters, points, 2))
+    table, spectra = w.new_empty((3, 8, 2, team)), w.new_empty((filters, points, 2))
     launcher(_fill_twiddles, BLOCK=256, num_warps=target.warps(256))((ceil_div(24 * team, 256),), table, team)
     one_block_each = (w.stride(0), w.shape[1], 1, filters, 1, 0, 0, 1, filters)
     launch((ceil_div(filters, stacked),), w, spectra, table, None, *one_block_each)
@@ -251,15 +255,15 @@ def _convolve(
     start: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
-    row, column, inside = tile(rows, width, ROWS, BLOCK)
+    row, column, inside = tile(rows, width, BLOCK, NARROW)
     newest, weights = x + row * stride + start + column, w + row // repeats % filters * w_stride
     # The taps that meet a sample, as 32-bit bounds.
     low = tl.where(inside, tl.maximum(start + column - samples + 1, 0), taps).to(tl.int32)
     high = tl.minimum(start + column, taps).to(tl.int32)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
     for tap in tl.range(taps, loop_unroll_factor=2):
         total += tl.load(newest - tap, (tap >= low) & (tap <= high), 0.0).to(tl.float32) * tl.load(weights + tap)
     tl.store(y + row * width + column, total, inside)

@@ -15,21 +15,28 @@ _TILE = {"default": (1024, 128)}
 
 
 @triton.jit
-def tile(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's rows, its columns and their mask."""
-    blocks = tl.cdiv(width, BLOCK).to(tl.int32)
-    row = ((tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = ((tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    return row, column, (row < rows) & (column < width)
+def tile(rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, NARROW: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The row, column and mask of this program's elements: a part of one row, or with NARROW a run of many rows."""
+    if NARROW:
+        first = tl.program_id(0).to(tl.int64) * BLOCK
+        ahead = (first % width).to(tl.int32) + tl.arange(0, BLOCK)
+        row, column = first // width + ahead // width, (ahead % width).to(tl.int64)
+        inside = row < rows
+    else:
+        blocks = tl.cdiv(width, BLOCK).to(tl.int32)
+        row = (tl.program_id(0) // blocks).to(tl.int64)
+        column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        inside = column < width
+    return row, column, inside
 
 
 def launch_tiles(kernel: Any, rows: int, width: int, x: Tensor, *arguments: Any) -> None:
     """Run `kernel(x, *arguments, rows, width)` over every tile."""
     target = target_of(x)
-    size, threads = target.pick(_TILE)
-    block = size if ceil_div(width, size) * size < 1.3 * width else 128
-    launch = launcher(kernel, ROWS=size // block, BLOCK=block, num_warps=target.warps(threads))
-    launch((ceil_div(rows, size // block) * ceil_div(width, block),), x, *arguments, rows, width)
+    block, threads = target.pick(_TILE)
+    narrow = 3 * width < block
+    launch = launcher(kernel, BLOCK=block, NARROW=narrow, num_warps=target.warps(threads))
+    launch((ceil_div(rows * width, block) if narrow else rows * ceil_div(width, block),), x, *arguments, rows, width)
 
 
 @triton.jit
