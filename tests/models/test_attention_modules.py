@@ -3,8 +3,9 @@
 import pytest
 import torch
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, twins
-from transformers import AttentionInterface
+from transformers import AttentionInterface, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
 
 
 @pytest.mark.parametrize("layout", ["left padding", "right padding", "packed"])
@@ -58,3 +59,34 @@ def test_skipping_both_ops_keeps_the_fusion_with_the_norm():
     for node in seen:
         seen.extend(parent for parent, _ in node.next_functions if parent is not None)
     assert any("NormAndProject" in node.name() for node in seen)
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "eager_attention_forward"])
+def test_a_function_that_is_replaced_after_patching_is_used(monkeypatch, name):
+    (stock, patched), inputs = twins(attn_implementation="eager"), batch()
+    function = getattr(modeling_llama, name)
+
+    def doubled(*args, **kwargs):
+        first, second = function(*args, **kwargs)
+        return 2 * first, second
+
+    monkeypatch.setattr(modeling_llama, name, doubled)
+    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
+
+
+def test_autocast_widens_the_heads_only_for_a_cache(native):
+    (stock, patched), inputs = twins("qwen3", native.device), batch(native.device)
+    heads = []
+
+    def note(tensor):
+        heads.extend([tensor.dtype] if tensor.ndim == 4 else [])
+        return tensor
+
+    with torch.autocast(native.device, torch.bfloat16):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            patched(**inputs, use_cache=False)
+        caches = [DynamicCache(), DynamicCache()]
+        for model, cache in zip((stock, patched), caches, strict=True):
+            model(**inputs, past_key_values=cache)
+    assert heads.count(torch.bfloat16) > heads.count(torch.float32) <= 2  # each layer's log-sum-exp may have four axes
+    assert caches[0].layers[0].keys.dtype == caches[1].layers[0].keys.dtype

@@ -1,5 +1,6 @@
 """Attention modules. The stock `forward` runs as written, and finds our functions under the names that it calls."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._models.norm import Norm
 from tilewright._models.sdpa import Interfaces
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, stock_class, with_globals
+from tilewright._models.swapping import (
+    Forward,
+    Role,
+    Settings,
+    StandIn,
+    active_role,
+    stock_class,
+    unobserved,
+    with_globals,
+)
 from tilewright._ops.rope import rope
 
-_ROTARY, _INTERFACES = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS"
+_ROTARY, _INTERFACES, _EAGER = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
 
 @dataclass(frozen=True)
@@ -42,27 +53,45 @@ class Attention(Role):
         return super().obstacle(module, settings)
 
     def build(self, stock: Forward) -> Forward:
-        names = inspect.unwrap(stock).__globals__
-        rotations: dict[str, dict[str, Forward]] = {"stock": {}}
+        modeling = inspect.getmodule(inspect.unwrap(stock))
+        # The copies hold a snapshot of the module's names, and people do replace these two later.
+        live = {name: _looked_up(modeling, name) for name in (_ROTARY, _EAGER)}
+        rotations = {"stock": live}
         if self.rotary:
-            rotations["narrow"] = {_ROTARY: _rotary_like(names[_ROTARY], promotes=False)}
-            rotations["wide"] = {_ROTARY: _rotary_like(names[_ROTARY], promotes=True)}
-        interfaces = {_INTERFACES: Interfaces(names[_INTERFACES])}
-        with_ours = {key: with_globals(stock, **rotation, **interfaces) for key, rotation in rotations.items()}
-        with_theirs = {key: with_globals(stock, **rotation) for key, rotation in rotations.items()}
+            rotations["narrow"] = live | {_ROTARY: _our_rotary(modeling, promotes=False)}
+            rotations["wide"] = live | {_ROTARY: _our_rotary(modeling, promotes=True)}
+        interfaces = {_INTERFACES: Interfaces(getattr(modeling, _INTERFACES))}
+        with_ours = {key: with_globals(stock, **names, **interfaces) for key, names in rotations.items()}
+        with_theirs = {key: with_globals(stock, **names) for key, names in rotations.items()}
 
         def forward(module: Any, *args: Any, tilewright_projected: Any = None, **kwargs: Any) -> Any:
-            skip = module.__dict__["_tilewright"].skip
-            if "rope" in skip or not self.rotary:
-                rotation = "stock"
-            else:
-                rotation = "wide" if self.promotes and not _narrowed_again(module, args, kwargs) else "narrow"
+            skip, parts, rotation = module.__dict__["_tilewright"].skip, {}, "stock"
+            if self.rotary and "rope" not in skip:
+                rotation = "wide" if self.promotes else "narrow"
+                if _narrowed_again(module, args, kwargs):
+                    rotation, parts = "narrow", _narrow_head_norms(module)
             if tilewright_projected is not None:  # the layer computed these together with its norm
-                known = zip(self.inputs, tilewright_projected, strict=True)
-                module = StandIn(module, **{name: lambda _, result=result: result for name, result in known})
-            return (with_theirs if "attention" in skip else with_ours)[rotation](module, *args, **kwargs)
+                for name, result in zip(self.inputs, tilewright_projected, strict=True):
+                    parts[name] = lambda _, result=result: result
+            body = (with_theirs if "attention" in skip else with_ours)[rotation]
+            return body(StandIn(module, **parts) if parts else module, *args, **kwargs)
 
         return forward
+
+
+def _looked_up(modeling: Any, name: str) -> Forward:
+    return lambda *args, **kwargs: getattr(modeling, name)(*args, **kwargs)
+
+
+def _narrow_head_norms(module: Any) -> dict[str, Forward]:
+    """The norms of q and k, without their widening to a float32 weight's dtype."""
+    parts: dict[str, Forward] = {}
+    for name in ("q_norm", "k_norm"):
+        norm = getattr(module, name, None)
+        role = active_role(norm, Norm)
+        if role is not None and unobserved(norm):
+            parts[name] = functools.partial(role.normalize, norm)
+    return parts
 
 
 def _narrowed_again(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -73,10 +102,13 @@ def _narrowed_again(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return uncached and not (x := kwargs["hidden_states"]).is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def _rotary_like(stock: Forward, *, promotes: bool) -> Forward:
+def _our_rotary(modeling: Any, *, promotes: bool) -> Forward:
+    known = getattr(modeling, _ROTARY)
+
     def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or cos.ndim != 3 or cos.shape[1] != q.shape[2]:  # the stock function broadcasts more freely
-            return stock(q, k, cos, sin, *args, **kwargs)
+        current = getattr(modeling, _ROTARY)  # the stock one broadcasts more freely than ours
+        if current is not known or args or kwargs or cos.ndim != 3 or cos.shape[1] != q.shape[2]:
+            return current(q, k, cos, sin, *args, **kwargs)
         if promotes and q.dtype != cos.dtype:
             return tuple(x.to(torch.promote_types(x.dtype, cos.dtype)) for x in rope(q, k, cos, sin))
         return rope(q, k, cos, sin)

@@ -33,14 +33,18 @@ class Norm(Role):
     def constants(self, module: Any) -> tuple[Tensor, float, float]:
         return module.weight, getattr(module, self.eps_name), self.offset
 
+    def normalize(self, module: Any, x: Tensor) -> Tensor:
+        """In `x`'s dtype."""
+        weight, eps, offset = self.constants(module)
+        if x.ndim == 4 and x.stride(1) < x.stride(2):  # heads, transposed: keep their layout and spare a copy
+            return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=offset).transpose(1, 2)
+        return rms_norm(x, weight, eps, weight_offset=offset)
+
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             (x,) = (*args, *kwargs.values()) if kwargs else args
-            weight, eps, offset = self.constants(module)
-            if self.promotes and weight.dtype != x.dtype:
-                x = x.to(torch.promote_types(weight.dtype, x.dtype))
-            if x.ndim == 4 and x.stride(1) < x.stride(2):  # heads, transposed: keep their layout and spare a copy
-                return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=offset).transpose(1, 2)
-            return rms_norm(x, weight, eps, weight_offset=offset)
+            if self.promotes and (dtype := module.weight.dtype) != x.dtype:
+                x = x.to(torch.promote_types(dtype, x.dtype))
+            return self.normalize(module, x)
 
         return with_body(stock, forward)

@@ -96,6 +96,9 @@ def _subclass(stock: Any, role: Role) -> type:
         # Someone's wrapper may still hold this function after unpatch.
         return (patched_forward if "_tilewright" in self.__dict__ else stock_forward)(self, *args, **kwargs)
 
+    # torch.compile counts recompilations by code object, and these classes should not share one allowance.
+    forward.__code__ = forward.__code__.replace()
+
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _restore, (stock, role), self.__getstate__()
 
