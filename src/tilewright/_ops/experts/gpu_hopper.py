@@ -219,21 +219,20 @@ def _backward_finish(
     outputs, routing = job[4], job[5]
     row = place[1] + SLICE * SIDE + gl.arange(0, SIDE, gl.SliceLayout(1, pipeline.SQUARE_SUMS))
     scale = gl.load(routing[0] + row, row < place[2], 0.0)[:, None] if len(routing) > 0 else 1.0
-    dscale = gl.zeros_like(row, dtype=gl.float32)
     for i in gl.static_range(4):
         stage = pipeline.await_stage(ring, count)
         gates = pipeline.left_square(ring, stage, SLICE).load(pipeline.SQUARE_SUMS).to(gl.float32)
         ups = pipeline.right_square(ring, stage, SLICE).load(pipeline.SQUARE_SUMS).to(gl.float32)
         dgate, dup, hidden = swiglu_backward(gates, ups, sums[i] * scale)
-        dscale += gl.sum(sums[i] * hidden, 1)
+        if len(routing) > 0:
+            partials = routing[1] + (place[3] // SIDE + i).to(gl.int64) * routing[2]
+            gl.store(partials + row, gl.sum(sums[i] * hidden, 1), (row < place[2]) & (place[3] + i * SIDE < job[0][2]))
         at = _square_at(place, SLICE, i)
         stored = store_square(outputs[0], at, dgate, ring, SLICE, stored)
         pipeline.release_stage(ring, count, True)
         count += 1
         stored = store_square(outputs[1], at, dup, ring, SLICE, stored)
         stored = store_square(outputs[2], at, hidden * scale, ring, SLICE, stored)
-    if len(routing) > 0:
-        gl.store(routing[1] + (place[3] // COLUMNS).to(gl.int64) * routing[2] + row, dscale, row < place[2])
     return count, stored
 
 

@@ -57,7 +57,7 @@ class HopperPlan(Plan):
     def gate_backward(
         self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
     ) -> None:
-        partials = self._partial_dscales(hidden, COLUMNS.value)
+        partials = self._partial_dscales(hidden, SIDE.value)
         inputs = ragged_squares(self._by_row(dy)), squares(weights), *_halves(gate_up)
         outputs = *_halves(dgate_up), ragged_squares(hidden)
         self._run(
