@@ -10,13 +10,13 @@ struct Problem {
   Index samples, channels, positions, groups, depth;  // depth: the channels of a group
   float *mean, *rstd;
   Affine affine;
-  bool silu, streaming;
+  bool streaming;
 
   Problem(const Tensor& output, const Tensor& means, const Tensor& rstds, const Tensor& weight, const Tensor& bias,
-          bool channels_last, bool silu)
+          bool channels_last)
       : samples(output.size(0)), channels(output.size(1)), positions(output.numel() / (samples * channels)),
         groups(means.size(1)), depth(channels / groups), mean(means.as<float>()), rstd(rstds.as<float>()),
-        affine(weight, bias, channels), silu(silu), streaming(prepare_runs(output, channels_last ? channels : positions)) {}
+        affine(weight, bias, channels), streaming(prepare_runs(output, channels_last ? channels : positions)) {}
 
   Index group_size() const { return depth * positions; }
 
@@ -45,26 +45,22 @@ TW_INLINE Vec gradient(Vec incoming, Vec centred, Vec scale, Vec bias, bool silu
 
 // Channels first: a group is one run of memory, and each channel a plane within it.
 
-template <class X> void planes_forward(const Problem& p, const X* x, X* y, float eps) {
-  const Index size = p.group_size();
+template <class X, bool kSilu> void planes_forward(const Problem& p, const X* x, X* y, float eps) {
+  const Index size = p.group_size(), ahead = size <= 4 * kSegment ? size : 0;  // the next group loads under the writes
   const auto start = [=](Index unit) { return x + unit * size; };
   normalize_runs(p.samples * p.groups, size, p.mean, p.rstd, eps, start, [&](Index unit, Statistics found, Index begin, Index end) {
     for (Index plane = begin / p.positions, channel = unit % p.groups * p.depth + plane; begin < end; ++plane, ++channel) {
       const Index stop = std::min(end, (plane + 1) * p.positions);
       const float weight = p.affine.weights[channel];
       const Vec scale = splat(found.rstd * weight), bias = splat(p.affine.biases[channel] + found.excess * weight);
-      const X *source = start(unit) + begin, *next = beyond(source, size <= 4 * kSegment ? size : 0);
-      X* target = y + unit * size + begin;
-      for_each_vector(stop - begin, p.streaming, [=, silu = p.silu](Index i, auto lanes) TW_LAMBDA {
-        prefetch_ahead(beyond(next, i));  // reads and writes then overlap
-        store(target + i, activated(fma(load(source + i, lanes) - found.mean, scale, bias), silu), lanes);
-      });
+      const auto normalize = [=](Vec value) TW_LAMBDA { return activated(fma(value - found.mean, scale, bias), kSilu); };
+      map_run(y + unit * size + begin, stop - begin, p.streaming, ahead, normalize, start(unit) + begin);
       begin = stop;
     }
   });
 }
 
-template <class X> void planes_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
+template <class X, bool kSilu> void planes_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
   const Index units = p.samples * p.groups, size = p.group_size(), spans = ceil_div(p.positions, kSegment);
   const ParameterPartials partials(p.samples * spans, p.channels);
   Buffer<Problem::Correction> corrections(units);
@@ -88,12 +84,10 @@ template <class X> void planes_backward(const Problem& p, const X* dy, const X* 
   };
   const auto measure = [&](Index unit, Index index) {
     const Piece piece = locate(unit, index);
-    const X *source = x + piece.at, *incoming = dy + piece.at;
-    const Sums sums = sum_pairs(0, piece.count, [=, silu = p.silu](Index i, auto lanes) TW_LAMBDA {
-      prefetch_ahead(source + i), prefetch_ahead(incoming + i);
-      const Vec centred = pad(load(source + i, lanes) - piece.mean, lanes, 0.f);
-      return Pair{gradient(load(incoming + i, lanes), centred, piece.scale, piece.bias, silu), centred};
-    });
+    const auto term = [=](Vec value, Vec incoming) TW_LAMBDA {
+      return Pair{gradient(incoming, value - piece.mean, piece.scale, piece.bias, kSilu), value - piece.mean};
+    };
+    const Sums sums = sum_run(piece.count, term, x + piece.at, dy + piece.at);
     partials.dbias(piece.part)[piece.channel] = static_cast<float>(sums.plain);
     partials.dweight(piece.part)[piece.channel] = static_cast<float>(sums.weighted * p.rstd[unit]);
   };
@@ -102,14 +96,11 @@ template <class X> void planes_backward(const Problem& p, const X* dy, const X* 
     const Index ahead = size <= 2 * kSegment ? size : 0;
     for (Index index = begin; index < end; ++index) {
       const Piece piece = locate(unit, index);
-      const X *source = x + piece.at, *incoming = dy + piece.at;
-      X* target = dx + piece.at;
-      for_each_vector(piece.count, p.streaming, [=, silu = p.silu](Index i, auto lanes) TW_LAMBDA {
-        prefetch_ahead(beyond(source + i, ahead)), prefetch_ahead(beyond(incoming + i, ahead));
-        const Vec centred = load(source + i, lanes) - piece.mean;
-        const Vec grad = gradient(load(incoming + i, lanes), centred, piece.scale, piece.bias, silu);
-        store(target + i, fma(grad, piece.scale, fma(centred, slope, level)), lanes);
-      });
+      const auto result = [=](Vec value, Vec incoming) TW_LAMBDA {
+        const Vec centred = value - piece.mean;
+        return fma(gradient(incoming, centred, piece.scale, piece.bias, kSilu), piece.scale, fma(centred, slope, level));
+      };
+      map_run(dx + piece.at, piece.count, p.streaming, ahead, result, x + piece.at, dy + piece.at);
     }
   };
   const auto merge = [&](Index unit) { corrections[unit] = p.correction(unit, partials, spans); };
@@ -121,16 +112,21 @@ template <class X> void planes_backward(const Problem& p, const X* dy, const X* 
 
 constexpr Index kSpan = 256, kBand = 8;
 
+template <class X> TW_INLINE void prefetch_band(const X* source) {
+#pragma GCC unroll 8
+  for (Index i = 0; i < kBand * kLanes; i += 64 / sizeof(X)) __builtin_prefetch(beyond(source, i));
+}
+
 // Adds a and a · b down `rows` rows into per-channel sums; term(offset, channel, lanes) gives {a, b}.
-template <class Term> TW_INLINE void sum_columns(Index rows, Index channels, float* plain, float* weighted, Term term) {
+template <class Term, class... X>
+TW_INLINE void sum_columns(Index rows, Index channels, float* plain, float* weighted, Term term, const X*... sources) {
   for (Index first = 0; first < rows; first += kBand) {
-    const Index begin = first * channels, end = std::min(rows, first + kBand) * channels;
+    const Index begin = first * channels, band = std::min(rows - first, kBand);
     for_each_vector(channels, [=](Index channel, auto lanes) TW_LAMBDA {
+      // The next band is fetched in the order of its addresses, which the hardware's own prefetcher then follows.
+      (prefetch_band(beyond(sources, begin + kBand * (channels + channel))), ...);
       Pair sums{};
-      for (Index row = begin; row < end; row += channels) {
-        const auto [a, b] = term(row + channel, channel, lanes);
-        sums = {sums.plain + a, fma(a, b, sums.weighted)};
-      }
+      for (Index row = 0; row < band; ++row) accumulate(sums, term(begin + row * channels + channel, channel, lanes));
       store(plain + channel, load(plain + channel, lanes) + sums.plain, lanes);
       store(weighted + channel, load(weighted + channel, lanes) + sums.weighted, lanes);
     });
@@ -164,11 +160,11 @@ template <class X> void span_moments(const Problem& p, const X* x, Index rows, M
     for (Index row = 0; row < sampled; ++row) sum += load(x + row * channels + channel, lanes);
     store(pivots + channel, sum / static_cast<float>(sampled), lanes);
   });
-  sum_columns(rows, channels, offsets, squares, [=](Index at, Index channel, auto lanes) TW_LAMBDA {
-    prefetch_ahead(beyond(x + at, kBand * channels));
+  const auto term = [=](Index at, Index channel, auto lanes) TW_LAMBDA {
     const Vec offset = load(x + at, lanes) - load(pivots + channel, lanes);
     return Pair{offset, offset};
-  });
+  };
+  sum_columns(rows, channels, offsets, squares, term, x);
   const double count = static_cast<double>(rows * p.depth);
   for (Index group = 0, channel = 0; group < p.groups; ++group) {
     const double base = pivots[channel];
@@ -182,7 +178,7 @@ template <class X> void span_moments(const Problem& p, const X* x, Index rows, M
   }
 }
 
-template <class X> void channels_last_forward(const Problem& p, const X* x, X* y, float eps) {
+template <class X, bool kSilu> void channels_last_forward(const Problem& p, const X* x, X* y, float eps) {
   const Index spans = ceil_div(p.positions, kSpan), channels = p.channels;
   Buffer<Moments> parts(p.samples * spans * p.groups);
   const auto measure = [&](Index sample, Index span) {
@@ -204,27 +200,26 @@ template <class X> void channels_last_forward(const Problem& p, const X* x, X* y
     const float *mean = terms.mean, *scale = terms.scale, *bias = p.affine.biases.data();
     for (Index position = begin * kSpan; position < std::min(p.positions, end * kSpan); ++position) {
       const Index at = (sample * p.positions + position) * channels;
-      for_each_vector(channels, p.streaming, [=, source = x + at, target = y + at, silu = p.silu](Index i, auto lanes) TW_LAMBDA {
+      for_each_vector(channels, p.streaming, [=, source = x + at, target = y + at](Index i, auto lanes) TW_LAMBDA {
         prefetch_ahead(source + i);
         const Vec centred = load(source + i, lanes) - load(mean + i, lanes);
-        store(target + i, activated(fma(centred, load(scale + i, lanes), load(bias + i, lanes)), silu), lanes);
+        store(target + i, activated(fma(centred, load(scale + i, lanes), load(bias + i, lanes)), kSilu), lanes);
       });
     }
   };
   in_two_passes(p.samples, spans, p.positions * channels, measure, merge, write);
 }
 
-template <class X> void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
+template <class X, bool kSilu> void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
   const Index spans = ceil_div(p.positions, kSpan), channels = p.channels;
   const ParameterPartials partials(p.samples * spans, channels);
   Buffer<Problem::Correction> corrections(p.samples * p.groups);
   // The gradient before the activation, and the centred x.
   const auto reader = [&](const ChannelTerms& terms, Index start) TW_LAMBDA {
     const float *mean = terms.mean, *scale = terms.scale, *bias = p.affine.biases.data();
-    return [=, source = x + start, incoming = dy + start, silu = p.silu](Index at, Index channel, auto lanes) TW_LAMBDA {
-      prefetch_ahead(beyond(source + at, kBand * channels)), prefetch_ahead(beyond(incoming + at, kBand * channels));
+    return [=, source = x + start, incoming = dy + start](Index at, Index channel, auto lanes) TW_LAMBDA {
       const Vec centred = load(source + at, lanes) - load(mean + channel, lanes), grad = load(incoming + at, lanes);
-      if (!silu) return Pair{grad, centred};
+      if (!kSilu) return Pair{grad, centred};
       return Pair{through_silu(grad, fma(centred, load(scale + channel, lanes), load(bias + channel, lanes))), centred};
     };
   };
@@ -233,7 +228,8 @@ template <class X> void channels_last_backward(const Problem& p, const X* dy, co
     const Index part = sample * spans + span, rows = std::min(kSpan, p.positions - span * kSpan);
     partials.clear(part);
     float* weighted = partials.dweight(part);
-    sum_columns(rows, channels, partials.dbias(part), weighted, reader(terms, (sample * p.positions + span * kSpan) * channels));
+    const Index at = (sample * p.positions + span * kSpan) * channels;
+    sum_columns(rows, channels, partials.dbias(part), weighted, reader(terms, at), x + at, dy + at);
     for (Index unit = sample * p.groups, channel = 0; channel < channels; ++unit) {
       for (const Index end = channel + p.depth; channel < end; ++channel) weighted[channel] *= p.rstd[unit];
     }
@@ -252,6 +248,7 @@ template <class X> void channels_last_backward(const Problem& p, const X* dy, co
       const Index at = (sample * p.positions + position) * channels;
       const auto read = reader(terms, at);
       for_each_vector(channels, p.streaming, [=, scale = terms.scale, target = dx + at](Index i, auto lanes) TW_LAMBDA {
+        prefetch_ahead(x + at + i), prefetch_ahead(dy + at + i);
         const auto [grad, centred] = read(i, i, lanes);
         const Vec correction = fma(centred, load(slope + i, lanes), load(level + i, lanes));
         store(target + i, fma(grad, load(scale + i, lanes), correction), lanes);
@@ -264,18 +261,23 @@ template <class X> void channels_last_backward(const Problem& p, const X* dy, co
 
 void group_norm_forward(Tensor x, Tensor weight, Tensor bias, Tensor y, Tensor mean, Tensor rstd, bool channels_last, float eps,
                         bool silu) {
-  const Problem problem(y, mean, rstd, weight, bias, channels_last, silu);
+  const Problem problem(y, mean, rstd, weight, bias, channels_last);
   with_float_type(x.dtype, [&]<class X>(X) {
-    (channels_last ? channels_last_forward<X> : planes_forward<X>)(problem, x.as<X>(), y.as<X>(), eps);
+    with_constant(silu, [&](auto fused) {
+      (channels_last ? channels_last_forward<X, fused()> : planes_forward<X, fused()>)(problem, x.as<X>(), y.as<X>(), eps);
+    });
   });
 }
 
 void group_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor weight, Tensor bias, Tensor dx, Tensor dweight,
                          Tensor dbias, bool channels_last, bool silu) {
   if (dy.dtype != x.dtype) fail_value("group_norm_backward: the gradient must have x's dtype");
-  const Problem problem(dx, mean, rstd, weight, bias, channels_last, silu);
+  const Problem problem(dx, mean, rstd, weight, bias, channels_last);
   with_float_type(x.dtype, [&]<class X>(X) {
-    (channels_last ? channels_last_backward<X> : planes_backward<X>)(problem, dy.as<X>(), x.as<X>(), dx.as<X>(), dweight, dbias);
+    with_constant(silu, [&](auto fused) {
+      const auto run = channels_last ? channels_last_backward<X, fused()> : planes_backward<X, fused()>;
+      run(problem, dy.as<X>(), x.as<X>(), dx.as<X>(), dweight, dbias);
+    });
   });
 }
 

@@ -37,12 +37,18 @@ template <class X> struct Backward {
   }
 
   Sums sums(Index row, Index group, Index first, Index count) const {
-    const Run run = run_at(row, group, group * width + first);
-    return sum_pairs(0, count, [=](Index i, auto lanes) TW_LAMBDA {
-      prefetch_ahead(run.x + i), prefetch_ahead(run.dy + i);
-      const auto [grad, normed] = run.at(i, lanes);
-      return Pair{grad * load(run.weight + i, lanes), normed};
-    });
+    Sums total;
+    for (const Index end = first + count; first < end; first += 64 * kLanes) {
+      const Run run = run_at(row, group, group * width + first);
+      Pair sums{};
+      for_each_vector(std::min<Index>(64 * kLanes, end - first), [=, &sums](Index i, auto lanes) TW_LAMBDA {
+        prefetch_ahead(run.x + i), prefetch_ahead(run.dy + i);
+        const auto [grad, normed] = run.at(i, lanes);
+        accumulate(sums, {grad * load(run.weight + i, lanes), normed});
+      });
+      total += {reduce_sum(sums.plain), reduce_sum(sums.weighted)};
+    }
+    return total;
   }
 
   void write(Index row, Index group, Index first, Index count, Sums sums, float* dweight, float* dbias) const {

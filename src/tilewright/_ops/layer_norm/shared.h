@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "_simd/kernel.h"
+#include "runs.h"
 
 namespace tw::TW_ISA::norms {
 
@@ -29,46 +29,20 @@ struct Moments {
   }
 };
 
-// Two sums over the same terms. Moments use them for d and d², and backward for g and g · normalised x.
-struct Pair { Vec plain, weighted; };
-struct Sums {
-  double plain = 0, weighted = 0;
-  TW_INLINE void operator+=(const Sums& other) { plain += other.plain, weighted += other.weighted; }
-};
-
-// Sums a and a · b over [begin, end), where term(i, lanes) gives {a, b}. Short float32 runs add up in double.
-template <class Term> TW_INLINE Sums sum_pairs(Index begin, Index end, Term term) {
-  const auto add = [=](Pair& sums, Index i, auto lanes) TW_LAMBDA {
-    const auto [a, b] = term(i, lanes);
-    sums = {sums.plain + a, fma(a, b, sums.weighted)};
-  };
-  Sums total;
-  for (Index i = begin; i < end;) {
-    const Index stop = std::min(end, i + 128 * kLanes);
-    Pair even{}, odd{};
-    for (; i + 2 * kLanes <= stop; i += 2 * kLanes) add(even, i, Full{}), add(odd, i + kLanes, Full{});
-    if (i + kLanes <= stop) add(even, i, Full{}), i += kLanes;
-    if (i < stop) add(odd, i, Partial{static_cast<int>(stop - i)}), i = stop;
-    total += {reduce_sum(even.plain + odd.plain), reduce_sum(even.weighted + odd.weighted)};
-  }
-  return total;
-}
-
 // One pass, about a guess at the mean. A poor guess would cancel, so it earns a second pass about the true mean.
 template <class X> Moments moments_of(const X* x, Index count) {
   float pivot = count < kLanes ? load_one(x) : reduce_sum(load(x)) * (1.f / kLanes);
   const double per_element = 1. / count;
   for (bool guessed = true;; guessed = false) {
-    const Sums sums = sum_pairs(0, count, [=](Index i, auto lanes) TW_LAMBDA {
-      prefetch_ahead(x + i);
-      const Vec offset = pad(load(x + i, lanes) - pivot, lanes, 0.f);
-      return Pair{offset, offset};
-    });
+    const Sums sums = sum_run(count, [=](Vec value) TW_LAMBDA { return Pair{value - pivot, value - pivot}; }, x);
     const double shift = sums.plain * per_element, squares = sums.weighted - sums.plain * shift;
     if (!guessed || !(sums.weighted > 2 * squares)) return {static_cast<double>(count), pivot + shift, squares};
     pivot = static_cast<float>(pivot + shift);
   }
 }
+
+// Calls body(std::bool_constant<flag>), which keeps a test of the flag out of the loops within.
+template <class Body> TW_INLINE void with_constant(bool flag, Body body) { flag ? body(std::true_type{}) : body(std::false_type{}); }
 
 TW_INLINE Vec activated(Vec z, bool silu) { return silu ? z * sigmoid(z) : z; }
 
@@ -187,11 +161,6 @@ void normalize_runs(Index units, Index size, float* mean, float* rstd, float eps
         found[unit] = keep(unit, total);
       },
       [&](Index unit, Index begin, Index end) { write(unit, found[unit], begin * kSegment, std::min(size, end * kSegment)); });
-}
-
-// An address `elements` further on, to prefetch; it may lie past the tensor's end.
-template <class T> TW_INLINE const T* beyond(const T* position, Index elements) {
-  return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(position) + elements * sizeof(T));
 }
 
 }  // namespace tw::TW_ISA::norms
