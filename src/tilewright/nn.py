@@ -43,11 +43,11 @@ def _stock_dtype(op: str, x: Tensor) -> torch.dtype | None:
 
 def _as_one_axis(name: str, shape: Sequence[int], x: Tensor, *parameters: Tensor | None) -> Sequence[Any]:
     """`x` and the parameters with the normalised axes merged."""
+    if len(shape) == 1 and isinstance(x, Tensor) and x.ndim and x.shape[-1] == shape[0]:
+        return x, *parameters
     checks.floating(name, "input", x)
     if not shape or x.shape[-len(shape) :] != tuple(shape):
         raise ValueError(f"{name}: input must end in the axes {tuple(shape)}; got shape {tuple(x.shape)}")
-    if len(shape) == 1:
-        return x, *parameters
     return [tensor if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, *parameters)]
 
 

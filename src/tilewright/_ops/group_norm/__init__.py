@@ -12,6 +12,7 @@ from tilewright._ops.layer_norm import check_options, parameter_gradient, save_w
 from tilewright._runtime import checks
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.replay import replayable
 
 __all__ = ["group_norm", "group_norm_backward"]
 
@@ -20,6 +21,7 @@ GROUP_NORM_BACKWARD = Op("group_norm_backward", __name__, reference.group_norm_b
 
 
 @GROUP_NORM.public
+@replayable
 def group_norm(
     x: Tensor,
     num_groups: int,
@@ -95,7 +97,8 @@ def _as_rows(x: Tensor) -> Tensor:
 
 @primitive(
     "group_norm(Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, bool silu, bool widen)"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor)",
+    replays=True,
 )
 def forward(
     kernels: Any,
@@ -138,7 +141,8 @@ def _run_backward(kernels: Any, dy: Tensor, x: Tensor, sources: Any, dweight: An
 
 @primitive(
     "group_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool silu,"
-    " bool want_dweight, bool want_dbias) -> (Tensor, Tensor?, Tensor?)"
+    " bool want_dweight, bool want_dbias) -> (Tensor, Tensor?, Tensor?)",
+    replays=True,
 )
 def backward(
     kernels: Any,

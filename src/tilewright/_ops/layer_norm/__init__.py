@@ -10,6 +10,7 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.replay import replayable
 
 __all__ = ["layer_norm"]
 
@@ -17,6 +18,7 @@ LAYER_NORM = Op("layer_norm", __name__, reference.layer_norm)
 
 
 @LAYER_NORM.public
+@replayable
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -60,7 +62,10 @@ def parameter_gradient(parameter: Tensor | None, wanted: bool, x: Tensor) -> Ten
     return fresh_like(parameter) if x.numel() else parameter.new_zeros(parameter.shape)
 
 
-@primitive("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool widen) -> (Tensor, Tensor, Tensor)")
+@primitive(
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool widen) -> (Tensor, Tensor, Tensor)",
+    replays=True,
+)
 def forward(
     kernels: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, widen: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,7 +81,8 @@ def forward(
 
 @primitive(
     "layer_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias,"
-    " bool want_dweight, bool want_dbias) -> (Tensor, Tensor?, Tensor?)"
+    " bool want_dweight, bool want_dbias) -> (Tensor, Tensor?, Tensor?)",
+    replays=True,
 )
 def backward(
     kernels: Any,
