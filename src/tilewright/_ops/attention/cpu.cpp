@@ -5,9 +5,12 @@
 namespace tw::TW_ISA::attention {
 namespace {
 
-template <class Body> void with_factor(DType dtype, Body body) {
-  if (dtype == DType::bf16) body(Factor<BFloat16>{});
-  else body(float{});
+template <class Body> void with_factor([[maybe_unused]] DType dtype, Body body) {
+#ifdef TW_ISA_avx512bf16
+  // Intel's vector units multiply pairs more slowly than floats.
+  if (dtype == DType::bf16 && (has_amx() || !__builtin_cpu_is("intel"))) return body(BFloat16Pair{});
+#endif
+  body(float{});
 }
 
 // Roughly the multiplications of one unit's forward pass.

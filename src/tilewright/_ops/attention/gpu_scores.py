@@ -112,7 +112,8 @@ def multiply_rows(own: tl.tuple, other: tl.tuple, WIDTH: tl.constexpr, CHUNK: tl
         total = dot(own[0], other[0].T)
     else:
         total = tl.zeros((own[1].shape[0], other[1].shape[0]), tl.float32)
-        for first in range(0, WIDTH, CHUNK):
+        # The grid has no third axis. A bound that LLVM cannot see stops it from unrolling this and holding it all.
+        for first in range(0, WIDTH * tl.num_programs(2), CHUNK):
             column = first + tl.arange(0, CHUNK)[None, :]
             left = tl.load(own[1][:, None] + column, own[2][:, None] & (column < WIDTH), 0.0)
             right = tl.load(other[1][:, None] + column, other[2][:, None] & (column < WIDTH), 0.0)
