@@ -72,7 +72,9 @@ class WideRow {
   }
   void write(const Tensor& target, Index row, bool streaming = false) const {
     const Index offset = row_offset(target, row);
-    for (Index i = 0; i < width_; i += kBlock) unstage(target, offset + i, std::min(kBlock, width_ - i), blocks_[i / kBlock], streaming);
+    for (Index i = 0; i < width_; i += kBlock) {
+      unstage(target, offset + i, std::min(kBlock, width_ - i), blocks_[i / kBlock], streaming);
+    }
   }
 
  private:

@@ -30,9 +30,9 @@ TW_INLINE Term<2> absolute(const Vec* x, Constants) {
 
 TW_INLINE Term<2> log_cosh(const Vec* x, Constants) {
   const Vec error = x[0] - x[1], size = abs(error), square = error * error;
-  const Vec near = square * polynomial(square, -0.000301434021f, 0.00179858837f, -0.00657219606f, 0.0221867609f, -0.0833309332f, 0.5f);
+  const Vec series = polynomial(square, -0.000301434021f, 0.00179858837f, -0.00657219606f, 0.0221867609f, -0.0833309332f, 0.5f);
   const Vec far = size - kLog2 + log1p_unit(exp_bounded(-2.f * size));
-  return of_error(size < 1.f ? near : far, tanh(error));
+  return of_error(size < 1.f ? square * series : far, tanh(error));
 }
 
 TW_INLINE Term<2> huber(const Vec* x, Constants constants) {

@@ -69,7 +69,8 @@ def backward(kernels: Any, grad: Tensor, divisor: Tensor | None, *arguments: Any
     (*operands, mask), order = _dense(arguments[: SLOTS + 1])
     wanted, formula, reduction, *constants = arguments[SLOTS + 1 :]
     # A sum's gradient is one number, expanded.
-    grad = grad.contiguous(memory_format=order) if any(grad.stride()) else grad.as_strided((), ())
+    uniform = grad.numel() > 0 and not any(grad.stride())
+    grad = grad.as_strided((), ()) if uniform else grad.contiguous(memory_format=order)
     shape = operands[0].shape
     results = tuple(_new_gradient(t, shape, order) if want else None for t, want in zip(operands, wanted, strict=True))
     kernels.pointwise_loss_backward(

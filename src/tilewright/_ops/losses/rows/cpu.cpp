@@ -190,7 +190,8 @@ template <class F> struct Spread {
   }
 };
 
-void row_loss_backward(Tensor grad, Tensor saved, TensorList operands, Tensor labels, TensorList tensors, int formula, int reduction) {
+void row_loss_backward(Tensor grad, Tensor saved, TensorList operands, Tensor labels, TensorList tensors, int formula,
+                       int reduction) {
   const Problem problem{operands, labels.as<int64_t>()};
   const Results results{tensors, {prepare_output(tensors[0]), prepare_output(tensors[1]), prepare_output(tensors[2])}};
   const float scale = reduction == kMean ? 1.0 / problem.rows : 1;

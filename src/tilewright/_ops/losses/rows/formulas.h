@@ -62,7 +62,8 @@ struct SameLabel : Formula<2, 3, true> {
   static TW_INLINE Summary summary(const Row& row) {
     const auto [exps, logits, count] = row.sums;
     const Ints alone = count == 0.f;
-    return {alone ? Vec{} : row.peak - logits / count + log(exps), Vec{}, {row.peak, alone ? Vec{} : 1.f / exps, inverse_or_zero(count)}};
+    const Vec loss = alone ? Vec{} : row.peak - logits / count + log(exps);
+    return {loss, Vec{}, {row.peak, alone ? Vec{} : 1.f / exps, inverse_or_zero(count)}};
   }
   static TW_INLINE Three slopes(Three x, Three saved, Ints is_label) {
     return {is_label ? Vec{} : exp(x[0] - saved[0]) * saved[1] - x[1] * saved[2]};
@@ -116,7 +117,8 @@ struct Contrastive : Formula<2, 1> {
   static TW_INLINE Three terms(Three x, Vec, Vec) { return {(x[0] - x[1]) * (x[0] - x[1])}; }
   static TW_INLINE Summary summary(const Row& row) {
     const Vec square = row.sums[0], distance = sqrt(square), gap = relu(row.constant - distance), unlike = 1.f - row.side;
-    return {row.side * square + unlike * gap * gap, square - gap * gap, {2.f * (row.side - unlike * gap * inverse_or_zero(distance))}};
+    const Vec slope = 2.f * (row.side - unlike * gap * inverse_or_zero(distance));
+    return {row.side * square + unlike * gap * gap, square - gap * gap, {slope}};
   }
   static TW_INLINE Three slopes(Three x, Three saved, Ints) { return {saved[0] * (x[0] - x[1]), saved[0] * (x[1] - x[0])}; }
 };

@@ -66,7 +66,7 @@ def forward(kernels: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def backward(kernels: Any, grad: Tensor, saved: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     *tensors, wanted, formula, reduction = arguments
     results = tuple(fresh_like(tensor) if want else None for tensor, want in zip(tensors[:4], wanted, strict=True))
-    operands, _, labels = _dense(*tensors[:3], None, tensors[4])
+    operands, _, labels = _dense(tensors[0], tensors[1], tensors[2], None, tensors[4])
     kernels.row_loss_backward(
         grad.contiguous(), saved, operands, labels, results, FORMULAS.index(formula), REDUCTIONS.index(reduction)
     )
