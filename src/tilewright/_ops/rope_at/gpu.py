@@ -79,6 +79,8 @@ def _rope_at(
 @functools.cache
 def _plan(target: Target, rotary: int, rest: int, interleaved: bool) -> Launcher:
     tile, threads = target.pick(_TILES)
+    if rotary % 16 or rest % 8:  # narrow loads need an address for each element
+        tile //= 2
     pairs = next_power_of_2(rotary // 2)
     shape = {"HEADS": max(1, tile // pairs), "HALF": rotary // 2, "PAIRS": pairs, "REST": rest}
     return launcher(_rope_at, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
