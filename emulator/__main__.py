@@ -48,13 +48,14 @@ def _up_to_date(folder: Path) -> set[tuple[str, str]]:
 
 
 def _run_and_record(tasks: Sequence[tuple[str, str]], args: argparse.Namespace) -> Reports:
-    """Records after each round of the processes, so that an interrupted run keeps what it had finished."""
+    """Records every few ops, so that an interrupted run keeps what it had finished."""
     reports: Reports = {}
     step = 1 if args.jobs == 1 else 8 * args.jobs
     for first in range(0, len(tasks), step):
         done = _run(tasks[first : first + step], args)
-        checks = [check for report in done.values() for check in report.checks]
-        verify.record(args.record, checks, emulator="Tilewright's AMD instruction emulator")
+        for (op, target), report in done.items():
+            outcome = evidence.Outcome(len(report.checks), sum(bool(check.failures) for check in report.checks))
+            evidence.record(args.record, target, "emulated", {op: outcome}, "Tilewright's AMD instruction emulator")
         reports |= done
     return reports
 

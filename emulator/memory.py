@@ -74,13 +74,12 @@ class LocalMemory:
     """`size` bytes for each of `owners` workgroups (LDS) or threads (scratch memory)."""
 
     def __init__(self, name: str, owners: int, size: int, fill: int) -> None:
-        self._name, self._size = name, size
+        self._name, self.size = name, size
         self._data = np.full(owners * size + 16, fill, np.uint8)  # the spare bytes let `_cells` view an empty one
 
-    def locate(self, owners: Array, offsets: Array, size: int) -> Array:
-        if len(offsets) and (last := int(offsets.max())) + size > self._size:
-            raise Fault(f"access outside {self._name}: {size} bytes at {last:,}, and {self._size:,} are declared")
-        return owners * self._size + offsets
+    def check(self, offsets: Array, size: int) -> None:
+        if len(offsets) and (last := int(offsets.max())) + size > self.size:
+            raise Fault(f"access outside {self._name}: {size} bytes at {last:,}, and {self.size:,} are declared")
 
     def load(self, addresses: Array, size: int) -> Array:
         return _cells(self._data, size)[addresses]

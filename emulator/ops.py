@@ -1,6 +1,7 @@
 """Chooses an op's cases, and checks them against float64 with the emulator as the device."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,6 +75,9 @@ def check(subject: catalog.Subject, case: Case, dtype: torch.dtype, target: str,
         device.run(launched)
         executed.update(coverage.functions_in(launched.kernel.src.fn, launched.arguments))
 
+    # Keeps PyTorch's and the decoder's many objects out of each collection, and out of the search for listed tensors.
+    gc.collect()
+    gc.freeze()
     names = subject.name, case.name, output.dtype_name(dtype), target
     try:
         expected = accuracy.expect(subject, case, dtype, "cpu")

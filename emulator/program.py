@@ -22,11 +22,14 @@ _CONDITIONS: dict[str, Callable[[Waves], Array]] = {
     "s_cbranch_execz": lambda waves: ~waves.mask(EXEC).any(1),
     "s_cbranch_execnz": lambda waves: waves.mask(EXEC).any(1),
 }
-# What the instructions take for granted: round to nearest, subnormals kept, IEEE NaNs, and one axis of threads.
+# What the instructions take for granted: round to nearest, subnormals kept, IEEE NaNs, no stack and no static LDS.
 _MODES = {
-    **{"float_round_mode_32": 0, "float_round_mode_16_64": 0, "float_denorm_mode_32": 3, "float_denorm_mode_16_64": 3},
-    **{"ieee_mode": 1, "dx10_clamp": 1, "fp16_overflow": 0, "uses_dynamic_stack": 0, "group_segment_fixed_size": 0},
+    "float_round_mode_32": 0,
+    "float_round_mode_16_64": 0,
+    "float_denorm_mode_32": 3,
+    "float_denorm_mode_16_64": 3,
 }
+_MODES |= {"ieee_mode": 1, "dx10_clamp": 1, "fp16_overflow": 0, "uses_dynamic_stack": 0, "group_segment_fixed_size": 0}
 
 
 @dataclass

@@ -48,7 +48,9 @@ class Waves:
 
     def spread(self, values: Array | bool) -> Array:
         """`values` with one for each lane, if it has only one for each wave or one in all."""
-        return values if np.shape(values) == self.shape else np.broadcast_to(values, self.shape)
+        if isinstance(values, np.ndarray) and values.shape == self.shape:
+            return values
+        return np.full(self.shape, values)
 
     def select(self, chosen: Array) -> "Waves":
         return dataclasses.replace(

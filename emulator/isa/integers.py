@@ -100,14 +100,11 @@ def subtract_with_borrow(a: Array, b: Array, borrow: Array | int = 0) -> tuple[A
 
 def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     """Selectors 0 to 7 take a byte, 8 to 11 the sign of byte 1, 3, 5 or 7, 12 gives 0x00 and the rest 0xff."""
-    if (selectors == selectors.flat[0]).all():
-        selectors = selectors[:1, :1]
-    both, result = high.astype(np.uint64) << 32 | low, np.zeros((1, 1), np.uint64)
-    for shift in (0, 8, 16, 24):
-        selector = selectors >> shift & 255
-        byte = both >> 8 * (selector & 7) & 255
-        if selector.max() > 7:
-            sign = both >> 16 * (selector & 3) + 15 & 1
-            byte = np.where(selector < 8, byte, 255 * np.where(selector < 12, sign, selector > 12))
-        result = result | byte << shift
-    return result
+    choices, picks = _bytes(widen(high) << 32 | low), _bytes(selectors)
+    if picks.max() > 7:
+        signs = (choices[..., 1::2] >> 7) * np.uint8(255)
+        constants = np.broadcast_to(np.array([0, 255], np.uint8), (*choices.shape[:2], 2))
+        choices, picks = np.concatenate([choices, signs, constants], -1), np.minimum(picks, 13)
+    uniform = (selectors == selectors.flat[0]).all()
+    picked = choices.take(picks[0, 0], -1) if uniform else np.take_along_axis(choices, picks, -1)
+    return picked.view(np.uint32)[..., 0]

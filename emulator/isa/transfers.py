@@ -3,14 +3,14 @@
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from emulator.assembly import Instruction, Operand
 from emulator.isa import floats, integers
 from emulator.isa.operands import TYPES, Field, reader, registers, writer
-from emulator.memory import cell_type
+from emulator.memory import GlobalMemory, LocalMemory, cell_type
 from emulator.waves import Array, Machine, Step, Waves
 
 _SIZES = {"byte": 1, "short": 2, "dword": 4} | {f"dwordx{count}": 4 * count for count in (2, 3, 4, 8, 16)}
@@ -39,7 +39,7 @@ _UPDATES: dict[str, Callable[..., Array]] = {
 
 
 class _Access(NamedTuple):
-    memory: Any
+    memory: GlobalMemory | LocalMemory
     addresses: Array  # one for each lane that takes part
     lanes: Array | bool  # which do; True for all
 
@@ -78,12 +78,16 @@ def _buffer(operands: list[Operand], offset: int, size: int) -> _Locate:
     return locate
 
 
+def _local(waves: Waves, memory: LocalMemory, owners: Array, offsets: Array, size: int) -> _Access:
+    memory.check(_of_lanes(waves, offsets, waves.active), size)
+    return _Access(memory, _of_lanes(waves, owners * memory.size + offsets, waves.active), waves.active)
+
+
 def _lds(operands: list[Operand], offset: int, size: int) -> _Locate:
     read = reader(operands[0], "u32")
 
     def locate(waves: Waves) -> _Access:
-        owners, offsets = (_of_lanes(waves, x, waves.active) for x in (waves.workgroups, read(waves) + offset))
-        return _Access(waves.memories.lds, waves.memories.lds.locate(owners, offsets, size), waves.active)
+        return _local(waves, waves.memories.lds, waves.workgroups, read(waves) + offset, size)
 
     return locate
 
@@ -93,8 +97,7 @@ def _scratch(operands: list[Operand], offset: int, size: int) -> _Locate:
 
     def locate(waves: Waves) -> _Access:
         offsets = in_lane(waves) + in_wave(waves) + offset % 2**32
-        owners, offsets = (_of_lanes(waves, x, waves.active) for x in (waves.threads, offsets))
-        return _Access(waves.memories.scratch, waves.memories.scratch.locate(owners, offsets, size), waves.active)
+        return _local(waves, waves.memories.scratch, waves.threads, offsets, size)
 
     return locate
 
@@ -204,7 +207,7 @@ def _atomic(instruction: Instruction, name: re.Match[str]) -> Step:
             now, waiting = waiting[firsts], np.delete(waiting, firsts)
             old[now] = memory.load(addresses[now], dtype.itemsize).view(dtype)
             memory.store(addresses[now], update(old[now], *arguments[now].T).view(cell_type(dtype.itemsize)))
-        if dtype.kind == "f" and name["name"] == "add" and space != "ds":
+        if dtype.kind == "f" and name["name"] == "add" and isinstance(memory, GlobalMemory):
             for region, _ in memory.split(addresses, dtype.itemsize):
                 region.summed_in_any_order = True
         if returns:
