@@ -41,7 +41,7 @@ def test_planted_faults_are_caught():
         assert "unknown opcode, at `v_" in said["unknown opcode"]
         assert "4 bytes at offset 400 of out, which has 400" in said["store one past the end"]
         assert "planted_faults.py:" in said["store one past the end"]
-        assert "4 bytes at offset -4 of x" in said["load one before the start"]
+        assert "access before a pointer, which the hardware would drop: offset -4" in said["load one before the start"]
         assert "output 0: error inf" in said["last element not stored"]
         assert "does not finish" in said["endless loop"]
     assert found["gfx1151"]["wave32 assumption"] == ""

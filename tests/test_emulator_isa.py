@@ -1,4 +1,4 @@
-"""Single instructions, against values worked out from the manuals. Most are ones that no kernel uses today."""
+"""Single instructions, against values worked out one by one. Most are ones that no kernel uses today."""
 
 import struct
 import sys

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulator.assembly import Instruction, Operand
+from emulator.assembly import Fault, Instruction, Operand
 from emulator.isa import floats, integers
 from emulator.isa.operands import TYPES, Field, reader, registers, writer
 from emulator.memory import GlobalMemory, LocalMemory, cell_type
@@ -17,6 +17,7 @@ _SIZES = {"byte": 1, "short": 2, "dword": 4} | {f"dwordx{count}": 4 * count for 
 _SIZES |= {f"b{bits}": bits // 8 for bits in (8, 16, 32, 64, 96, 128, 256, 512)}
 _SIZES |= {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2, "u8": 1, "i8": 1, "u16": 2, "i16": 2}
 _SIGNED = ("sbyte", "sshort", "i8", "i16")
+_NEGATIVE = 0xC0000000  # a buffer offset; Triton gives masked lanes 0x80000000
 _CACHE_POLICIES = ("glc", "slc", "dlc", "sc0", "sc1", "nt")
 
 _TRANSFER = re.compile(
@@ -71,6 +72,8 @@ def _buffer(operands: list[Operand], offset: int, size: int) -> _Locate:
 
     def locate(waves: Waves) -> _Access:
         offsets = read_offset(waves) + offset
+        if offsets.max() >= _NEGATIVE and (below := (offsets * waves.active).max()) >= _NEGATIVE:
+            raise Fault(f"access before a pointer, which the hardware would drop: offset {int(below) - 2**32:,}")
         lanes = waves.spread((offsets < read_length(waves)) & waves.active)
         addresses = (read_base(waves) & 2**48 - 1) + read_scalar_offset(waves) + offsets
         return _Access(waves.memories.device, _of_lanes(waves, addresses, lanes), lanes)
