@@ -4,7 +4,7 @@ EVIDENCE := src/tilewright/_evidence
 # What `make sanitize` builds. Several take semicolons, as in ISAS="portable;avx512".
 ISAS ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
 
-.PHONY: demo test ratchet budget sanitize sanitize-gpu neon evidence support plot
+.PHONY: demo test ratchet budget emulate sanitize sanitize-gpu neon evidence support plot
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tilewright demo $(ARGS)
@@ -23,6 +23,9 @@ ratchet: .venv/installed
 
 budget: .venv/installed
 	.venv/bin/tilewright budget $(ARGS)
+
+emulate: .venv/installed
+	.venv/bin/python -m emulator $(ARGS)
 
 sanitize: .venv/installed
 	$(call pip_install,.venv,sanitize) --no-deps --upgrade --target build/sanitize/site \
@@ -46,6 +49,7 @@ neon: .venv/installed
 evidence: .venv/installed
 	.venv/bin/tilewright verify $(OPS) --record $(EVIDENCE)
 	.venv/bin/tilewright budget $(OPS) --record $(EVIDENCE)
+	$(MAKE) emulate ARGS="$(OPS) --record $(EVIDENCE)"
 	$(MAKE) neon ARGS="$(OPS) --record $(EVIDENCE)"
 	$(MAKE) support
 

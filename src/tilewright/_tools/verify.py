@@ -145,8 +145,8 @@ def record(folder: Path, checks: Sequence[Check], *, emulator: str = "") -> None
             for (op,), group in _grouped(on_target, "op").items()
         }
         method = "emulated" if emulator else "tiles" if _is_borrowed(target) else "hardware"
-        hardware = machine.cpu_name() if target in cpu.ISAS else torch.cuda.get_device_name()
-        evidence.record(folder, target, method, outcomes, emulator or hardware)
+        where = emulator or (machine.cpu_name() if target in cpu.ISAS else torch.cuda.get_device_name())
+        evidence.record(folder, target, method, outcomes, where)
 
 
 def format_report(checks: Sequence[Check]) -> str:
