@@ -135,6 +135,22 @@ def test_a_float32_filter_beside_a_16_bit_signal(place, shapes):
     place.check("spectral_conv", arguments, torch.bfloat16)
 
 
+def test_one_compilation_serves_every_length():
+    def chain(x):
+        spectrogram = spectral.stft(spectral.irfft(spectral.dct(x, norm="ortho")), 16)
+        return tw.spectral_conv(spectral.istft(spectrogram, 16), x)
+
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(
+        chain, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
+    )
+    for length in (50, 61, 77):
+        x = torch.randn(3, length)
+        assert torch.equal(compiled(x), chain(x))
+    assert len(graphs) == 1
+
+
 def test_fast_length_is_the_next_even_smooth_number():
     for shortest in (*range(1, 200), 4095, 4097, 1000003):
         assert fast_length(shortest) == 2 * scipy.fft.next_fast_len(-(-shortest // 2), real=True)

@@ -182,7 +182,7 @@ def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *unused: Any) -> tup
 
 def _differentiate_gradients(ctx: Any, saved: tuple[Any, ...], *grads: Tensor | None) -> tuple[Any, ...]:
     """A gradient of the gradients is rare enough to come from the reference."""
-    sources = [tensor if tensor is None else tensor.detach().requires_grad_() for tensor in saved]
+    sources: list[Any] = [tensor if tensor is None else tensor.detach().requires_grad_() for tensor in saved]
     dy, x, mean, rstd, weight = sources
     with torch.enable_grad():
         results = reference.group_norm_backward(dy, x, mean, rstd, weight, mean.shape[1])

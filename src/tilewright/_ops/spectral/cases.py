@@ -50,7 +50,7 @@ def _conv(signal: tuple[int, ...], taps: tuple[int, ...]) -> Maker:
 def _eager_stft(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.ndim > 2 or not x.numel():
         return reference.stft(x, *args, **kwargs)
-    return torch.stft(x.float(), *args, return_complex=True, **kwargs)
+    return torch.stft(x.float(), *args, **kwargs | {"return_complex": True})
 
 
 def _conv_row(device: Any, rows: int, length: int, taps: int, backward: bool = False) -> Benchmark:
@@ -117,12 +117,7 @@ SUITES = {
             Case("speech", _stft(3, 48000, n_fft=400, hop_length=160, normalized=True), FLOAT32, "large"),
             Case("over 2 GiB", _stft(1300, 480000, n_fft=1024), FLOAT32, "huge"),
         ],
-        [
-            Benchmark(
-                f"{rows}x480000", device, _stft(rows, 480000, n_fft=1024), 4 * rows * 2400000, dtype=torch.float32
-            )
-            for device, rows in (("cuda", 64),)
-        ],
+        [Benchmark("64x480000", "cuda", _stft(64, 480000, n_fft=1024), 64 * 480000 * 20, dtype=torch.float32)],
         eager=_eager_stft,
     ),
     "istft": Suite(

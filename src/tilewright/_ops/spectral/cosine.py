@@ -71,7 +71,7 @@ def _mirrored_fft(route: Route, x: Tensor, period: int, scale: float) -> Tensor:
     return spectrum.real.contiguous()
 
 
-@primitive("spectral_cosines(Tensor x, bool transposed, float first, float rest) -> Tensor")
+@primitive("spectral_cosines(Tensor x, bool transposed, Scalar first, Scalar rest) -> Tensor")
 def cosines(kernels: Any, x: Tensor, transposed: bool, first: float, rest: float) -> Tensor:
     """The matrix `cos(π k (2n + 1) / 2N)` with row 0 times `first` and the others times `rest`, or its transpose."""
     y = fresh_like(x)

@@ -10,9 +10,10 @@ from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Route
 
 
+# Scales are `Scalar` because they follow from lengths: a `float` would make torch.compile specialise on each length.
 @primitive(
     "spectral_frame(Tensor x, Tensor? window, SymInt frames, SymInt size, SymInt hop, SymInt offset, bool reflect,"
-    " float scale) -> Tensor"
+    " Scalar scale) -> Tensor"
 )
 def frame(
     kernels: Any,
@@ -38,7 +39,7 @@ def frame(
 
 @primitive(
     "spectral_overlap_add(Tensor frames, Tensor? window, Tensor? divisor, SymInt length, SymInt hop, SymInt offset,"
-    " float scale, ScalarType dtype) -> Tensor"
+    " Scalar scale, ScalarType dtype) -> Tensor"
 )
 def overlap_add(
     kernels: Any,

@@ -67,7 +67,7 @@ def _overlap_add(
     row, column, inside = tile(rows, width, BLOCK, NARROW)
     latest = tl.minimum((column + offset) // hop, count - 1)
     total = tl.zeros((BLOCK,), tl.float32)
-    for back in range(tl.minimum(tl.cdiv(size, hop), count)):
+    for back in range(tl.minimum((size - 1) // hop + 1, count)):
         within = column + offset - (latest - back) * hop
         covers = (latest >= back) & (within < size)
         value = tl.load(frames + (row * count + latest - back) * size + within, inside & covers, 0.0)

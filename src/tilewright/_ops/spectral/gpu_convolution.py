@@ -13,6 +13,9 @@ is read in a few large tensors that are then taken apart, and each level sits be
 holds and that is folded away later.
 """
 
+# Tuples grow in unrolled loops, and Triton cannot compile the annotations that mypy would need for that.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -186,7 +189,7 @@ def _transform(
     member, block = thread % TEAM, tl.program_id(0) * BLOCKS
     if BLOCKS > 1:
         block += thread // TEAM
-    blocks = tl.cdiv(length, step).to(tl.int32)
+    blocks = ((length - 1) // step + 1).to(tl.int32)
     row, first = (block // blocks).to(tl.int64), (block % blocks).to(tl.int64) * step
     index = tl.arange(0, 32)[None, :]
     sample = (index % 2 * 16 + index // 2) * TEAM  # from the thread's first, in `_stack`'s order
@@ -288,7 +291,7 @@ def _correlate(
     BLOCK: tl.constexpr,
 ) -> None:
     """partials[row, span, lag] is one span's share of Σ dy[row, lag + j] · other[row, j]."""
-    task, span = tl.program_id(0).to(tl.int64), tl.cdiv(length, spans)
+    task, span = tl.program_id(0).to(tl.int64), (length - 1) // spans + 1
     first = task % spans * span
     count = tl.minimum(span, length - first).to(tl.int32)
     sliding, fixed = dy + task // spans * dy_stride + first, other + task // spans * other_stride + first

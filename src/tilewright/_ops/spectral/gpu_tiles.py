@@ -23,7 +23,7 @@ def tile(rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, NARROW: tl.cons
         row, column = first // width + ahead // width, (ahead % width).to(tl.int64)
         inside = row < rows
     else:
-        blocks = tl.cdiv(width, BLOCK).to(tl.int32)
+        blocks = ((width - 1) // BLOCK + 1).to(tl.int32)
         row = (tl.program_id(0) // blocks).to(tl.int64)
         column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         inside = column < width

@@ -53,6 +53,7 @@ def stft(
     if route.fallback:
         options = (center, pad_mode, normalized, onesided, return_complex, align_to_window)
         return route.fallback(input, n_fft, hop, win_length, window, *options)
+    hop = torch.sym_min(hop, length + 2 * offset)  # any longer gives the same one frame, and could overflow
     frames = 1 + (length + 2 * offset - n_fft) // hop
     if mode in ("replicate", "circular"):
         input, offset = reference.padded(input, offset, mode), 0

@@ -29,7 +29,7 @@ def real_view(op: str, name: str, value: Any, beside: Tensor | None = None, min_
 
 def count(op: str, name: str, value: Any) -> Any:
     """A positive integer. A symbolic one stays symbolic."""
-    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) and value > 0:
+    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) and 0 < value < 2**63:
         return value
     return checks.integer(op, name, value, 1)
 
