@@ -149,7 +149,7 @@ _DOCUMENTS = (3000, 517, 1200, 4096, 64, 2011, 900, 2500, 333, 1763)
 _FLEX = Peer("flex", peers.flex)
 _NOT_FLEX: dict[str, Any] = {"without": ("flex", "compile")}
 _ONLY_FLEX: dict[str, Any] = {"without": ("flash-2", "cudnn", "compile")}
-_CORNER = {"is_causal": True, "causal_align": "bottom_right"}
+_CORNER: dict[str, Any] = {"is_causal": True, "causal_align": "bottom_right"}
 
 _AT_THE_LIMIT = "the sums leave no register for a few values of each tile; measured faster than a tile half the size"
 ALLOWED_SPILLS = {

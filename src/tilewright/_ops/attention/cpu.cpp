@@ -78,13 +78,15 @@ void run_forward(const Problem& problem, const Results& results) {
       }
     }
   }
-  with_factor(problem.q.dtype, [&]<class F>(F) { share_out<Forward<F>>(tasks, total_work(problem), problem, results, most_rows); });
+  with_factor(problem.q.dtype,
+              [&]<class F>(F) { share_out<Forward<F>>(tasks, total_work(problem), problem, results, most_rows); });
 }
 
 // Whole units, longest first, for as long as they leave the threads evenly loaded; then the rest in pieces.
 std::vector<BackwardTask> backward_tasks(const Problem& problem, double work) {
   std::vector<Sequence> order = problem.sequences;
-  std::sort(order.begin(), order.end(), [&](const auto& a, const auto& b) { return unit_work(problem, a) > unit_work(problem, b); });
+  std::sort(order.begin(), order.end(),
+            [&](const auto& a, const auto& b) { return unit_work(problem, a) > unit_work(problem, b); });
   const Index threads = thread_count();
   std::vector<double> loads(threads);
   std::vector<BackwardTask> tasks, pieces;
@@ -113,19 +115,19 @@ std::vector<BackwardTask> backward_tasks(const Problem& problem, double work) {
 
 // `rules` are the fields of Rules, which a call from Python passes one by one.
 template <class... Fields> struct Entries {
-  static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
-                      Tensor out, Tensor lse, Tensor residue, Fields... rules) {
+  static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k, Tensor out,
+                      Tensor lse, Tensor residue, Fields... rules) {
     run_forward(Problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {rules...}}, {out, lse, residue});
   }
 
-  static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor cu_q, Tensor page_table, Tensor kv_lens,
-                    Tensor out, Tensor lse, Fields... rules) {
+  static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor cu_q, Tensor page_table, Tensor kv_lens, Tensor out,
+                    Tensor lse, Fields... rules) {
     run_forward(Problem{q, k, v, {}, slopes, {}, cu_q, {}, page_table, kv_lens, {rules...}}, {out, lse, {}});
   }
 
   static void backward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
-                       Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue,
-                       Tensor dq, Tensor dk, Tensor dv, Tensor dscores, Tensor dslopes, Fields... rules) {
+                       Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue, Tensor dq, Tensor dk, Tensor dv,
+                       Tensor dscores, Tensor dslopes, Fields... rules) {
     const Problem problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {rules...}};
     const Gradients grads{dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes};
     for (const Tensor& gradient : {dq, dk, dv}) advise_huge_pages(gradient);

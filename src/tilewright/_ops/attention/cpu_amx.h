@@ -17,7 +17,10 @@ template <class F> struct Left {
   Index row_stride, step_stride;
   Left after(Index steps) const { return {data + steps * step_stride, row_stride, step_stride}; }
 };
-template <class F> struct Block { F* data; Index pitch; };
+template <class F> struct Block {
+  F* data;
+  Index pitch;
+};
 
 constexpr Index kAmxSide = 16;
 
@@ -38,8 +41,11 @@ inline bool has_amx() {
 // While it lives, this thread's tile registers are configured.
 struct AmxScope {
   AmxScope() {
-    static constexpr struct alignas(64) { uint8_t palette[16]; uint16_t row_bytes[16]; uint8_t rows[16]; } kShapes{
-        {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    static constexpr struct alignas(64) {
+      uint8_t palette[16];
+      uint16_t row_bytes[16];
+      uint8_t rows[16];
+    } kShapes{{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     if (has_amx()) asm volatile("ldtilecfg %0" ::"m"(kShapes));
   }
   ~AmxScope() {

@@ -6,7 +6,9 @@
 
 namespace tw::TW_ISA::attention {
 
-struct Gradients { Tensor dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes; };
+struct Gradients {
+  Tensor dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes;
+};
 
 constexpr Index kBackwardRows = 128;
 
@@ -51,9 +53,11 @@ template <class F> struct Backward {
       for (Index i = 0; i < rows.size(); ++i) {
         const Index row = rows.begin + i, at = unit.statistic(row);
         if (grads.lse.as<float>()[at] == -kInfinity) continue;
-        const T *out = reinterpret_cast<T*>(unit.query_row(grads.out, row)), *dout = reinterpret_cast<T*>(unit.query_row(grads.dout, row));
+        const T* out = reinterpret_cast<T*>(unit.query_row(grads.out, row));
+        const T* dout = reinterpret_cast<T*>(unit.query_row(grads.dout, row));
         Vec sum{};
-        for_each_vector(v_width, [=, &sum](Index j, auto lanes) TW_LAMBDA { sum = fma(load(out + j, lanes), load(dout + j, lanes), sum); });
+        for_each_vector(
+            v_width, [=, &sum](Index j, auto lanes) TW_LAMBDA { sum = fma(load(out + j, lanes), load(dout + j, lanes), sum); });
         means[i] = reduce_sum(sum) - (grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
         offsets[i] = grads.lse.as<float>()[at];
         if (grads.residue) residues[i] = grads.residue.as<float>()[at];
@@ -62,7 +66,8 @@ template <class F> struct Backward {
   }
 
   // The weights of one vector of rows, and the gradient of their products. `skipped` keys of the block come first.
-  template <bool kPlain> void differentiate(const Unit& unit, Range rows, Index lane, Range keys, Index skipped, bool for_queries) {
+  template <bool kPlain>
+  void differentiate(const Unit& unit, Range rows, Index lane, Range keys, Index skipped, bool for_queries) {
     const Index column = lane % kPanel, pitch = weights.pitch;
     const float *score = scores.data() + column, *dweight = dweights.data() + column;
     const Vec factor = splat(scorer.score(unit.sequence, lane, keys, scores.data() + column, derivatives.data() + column));
@@ -75,7 +80,8 @@ template <class F> struct Backward {
     }
     SlopeSums& sums = slope_sums[lane / kLanes];
     store_down(dproducts_down.data() + column, keys.size(), [&, factor, offset, mean](Index i) TW_LAMBDA {
-      const Vec exponent = load(score + i * kPanel) * factor - offset, weight = exp_bounded(kPlain ? exponent : exponent - residue);
+      const Vec exponent = load(score + i * kPanel) * factor - offset,
+                weight = exp_bounded(kPlain ? exponent : exponent - residue);
       const Vec gain = !kPlain && problem.seed ? scorer.gains(unit.sequence, lane, keys.begin + i) : splat(1.f);
       Vec dscore = weight * (load(dweight + i * kPanel) * gain - mean);
       if constexpr (!kPlain) {
@@ -97,7 +103,7 @@ template <class F> struct Backward {
     const bool plain = !problem.seed && !grads.residue && !grads.dslopes && problem.rules.softcap == 0;
     Left<F> k_steps{};
     for (Index first = 0; first < rows.size(); first += kPanel) {
-      const Range panel = rows.within({rows.begin + first, rows.begin + first + kPanel}), keys = widened<F>(unit.keys_of(panel), block);
+      const Range panel = rows.part(first, kPanel), keys = widened<F>(unit.keys_of(panel), block);
       const bool visible = scorer.reveals(unit, panel, keys);
       const Index skipped = visible ? keys.begin - block.begin : 0, count = visible ? keys.size() : 0;
       for (const Range hidden : {Range{0, skipped}, Range{skipped + count, block.size()}}) {
@@ -111,8 +117,8 @@ template <class F> struct Backward {
       if (!visible) continue;
       if (!k_steps.data) {
         const Index ahead = unit.keys_of(rows).end - block.end;
-        pack_rows(problem.k.dtype, [&](Index key) { return unit.key_row(problem.k, key); }, block, width, k_rows, ahead);
-        pack_rows(problem.v.dtype, [&](Index key) { return unit.key_row(problem.v, key); }, block, v_width, v_rows, ahead);
+        pack_rows(problem.k.dtype, unit.key_rows(problem.k), block, width, k_rows, ahead);
+        pack_rows(problem.v.dtype, unit.key_rows(problem.v), block, v_width, v_rows, ahead);
         k_steps = k_columns.of(k_rows, block.size(), width);
       }
       multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, count, panel.size(), depth,
@@ -124,8 +130,8 @@ template <class F> struct Backward {
         else differentiate<false>(unit, rows, lane, keys, skipped, for_queries);
       }
       if (!for_queries) continue;
-      multiply<F>(k_steps.after(steps_for<F>(skipped)), {dproducts_down.data(), kPanel}, width, panel.size(),
-                  steps_for<F>(count), {dq_columns[0] + first, dq_columns.pitch}, true);
+      multiply<F>(k_steps.after(steps_for<F>(skipped)), {dproducts_down.data(), kPanel}, width, panel.size(), steps_for<F>(count),
+                  {dq_columns[0] + first, dq_columns.pitch}, true);
     }
     return k_steps.data;
   }
@@ -133,10 +139,11 @@ template <class F> struct Backward {
   // sums[key] += Σ left[key][row] · right[row], where each strip of keys takes only the rows that see it.
   void add_to_keys(const Unit& unit, Range rows, Range block, const Matrix<F>& left, const Matrix<F>& right, Index columns,
                    Block<float> sums) const {
-    const bool whole = unit.rows_of({block.end - 1, block.end}).begin <= rows.begin && unit.rows_of({block.begin, block.begin + 1}).end >= rows.end;
+    const bool whole = unit.rows_of({block.end - 1, block.end}).begin <= rows.begin &&
+                       unit.rows_of({block.begin, block.begin + 1}).end >= rows.end;
     const Index strip = whole ? kKeys : kKeys / 2;
     for (Index first = 0; first < block.size(); first += strip) {
-      const Range keys = block.within({block.begin + first, block.begin + first + strip}), seeing = widened<F>(unit.rows_of(keys), rows);
+      const Range keys = block.part(first, strip), seeing = widened<F>(unit.rows_of(keys), rows);
       if (seeing.size() == 0) continue;
       const Index step = (seeing.begin - rows.begin) / kDepthPerStep<F>, steps = steps_for<F>(seeing.end - rows.begin) - step;
       multiply<F>({left[first] + step, left.pitch, 1}, {right[step], right.pitch}, keys.size(), columns, steps,
@@ -147,11 +154,12 @@ template <class F> struct Backward {
   void visit_rows(const Unit& unit, const BackwardTask& task, Range rows) {
     const Range seen = unit.keys_of(rows).within(task.keys);
     if (seen.size() == 0 && !task.for_queries) return;
-    pack_rows(problem.q.dtype, [&](Index row) { return unit.query_row(problem.q, row); }, rows, width, q_rows);
-    pack_rows(problem.q.dtype, [&](Index row) { return unit.query_row(grads.dout, row); }, rows, v_width, dout_rows);
+    pack_rows(problem.q.dtype, unit.query_rows(problem.q), rows, width, q_rows);
+    pack_rows(problem.q.dtype, unit.query_rows(grads.dout), rows, v_width, dout_rows);
     transpose_into(q_rows, rows.size(), depth, q_columns);
     transpose_into(dout_rows, rows.size(), v_depth, dout_columns);
-    const Matrix<F>&q_steps = q_across.of(q_rows, rows.size(), width), &dout_steps = dout_across.of(dout_rows, rows.size(), v_width);
+    const Matrix<F>& q_steps = q_across.of(q_rows, rows.size(), width);
+    const Matrix<F>& dout_steps = dout_across.of(dout_rows, rows.size(), v_width);
     load_statistics(unit, rows);
     scorer.start(unit, rows);
     if (task.for_queries) std::memset(dq_columns[0], 0, width * dq_columns.pitch * sizeof(float));
@@ -165,7 +173,7 @@ template <class F> struct Backward {
 
     if (!task.for_queries) return;
     transpose_into(dq_columns, width, rows.size(), dq_rows);
-    unpack_rows(dq_rows, problem.rules.scale, grads.dq.dtype, [&](Index row) { return unit.query_row(grads.dq, row); }, rows, width);
+    unpack_rows(dq_rows, problem.rules.scale, grads.dq.dtype, unit.query_rows(grads.dq), rows, width);
     for (Index i = 0; grads.dslopes && i < rows.size(); ++i) {
       const Index at = unit.statistic(rows.begin + i);
       grads.dslopes.as<float>()[at] = slope_sums[i / kLanes].gradient(i % kLanes, grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
@@ -177,9 +185,10 @@ template <class F> struct Backward {
     const Range keys = task.for_keys ? task.keys : Range{0, 0};
     std::fill_n(dk[0], keys.size() * dk.pitch, 0.f);
     std::fill_n(dv[0], keys.size() * dv.pitch, 0.f);
-    for (Index first = task.rows.begin; first < task.rows.end; first += kRows) visit_rows(unit, task, task.rows.within({first, first + kRows}));
-    unpack_rows(dk, problem.rules.scale, grads.dk.dtype, [&](Index key) { return unit.key_row(grads.dk, key); }, keys, width);
-    unpack_rows(dv, 1.f, grads.dv.dtype, [&](Index key) { return unit.key_row(grads.dv, key); }, keys, v_width);
+    for (Index first = task.rows.begin; first < task.rows.end; first += kRows)
+      visit_rows(unit, task, task.rows.within({first, first + kRows}));
+    unpack_rows(dk, problem.rules.scale, grads.dk.dtype, unit.key_rows(grads.dk), keys, width);
+    unpack_rows(dv, 1.f, grads.dv.dtype, unit.key_rows(grads.dv), keys, v_width);
   }
 };
 

@@ -28,7 +28,9 @@ struct Decode {
   Matrix<float> q_rows{kDecodeRows * problem.kv_heads, problem.width};
   Matrix<float> k_rows{kDecodeKeys, problem.width}, v_rows{kDecodeKeys, problem.v_width};
   Matrix<float> weights{kDecodeRows, kDecodeKeys}, terms{1, kDecodeKeys};
-  struct { const char *k[kDecodeKeys], *v[kDecodeKeys]; } next{};
+  struct {
+    const char *k[kDecodeKeys], *v[kDecodeKeys];
+  } next{};
   Index prefetched = 0;
 
   void find_next(const Unit& unit, Range keys) {
@@ -74,10 +76,12 @@ struct Decode {
     for (Index i = 0; i < keys.size(); i += kLanes) {
       const Ints key = lane_numbers() + static_cast<int32_t>(keys.begin + i);
       prefetch_next(share);
-      const Vec product = products(q_rows[unit.kv_head * kDecodeRows + row], k_rows[i]), term = problem.mask ? load(terms[0] + i) : Vec{};
+      const Vec product = products(q_rows[unit.kv_head * kDecodeRows + row], k_rows[i]);
+      const Vec term = problem.mask ? load(terms[0] + i) : Vec{};
       Vec score = cap != 0 ? tanh(product * (scale / cap)) * cap : product * scale;
       score = fma(splat(-slope), abs(to_floats(key - position)), score) + term;
-      const Ints visible = (key >= static_cast<int32_t>(seen.begin)) & (key < static_cast<int32_t>(seen.end)) & (term != -kInfinity);
+      const Ints visible =
+          (key >= static_cast<int32_t>(seen.begin)) & (key < static_cast<int32_t>(seen.end)) & (term != -kInfinity);
       score = visible ? score : splat(-kInfinity);
       store(scores + i, score);
       highest = max(score, highest);
@@ -109,7 +113,9 @@ struct Decode {
       for (Index row = 0; row < rows; ++row) {
         sums[row * pitch + pitch - 2] = -kInfinity;
         const char* q = unit_of(head).query_row(problem.q, row);
-        with_float_type(problem.q.dtype, [&]<class T>(T) { pack_row(reinterpret_cast<const T*>(q), problem.width, q_rows[head * kDecodeRows + row]); });
+        with_float_type(problem.q.dtype, [&]<class T>(T) {
+          pack_row(reinterpret_cast<const T*>(q), problem.width, q_rows[head * kDecodeRows + row]);
+        });
       }
     }
     find_next(unit_of(task.kv_heads.begin), block_at(task.keys.begin));
@@ -123,7 +129,8 @@ struct Decode {
         else find_next(unit_of(task.kv_heads.begin), block_at(keys.end));
         float* sums = partials + task.result(head, rows * pitch);
         for (Index row = 0; row < rows; ++row) weigh(unit_of(head), row, keys, sums + row * pitch);
-        multiply<float>({weights[0], weights.pitch, 1}, {v_rows[0], v_rows.pitch}, rows, problem.v_width, keys.size(), {sums, pitch}, true);
+        multiply<float>({weights[0], weights.pitch, 1}, {v_rows[0], v_rows.pitch}, rows, problem.v_width, keys.size(),
+                        {sums, pitch}, true);
       }
     }
   }
@@ -138,7 +145,8 @@ struct Merge {
 
   void run(const DecodeTask& task) {
     if (task.segment != 0) return;
-    for (Index head = task.kv_heads.begin; head < task.kv_heads.end; ++head) join({problem, problem.sequences[task.sequence], head}, task);
+    for (Index head = task.kv_heads.begin; head < task.kv_heads.end; ++head)
+      join({problem, problem.sequences[task.sequence], head}, task);
   }
 
   void join(const Unit& unit, const DecodeTask& task) const {
@@ -153,8 +161,9 @@ struct Merge {
         for (Index i = 0; i < problem.v_width; i += kLanes) store(joined[0] + i, fma(load(part + i), share, load(joined[0] + i)));
         total += part[pitch - 1] * share[0];
       }
-      unpack_rows(joined, results.finish(unit, row, peak, total), results.out.dtype,
-                  [&](Index) { return unit.query_row(results.out, row); }, {0, 1}, problem.v_width);
+      unpack_rows(
+          joined, results.finish(unit, row, peak, total), results.out.dtype,
+          [&](Index) { return unit.query_row(results.out, row); }, {0, 1}, problem.v_width);
     }
   }
 };

@@ -21,7 +21,10 @@ struct Results {
 
 constexpr Index kForwardRows = 256;
 
-struct ForwardTask { Index sequence, kv_head; Range rows; };
+struct ForwardTask {
+  Index sequence, kv_head;
+  Range rows;
+};
 
 template <class F> struct Forward {
   const Problem& problem;
@@ -43,7 +46,10 @@ template <class F> struct Forward {
     const Vec factor = splat(scorer.score(sequence, lane, keys, column, nullptr)), old_peak = load(&peaks[lane]);
     const Index count = keys.size();
     Vec even = load(column), odd = load(column + (count - 1) * kPanel);
-    for (Index i = 1; i + 1 < count; i += 2) odd = max(odd, load(column + i * kPanel)), even = max(even, load(column + (i + 1) * kPanel));
+    for (Index i = 1; i + 1 < count; i += 2) {
+      odd = max(odd, load(column + i * kPanel));
+      even = max(even, load(column + (i + 1) * kPanel));
+    }
     const Vec peak = max(old_peak, max(even, odd) * factor), base = finite_or_zero(peak);
 
     Vec total{};
@@ -53,13 +59,16 @@ template <class F> struct Forward {
       return result;
     };
     F* target = weights.data() + lane % kPanel;
-    if (problem.seed) store_down(target, count, [&](Index i) TW_LAMBDA { return weight(i) * scorer.gains(sequence, lane, keys.begin + i); });
-    else store_down(target, count, weight);
+    if (problem.seed) {
+      store_down(target, count, [&](Index i) TW_LAMBDA { return weight(i) * scorer.gains(sequence, lane, keys.begin + i); });
+    } else {
+      store_down(target, count, weight);
+    }
 
     const Vec decay = exp_bounded(old_peak - base);
     store(&totals[lane], fma(load(&totals[lane]), decay, total));
     store(&peaks[lane], peak);
-    if (reduce_max(1.f - decay) != 0) scale_column(lane, decay);
+    if (reduce_sum(1.f - decay) != 0) scale_column(lane, decay);
   }
 
   void scale_column(Index lane, Vec factor) const {
@@ -70,11 +79,11 @@ template <class F> struct Forward {
   void attend(const Unit& unit, Range rows, Range block, Index ahead) {
     Left<F> values{};
     for (Index first = 0; first < rows.size(); first += kPanel) {
-      const Range panel = rows.within({rows.begin + first, rows.begin + first + kPanel}), keys = widened<F>(unit.keys_of(panel), block);
+      const Range panel = rows.part(first, kPanel), keys = widened<F>(unit.keys_of(panel), block);
       if (!scorer.reveals(unit, panel, keys)) continue;
       if (!values.data) {
-        pack_rows(problem.k.dtype, [&](Index key) { return unit.key_row(problem.k, key); }, block, problem.width, k_rows, ahead);
-        pack_rows(problem.v.dtype, [&](Index key) { return unit.key_row(problem.v, key); }, block, problem.v_width, v_rows, ahead);
+        pack_rows(problem.k.dtype, unit.key_rows(problem.k), block, problem.width, k_rows, ahead);
+        pack_rows(problem.v.dtype, unit.key_rows(problem.v), block, problem.v_width, v_rows, ahead);
         values = v_columns.of(v_rows, block.size(), problem.v_width);
       }
       const Index skipped = keys.begin - block.begin;
@@ -90,23 +99,23 @@ template <class F> struct Forward {
     const Unit unit{problem, problem.sequences[task.sequence], task.kv_head};
     const Range rows = task.rows, seen = unit.keys_of(rows);
     const Index lanes = round_up(rows.size(), kLanes);
-    pack_rows(problem.q.dtype, [&](Index row) { return unit.query_row(problem.q, row); }, rows, problem.width, q_rows);
+    pack_rows(problem.q.dtype, unit.query_rows(problem.q), rows, problem.width, q_rows);
     transpose_into(q_rows, rows.size(), depth, q_columns);
     scorer.start(unit, rows);
     std::fill_n(peaks.data(), lanes, -kInfinity);
     std::fill_n(totals.data(), lanes, 0.f);
     std::memset(out_columns[0], 0, problem.v_width * out_columns.pitch * sizeof(float));
 
-    // Blocks start at multiples of kKeys, so a row's sums do not depend on how the rows were divided.
+    // Blocks lie at multiples of kKeys, so a row's sums do not depend on how the rows were divided.
     for (Index first = seen.begin / kKeys * kKeys; first < seen.end; first += kKeys) {
-      const Range block{first, std::min(first + kKeys, seen.end)};
+      const Range block = widened<F>({first, seen.end}, {first, std::min(first + kKeys, unit.sequence.k_length)});
       attend(unit, rows, block, seen.end - block.end);
     }
 
     for (Index i = 0; i < rows.size(); ++i) totals[i] = results.finish(unit, rows.begin + i, peaks[i], totals[i]);
     for (Index lane = 0; lane < lanes; lane += kLanes) scale_column(lane, load(&totals[lane]));
     transpose_into(out_columns, problem.v_width, rows.size(), out_rows);
-    unpack_rows(out_rows, 1.f, results.out.dtype, [&](Index row) { return unit.query_row(results.out, row); }, rows, problem.v_width);
+    unpack_rows(out_rows, 1.f, results.out.dtype, unit.query_rows(results.out), rows, problem.v_width);
   }
 };
 

@@ -33,7 +33,8 @@ void pack_rows(DType dtype, Address address, Range rows, Index width, const Matr
   });
 }
 
-template <class Address> void unpack_rows(const Matrix<float>& source, float factor, DType dtype, Address address, Range rows, Index width) {
+template <class Address>
+void unpack_rows(const Matrix<float>& source, float factor, DType dtype, Address address, Range rows, Index width) {
   with_float_type(dtype, [&]<class T>(T) {
     for (Index i = 0; i < rows.size(); ++i) {
       T* target = reinterpret_cast<T*>(address(rows.begin + i));
@@ -71,7 +72,8 @@ template <class F> struct Across {
     for (Index row = 0; row < rows; row += 2) {
       const auto *first = reinterpret_cast<const BFloat16*>(source[row]), *second = first + 2 * source.pitch;
       F* target = pairs[row / 2];
-      for (Index i = 0; i < width; i += kLanes) write_bytes(target + i, pair_up(load(first + i), row + 1 < rows ? load(second + i) : Vec{}));
+      for (Index i = 0; i < width; i += kLanes)
+        write_bytes(target + i, pair_up(load(first + i), row + 1 < rows ? load(second + i) : Vec{}));
     }
     return pairs;
   }
@@ -107,8 +109,9 @@ template <class F> TW_INLINE void store_along(F* row, Index column, Vec values) 
   store(reinterpret_cast<std::conditional_t<kPaired<F>, BFloat16, float>*>(row) + column, values);
 }
 
-template <int Rows, int Vectors, class F>
-__attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles, Index steps, Block<float> sums, bool add) {
+template <int Rows, int Vectors, class F> __attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles,
+                                                                                        Index steps, Block<float> sums,
+                                                                                        bool add) {
   const Index pitch = sums.pitch;
   for (float* at = sums.data; tiles > 0; --tiles, left.data += Rows * left.row_stride, at += Rows * pitch) {
     Tile<Rows, Vectors> tile{};
@@ -140,14 +143,16 @@ void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns
 }
 
 // sums = (sums if add) + left · right, in whole vectors of columns.
-template <class F> void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
+template <class F>
+void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
 #ifdef TW_AMX
   if constexpr (kPaired<F>) {
     const Index whole_rows = rows / kAmxSide * kAmxSide, whole_steps = steps / kAmxSide * kAmxSide;
     if (has_amx() && whole_rows && whole_steps) {
       multiply_on_amx(left, right, whole_rows, columns, whole_steps, sums, add);
       const Block<F> rest{right.data + whole_steps * right.pitch, right.pitch};
-      if (steps > whole_steps) multiply_on_vectors(left.after(whole_steps), rest, whole_rows, columns, steps - whole_steps, sums, true);
+      if (steps > whole_steps)
+        multiply_on_vectors(left.after(whole_steps), rest, whole_rows, columns, steps - whole_steps, sums, true);
       left.data += whole_rows * left.row_stride, sums.data += whole_rows * sums.pitch, rows -= whole_rows;
     }
   }
@@ -160,7 +165,8 @@ template <class F> Range widened(Range some, Range whole) {
   const Index multiple = kDepthPerStep<F> * (kPaired<F> && has_amx() ? kAmxSide : 1);
   some = some.within(whole);
   if (some.size() == 0) return some;
-  return whole.within({some.begin - (some.begin - whole.begin) % multiple, whole.begin + round_up(some.end - whole.begin, multiple)});
+  return whole.within(
+      {some.begin - (some.begin - whole.begin) % multiple, whole.begin + round_up(some.end - whole.begin, multiple)});
 }
 
 }  // namespace tw::TW_ISA::attention

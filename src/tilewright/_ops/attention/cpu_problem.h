@@ -19,6 +19,7 @@ struct Rules {
 struct Range {
   Index begin, end;
   Index size() const { return std::max<Index>(end - begin, 0); }
+  Range part(Index offset, Index count) const { return {begin + offset, std::min(end, begin + offset + count)}; }
   Range within(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
 };
 
@@ -78,10 +79,18 @@ struct Problem {
     std::vector<Sequence> found(cu_q ? cu_q.size(0) - 1 : q.size(0));
     for (Index i = 0; i < std::ssize(found); ++i) {
       const Range queries = cu_q ? Range{index_at(cu_q, i), index_at(cu_q, i + 1)} : Range{0, q.size(2)};
-      const Range keys = cu_k ? Range{index_at(cu_k, i), index_at(cu_k, i + 1)} : Range{0, kv_lens ? checked_kv_length(i) : k.size(2)};
+      const Range keys =
+          cu_k ? Range{index_at(cu_k, i), index_at(cu_k, i + 1)} : Range{0, kv_lens ? checked_kv_length(i) : k.size(2)};
       const Index shift = rules.bottom_right * (keys.size() - queries.size()), longest = std::max(keys.size(), queries.size());
-      found[i] = {cu_q ? 0 : i, i, queries.begin, queries.size(), keys.begin, keys.size(), shift,
-                  shift - std::min(rules.left, longest), shift + std::min(rules.right, longest)};
+      found[i] = {cu_q ? 0 : i,
+                  i,
+                  queries.begin,
+                  queries.size(),
+                  keys.begin,
+                  keys.size(),
+                  shift,
+                  shift - std::min(rules.left, longest),
+                  shift + std::min(rules.right, longest)};
     }
     return found;
   }
@@ -111,7 +120,9 @@ struct Unit {
   Index rows() const { return sequence.q_length * problem.group; }
   Index query(Index row) const { return row / problem.group; }
   Index head(Index row) const { return kv_head * problem.group + row % problem.group; }
-  char* query_row(const Tensor& x, Index row) const { return row_at(x, sequence.batch, head(row), sequence.q_start + query(row)); }
+  char* query_row(const Tensor& x, Index row) const {
+    return row_at(x, sequence.batch, head(row), sequence.q_start + query(row));
+  }
 
   // Into a contiguous (B, H, S) tensor.
   Index statistic(Index row) const {
@@ -123,6 +134,14 @@ struct Unit {
     const Index entry = static_cast<uint32_t>(key) / static_cast<uint32_t>(x.size(2));
     const Index page = index_at(problem.page_table, sequence.index * problem.page_table.stride(0) + entry);
     return row_at(x, page, kv_head, key - entry * x.size(2));
+  }
+
+  // The same as functions of the row, for pack_rows and unpack_rows.
+  auto query_rows(const Tensor& x) const {
+    return [this, &x](Index row) { return query_row(x, row); };
+  }
+  auto key_rows(const Tensor& x) const {
+    return [this, &x](Index key) { return key_row(x, key); };
   }
 
   // The keys that any of these rows sees, and the rows that see any of these keys.

@@ -201,7 +201,7 @@ def forward(
         peak *= LN_2
     if scoring.dropout is not None:
         weighted *= scoring.dropout[1]
-    if table is not None:
+    if paging is not None:
         # The loop clamped any page that does not exist.
         stop_entry = tl.where(end > begin, tl.cdiv(end, PAGE), 0)
         for entry in range(begin // PAGE, stop_entry, 256):

@@ -91,11 +91,8 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 @gluon.jit
 def _coordinates(descriptor: tma.tensor_descriptor, place: gl.tuple, row: gl.tensor) -> gl.tuple:
     batch, head, start, length = place
-    if len(descriptor.block_shape) == 5:
-        coordinates = (PACKED_END, start + length, head, PACKED_END - length + row, 0)
-    else:
-        coordinates = (batch, head, row, 0)
-    return coordinates
+    packed = (PACKED_END, start + length, head, PACKED_END - length + row, 0)
+    return packed if len(descriptor.block_shape) == 5 else (batch, head, row, 0)
 
 
 @gluon.jit

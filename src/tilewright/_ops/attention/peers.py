@@ -86,10 +86,7 @@ def flex() -> Callable[..., Any]:
             visible = key <= query if left is None else (key <= query) & (key >= query - left)
             return visible if sequence is None else visible & (sequence[query] == sequence[key])
 
-        def cap(score: Tensor, *position: Tensor) -> Tensor:
-            return softcap * torch.tanh(score / softcap)
-
-        capping = None if softcap is None else lambda score, b, h, query, key: cap(score)
+        capping = None if softcap is None else lambda score, b, h, query, key: softcap * torch.tanh(score / softcap)
         return capping, create_block_mask(sees, None, None, tokens, tokens)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, *packing: Any, is_causal: bool, **options: Any) -> Any:
