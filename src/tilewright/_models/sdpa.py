@@ -57,6 +57,7 @@ def _attend_by_pattern(
     options: dict[str, Any] = {"is_causal": True, "dropout_p": dropout, "scale": scale, "window": pattern.window}
     if pattern.boundaries is None:
         return attention(q, k, v, pattern.keys if pattern.exact else mask, **options).transpose(1, 2).contiguous()
-    tokens = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    batch_and_length = q.shape[0], q.shape[2]
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     packing = (pattern.boundaries, pattern.boundaries, pattern.longest, pattern.longest)
-    return attention_varlen(*tokens, *packing, **options).unflatten(0, (q.shape[0], q.shape[2]))
+    return attention_varlen(q, k, v, *packing, **options).unflatten(0, batch_and_length)

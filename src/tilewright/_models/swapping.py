@@ -80,7 +80,7 @@ def stock_class(module: nn.Module) -> Any:
 
 
 def patched_class(module: nn.Module, role: Role) -> type:
-    current = type(module)
+    current: Any = type(module)
     if "_tilewright_role" in vars(current):
         current = current.__bases__[0]
     # A class that was derived from ours, as FSDP2 does, needs only its settings back.
@@ -91,13 +91,13 @@ def patched_class(module: nn.Module, role: Role) -> type:
 def _subclass(stock: Any, role: Role) -> type:
     stock_forward, patched_forward = stock.forward, role.build(stock.forward)
 
-    @functools.wraps(stock_forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Someone's wrapper may still hold this function after unpatch.
         return (patched_forward if "_tilewright" in self.__dict__ else stock_forward)(self, *args, **kwargs)
 
     # torch.compile counts recompilations by code object, and these classes should not share one allowance.
     forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, stock_forward)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _restore, (stock, role), self.__getstate__()
