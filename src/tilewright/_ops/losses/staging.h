@@ -1,5 +1,5 @@
-// Losses mix dtypes freely. Blocks of each tensor pass through float32 scratch in L1, so that a formula is
-// compiled once, and not once for each combination.
+// Losses mix dtypes freely. Blocks of each tensor pass through float32 scratch in L1, so that a formula need
+// not be compiled for each combination.
 #pragma once
 
 #include "_simd/kernel.h"

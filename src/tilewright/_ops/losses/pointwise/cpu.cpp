@@ -115,6 +115,51 @@ template <auto formula> struct Gradients {
   }
 };
 
+// The commonest call needs no staging: a reduction, with no mask, of one or two whole operands of one dtype.
+bool is_plain(TensorList tensors, const Tensor& mask, int reduction) {
+  const Tensor &first = tensors[0], &second = tensors[1];
+  return reduction != kNone && !mask && !tensors[2] && (!second || (second.dtype == first.dtype && second.numel() == first.numel()));
+}
+
+// Calls body(term, T{}), where term(i, lanes) is the formula at position `first` + i of a plain call.
+template <auto formula, class Body> TW_INLINE void with_plain_terms(TensorList tensors, Index first, Constants constants, Body body) {
+  constexpr int kCount = decltype(formula(nullptr, constants))::kOperands;
+  if constexpr (kCount <= 2) {
+    with_float_type(tensors[0].dtype, [=]<class T>(T) TW_LAMBDA {
+      const T *a = tensors[0].as<T>() + first, *b = tensors[kCount - 1].as<T>() + first;
+      const auto term = [=](Index i, auto lanes) TW_LAMBDA {
+        prefetch_ahead(a + i), prefetch_ahead(b + i);
+        const Vec x[] = {load(a + i, lanes), load(b + i, lanes)};
+        return formula(x, constants);
+      };
+      body(term, T{});
+    });
+  }
+}
+
+template <auto formula> struct PlainSum {
+  static double run(TensorList tensors, Index first, Index count, Constants constants) {
+    double total = 0;
+    with_plain_terms<formula>(tensors, first, constants, [&](auto term, auto) TW_LAMBDA {
+      total = sum_vectors(count, [=](Vec sum, Index i, auto lanes) TW_LAMBDA { return sum + pad(term(i, lanes).value, lanes, 0.f); });
+    });
+    return total;
+  }
+};
+
+// Of the first operand alone.
+template <auto formula> struct PlainGradient {
+  static void run(TensorList tensors, Index first, Index count, Constants constants, float grad, const Tensor& result,
+                  bool streaming) {
+    with_plain_terms<formula>(tensors, first, constants, [&]<class T>(auto term, T) TW_LAMBDA {
+      T* target = result.as<T>() + first;
+      for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
+        store(target + i, term(i, lanes).slopes[0] * grad, lanes);
+      });
+    });
+  }
+};
+
 Vec sum_block(const float* values, Index count) {
   const auto add = [=](Vec sum, Index i, auto lanes) TW_LAMBDA { return sum + pad(load(values + i), lanes, 0.f); };
   return fold_vectors(0, count, Vec{}, add, [](Vec a, Vec b) { return a + b; });
@@ -123,13 +168,17 @@ Vec sum_block(const float* values, Index count) {
 void pointwise_loss_forward(TensorList tensors, Tensor mask, Tensor loss, Tensor divisor, int formula, int reduction,
                             float c0, float c1, float c2) {
   const Index total = tensors[0].numel(), chunks = ceil_div(total, kChunk);
-  const bool streaming = prepare_output(loss);
+  const bool streaming = prepare_output(loss), plain = is_plain(tensors, mask, reduction);
   const auto compute = kFormulas<Values>.at(formula);
   Buffer<double> sums(chunks), weights(chunks);
   parallel_for(chunks, kChunk, [&](Index begin, Index end) {
     Operands block(tensors, mask, total);
     Scratch values;
     for (Index chunk = begin; chunk < end; ++chunk) {
+      if (plain) {
+        sums[chunk] = kFormulas<PlainSum>[formula](tensors, chunk * kChunk, std::min(kChunk, total - chunk * kChunk), {c0, c1, c2});
+        continue;
+      }
       Vec sum{}, weight{};
       for (Index first = chunk * kChunk; first < std::min(total, (chunk + 1) * kChunk); first += kBlock) {
         const Index count = std::min(kBlock, total - first);
@@ -153,9 +202,15 @@ void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Te
   const float scale = divisor ? 1 / *divisor.as<float>() : reduction == kMean ? 1.0 / total : 1;
   const auto compute = kFormulas<Gradients>.at(formula);
   const bool only_first = std::none_of(results.items + 1, results.items + kSlots, [](const Tensor& result) { return bool(result); });
+  const bool plain = only_first && results[0] && is_plain(tensors, mask, reduction);
   bool streaming[kSlots];
   for (int slot = 0; slot < kSlots; ++slot) streaming[slot] = prepare_output(results[slot]);
   parallel_for(ceil_div(total, kBlock), kBlock, [&](Index begin, Index end) {
+    if (plain) {
+      const Index first = begin * kBlock, count = std::min(total, end * kBlock) - first;
+      kFormulas<PlainGradient>[formula](tensors, first, count, {c0, c1, c2}, *grad.as<float>() * scale, results[0], streaming[0]);
+      return finish_streaming();
+    }
     Operands block(tensors, mask, total);
     Reader incoming;
     incoming.open(grad, total);

@@ -55,6 +55,10 @@ def _strided_triple(make: Inputs) -> Any:
     return call(make.randn(7, 80)[:, 8:48], make.randn(40, 7).T, make.randn(40), reduction="none")
 
 
+def _mixed_pair(make: Inputs) -> Any:
+    return call(make.randn(5, 300), make.randn(5, 300, dtype=torch.float32, grad=False), mask_of(make, 5), 25.0)
+
+
 def _focal(logits: Tensor, targets: Tensor, gamma: float = 2.0, alpha: Any = 1.0, reduction: str = "mean") -> Tensor:
     log_p = widen(logits).log_softmax(-1).gather(-1, targets.long()[..., None])[..., 0]
     weight = alpha[targets] if isinstance(alpha, Tensor) else alpha
@@ -122,6 +126,7 @@ SUITES = {
     "contrastive_loss": Suite(
         cases=[
             *basics(_soft_pair, margin=10.0),
+            Case("mixed dtypes", _mixed_pair, FLOAT16),
             Case("no columns", lambda make: call(make.randn(3, 0), make.randn(3, 0), mask_of(make, 3)), FLOAT32),
         ]
     ),

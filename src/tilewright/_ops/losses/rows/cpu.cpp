@@ -35,8 +35,14 @@ struct Problem {
   }
 };
 
-// A block of one row of each operand, as float32.
-template <int kOperands> struct Block {
+struct Results {
+  TensorList tensors;
+  std::array<bool, 3> streaming;
+};
+
+// A block of one row of each operand and of its gradient, through float32 scratch.
+template <int kOperands> struct StagedBlock {
+  static constexpr Index kLength = kBlock;
   Scratch staged[kOperands];
 
   TW_INLINE void read(const Problem& problem, Index row, Index column, Index count) {
@@ -44,13 +50,67 @@ template <int kOperands> struct Block {
       stage(problem.operands[slot], row_offset(problem.operands[slot], row) + column, count, staged[slot]);
     }
   }
-  TW_INLINE Three at(Index i) const {
-    Three x{};
-#pragma GCC unroll 3
-    for (int slot = 0; slot < kOperands; ++slot) x[slot] = load(staged[slot].values + i);
-    return x;
+  TW_INLINE Vec at(int slot, Index i, auto) const { return load(staged[slot].values + i); }
+
+  TW_INLINE void aim(const Results&, Index) {}
+  TW_INLINE void put(int slot, Index i, Vec value, auto) { store(staged[slot].values + i, value); }
+  TW_INLINE void flush(const Results& results, Index offset, Index count) const {
+    for (int slot = 0; slot < kOperands; ++slot) {
+      if (results.tensors[slot]) unstage(results.tensors[slot], offset, count, staged[slot], results.streaming[slot]);
+    }
   }
 };
+
+// The same in place, for operands that are all T.
+template <int kOperands, class T> struct DirectBlock {
+  static constexpr Index kLength = kPiece;
+  const T* sources[kOperands];
+  T* targets[kOperands];
+
+  TW_INLINE void read(const Problem& problem, Index row, Index column, Index) {
+#pragma GCC unroll 3
+    for (int slot = 0; slot < kOperands; ++slot) sources[slot] = problem.operands[slot].row<T>(row) + column;
+  }
+  TW_INLINE Vec at(int slot, Index i, auto lanes) const {
+    prefetch_ahead(sources[slot] + i);
+    return load(sources[slot] + i, lanes);
+  }
+
+  TW_INLINE void aim(const Results& results, Index offset) {
+#pragma GCC unroll 3
+    for (int slot = 0; slot < kOperands; ++slot) {
+      targets[slot] = results.tensors[slot] ? results.tensors[slot].as<T>() + offset : nullptr;
+    }
+  }
+  TW_INLINE void put(int slot, Index i, Vec value, auto lanes) {
+    if (targets[slot]) store(targets[slot] + i, value, lanes);
+  }
+  TW_INLINE void flush(const Results&, Index, Index) const {}
+};
+
+// Calls body(block) with the kind of block that suits the formula and the operands.
+template <class F, class Body> TW_INLINE void with_block(const Problem& problem, Body body) {
+  if constexpr (F::kLight) {
+    const DType dtype = problem.operands[0].dtype;
+    bool alike = true;
+    for (int slot = 1; slot < F::kOperands; ++slot) alike &= problem.operands[slot].dtype == dtype;
+    if (alike) {
+      return with_float_type(dtype, [&]<class T>(T) TW_LAMBDA {
+        DirectBlock<F::kOperands, T> block;
+        body(block);
+      });
+    }
+  }
+  StagedBlock<F::kOperands> block;
+  body(block);
+}
+
+template <class F> TW_INLINE Three operands_at(const auto& block, Index i, auto lanes) {
+  Three x{};
+#pragma GCC unroll 3
+  for (int slot = 0; slot < F::kOperands; ++slot) x[slot] = block.at(slot, i, lanes);
+  return x;
+}
 
 float exp_one(float x) { return exp_bounded(splat(x))[0]; }
 
@@ -64,11 +124,16 @@ float raise_peak(float* logits, Index count, Index label, float peak) {
 
 template <class F> struct Gather {
   static Totals run(const Problem& problem, Index row, Index begin, Index end, float side) {
-    Block<F::kOperands> block;
+    Totals totals;
+    with_block<F>(problem, [&](auto& block) TW_LAMBDA { totals = over(block, problem, row, begin, end, side); });
+    return totals;
+  }
+
+  static TW_INLINE Totals over(auto& block, const Problem& problem, Index row, Index begin, Index end, float side) {
     Totals totals;
     Three even{}, odd{};  // two chains of additions
-    for (Index column = begin; column < end; column += kBlock) {
-      const Index count = std::min(kBlock, end - column);
+    for (Index column = begin; column < end; column += block.kLength) {
+      const Index count = std::min(block.kLength, end - column);
       block.read(problem, row, column, count);
       if constexpr (F::kSoftmax) {
         const float peak = raise_peak(block.staged[0].values, count, problem.label(row) - column, totals.peak);
@@ -79,13 +144,13 @@ template <class F> struct Gather {
         totals.peak = peak;
       }
       const auto add = [&, peak = splat(totals.peak)](Three& sums, Index i, auto lanes) TW_LAMBDA {
-        const Three terms = F::terms(block.at(i), splat(side), peak);
+        const Three terms = F::terms(operands_at<F>(block, i, lanes), splat(side), peak);
 #pragma GCC unroll 3
         for (int k = 0; k < F::kSums; ++k) sums[k] += pad(terms[k], lanes, 0.f);
       };
       Index i = 0;
       for (; i + 2 * kLanes <= count; i += 2 * kLanes) add(even, i, Full{}), add(odd, i + kLanes, Full{});
-      for (; i < count; i += kLanes) add(even, i, Partial{static_cast<int>(count - i)});
+      for (; i < count; i += kLanes) add(even, i, Partial{static_cast<int>(std::min<Index>(count - i, kLanes))});
     }
 #pragma GCC unroll 3
     for (int k = 0; k < F::kSums; ++k) totals.sums[k] = reduce_sum(even[k] + odd[k]);
@@ -163,30 +228,23 @@ void row_loss_forward(TensorList operands, Tensor side, Tensor labels, Tensor lo
   if (reduction != kNone) *loss.as<float>() = reduce_parts(sums.data(), blocks, reduction, rows);
 }
 
-struct Results {
-  TensorList tensors;
-  std::array<bool, 3> streaming;
-};
-
 template <class F> struct Spread {
   static void run(const Problem& problem, Index row, Index begin, Index end, const float* saved, float grad, const Results& results) {
     const Three kept{splat(saved[problem.rows]), splat(saved[2 * problem.rows]), splat(saved[3 * problem.rows])};
-    Block<F::kOperands> block;
-    for (Index column = begin; column < end; column += kBlock) {
-      const Index count = std::min(kBlock, end - column);
-      const int label = static_cast<int>(std::clamp<Index>(problem.label(row) - column, -1, kBlock));
-      block.read(problem, row, column, count);
-#pragma GCC unroll 2
-      for (int i = 0; i < count; i += kLanes) {
-        const Three slopes = F::slopes(block.at(i), kept, lane_numbers() == label - i);
+    with_block<F>(problem, [=, &problem, &results](auto& block) TW_LAMBDA {
+      for (Index column = begin; column < end; column += block.kLength) {
+        const Index count = std::min(block.kLength, end - column), offset = row * problem.width + column;
+        const Index label = std::clamp<Index>(problem.label(row) - column, -1, count);
+        block.read(problem, row, column, count);
+        block.aim(results, offset);
+        for_each_vector(count, [=, &block](Index i, auto lanes) TW_LAMBDA {
+          const Three slopes = F::slopes(operands_at<F>(block, i, lanes), kept, lane_numbers() == static_cast<int>(label - i));
 #pragma GCC unroll 3
-        for (int slot = 0; slot < F::kOperands; ++slot) store(block.staged[slot].values + i, slopes[slot] * grad);
+          for (int slot = 0; slot < F::kOperands; ++slot) block.put(slot, i, slopes[slot] * grad, lanes);
+        });
+        block.flush(results, offset, count);
       }
-      for (int slot = 0; slot < F::kOperands; ++slot) {
-        const Tensor& result = results.tensors[slot];
-        if (result) unstage(result, row * problem.width + column, count, block.staged[slot], results.streaming[slot]);
-      }
-    }
+    });
   }
 };
 

@@ -25,6 +25,7 @@ struct Summary {
 template <int kOperandCount, int kSumCount, bool kIsSoftmax = false> struct Formula {
   static constexpr int kOperands = kOperandCount, kSums = kSumCount;
   static constexpr bool kSoftmax = kIsSoftmax;
+  static constexpr bool kLight = !kIsSoftmax;  // so little arithmetic that staging would be much of the time
 };
 
 // 1 / x, and 0 for 0: the slope of a norm at the origin.
@@ -71,6 +72,7 @@ struct SameLabel : Formula<2, 3, true> {
 };
 
 struct PlainSum : Formula<2, 1> {
+  static constexpr bool kLight = false;
   static TW_INLINE Summary summary(const Row& row) { return {row.sums[0], Vec{}, Three{}}; }
 };
 
