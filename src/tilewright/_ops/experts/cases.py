@@ -120,6 +120,7 @@ SUITES = {
             Case("frozen weights", _grouped([40, 70], 48, 80, grad=False), BFLOAT16),
             Case("no rows", _grouped([0, 0], 48, 80, packed=True), FLOAT32),
             Case("many tiles", _grouped([*uneven(2100, 5), 0, 1], 208, 336), BFLOAT16, "large"),
+            Case("unaligned tiles", _grouped([150, 0, 77], 100, 68, packed=True), BFLOAT16, "large"),
             Case("over 2 GiB", _grouped(uneven(600000, 256), 4096, 2048), BFLOAT16, "huge"),
         ],
         benchmarks=_rows(

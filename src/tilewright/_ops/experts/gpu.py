@@ -37,5 +37,5 @@ def _plan(sizes: Tensor, rows: int, x: Tensor, others: tuple[Tensor, ...], choic
         if results_align and alike:
             from tilewright._ops.experts.gpu_hopper_plan import HopperPlan
 
-            return HopperPlan(sizes, rows, x, choices)
-    return Plan(sizes, rows, x, choices)
+            return HopperPlan(sizes, rows, (x, *others), choices)
+    return Plan(sizes, rows, (x, *others), choices)

@@ -21,8 +21,8 @@ def _halves(gate_up: Tensor | None) -> list[Any]:
 
 
 class HopperPlan(Plan):
-    def __init__(self, sizes: Tensor, rows: int, x: Tensor, choices: Choices | None) -> None:
-        super().__init__(sizes, rows, x, choices)
+    def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
+        super().__init__(sizes, rows, operands, choices)
         self._gathered: list[tuple[Tensor, Tensor]] = []
 
     def tile_rows(self) -> int:

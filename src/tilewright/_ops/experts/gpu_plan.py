@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright._ops.experts import gpu_products, gpu_routing
 from tilewright._ops.experts.gpu_routing import Choices
-from tilewright._ops.matmul.gpu_tiles import Tile
+from tilewright._ops.matmul.gpu_tiles import Tile, loads_widely
 from tilewright._runtime.gpu_math import sum_partials
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
@@ -41,14 +41,20 @@ _SMALL_GROUPS = {
     "gfx1151": _alike(Tile(16, 64, 32, 128, 1), Tile(64, 64, 16, 256, 1)),
     "default": _alike(Tile(16, 64, 64, 128, 2), Tile(64, 64, 16, 256, 2)),
 }
+_UNALIGNED = {"default": _alike(Tile(64, 64, 32, 256, 1))}
 _FLOAT32 = {"amd": _alike(Tile(32, 64, 16, 256, 1)), "default": _alike(Tile(64, 64, 16, 256, 2))}
 
 
 class Plan:
-    def __init__(self, sizes: Tensor, rows: int, x: Tensor, choices: Choices | None) -> None:
-        self.target, self.experts, self.choices = target_of(x), sizes.shape[0], choices
+    def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
+        self.target, self.experts, self.choices = target_of(sizes), sizes.shape[0], choices
         self.tokens, self.scales = (choices.tokens, choices.scales) if choices else (None, None)
-        table = _FLOAT32 if x.itemsize == 4 else _SMALL_GROUPS if rows <= 16 * self.experts else _LARGE_GROUPS
+        if operands[0].itemsize == 4:
+            table = _FLOAT32
+        elif rows <= 16 * self.experts:
+            table = _SMALL_GROUPS
+        else:
+            table = _LARGE_GROUPS if loads_widely(*operands) else _UNALIGNED
         self.tiles = self.target.pick(table)
         self.schedule, self.most_tiles = gpu_routing.make_schedule(sizes, rows, self.tile_rows())
 

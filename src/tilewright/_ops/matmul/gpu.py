@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._ops.matmul.gpu_split import split_matmul as split_matmul
-from tilewright._ops.matmul.gpu_tiles import Tile, add_product, batch_strides, locate, span, suits_hopper
+from tilewright._ops.matmul.gpu_tiles import Tile, add_product, batch_strides, loads_widely, locate, span, suits_hopper
 from tilewright._runtime.gpu_math import sum_partials
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
@@ -85,7 +85,6 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: b
     target, depth = target_of(out), a.shape[-1]
     batch, rows, columns = (1, *out.shape)[-3:]
     tile = _choose_tile(target, a.itemsize, batch, rows, columns)
-    programs = batch * tile.count(rows, columns)
     plain = bias is None and not accumulate
     if plain and tile.rows >= 128 and suits_hopper(target, a, b, out):
         from tilewright._ops.matmul import gpu_hopper
@@ -95,6 +94,9 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: b
         # Threads read float32 operands from shared memory without conflicts only if they are dense across the depth.
         a = a.mT.contiguous().mT if columns >= _WORTH_TRANSPOSING and a.stride(-1) == 1 else a
         b = b if b.stride(-1) == 1 else b.contiguous()
+    if tile.rows >= 128 and not loads_widely(a, b, out):
+        tile = target.pick(_TILES[a.itemsize])[1]
+    programs = batch * tile.count(rows, columns)
     # A few deep tiles are cut along the depth, which fills the device and shortens each chain of roundings.
     parts = 1
     if batch == 1 and not accumulate and out.is_contiguous() and programs < target.cores:

@@ -341,7 +341,7 @@ def run(
                 (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
             ],
             [4, 4 if GATHERS else 1],
-            [208, 88] if GATHERS else [224, 56],
+            [216, 72],
         )
     else:
         gl.warp_specialize(

@@ -30,6 +30,17 @@ class Tile(NamedTuple):
         return {**shape, "num_warps": target.warps(self.threads), "num_stages": self.stages}
 
 
+def loads_widely(*matrices: Tensor) -> bool:
+    """Whether Triton can prove 16-byte loads. Large tiles run out of registers on narrower ones."""
+    for tensor in matrices:
+        if tensor.data_ptr() % 16:
+            return False
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            if (size if stride == 1 else stride) % 16:
+                return False
+    return True
+
+
 def suits_hopper(target: Target, *matrices: Tensor) -> bool:
     """Whether gpu_pipeline.py can take these tensors, each of which has a dense axis."""
     return target.name == "sm90" and _GLUON_IS_KNOWN and all(map(_suits_copy_engine, matrices))
