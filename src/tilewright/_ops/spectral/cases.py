@@ -50,7 +50,8 @@ def _conv(signal: tuple[int, ...], taps: tuple[int, ...]) -> Maker:
 def _eager_stft(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.ndim > 2 or not x.numel():
         return reference.stft(x, *args, **kwargs)
-    return torch.stft(x.float(), *args, **kwargs | {"return_complex": True})
+    kwargs["return_complex"] = True
+    return torch.stft(x.float(), *args, **kwargs)
 
 
 def _conv_row(device: Any, rows: int, length: int, taps: int, backward: bool = False) -> Benchmark:
