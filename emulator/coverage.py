@@ -67,11 +67,13 @@ def functions_in(kernel: JITFunction, arguments: Iterable[Any]) -> frozenset[str
 def reach(target: str, subject: Subject, case: Case, dtype: torch.dtype, *, grad: bool = True) -> Reach:
     functions: set[str] = set()
     elements = 0
+    compiled = mock.MagicMock()  # Hopper's launch code keeps what a launch returns, and calls it again
 
-    def note(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+    def note(kernel: JITFunction, *arguments: Any, **options: Any) -> Any:
         nonlocal elements
         functions.update(functions_in(kernel, (*arguments, *options.values())))
         elements += sum(value.numel() for value in arguments if isinstance(value, torch.Tensor))
+        return compiled
 
     with (
         mock.patch.object(JITFunction, "run", note),
