@@ -4,6 +4,9 @@ Tiles of rows are drawn from a counter. Those that read the same weights then st
 are, and the weights cross from memory to the L2 cache once.
 """
 
+# Gluon cannot compile the annotations that mypy would need for tuples that grow.
+# mypy: disable-error-code="assignment"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma

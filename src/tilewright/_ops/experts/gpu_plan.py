@@ -48,7 +48,8 @@ _FLOAT32 = {"amd": _alike(Tile(32, 64, 16, 256, 1)), "default": _alike(Tile(64, 
 class Plan:
     def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
         self.target, self.experts, self.choices = target_of(sizes), sizes.shape[0], choices
-        self.tokens, self.scales = (choices.tokens, choices.scales) if choices else (None, None)
+        self.tokens = choices.tokens if choices else None
+        self.scales = choices.scales if choices else None
         if operands[0].itemsize == 4:
             table = _FLOAT32
         elif rows <= 16 * self.experts:
@@ -102,7 +103,7 @@ class Plan:
         (_, rows, columns), tile = out.shape, self.tiles.weight_gradient
         operands = left, self.tokens if gather_left else None, right, self.tokens if gather_right else None
         launch = launcher(gpu_products.weight_gradient, **tile.constants(self.target))
-        grid = (self.experts * tile.count(rows, columns),)
+        grid = (self.experts * tile.covering(rows, columns),)
         launch(grid, self.schedule, *operands, out, left.stride(0), right.stride(0), rows, columns)
 
     def combine(self, rows: Tensor, out: Tensor, weighted: bool) -> None:

@@ -76,7 +76,7 @@ def _choose_tile(target: Target, itemsize: int, batch: int, rows: int, columns: 
     large, small, thin = target.pick(_TILES[itemsize])
     if rows <= thin.rows:
         return thin
-    return large if rows > small.rows and 2 * batch * large.count(rows, columns) >= target.cores else small
+    return large if rows > small.rows and 2 * batch * large.covering(rows, columns) >= target.cores else small
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
@@ -96,7 +96,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: b
         b = b if b.stride(-1) == 1 else b.contiguous()
     if tile.rows >= 128 and not loads_widely(a, b, out):
         tile = target.pick(_TILES[a.itemsize])[1]
-    programs = batch * tile.count(rows, columns)
+    programs = batch * tile.covering(rows, columns)
     # A few deep tiles are cut along the depth, which fills the device and shortens each chain of roundings.
     parts = 1
     if batch == 1 and not accumulate and out.is_contiguous() and programs < target.cores:

@@ -9,6 +9,9 @@ which is a tuple of its arguments, and three functions:
     FINISH(job, place, SLICE, sums, ring, counts)       stores a slice's four squares, and returns `counts`
 """
 
+# Gluon cannot compile the annotations that mypy would need for tuples that grow.
+# mypy: disable-error-code="assignment"
+
 from typing import Any, NamedTuple
 
 import torch
@@ -341,7 +344,7 @@ def run(
                 (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
             ],
             [4, 4 if GATHERS else 1],
-            [216, 72],
+            [208, 88] if GATHERS else [224, 56],
         )
     else:
         gl.warp_specialize(

@@ -103,7 +103,7 @@ def split_matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     tile = target.pick(_TILES)
     batch, rows, columns = (1, *out.shape)[-3:]
     a_parts, b_parts = _parts(a, tile.rows, tile.depth), _parts(b.mT, tile.columns, tile.depth)
-    grid, steps = (batch * tile.count(rows, columns),), ceil_div(a.shape[-1], tile.depth)
+    grid, steps = (batch * tile.covering(rows, columns),), ceil_div(a.shape[-1], tile.depth)
     # Unaligned stores would need more registers than the three sums leave.
     padded = out.new_empty((*out.shape[:-1], ceil_div(columns, 16) * 16)) if columns % 16 else out
     launcher(_product, **tile.constants(target))(grid, a_parts, b_parts, padded, rows, padded.shape[-1], steps)

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     threads: int
     stages: int
 
-    def count(self, rows: int, columns: int) -> int:
+    def covering(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
     def constants(self, target: Target) -> dict[str, int]:
