@@ -77,6 +77,7 @@ SUITES = {
             Case("split", _product(70, 33, 100, precision="split"), FLOAT32),
             Case("split batches", _shapes((2, 20, 35), (2, 35, 9), precision="split"), FLOAT32),
             Case("many blocks", _product(1104, 2064, 528), FLOAT32, "large"),
+            Case("many 16-bit blocks", _product(4240, 528, 80), FLOAT16, "large"),
             Case("unaligned blocks", _product(1101, 2065, 65), BFLOAT16, "large"),
             Case("split and deep", _product(130, 150, 9000, precision="split"), FLOAT32, "large"),
             Case("over 2 GiB", _product(600000, 256, 4096), BFLOAT16, "huge"),

@@ -12,7 +12,7 @@ from tilewright._runtime.targets import Target
 # Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
 _BAND = tl.constexpr(8)
 # Gluon is experimental, and changes from one release to the next.
-_GLUON_IS_KNOWN = triton.__version__.startswith(())
+_GLUON_IS_KNOWN = triton.__version__.startswith(("3.6.", "3.7."))
 
 
 class Tile(NamedTuple):
