@@ -7,6 +7,8 @@ from transformers import AttentionInterface, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
+import tilewright as tw
+
 
 @pytest.mark.parametrize("layout", ["left padding", "right padding", "packed"])
 def test_padded_and_packed_batches(native, layout):
@@ -90,3 +92,13 @@ def test_autocast_widens_the_heads_only_for_a_cache(native):
             model(**inputs, past_key_values=cache)
     assert heads.count(torch.bfloat16) > heads.count(torch.float32) <= 2  # each layer's log-sum-exp may have four axes
     assert caches[0].layers[0].keys.dtype == caches[1].layers[0].keys.dtype
+
+
+def test_decoding_stays_on_sdpa_on_a_gpu_unless_ours_is_forced(native):
+    def backends():
+        return {call.backend for call in tw.explain(patched, token).calls if call.op == "attention"}
+
+    (_, patched), token = twins(device=native.device), batch(native.device, (1, 1))["input_ids"]
+    assert backends() == {"vendor" if native.device == "cuda" else "cpu"}
+    with tw.use_backend(native.backend):
+        assert backends() == {native.backend}
