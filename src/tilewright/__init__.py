@@ -1,23 +1,63 @@
 """Fused PyTorch kernels with one API, on CPUs (C++ SIMD) and GPUs (Triton)."""
 
-# ruff: noqa: F401, F403
 from tilewright import hf, losses, nn, rl, spectral
 from tilewright._models import patch, unpatch
-from tilewright._ops.attention import *
+from tilewright._ops.attention import attention, attention_varlen, paged_attention
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy
-from tilewright._ops.experts import *
+from tilewright._ops.experts import grouped_matmul, grouped_swiglu, moe_swiglu
 from tilewright._ops.gated import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
-from tilewright._ops.group_norm import *
-from tilewright._ops.kv_cache import *
-from tilewright._ops.layer_norm import *
+from tilewright._ops.group_norm import group_norm, group_norm_backward
+from tilewright._ops.kv_cache import append_paged_kv
+from tilewright._ops.layer_norm import layer_norm
 from tilewright._ops.linear_cross_entropy import linear_cross_entropy, linear_logprobs
-from tilewright._ops.matmul import *
-from tilewright._ops.quantize import *
+from tilewright._ops.matmul import linear, matmul
+from tilewright._ops.quantize import QuantizedTensor, dequantize, fake_quantize, quantize
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
 from tilewright._ops.rope import rope
-from tilewright._ops.rope_at import *
-from tilewright._ops.spectral import *
+from tilewright._ops.rope_at import rope_at
+from tilewright._ops.spectral import spectral_conv
 from tilewright._runtime.scope import explain, use_backend
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "QuantizedTensor",
+    "add_rms_norm",
+    "append_paged_kv",
+    "attention",
+    "attention_varlen",
+    "clip_grad_norm",
+    "clip_grad_norm_",
+    "cross_entropy",
+    "dequantize",
+    "explain",
+    "fake_quantize",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "group_norm",
+    "group_norm_backward",
+    "grouped_matmul",
+    "grouped_swiglu",
+    "hf",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "linear_logprobs",
+    "losses",
+    "matmul",
+    "moe_swiglu",
+    "nn",
+    "paged_attention",
+    "patch",
+    "quantize",
+    "rl",
+    "rms_norm",
+    "rope",
+    "rope_at",
+    "silu_and_mul",
+    "spectral",
+    "spectral_conv",
+    "unpatch",
+    "use_backend",
+]

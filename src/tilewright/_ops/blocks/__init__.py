@@ -142,7 +142,7 @@ class _GateAndProject(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> Any:
         return backward_once(ctx.route.op.name, _gate_and_project_backward, ctx, (dy,))
 
 

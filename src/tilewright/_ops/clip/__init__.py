@@ -90,7 +90,8 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
     if len(groups) == 1 and not (groups[0][0].fallback or has_dtensors):
         results, norm = primitives.clip(*groups[0], None, p, max_norm)
     else:
-        norm, by_shard = _sharded_norm(CLIP, tensors, p) if has_dtensors else _norm(groups, p), {}
+        norm = _sharded_norm(CLIP, tensors, p) if has_dtensors else _norm(groups, p)
+        by_shard: dict[int, list[Tensor]] = {}
         for route, members in groups:
             if route.fallback:
                 clipped = [reference.clipped(grad, norm, max_norm) for grad in members]

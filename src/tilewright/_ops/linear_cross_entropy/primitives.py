@@ -87,7 +87,7 @@ def per_token_backward(kernels: Any, dlosses: Tensor, dentropy: Tensor | None, *
     factor = dlosses.new_ones(()) if boost is None else 1 / boost
     return tuple(
         total if total is None else _scale(kernels, total, factor, like.dtype)
-        for total, like in zip(sums, head[:3], strict=True)  # type: ignore[union-attr]
+        for total, like in zip(sums, (input, linear_weight, bias), strict=True)
     )
 
 

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+import transformers
+from tiny_models import SIZES
+
+from tilewright._tools import demo
+from tilewright._tools.cli import main
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("no connection")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr(demo, "SMOLLM2", SIZES | {"model_type": "llama", "vocab_size": 256})
+
+
+def test_without_a_network_it_says_so_and_trains_random_weights(no_network, capsys):
+    assert main(["demo", "--device", "cpu", "--json"]) == 0
+    printed = capsys.readouterr()
+    result = json.loads(printed.out)
+    assert "random weights" in printed.err
+    assert result["tilewright"]["losses"] == pytest.approx(result["stock"]["losses"], rel=1e-4)
+    assert ["linear_cross_entropy", "cpu"] in result["ran"]
+
+
+def test_the_table_and_a_model_that_cannot_be_loaded(no_network, capsys):
+    assert main(["demo", "--device", "cpu", "--steps", "2"]) == 0
+    assert "tokens a second" in capsys.readouterr().out
+    assert main(["demo", "--model", "no/such-model"]) == 2
+    assert "cannot load --model no/such-model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("Café\r\nau lait\r\n".encode(encoding))
+    assert demo.read_text(tmp_path / "text") == "Café\nau lait"
+
+
+@pytest.mark.parametrize(("data", "cause"), [(None, "cannot read"), (b" \n", "empty"), (b"Caf\xe9!", "not UTF-8")])
+def test_unusable_text(tmp_path, capsys, data, cause):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    assert main(["demo", "--text", str(tmp_path / "text")]) == 2
+    assert cause in capsys.readouterr().err
