@@ -43,8 +43,8 @@ class _Tuning(NamedTuple):
     lag: int = 0  # segments for each core between summing and writing; 0 makes them separate launches
 
 
-_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
-_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 2), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 4096, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
 
 _SIZES = ["units", "groups", "depth", "positions", "segment", "segments", "lag"]
 

@@ -27,8 +27,8 @@ class _Tuning(NamedTuple):
     stages: int = 1  # tiles loaded ahead, through shared memory
 
 
-_FORWARD = {"sm90": _Tuning(1 << 17, 16, 1024, 8, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
-_BACKWARD = {"sm90": _Tuning(1 << 17, 16, 512, 8, 6), "default": _Tuning(1 << 15, 16, 256, 8)}
+_FORWARD = {"sm90": _Tuning(1 << 15, 16, 1024, 8, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
+_BACKWARD = {"sm90": _Tuning(1 << 15, 16, 512, 8, 6), "default": _Tuning(1 << 15, 16, 256, 8)}
 _WIDEST = 256
 
 _SIZES = ["channels", "depth", "positions", "width"]

@@ -22,7 +22,8 @@ SPECTRAL_CONV = Op(
     "spectral_conv", PACKAGE, reference.spectral_conv, note="a very long filter takes the vendor's FFT within it"
 )
 
-_LONGEST_DIRECT = 32
+_LONGEST_DIRECT = {"cpu": 32, "triton": 4}
+_MOST_DIRECT_LAGS = 32
 # Our FFT has a power of two of complex points, each of which carries two samples.
 _FEWEST_POINTS = 256
 _MOST_POINTS = {"cpu": 1 << 16, "triton": 1 << 12}
@@ -45,7 +46,7 @@ def spectral_conv(x: Tensor, w: Tensor) -> Tensor:
         return route.fallback(x, w)
     signal, taps = (x, w) if w.shape[-1] <= x.shape[-1] else (w, x)
     signal = signal if signal.dtype == x.dtype else signal.float()
-    return full(route, signal, taps, _MOST_POINTS[route.backend]).to(x.dtype)
+    return full(route, signal, taps, route.backend).to(x.dtype)
 
 
 class Blocks(NamedTuple):
@@ -95,34 +96,34 @@ def _through_the_vendor(kernels: Any, x: Tensor, w: Tensor, y: Tensor, repeats: 
     kernels.spectral_overlap_add(circular[:, None], None, None, y, period, start, 1.0)
 
 
-def _convolve(kernels: Any, x: Tensor, w: Tensor, start: int, length: int, most_points: int) -> Tensor:
+def _convolve(kernels: Any, x: Tensor, w: Tensor, start: int, length: int, backend: str) -> Tensor:
     """`length` results of the full convolution from `start` on, in `x`'s dtype."""
     batch = broadcast("spectral_conv", "x and w", x.shape[:-1], w.shape[:-1])
     y = x.new_empty((*batch, length))
     if kernels is NO_KERNELS or not y.numel():
         return y
     x, (w, repeats) = matrix(x.expand(*batch, -1)), repeated_rows(w.float(), batch)
-    if w.shape[1] <= _LONGEST_DIRECT:
+    if w.shape[1] <= _LONGEST_DIRECT[backend] or w.shape[1] * length <= 8 * _FEWEST_POINTS:
         kernels.convolve_directly(x, w, y, repeats, start)
-    elif blocks := plan_blocks(x.shape[1], w.shape[1], start, length, most_points):
+    elif blocks := plan_blocks(x.shape[1], w.shape[1], start, length, _MOST_POINTS[backend]):
         kernels.convolve_in_blocks(x, w, y, repeats, *blocks)
     else:
         _through_the_vendor(kernels, x, w, y, repeats, start)
     return y
 
 
-@primitive("spectral_conv(Tensor x, Tensor w, int most_points) -> Tensor")
-def full(kernels: Any, x: Tensor, w: Tensor, most_points: int) -> Tensor:
-    return _convolve(kernels, x, w, 0, x.shape[-1] + w.shape[-1] - 1, most_points)
+@primitive("spectral_conv(Tensor x, Tensor w, str backend) -> Tensor")
+def full(kernels: Any, x: Tensor, w: Tensor, backend: str) -> Tensor:
+    return _convolve(kernels, x, w, 0, x.shape[-1] + w.shape[-1] - 1, backend)
 
 
-@primitive("spectral_correlate(Tensor dy, Tensor other, int most_points) -> Tensor")
-def correlate(kernels: Any, dy: Tensor, other: Tensor, most_points: int) -> Tensor:
+@primitive("spectral_correlate(Tensor dy, Tensor other, str backend) -> Tensor")
+def correlate(kernels: Any, dy: Tensor, other: Tensor, backend: str) -> Tensor:
     """`result[..., i] = Σ dy[..., i + j] * other[..., j]`, wherever all of `other` fits. `dy` has the whole batch."""
     taps = other.shape[-1]
     length = dy.shape[-1] - taps + 1
-    if kernels is NO_KERNELS or not dy.numel() or not length <= _LONGEST_DIRECT < taps:
-        return _convolve(kernels, dy, other.flip(-1), taps - 1, length, most_points)
+    if kernels is NO_KERNELS or not dy.numel() or not length <= _MOST_DIRECT_LAGS < taps:
+        return _convolve(kernels, dy, other.flip(-1), taps - 1, length, backend)
     rows, other = matrix(dy), matrix(other.float().expand(*dy.shape[:-1], -1))
     partials = dy.new_empty((len(rows), ceil_div(taps, 4096), length), dtype=torch.float32)
     kernels.correlate_directly(rows.float(), other, partials)
@@ -131,7 +132,7 @@ def correlate(kernels: Any, dy: Tensor, other: Tensor, most_points: int) -> Tens
 
 def _gradient(route: Route, dy: Tensor, own: Tensor, other: Tensor) -> Tensor:
     rounds_once = own.shape[:-1] == dy.shape[:-1] and own.dtype == dy.dtype
-    result = correlate(route, dy if rounds_once else dy.float(), other, _MOST_POINTS[route.backend])
+    result = correlate(route, dy if rounds_once else dy.float(), other, route.backend)
     return result.sum_to_size(own.shape)
 
 
