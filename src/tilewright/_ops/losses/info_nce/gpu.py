@@ -11,7 +11,7 @@ from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
-_TILE = {"nvidia": (4096, 256), "default": (2048, 256)}  # elements, threads
+_TILE = {"nvidia": (4096, 128), "default": (2048, 256)}  # elements, threads
 _TILES_A_RUN = 8  # backward: tiles that share one partial gradient of the query
 _RUN_TIME = ["batch_stride", "key_stride", "count", "width", "runs"]
 

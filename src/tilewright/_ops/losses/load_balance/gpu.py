@@ -10,8 +10,8 @@ from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
-_TILE = {"nvidia": (4096, 512), "default": (2048, 256)}  # elements, threads
-_RUNS_A_CORE = 2
+_TILE = {"nvidia": (4096, 256), "default": (2048, 256)}  # elements, threads
+_RUNS_A_CORE = 3
 _MOST_EXPERTS = 1024  # that a program holds; with more, the top-1 choice is made beforehand
 
 

@@ -231,11 +231,13 @@ def _formula(index: int) -> gpu_formulas.Formula:
 
 
 @functools.cache
-def _plan(kernel: Any, target: Target, index: int, padded_width: int, align: int) -> _Plan:
+def _plan(kernel: Any, target: Target, index: int, padded_width: int, align: int, float32: bool) -> _Plan:
     tuning, formula = target.pick(_FORWARD if kernel is _forward else _BACKWARD), _formula(index)
     whole = padded_width <= tuning.widest
     block = max(padded_width, 16) if whole else tuning.tile
     per_thread = tuning.per_thread if align == 8 else 8  # a narrow load holds an address as well as a value
+    if float32:
+        per_thread = min(per_thread, 16)  # loaded, it takes twice the registers
     rows = max(1, (tuning.tile if align == 8 else 1024) // block)
     parts = {"SLOPES": formula.slopes}
     if kernel is _forward:
@@ -249,7 +251,7 @@ def _prepare(kernel: Any, operands: Sequence[Any], formula: int) -> tuple[_Plan,
     x, width = operands[0], operands[0].shape[-1]
     tensors, strides = zip(*(as_rows(operand) for operand in operands if operand is not None), strict=True)
     align = 8 if alignment(width, *strides) == 8 else 1
-    plan = _plan(kernel, target_of(x), formula, next_power_of_2(width), align)
+    plan = _plan(kernel, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
     sizes = (math.prod(x.shape[:-1]), width, max(1, ceil_div(width, plan.block)))
     return plan, tensors, (*strides, 0, 0)[:3] + sizes
 
