@@ -21,14 +21,13 @@ from tilewright._runtime.targets import target_of
 class Tuning(NamedTuple):
     step: int
     stages: int
-    turns: bool
 
 
 # By padded head size.
-FORWARD = {64: Tuning(128, 3, True), 128: Tuning(128, 2, True)}
-QUERIES = {64: Tuning(128, 3, False), 128: Tuning(128, 2, False)}
-KEYS = {64: Tuning(128, 3, False), 128: Tuning(64, 2, False)}
-CAPPED = Tuning(64, 4, False)  # backward with a soft cap holds its derivative too
+FORWARD = {64: Tuning(128, 3), 128: Tuning(128, 2)}
+QUERIES = {64: Tuning(128, 3), 128: Tuning(128, 2)}
+KEYS = {64: Tuning(128, 3), 128: Tuning(64, 2)}
+CAPPED = Tuning(64, 4)  # backward with a soft cap holds its derivative too
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -66,7 +65,7 @@ def _launch(
     """
     plan, _, all_heads, blocks, _, _, length, other_length = work
     arguments = (*operands, rules.scale, rules.softcap or None, counter, *work, *rules.limits(length, other_length))
-    arguments += (tuning.stages, tuning.turns)
+    arguments += (tuning.stages,)
     target, device, own = target_of(counter), counter.get_device(), operands[0]
     key = (
         kernel.__name__,

@@ -25,14 +25,12 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     hide_outside,
     make_ring,
     next_tile,
-    pass_turn,
     release,
     squash,
     stage_of,
     start_product,
     statistics_row,
     sums_layout,
-    take_turn,
     tile_count,
     write_half,
     zero_sums,
@@ -90,21 +88,13 @@ def _weigh(
 
 @gluon.jit
 def _sum_queries(
-    schedule: Schedule,
-    own: Ring,
-    rings: gl.tuple,
-    terms: gl.tuple,
-    results: gl.tuple,
-    half: gl.constexpr,
-    TURNS: gl.constexpr,
+    schedule: Schedule, own: Ring, rings: gl.tuple, terms: gl.tuple, results: gl.tuple, half: gl.constexpr
 ) -> None:
     keys, values = rings
     dq, staging, statistics = results
     STEP: gl.constexpr = keys.buffers.shape[1]
     WIDTH: gl.constexpr = keys.buffers.shape[2]
     q, dout = own.buffers.index(half), own.buffers.index(2 + half)
-    if TURNS and half == 1:
-        pass_turn(half)
     tiles, turn = 0, 0
     index = next_tile(schedule, own, tiles)
     while index < tile_count(schedule):
@@ -116,12 +106,8 @@ def _sum_queries(
         total = zero_sums(WIDTH)
         for step in range(work[2][0], work[2][1]):
             k = acquire(keys, turn)
-            if TURNS:
-                take_turn(half)
             products = start_product(q, k)
             dweights = start_product(dout, acquire(values, turn))
-            if TURNS:
-                pass_turn(half)
             slopes = _weigh(warpgroup_mma_wait(1, [products]), offset, terms, work, half, step)[1]
             dproducts = slopes * (warpgroup_mma_wait(0, [dweights]) - mean)
             release(values, turn)
@@ -134,8 +120,6 @@ def _sum_queries(
         write_half(dq, tile, half, total * terms[0], staging.index(half))
         tiles += 1
         index = next_tile(schedule, own, tiles)
-    if TURNS and half == 0:
-        take_turn(half)
     await_writes()
 
 
@@ -162,7 +146,6 @@ def query_gradient(
     right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     order, limits = (heads, all_heads, blocks, section), (left, right, bottom_right)
     schedule = Schedule(counter, plan, order, group, length, other_length, limits, allocate_ticket())
@@ -172,8 +155,8 @@ def query_gradient(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_sum_queries, (schedule, own, rings, terms, results, 0, TURNS)),
-            (_sum_queries, (schedule, own, rings, terms, results, 1, TURNS)),
+            (_sum_queries, (schedule, own, rings, terms, results, 0)),
+            (_sum_queries, (schedule, own, rings, terms, results, 1)),
             (fetch_tiles, (schedule, (q, dout), own, (k, v), rings, None)),
         ],
         [4, 1],
@@ -183,13 +166,7 @@ def query_gradient(
 
 @gluon.jit
 def _sum_keys(
-    schedule: Schedule,
-    own: Ring,
-    rings: gl.tuple,
-    terms: gl.tuple,
-    results: gl.tuple,
-    half: gl.constexpr,
-    TURNS: gl.constexpr,
+    schedule: Schedule, own: Ring, rings: gl.tuple, terms: gl.tuple, results: gl.tuple, half: gl.constexpr
 ) -> None:
     """The tiles here are transposed: a row is a key."""
     queries, douts = rings
@@ -198,8 +175,6 @@ def _sum_keys(
     WIDTH: gl.constexpr = queries.buffers.shape[2]
     columns: gl.constexpr = gl.SliceLayout(0, sums_layout(STEP))
     k, v = own.buffers.index(half), own.buffers.index(2 + half)
-    if TURNS and half == 1:
-        pass_turn(half)
     tiles, turn = 0, 0
     index = next_tile(schedule, own, tiles)
     while index < tile_count(schedule):
@@ -211,13 +186,9 @@ def _sum_keys(
         for _ in range((stop - first) * schedule.group):
             stage = stage_of(queries, turn)[0]
             q = acquire(queries, turn)
-            if TURNS:
-                take_turn(half)
             products = start_product(k, q)
             dout = acquire(douts, turn)
             dweights = start_product(v, dout)
-            if TURNS:
-                pass_turn(half)
             offset = statistics[0].index(stage).load(columns)[None, :]
             weights, slopes = _weigh(warpgroup_mma_wait(1, [products]), offset, terms, work, half, step)
             mean = statistics[1].index(stage).load(columns)[None, :]
@@ -235,8 +206,6 @@ def _sum_keys(
         write_half(dv, work[0], half, v_total, staging.index(2 + half))
         tiles += 1
         index = next_tile(schedule, own, tiles)
-    if TURNS and half == 0:
-        take_turn(half)
     await_writes()
 
 
@@ -265,7 +234,6 @@ def key_gradients(
     right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     order, limits = (heads, all_heads, blocks, section), (left, right, bottom_right)
     schedule = Schedule(counter, plan, order, group, length, other_length, limits, allocate_ticket())
@@ -277,8 +245,8 @@ def key_gradients(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_sum_keys, (schedule, own, rings, terms, results, 0, TURNS)),
-            (_sum_keys, (schedule, own, rings, terms, results, 1, TURNS)),
+            (_sum_keys, (schedule, own, rings, terms, results, 0)),
+            (_sum_keys, (schedule, own, rings, terms, results, 1)),
             (fetch_tiles, (schedule, (k, v), own, (q, dout), rings, (statistics, (offsets, means), query_blocks))),
         ],
         [4, 1],

@@ -49,13 +49,7 @@ def _weigh(
 
 @gluon.jit
 def _attend(
-    schedule: Schedule,
-    own: Ring,
-    rings: gl.tuple,
-    terms: gl.tuple,
-    results: gl.tuple,
-    half: gl.constexpr,
-    TURNS: gl.constexpr,
+    schedule: Schedule, own: Ring, rings: gl.tuple, terms: gl.tuple, results: gl.tuple, half: gl.constexpr
 ) -> None:
     keys, values = rings
     out, staging, lse = results
@@ -64,7 +58,7 @@ def _attend(
     rows: gl.constexpr = gl.SliceLayout(1, sums_layout(STEP))
     out_rows: gl.constexpr = gl.SliceLayout(1, sums_layout(WIDTH))
     q = own.buffers.index(half)
-    if TURNS and half == 1:
+    if half == 1:
         pass_turn(half)
     tiles, turn = 0, 0
     index = next_tile(schedule, own, tiles)
@@ -72,11 +66,9 @@ def _attend(
         work = find_work(schedule, index, STEP, False)
         tile, first, stop = work[0], work[2][0], work[2][1]
         k = acquire(keys, turn)
-        if TURNS:
-            take_turn(half)
+        take_turn(half)
         products = start_product(q, k)
-        if TURNS:
-            pass_turn(half)
+        pass_turn(half)
         products = warpgroup_mma_wait(0, [products])
         release(keys, turn)
         running = (gl.full([HALF], float("-inf"), gl.float32, rows), gl.zeros([HALF], gl.float32, rows))
@@ -86,13 +78,11 @@ def _attend(
 
         for step in range(first + 1, stop):
             k = acquire(keys, turn + 1)
-            if TURNS:
-                take_turn(half)
+            take_turn(half)
             pending = start_product(q, k)
             weighted *= gl.convert_layout(decay, out_rows, assert_trivial=True)[:, None]
             pending_sum = warpgroup_mma(left, acquire(values, turn), weighted, is_async=True)
-            if TURNS:
-                pass_turn(half)
+            pass_turn(half)
             products = warpgroup_mma_wait(1, [pending])
             release(keys, turn + 1)
             weights, decay, running = _weigh(products, running, terms, work, half, step)
@@ -117,7 +107,7 @@ def _attend(
         write_half(out, tile, half, weighted * inverse[:, None], staging.index(half))
         tiles, turn = tiles + 1, turn + 1
         index = next_tile(schedule, own, tiles)
-    if TURNS and half == 0:
+    if half == 0:
         take_turn(half)
     await_writes()
 
@@ -144,7 +134,6 @@ def forward(
     right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     order, limits = (heads, all_heads, blocks, section), (left, right, bottom_right)
     schedule = Schedule(counter, plan, order, group, length, other_length, limits, allocate_ticket())
@@ -154,8 +143,8 @@ def forward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_attend, (schedule, own, rings, terms, results, 0, TURNS)),
-            (_attend, (schedule, own, rings, terms, results, 1, TURNS)),
+            (_attend, (schedule, own, rings, terms, results, 0)),
+            (_attend, (schedule, own, rings, terms, results, 1)),
             (fetch_tiles, (schedule, (q,), own, (k, v), rings, None)),
         ],
         [4, 1],

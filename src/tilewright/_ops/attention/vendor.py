@@ -65,6 +65,8 @@ def advantage(q: Tensor, k: Tensor, v: Tensor) -> str:
         return ""
     if not half:
         return "PyTorch's fused float32 attention is faster"
-    if no_hopper or not tuning.suits_hopper(q, v, batch, k.shape[2]):
-        return "cuDNN is faster at this size" if width > 64 else ""
-    return ""
+    keys, narrow = k.shape[2], width <= 64
+    if no_hopper or not tuning.suits_hopper(q, v, batch, keys):
+        return "" if narrow and q.numel() * keys <= 2**27 else "cuDNN is faster at this size"
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return "" if trains or keys >= (8192 if narrow else 2048) else "cuDNN's forward is faster on short sequences"
