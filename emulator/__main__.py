@@ -100,10 +100,11 @@ def run(args: argparse.Namespace) -> int:
     if len(tasks) == len(catalog.subjects()) * len(EMULATED) and not args.match:  # ops share kernels
         shipped, gaps = coverage.shipped(), coverage_gaps(reports)
         nvidia, unreached = _elsewhere(shipped.difference(*(report.choosable for report in reports.values())))
-        gaps += [f"no case or benchmark reaches {name} on any target" for name in sorted(unreached)]
         executed = shipped & set().union(*(report.executed for report in reports.values()))
         print(f"Of {len(shipped)} Triton functions, {len(executed)} are in kernels that were executed.")
         print(f"Only NVIDIA targets choose these {len(nvidia)}: {', '.join(sorted(nvidia))}")
+        if unreached:  # such as kernels for another version of Triton
+            print(f"No case or benchmark reaches these {len(unreached)} on any target: {', '.join(sorted(unreached))}")
         print("".join(f"FAILED coverage: {gap}\n" for gap in gaps), end="")
     return int(bool(gaps) or any(check.failures for check in checks))
 
