@@ -149,3 +149,20 @@ def test_bad_input(error, message, changes):
 def test_sizes_are_a_tensor_with_one_for_each_expert(error, sizes):
     with pytest.raises(error, match="grouped_matmul: group_sizes must"):
         tw.grouped_matmul(torch.ones(9, 16), experts()[0], sizes)
+
+
+@pytest.mark.gpu
+def test_a_graph_of_many_rows_replays_on_new_sizes():
+    x, weights = (torch.randint(-1, 2, shape, device="cuda").bfloat16() for shape in ((3000, 72), (3, 72, 264)))
+    sizes = torch.tensor([1000, 1000, 1000], device="cuda")
+    tw.grouped_matmul(x, weights, sizes)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = tw.grouped_matmul(x, weights, sizes)
+    sizes.copy_(torch.tensor([2935, 0, 65]))
+    graph.replay()
+    assert torch.equal(
+        y.double(), torch.cat([x[:2935].double() @ weights[0].double(), x[2935:].double() @ weights[2].double()])
+    )
+    sizes[1] = 7
+    graph.replay()
+    assert y.isnan().all()

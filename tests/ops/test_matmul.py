@@ -161,3 +161,12 @@ def test_patching_follows_the_default_route(where):
 def test_bad_input(error, message, attempt):
     with pytest.raises(error, match=message):
         attempt(torch.ones(3, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_16_bit_batches(transposed):
+    a, b = (torch.randint(-1, 2, shape, device="cuda").half() for shape in ((5, 1000, 200), (5, 200, 776)))
+    a, b = (a.mT.contiguous().mT, b.mT.contiguous().mT) if transposed else (a, b)
+    with tw.use_backend("triton"):
+        assert torch.equal(tw.matmul(a, b).double(), a.double() @ b.double())
