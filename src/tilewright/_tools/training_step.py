@@ -1,5 +1,6 @@
 """One training step of a language model, as the demo and the benchmark both run it."""
 
+import functools
 import gc
 import statistics
 from collections.abc import Callable, Iterable
@@ -64,7 +65,7 @@ def train(model: Any, batches: Iterable[torch.Tensor], clip: Callable[..., Any],
     optimizer = torch.optim.AdamW(parameters, lr=learning_rate, fused=True)
     losses = []
 
-    def step() -> None:
+    def step(ids: torch.Tensor) -> None:
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         clip(parameters, 1.0)
@@ -76,6 +77,6 @@ def train(model: Any, batches: Iterable[torch.Tensor], clip: Callable[..., Any],
     with measure.watch_memory(device) as memory:
         for ids in batches:
             run.tokens = ids.numel()
-            run.seconds.append(measure.wall_seconds(step, device))
+            run.seconds.append(measure.wall_seconds(functools.partial(step, ids), device))
     run.losses, run.peak_bytes = [loss.item() for loss in losses], memory.peak
     return run

@@ -58,7 +58,7 @@ def clip_grad_norm_(
         shards, has_dtensors = _local(grads)
         groups = _groups(CLIP_IN_PLACE, shards)
         if len(groups) == 1 and not (groups[0][0].fallback or has_dtensors or error_if_nonfinite):
-            return primitives.clip_(*groups[0], None, p, max_norm)
+            return _clip_in_place(*groups[0], None, p, max_norm)
         norm = _sharded_norm(CLIP_IN_PLACE, grads, p) if has_dtensors else _norm(groups, p)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
@@ -69,7 +69,7 @@ def clip_grad_norm_(
                 for grad in members:
                     grad.copy_(reference.clipped(grad, norm, max_norm))
             else:
-                primitives.clip_(route, members, norm.to(members[0].device), p, max_norm)
+                _clip_in_place(route, members, norm.to(members[0].device), p, max_norm)
         return norm
 
 
@@ -102,6 +102,16 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
         results = [_like(tensor, by_shard[id(shard)].pop()) for tensor, shard in zip(tensors, shards, strict=True)]
     remaining = iter(results)
     return tree_unflatten([leaf if leaf is None else next(remaining) for leaf in leaves], structure), norm
+
+
+def _clip_in_place(route: Route, grads: list[Tensor], norm: Tensor | None, p: float, max_norm: float) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return primitives.clip_(route, grads, norm, p, max_norm)
+    # Inductor can misplace a custom op's writes to a view, and gradients are often views of a bucket.
+    clipped, total = primitives.clip(route, grads, norm, p, max_norm)
+    for grad, result in zip(grads, clipped, strict=True):
+        grad.copy_(result)
+    return total
 
 
 def _check_numbers(op: str, max_norm: Any, norm_type: Any) -> tuple[float, float]:
