@@ -50,7 +50,7 @@ def draw(panels: Mapping[str, Sequence[Row]], path: Path) -> None:
     heights = [len(rows) + 1 for rows in panels.values()]
     figure = Figure(figsize=(10, 0.21 * sum(heights) + 0.7 * len(panels) + 0.6), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    legend = {}
+    legend: dict[str, Any] = {}
     for axis, (title, rows) in zip(axes, panels.items(), strict=True):
         legend |= _draw_panel(axis, title, rows)
     axes[-1].set_xlabel("speed over eager PyTorch (further right is faster)")
