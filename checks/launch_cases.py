@@ -1,6 +1,6 @@
 """Runs our GPU kernels on the small cases, forward and backward, and compares nothing.
 
-For racecheck, which needs no reference and has crashed inside the cuBLAS calls of one.
+For racecheck, which needs no reference and has crashed at the cuBLAS calls of one.
 """
 
 import argparse

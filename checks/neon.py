@@ -1,16 +1,17 @@
 """Runs the case table on the NEON kernels under qemu-user: `make neon`.
 
-PyTorch and the float64 reference run natively. The extension is replaced by a client of kernel_server.cpp, which is
-built for Arm from the same kernel sources with the same flags.
+PyTorch and the float64 reference run natively. The extension's CPU kernels are replaced by calls to kernel_server.cpp,
+which is built for Arm from the same kernel sources with the same flags.
 """
 
 import argparse
 import ctypes
 import functools
+import importlib.machinery
+import importlib.util
 import struct
 import subprocess
 import sys
-import types
 from typing import Any
 
 import torch
@@ -83,18 +84,21 @@ def _encode(letter: str, value: Any, storages: list[tuple[int, int]]) -> bytes:
     return _numbers(dtype, storages.index(storage), offset, value.ndim, *value.shape, *value.stride())
 
 
-def replace_extension(server: Server) -> None:
-    """Call it before tilewright is imported."""
-    extension: Any = types.ModuleType("tilewright._C")
+def replace_kernels(server: Server) -> None:
+    """Loads the extension ahead of the package, so that the package never sees the native kernels."""
+    package: Any = importlib.util.find_spec("tilewright")
+    spec: Any = importlib.machinery.PathFinder.find_spec("tilewright._C", package.submodule_search_locations)
+    extension: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(extension)
     extension.cpu_kernels = {name: functools.partial(server.call, name) for name in server.signatures}
     extension.usable_isas, extension.active_isa, extension.set_isa = ("neon",), lambda: "neon", lambda name: None
-    sys.modules[extension.__name__] = extension
+    sys.modules[spec.name] = extension
 
 
 def main() -> int:
     server, *options = sys.argv[1:]
     torch.set_num_threads(2)  # as many as the server has
-    replace_extension(Server(["qemu-aarch64", server]))
+    replace_kernels(Server(["qemu-aarch64", server]))
     from tilewright._tools import catalog, evidence, verify
 
     parser = argparse.ArgumentParser(prog="neon.py SERVER", description=__doc__)

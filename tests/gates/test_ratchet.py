@@ -11,7 +11,7 @@ from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu
 from tilewright._runtime.cases import Benchmark, call
 from tilewright._runtime.registry import OPS
-from tilewright._tools import baselines, bench, machine, measure, ratchet, training
+from tilewright._tools import baselines, bench, measure, ratchet, training
 
 
 def row(name, arguments=lambda make: call(make.randn(4, 8)), **options):
@@ -38,7 +38,6 @@ def rig(monkeypatch, tmp_path, command):
     monkeypatch.setattr(measure, "copy_rate", lambda device: 2000 / rig.load)
     monkeypatch.setattr(measure, "forget_rates", lambda: None)
     monkeypatch.setattr(ratchet.time, "sleep", lambda seconds: None)
-    monkeypatch.setattr(machine, "huge_page_refusals", lambda: 0)
     register(row("first", hot=True), row("second"))
     assert run("--record")[0] == 0
     return rig
@@ -104,12 +103,14 @@ def test_a_device_with_no_baseline_is_told_so_or_held_to_eager(rig, monkeypatch)
     assert findings(rig, "--or-eager", "--hot").failures == {"first": "50% slower than eager, and the margin is 30%"}
 
 
-def test_a_machine_that_has_run_out_of_huge_pages_may_be_held_to_eager(rig, monkeypatch):
+def test_a_noisy_machine_is_excused_its_page_faults_but_not_a_slow_kernel(rig, monkeypatch):
+    kernel = 0.6
+    monkeypatch.setattr(measure, "keep_freed_memory", lambda: setattr(rig, "ours", itertools.repeat(kernel)))
     rig.ours = itertools.repeat(3.0)
-    assert findings(rig, "--or-eager").failures
-    monkeypatch.setattr(machine, "huge_page_refusals", itertools.count().__next__)
-    assert not findings(rig, "--or-eager").failures
-    assert findings(rig).failures
+    assert findings(rig, "--hot").failures
+    assert findings(rig, "--hot", "--noisy") == SimpleNamespace(failures={}, tries={"first": 3})
+    kernel, rig.ours = 2.0, itertools.repeat(3.0)
+    assert findings(rig, "--hot", "--noisy").failures == {"first": "100% slower than baseline, and the margin is 30%"}
 
 
 def test_recording_refuses_a_damaged_file_and_leaves_it(rig):

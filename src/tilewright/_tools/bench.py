@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--or-eager", action="store_true", help="in --check, hold a row that has no baseline to eager's speed"
     )
+    group.add_argument("--noisy", action="store_true", help="in --check, leave page faults out of the last three tries")
     training.add_arguments(parser)
 
 
@@ -90,8 +91,8 @@ def format_rows(rows: Sequence[Row]) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.check and (args.margin or args.or_eager):
-        raise output.UsageError("--margin and --or-eager go with --check")
+    if not args.check and (args.margin or args.or_eager or args.noisy):
+        raise output.UsageError("--margin, --or-eager and --noisy go with --check")
     if args.check and args.plot:
         raise output.UsageError("--check times no peers, so it cannot go with --plot")
     if args.record and "eager" in args.without:
@@ -182,7 +183,7 @@ def _check(args: argparse.Namespace, device: str) -> int:
         labels += [label for label in baseline if label not in known]
     if not labels:
         raise output.UsageError(f"no row for the {device} device matches")
-    findings = ratchet.check(labels, known, baseline, margin=args.margin, or_eager=args.or_eager)
+    findings = ratchet.check(labels, known, baseline, margin=args.margin, or_eager=args.or_eager, noisy=args.noisy)
     passed = not any(finding.failure for finding in findings)
     if args.json:
         listed = [dataclasses.asdict(finding) for finding in findings]

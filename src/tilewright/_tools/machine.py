@@ -53,13 +53,6 @@ def huge_pages() -> str:
     )
 
 
-def huge_page_refusals() -> int:
-    """How often, since it started, Linux has had no huge page for a process that asked."""
-    counters = Path("/proc/vmstat")
-    found = re.findall(r"^thp_fault_fallback (\d+)", counters.read_text(), re.MULTILINE) if counters.exists() else []
-    return int(found[0]) if found else 0
-
-
 def gpu_architecture() -> str:
     """Such as "sm90" or "gfx1151", whether or not it has tiles of its own."""
     device = torch.cuda.get_device_properties(torch.cuda.current_device())

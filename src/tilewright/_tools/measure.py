@@ -89,6 +89,14 @@ def forget_rates() -> None:
     product_rate.cache_clear()
 
 
+def keep_freed_memory() -> None:
+    """From now on glibc reuses what this process frees, so a repeated call on the CPU meets no page faults."""
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 @dataclass
 class Memory:
     """Bytes in use: at the start, and at most. On a CPU they are the process's resident set, and None off Linux."""

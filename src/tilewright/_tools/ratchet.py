@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tilewright._runtime.cases import Benchmark
 from tilewright._runtime.registry import Op
-from tilewright._tools import machine, measure, output
+from tilewright._tools import measure, output
 from tilewright._tools.rows import OURS, Row, peers_of, time_row
 
 TRIES = 5
@@ -44,8 +44,13 @@ def check(
     *,
     margin: float | None = None,
     or_eager: bool = False,
+    noisy: bool = False,
 ) -> list[Finding]:
-    """A finding for each label. With `or_eager`, a row that is not in the baseline need only keep up with eager."""
+    """A finding for each label. With `or_eager`, a row that is not in the baseline need only keep up with eager.
+
+    With `noisy`, the last tries leave page faults out. On a shared virtual machine their cost can change several
+    times over from one minute to the next, and neither yardstick moves with it.
+    """
     findings, pending = {}, []
     for label in labels:
         if label not in registered:
@@ -56,18 +61,14 @@ def check(
             pending.append(label)
     for attempt in range(1, TRIES + 1):
         for label in output.progress(pending, len(pending)):
-            op, benchmark = registered[label]
-            refusals = machine.huge_page_refusals()
-            findings[label] = _try(label, op, benchmark, baseline.get(label), margin, attempt)
-            starved = benchmark.device == "cpu" and machine.huge_page_refusals() > refusals
-            if or_eager and starved and attempt == TRIES and findings[label].failure:
-                # With its memory in fragments, this is not the machine that the baseline describes.
-                findings[label] = _try(label, op, benchmark, None, margin, attempt)
+            findings[label] = _try(label, *registered[label], baseline.get(label), margin, attempt)
         pending = [label for label in pending if findings[label].failure]
         if not pending or attempt == TRIES:
             break
         time.sleep(2**attempt)  # a neighbour's burst of work should be over by then
         measure.forget_rates()
+        if noisy and attempt == TRIES - 3:
+            measure.keep_freed_memory()
     return [findings[label] for label in labels]
 
 
