@@ -43,7 +43,7 @@ def test_right_kernels_pass_in_every_dtype_and_instruction_set(command, one_case
         ("rms_norm_forward", lambda *a: a[3].view(-1)[-1].fill_(torch.nan), "output 0: error inf"),
         ("rms_norm_forward", lambda *a: a[0].data.add_(1), "input 0 was modified"),
         ("rms_norm_forward", lambda *a: 1 / 0, "ZeroDivisionError"),
-        ("rms_norm_backward", lambda *a: a[6].zero_(), "gradient 1: error"),
+        ("rms_norm_backward", lambda *a: [t for t in a if torch.is_tensor(t)][-1].zero_(), "gradient 1: error"),
     ],
 )
 def test_a_wrong_kernel_fails(command, one_case, monkeypatch, kernel, spoil, complaint):
