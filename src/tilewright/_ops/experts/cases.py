@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright._ops.experts import reference
 from tilewright._runtime.cases import (
     BFLOAT16,
     FLOAT16,
@@ -66,6 +67,11 @@ def _routed(tokens: int, top_k: int, experts: int, depth: int, width: int, **opt
         return call(make.randn(tokens, depth), *_weights(make, experts, depth, width, **options), *routing)
 
     return arguments
+
+
+def _uncompiled(loop: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A loop over experts reads their sizes on the host, so the compiler would build it anew for each routing."""
+    return lambda *arguments: torch.compiler.disable(loop)(*arguments)
 
 
 def _grouped_mm_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, sizes: Tensor) -> Tensor:
@@ -134,6 +140,7 @@ SUITES = {
             128 * _EXPERT,
             2 * 32768 * _EXPERT,
         ),
+        eager=_uncompiled(reference.grouped_swiglu),
         peers=[Peer("grouped_mm", lambda: _grouped_mm_swiglu)],
         rounds_intermediates=True,
     ),
@@ -154,6 +161,7 @@ SUITES = {
             128 * _EXPERT,
             2 * 32768 * _EXPERT,
         ),
+        eager=_uncompiled(reference.moe_swiglu),
         peers=[Peer("liger", _liger)],
         rounds_intermediates=True,
     ),
