@@ -27,11 +27,15 @@ class _Tuning(NamedTuple):
     per_thread: int  # elements of the tile that a thread holds
     resident: int = 0  # backward: elements that the programs on one core hold between them
     ahead: int = 0  # backward: bytes that they load ahead, through shared memory
+    chunk: int = 1024  # the smallest block that a row is cut into
 
 
 _FEW_TILES = 8  # one program takes these in less time than a second launch would need to add up several
 
-_FORWARD = {"sm90": [_Tuning(16384, 4096, 32)], "default": [_Tuning(8192, 2048, 16)]}
+_FORWARD = {
+    "sm90": [_Tuning(8192, 4096, 32), _Tuning(16384, 4096, 32, chunk=4096)],
+    "default": [_Tuning(8192, 2048, 16)],
+}
 _BACKWARD = {
     "sm90": [
         _Tuning(512, 4096, 16, 4096, 49152),
@@ -157,11 +161,14 @@ def _tuning(target: Target, table: dict[str, list[_Tuning]], width: int) -> _Tun
 def _tiles(target: Target, tuning: _Tuning, width: int) -> dict[str, int]:
     """The largest block that covers the row with little waste, and the rows and threads to go with it."""
     block = next_power_of_2(width)
-    while block > 1024 and ceil_div(width, block) * block > 1.2 * width:
+    while block > tuning.chunk and ceil_div(width, block) * block > 1.2 * width:
         block //= 2
     chunks = ceil_div(width, block)
-    rows = next_power_of_2(max(1, tuning.tile // (block * chunks)))
-    threads = min(next_power_of_2(ceil_div(rows * block * chunks, tuning.per_thread)), rows * block // 8)
+    thinning = 1 if width % 4 == 0 else 2  # unaligned elements each need an address and a mask
+    rows = next_power_of_2(max(1, tuning.tile // (thinning * block * chunks)))
+    threads = min(
+        next_power_of_2(ceil_div(thinning * rows * block * chunks, tuning.per_thread)), thinning * rows * block // 8
+    )
     shape = {"ROWS": rows, "BLOCK": block, "CHUNKS": chunks, "ALIGN": alignment(width)}
     return shape | {"num_warps": target.warps(threads)}
 

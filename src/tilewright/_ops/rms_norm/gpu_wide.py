@@ -24,7 +24,7 @@ class _Tile(NamedTuple):
 
 
 _FORWARD = {"sm90": _Tile(8192, 1024), "default": _Tile(4096, 512)}
-_SUMS = {"default": _Tile(2048, 128)}
+_SUMS = {"default": _Tile(2048, 256)}
 _BACKWARD = {"sm90": _Tile(1024, 128), "default": _Tile(2048, 256)}
 
 
