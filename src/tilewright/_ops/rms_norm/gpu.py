@@ -27,13 +27,12 @@ class _Tuning(NamedTuple):
     per_thread: int  # elements of the tile that a thread holds
     resident: int = 0  # backward: elements that the programs on one core hold between them
     ahead: int = 0  # backward: bytes that they load ahead, through shared memory
-    chunk: int = 1024  # the smallest block that a row is cut into
 
 
 _FEW_TILES = 8  # one program takes these in less time than a second launch would need to add up several
 
 _FORWARD = {
-    "sm90": [_Tuning(8192, 4096, 32), _Tuning(16384, 4096, 32, chunk=4096)],
+    "sm90": [_Tuning(16384, 4096, 32)],
     "default": [_Tuning(8192, 2048, 16)],
 }
 _BACKWARD = {
@@ -161,7 +160,7 @@ def _tuning(target: Target, table: dict[str, list[_Tuning]], width: int) -> _Tun
 def _tiles(target: Target, tuning: _Tuning, width: int) -> dict[str, int]:
     """The largest block that covers the row with little waste, and the rows and threads to go with it."""
     block = next_power_of_2(width)
-    while block > tuning.chunk and ceil_div(width, block) * block > 1.2 * width:
+    while block > 1024 and ceil_div(width, block) * block > 1.2 * width:
         block //= 2
     chunks = ceil_div(width, block)
     thinning = 1 if width % 4 == 0 else 2  # unaligned elements each need an address and a mask
@@ -179,6 +178,8 @@ def _plan_forward(target: Target, width: int) -> tuple[Launcher | None, int, int
     if not (tuning := _tuning(target, _FORWARD, width)):
         return None, 1, alignment(width)
     tiles = _tiles(target, tuning, width)
+    if target.vendor == "nvidia" and tiles["CHUNKS"] > 4 and tiles["num_warps"] <= 16:
+        tiles["maxnreg"] = 80  # left to itself, ptxas spills to stay at 64
     return launcher(_forward, **tiles), tiles["ROWS"], tiles["ALIGN"]
 
 
