@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright._ops.gated import reference
+from tilewright._ops.gated import reference, sharded
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
@@ -14,9 +14,9 @@ from tilewright._runtime.replay import replayable
 # The kernels know an activation by its place here.
 SILU, GELU, GELU_TANH = range(3)
 ACTIVATIONS = (
-    Op("silu_and_mul", __name__, reference.silu_and_mul),
-    Op("gelu_and_mul", __name__, reference.gelu_and_mul),
-    Op("gelu_tanh_and_mul", __name__, reference.gelu_tanh_and_mul),
+    Op("silu_and_mul", __name__, reference.silu_and_mul, sharded=sharded.gated("silu_and_mul")),
+    Op("gelu_and_mul", __name__, reference.gelu_and_mul, sharded=sharded.gated("gelu_and_mul")),
+    Op("gelu_tanh_and_mul", __name__, reference.gelu_tanh_and_mul, sharded=sharded.gated("gelu_tanh_and_mul")),
 )
 
 

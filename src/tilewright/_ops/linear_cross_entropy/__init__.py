@@ -7,14 +7,16 @@ from torch import Tensor
 
 from tilewright._ops.cross_entropy import rows
 from tilewright._ops.cross_entropy.rows import Formula
-from tilewright._ops.linear_cross_entropy import reference
+from tilewright._ops.linear_cross_entropy import reference, sharded
 from tilewright._ops.linear_cross_entropy.primitives import per_token, reduced
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import Op
 
 _NOTE = "between matrix products"
-LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", __name__, reference.linear_cross_entropy, note=_NOTE)
+LINEAR_CROSS_ENTROPY = Op(
+    "linear_cross_entropy", __name__, reference.linear_cross_entropy, sharded=sharded.linear_cross_entropy, note=_NOTE
+)
 LINEAR_LOGPROBS = Op("linear_logprobs", __name__, reference.linear_logprobs, note=_NOTE)
 
 _NOTHING_IGNORED = -(2**62)

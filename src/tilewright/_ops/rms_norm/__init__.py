@@ -11,9 +11,10 @@ from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 from tilewright._runtime.replay import replayable
+from tilewright._runtime.sharding import row_wise
 
-RMS_NORM = Op("rms_norm", __name__, reference.rms_norm)
-ADD_RMS_NORM = Op("add_rms_norm", __name__, reference.add_rms_norm)
+RMS_NORM = Op("rms_norm", __name__, reference.rms_norm, sharded=row_wise("rms_norm"))
+ADD_RMS_NORM = Op("add_rms_norm", __name__, reference.add_rms_norm, sharded=row_wise("add_rms_norm", inputs=2))
 
 
 @RMS_NORM.public

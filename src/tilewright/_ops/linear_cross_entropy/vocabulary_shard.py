@@ -1,0 +1,146 @@
+"""The linear loss on one rank's share of the vocabulary, through the ordinary row kernels.
+
+With a_c the weight that the target puts on class c, a rank measures Σ a_c (logsumexp - z_c) and Σ a_c over its own
+classes, against its own logsumexp. Those two and the logsumexp's two halves are all that the ranks exchange.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewright._ops.cross_entropy import rows
+from tilewright._ops.cross_entropy.rows import STATISTICS, Formula, new_rows
+from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep
+from tilewright._runtime.primitive import backward_once
+from tilewright._runtime.sharding import arrived
+
+_OP = "linear_cross_entropy"
+_IGNORED = -1
+
+
+class VocabularyShard:
+    """One call's targets as the rank that holds the classes `own` sees them, and each token's loss once measured."""
+
+    def __init__(
+        self, kernels: Any, group: Any, own: slice, classes: int, target: Tensor, weight: Any, formula: Formula
+    ) -> None:
+        self.kernels, self._group, self._classes, self._formula = kernels, group, classes, formula
+        index: Any
+        index, _, weight = rows.kernel_inputs(_OP, kernels, arrived(target), arrived(weight), classes, formula[0])
+        self._valid = index != formula.ignore_index
+        self._owned = self._valid & (index >= own.start) & (index < own.stop)
+        # The kernels need a class for every row that counts, so another rank's target stands at our first class.
+        self._index = torch.where(self._valid, torch.where(self._owned, index - own.start, 0), _IGNORED)
+        self._weight = weight if weight is None else weight[own].clone()
+        self._peak = self._owned * (1 - formula.smoothing)
+        inside = index.clamp(0, classes - 1)
+        self._peak = self._peak.float() if weight is None else self._peak * weight[inside]
+        self._out_of_range = inside != index  # unchecked on a GPU, where it gives NaN
+        self.weight_bound = weight if weight is None else weight.abs().clamp_min(1.0)
+        self.losses, self._statistics = new_rows(index, len(index)), new_rows(index, len(index), STATISTICS)
+
+    def measure(self, logits: Tensor, chunk: slice) -> None:
+        """Finds these tokens' losses and statistics over the whole vocabulary, in one collective."""
+        smoothing, z_loss, width = self._formula.smoothing, self._formula.z_loss, logits.shape[1]
+        statistics, at_target = self._forward(logits, chunk, None, 0.0)
+        mass = self._peak[chunk]
+        loss = torch.where(self._owned[chunk], mass * at_target, 0.0)
+        if smoothing:
+            even, share = self._forward(logits, chunk, self._weight, 1.0), smoothing * width / self._classes
+            loss, mass = loss + share * even[1], mass + share * even[0][:, 2]
+
+        mine = torch.stack(
+            (statistics[:, 0], statistics[:, 1], loss, torch.where(self._out_of_range[chunk], torch.nan, mass))
+        )
+        everyone = [torch.empty_like(mine) for _ in range(self._group.size())]
+        dist.all_gather(everyone, mine, group=self._group)
+        tops, log_sums, losses, masses = torch.stack(everyone, 1)
+
+        largest = tops.amax(0)
+        below = tops - largest + log_sums
+        log_sum = below.logsumexp(0)
+        pull = z_loss * (largest + log_sum)
+        total = (losses + masses * (log_sum - below)).sum(0) + pull * (largest + log_sum)
+        self.losses[chunk] = torch.where(self._valid[chunk], total, 0.0)
+        merged = torch.stack((largest, log_sum, masses.sum(0) + 2 * pull, statistics[:, 3]), 1)
+        self._statistics[chunk] = torch.where(self._valid[chunk, None], merged, 0.0)
+
+    def write_gradient(self, logits: Tensor, chunk: slice, dlosses: Tensor, boost: Tensor | None) -> None:
+        """Replaces measured logits with their gradient."""
+        index, weight = self._index[chunk], self._weight
+        # The first class's gradient if it is not the target: that of a row of two whose target is the other one.
+        pair = logits[:, :1].repeat(1, 8)[:, :2]  # rows that a kernel overwrites must be padded to 8
+        pair_weight = weight if weight is None else weight[:1].repeat(2)
+        self._backward(pair, chunk, torch.where(self._valid[chunk], 1, _IGNORED), pair_weight, dlosses, boost)
+        self._backward(logits, chunk, index, weight, dlosses, boost)
+        logits[:, 0] = torch.where(self._owned[chunk], logits[:, 0], pair[:, 0])
+
+    def _forward(self, logits: Tensor, chunk: slice, weight: Tensor | None, smoothing: float) -> tuple[Tensor, Tensor]:
+        statistics, losses = new_rows(logits, len(logits), STATISTICS), new_rows(logits, len(logits))
+        formula = Formula(_IGNORED, smoothing, softcap=self._formula.softcap)
+        results = (statistics, losses, None, None, None)
+        self.kernels.cross_entropy_forward(logits, self._index[chunk], None, weight, *results, *formula)
+        return statistics, losses
+
+    def _backward(
+        self, logits: Tensor, chunk: slice, index: Tensor, weight: Tensor | None, dlosses: Tensor, boost: Tensor | None
+    ) -> None:
+        # The kernel spreads its smoothing over the classes that it sees. Give it their share, rescaled to sum to 1.
+        spread = self._formula.smoothing * logits.shape[1] / self._classes
+        scale = 1 - self._formula.smoothing + spread
+        statistics = self._statistics[chunk].clone()
+        statistics[:, 2] /= scale
+        formula = Formula(_IGNORED, spread / scale, softcap=self._formula.softcap)
+        grads = (dlosses[chunk] * scale, None, None, boost, logits, None)
+        self.kernels.cross_entropy_backward(logits, index, None, weight, statistics, *grads, *formula)
+
+
+class ShardLoss(torch.autograd.Function):
+    """Each token's loss, or their sum. The input's gradient is this rank's term of it.
+
+    As without shards, a sum's gradients are found while the forward has the logits, if `eager` says to.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        input, layer, bias, shard, dtype, chunk_size, per_token, eager = arguments
+        head = Head(arrived(input), arrived(layer), arrived(bias), dtype, chunk_size)
+        wanted = [eager and needed for needed in ctx.needs_input_grad[:3]]
+        boost, ones = float16_boost(head, shard.weight_bound), torch.ones_like(shard.losses)
+
+        def visit(logits: Tensor, chunk: slice) -> None:
+            shard.measure(logits, chunk)
+            if any(wanted):
+                shard.write_gradient(logits, chunk, ones, boost)
+
+        sums = sweep(shard.kernels, head, wanted, visit)
+        ctx.save_for_backward(input, layer, bias, boost, *sums)
+        ctx.shard, ctx.products, ctx.per_token = shard, (dtype, chunk_size), per_token
+        return shard.losses.view(input.shape[:-1]).clone() if per_token else shard.losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Any, ...]:
+        return *backward_once(_OP, _gradients, ctx, (dloss,)), *[None] * 5
+
+
+def _gradients(ctx: Any, saved: tuple[Any, ...], dloss: Tensor) -> tuple[Any, ...]:
+    input, layer, bias, boost, *sums = map(arrived, saved)
+    shard, factor = ctx.shard, arrived(dloss)
+    if ctx.per_token:
+        head, dlosses, factor = Head(input, layer, bias, *ctx.products), factor.reshape(-1), factor.new_ones(())
+        boost = float16_boost(head, dlosses, shard.weight_bound)
+
+        def visit(logits: Tensor, chunk: slice) -> None:
+            shard.write_gradient(logits, chunk, dlosses, boost)
+
+        sums = list(sweep(shard.kernels, head, list(ctx.needs_input_grad[:3]), visit))
+
+    def scaled(total: Tensor, like: Tensor) -> Tensor:
+        result = torch.empty_like(total, dtype=like.dtype)
+        shard.kernels.scale_and_round(total, factor if boost is None else factor / boost, result)
+        return result
+
+    pairs = zip(sums, (input, layer, bias), strict=True)
+    return tuple(total if total is None else scaled(total, like) for total, like in pairs)
