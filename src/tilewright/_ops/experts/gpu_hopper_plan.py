@@ -11,9 +11,8 @@ from tilewright._ops.matmul.gpu_pipeline import COLUMNS, SIDE, Shape, is_dense_a
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 
-ROWS = Shape(2, 4, 2)
-GATE_BACKWARD = Shape(2, 4, 2)
-WEIGHT_GRADIENT = Shape(2, 3, 4)
+ROWS = Shape(stages=4, buffers=2)
+WEIGHT_GRADIENT = Shape(stages=3, buffers=4)  # shallow products, bound by their writes
 
 
 def _halves(gate_up: Tensor | None) -> list[Any]:
@@ -60,9 +59,7 @@ class HopperPlan(Plan):
         partials = self._partial_dscales(hidden, SIDE.value)
         inputs = ragged_squares(self._by_row(dy)), squares(weights), *_halves(gate_up)
         outputs = *_halves(dgate_up), ragged_squares(hidden)
-        self._run(
-            gpu_hopper.gate_backward, GATE_BACKWARD, weights, *inputs, *outputs, self.scales, partials, len(hidden)
-        )
+        self._run(gpu_hopper.gate_backward, ROWS, weights, *inputs, *outputs, self.scales, partials, len(hidden))
         self._total_dscales(partials, dscales)
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:

@@ -12,7 +12,7 @@ from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
-SHAPE = Shape(2, 4, 2)
+SHAPE = Shape(stages=4, buffers=2)
 
 
 @gluon.jit

@@ -27,6 +27,7 @@ SIDE = gl.constexpr(64)
 COLUMNS = gl.constexpr(256)
 SQUARE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
+_SLICE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _BOX, _RAGGED_BOX = gl.NVMMASharedLayout(128, 16, rank=3), gl.NVMMASharedLayout(128, 16, rank=4)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -35,9 +36,9 @@ synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Tr
 
 
 class Shape(NamedTuple):
-    slices: int  # of 64 rows in a tile
     stages: int
     buffers: int  # squares that each slice may have on their way out
+    slices: int = 2  # of 64 rows in a tile; `run` starts a warp group for each
 
     def constants(self) -> dict[str, int]:
         return {"SLICES": self.slices, "STAGES": self.stages, "BUFFERS": self.buffers, "num_warps": 4}
@@ -262,13 +263,11 @@ def _consume(
     LEFT_ALONG: gl.constexpr,
     GATHERS: gl.constexpr,
 ) -> None:
-    # With three slices, the assembler has too few registers at the kernel's entry for the widest instruction.
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256 if len(ring.outgoing) == 2 else 128, 16])
     count, stored, tile = 0, 0, gl.program_id(0)
     while tile < tiles:
         place, rows, steps = LOCATE(job, tile, len(ring.outgoing))
         if rows > SLICE * SIDE:
-            sums = hopper.warpgroup_mma_init(gl.full([SIDE, COLUMNS], 0.0, gl.float32, LAYOUT) + first_sum)
+            sums = hopper.warpgroup_mma_init(gl.full([SIDE, COLUMNS], 0.0, gl.float32, _SLICE_SUMS) + first_sum)
             for step in range(steps):
                 stage = await_stage(ring, count)
                 if GATHERS:  # threads wrote the left operand, and the matrix units read by another path
@@ -335,25 +334,14 @@ def run(
 
     LOAD fills EXTRA_STEPS more stages after each tile, which FINISH awaits and releases.
     """
+    gl.static_assert(len(ring.outgoing) == 2)
     DRAWN: gl.constexpr = counter is not None
-    if len(ring.outgoing) == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (job, ring, tiles, first_sum, 0, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-                (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-                (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
-            ],
-            [4, 4 if GATHERS else 1],
-            [208, 88] if GATHERS else [224, 56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (job, ring, tiles, first_sum, 0, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-                (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-                (_consume, (job, ring, tiles, first_sum, 2, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-                (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
-            ],
-            [4, 4, 4 if GATHERS else 1],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_consume, (job, ring, tiles, first_sum, 0, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+            (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
+            (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
+        ],
+        [4, 4 if GATHERS else 1],
+        [208, 88] if GATHERS else [224, 56],
+    )
