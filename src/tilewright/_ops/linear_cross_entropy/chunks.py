@@ -28,7 +28,7 @@ class Head(NamedTuple):
         return math.prod(self.input.shape[:-1])
 
 
-def _chunk_size(head: Head) -> int:
+def default_chunk_size(head: Head) -> int:
     """Each chunk adds to the whole float32 weight gradient, so small chunks are slow. At twice the hidden size, a
     chunk's 16-bit logits take as much memory as that gradient does."""
     classes, hidden = head.weight.shape
@@ -56,7 +56,7 @@ def sweep(
 
     rows, weight = head.input.reshape(tokens, hidden).to(head.dtype), head.weight.to(head.dtype)
     bias = head.bias if head.bias is None else head.bias.to(head.dtype)
-    step = min(head.chunk_size or _chunk_size(head), tokens)
+    step = min(head.chunk_size or default_chunk_size(head), tokens)
     # Padded rows keep the products and the row kernels on their aligned paths for any vocabulary.
     scratch = rows.new_empty((step, ceil_div(classes, 64) * 64))[:, :classes]
     for first in range(0, tokens, step):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.cross_entropy import rows
-from tilewright._ops.linear_cross_entropy.chunks import Head, _chunk_size
+from tilewright._ops.linear_cross_entropy.chunks import Head, default_chunk_size
 from tilewright._ops.linear_cross_entropy.vocabulary_shard import ShardLoss, VocabularyShard
 from tilewright._runtime import sharding
 from tilewright._runtime.layout import ceil_div, product_dtype
@@ -52,7 +52,7 @@ def linear_cross_entropy(
         own = slice(first, first + layer.shape[0])
         shard = VocabularyShard(route.kernels, mesh.get_group(axis), own, classes, labels, weight, formula)
         # From the whole weight's shape, so that ranks with uneven shards agree on the number of exchanges.
-        chunk = options["chunk_size"] or _chunk_size(Head(hidden, linear_weight, None, dtype, 0))
+        chunk = options["chunk_size"] or default_chunk_size(Head(hidden, linear_weight, None, dtype, 0))
         eager = reduction != "none" and torch.is_grad_enabled()
         loss = ShardLoss.apply(hidden, layer, bias, shard, dtype, chunk, reduction == "none", eager)
 
