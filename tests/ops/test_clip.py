@@ -95,3 +95,12 @@ def test_bad_input_changes_nothing():
     with pytest.raises(TypeError, match="got tuple"):
         tw.clip_grad_norm_([*parameters, ("name", parameters[0])], 1.0)
     assert parameters[0].grad.eq(1).all()
+
+
+def test_inductor_clips_a_view_of_a_bucket_where_it_lies():
+    bucket = torch.tensor([7.0, 7.0, 3.0, 4.0])
+    parameter = torch.nn.Parameter(torch.zeros(2))
+    parameter.grad = bucket[2:]
+    torch.compiler.reset()
+    assert torch.compile(tw.clip_grad_norm_, fullgraph=True, dynamic=True)([parameter], 1.0).item() == 5
+    torch.testing.assert_close(bucket, torch.tensor([7.0, 7.0, 0.6, 0.8]))
