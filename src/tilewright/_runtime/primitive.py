@@ -17,8 +17,6 @@ from torch.compiler import is_dynamo_compiling
 from tilewright._runtime import replay, scope
 from tilewright._runtime.registry import PLAIN_TYPES, ROUTES, Route
 
-PRIMITIVES: dict[str, "Primitive"] = {}
-
 _LIBRARY = torch.library.Library("tilewright", "DEF")
 _COMPILED = " compiled"
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -56,7 +54,6 @@ class Primitive:
         self._has_lists = any(str(parameter.type) == "List[Tensor]" for parameter in parameters)
         self._written = [i for i, parameter in enumerate(parameters) if parameter.alias_info]
         self._apply: Callable[..., Any] | None = None
-        PRIMITIVES[self.name] = self
         replay.IMPLEMENTATIONS[self.op] = self._run_dispatched
 
     def __call__(self, route: Route, *arguments: Any) -> Any:

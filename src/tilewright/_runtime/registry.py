@@ -79,10 +79,6 @@ class Op:
     def suite(self) -> Suite:
         return importlib.import_module(f"{self.package}.cases").SUITES[self.name]
 
-    def beside(self, route: Route) -> Route:
-        """This op's kernels on the back end that was chosen for another."""
-        return self.triton if route.backend == "triton" else self.cpu
-
     def choose(self, *tensors: Tensor | None, unsupported: str = "", prefer_vendor: str = "") -> Route:
         """The route for a call on `tensors`, which share the first one's device.
 
