@@ -8,6 +8,7 @@ from places import GPUS
 
 import tilewright as tw
 from tilewright._ops.attention import cases
+from tilewright._runtime.cases import HALVES
 
 ON_HOPPER = GPUS and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
@@ -40,15 +41,17 @@ def projected(make):
         cases.dense(1, (2, 2), (500, 500), 128, is_causal=True, softcap=5.0),
     ],
 )
-def test_padded(arguments):
-    GPUS[0].check("attention", arguments, torch.bfloat16)
+@pytest.mark.parametrize("dtype", HALVES)
+def test_padded(arguments, dtype):
+    GPUS[0].check("attention", arguments, dtype)
 
 
-def test_packed():
+@pytest.mark.parametrize("dtype", HALVES)
+def test_packed(dtype):
     arguments = cases.packed(
         (300, 0, 1, 699, 500), (4, 2), 128, (300, 20, 257, 0, 130), 5, is_causal=True, return_lse=True
     )
-    GPUS[0].check("attention_varlen", arguments, torch.bfloat16)
+    GPUS[0].check("attention_varlen", arguments, dtype)
 
 
 def test_nan_stays_in_its_own_sequence():

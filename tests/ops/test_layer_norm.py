@@ -33,6 +33,15 @@ def test_variance_survives_a_large_mean(place, width, first):
     torch.testing.assert_close(tw.layer_norm(x, eps=0.0).double(), expected, rtol=2e-6, atol=2e-5)
 
 
+@pytest.mark.parametrize("width", [768, 20000, 131080])
+def test_the_weights_gradient_survives_a_large_mean(place, width):
+    x, dy = torch.randn(2, 2, width, device=place.device)
+    x, weight = x * 0.01 + 100, torch.ones(width, device=place.device, requires_grad=True)
+    tw.layer_norm(x, weight, eps=0.0).backward(dy)
+    expected = (dy * F.layer_norm(x.double(), (width,), eps=0.0)).sum(0)
+    torch.testing.assert_close(weight.grad.double(), expected, rtol=2e-6, atol=2e-5)
+
+
 def test_a_constant_row_gives_the_bias(place):
     x, (weight, bias) = torch.full((2, 67), 1234.567, device=place.device), torch.randn(2, 67, device=place.device)
     assert torch.equal(tw.layer_norm(x, weight, bias), bias.expand(2, 67))

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+_any_autocast = torch._C._is_any_autocast_enabled
+
 
 def unit_stride(x: Tensor) -> Tensor:
     """`x` with its last axis dense. The other strides may be anything."""
@@ -18,8 +20,9 @@ def fresh_like(x: Tensor) -> Tensor:
 
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matrix product takes `x`: autocast's where that is on."""
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
+    if _any_autocast() and x.dtype is not torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
 
 
 def alignment(*lengths: int) -> int:

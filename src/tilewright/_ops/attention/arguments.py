@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime import checks
+from tilewright._runtime.layout import product_dtype
 
 OPEN = 2**40  # a window's side that no sequence reaches
 
@@ -44,18 +45,11 @@ def operands(form: Form, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"{op}: the number of heads of {k_name} must divide q's, {heads}; got {kv_heads}")
     if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = q.to(product_dtype(q)), k.to(product_dtype(k)), v.to(product_dtype(v))
     if not q.dtype == k.dtype == v.dtype:
         checks.dtype(op, k_name, k, q.dtype)
         checks.dtype(op, v_name, v, q.dtype)
     return q, k, v
-
-
-def _autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
-    return x
 
 
 def flag(op: str, name: str, value: Any) -> bool:

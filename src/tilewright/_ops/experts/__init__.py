@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.experts import reference
-from tilewright._ops.matmul.operands import cast, compute_dtype, one_dense_axis
+from tilewright._ops.matmul.operands import cast, one_dense_axis
 from tilewright._runtime import checks
-from tilewright._runtime.layout import unit_stride
+from tilewright._runtime.layout import product_dtype, unit_stride
 from tilewright._runtime.primitive import NO_KERNELS, primitive
 from tilewright._runtime.registry import Op, Route
 
@@ -35,7 +35,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, group_sizes: Tensor) -> Tensor:
     _check_input(op, x)
     _check_weights(op, "weights", weights, x, None, x.shape[1])
     _check_sizes(op, group_sizes, weights)
-    dtype = compute_dtype(x)
+    dtype = product_dtype(x)
     x, weights = cast(op, "x", x, dtype), cast(op, "weights", weights, dtype)
     route = GROUPED_MATMUL.choose(x, weights, group_sizes, unsupported=_too_many(x.shape[0]))
     if route.fallback:
@@ -115,7 +115,7 @@ def _swiglu_operands(op: str, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_
     elif width % 2:
         raise ValueError(f"{op}: w_gate must have an even last axis when w_up is None; got {tuple(w_gate.shape)}")
     _check_weights(op, "w_down", w_down, x, experts, width // 2 if w_up is None else width)
-    dtype = compute_dtype(x)
+    dtype = product_dtype(x)
     w_up = w_up if w_up is None else cast(op, "w_up", w_up, dtype)
     return cast(op, "x", x, dtype), cast(op, "w_gate", w_gate, dtype), w_up, cast(op, "w_down", w_down, dtype)
 

@@ -125,6 +125,15 @@ def _backward(
         row = (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
         unit = row * groups + group
         mean, rstd = tl.load(means + unit, row < rows, 0.0), tl.load(rstds + unit, row < rows, 0.0)
+        values = ()
+        drift = tl.zeros((ROWS, BLOCK), tl.float32)
+        for chunk in tl.static_range(CHUNKS):
+            column = chunk * BLOCK + lanes
+            value = tl.load(x + row * x_stride + first + column, (row < rows) & (column < width), 0.0)
+            values = values + (value.to(tl.float32) - mean,)
+            drift += tl.where(column < width, values[chunk], 0.0)
+        # What rounding took from the saved mean. Only float32 data is fine enough to show it.
+        excess = tl.sum(drift, 1)[:, None] / width if x.dtype.element_ty == tl.float32 else 0.0
         normeds = ()
         scaleds = ()
         new_dweights = ()
@@ -134,7 +143,7 @@ def _backward(
         for chunk in tl.static_range(CHUNKS):
             column = chunk * BLOCK + lanes
             inside = (row < rows) & (column < width)
-            normed = (tl.load(x + row * x_stride + first + column, inside, 0.0).to(tl.float32) - mean) * rstd
+            normed = (values[chunk] - excess) * rstd
             grad = tl.load(dy + row * dy_stride + first + column, inside, 0.0).to(tl.float32)
             shift = load_parameter(bias, first + column, column < width, 0.0)
             grad = before_activation(grad, normed, scales[chunk], shift, SILU)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._ops.layer_norm.gpu_shared import (
+    SEGMENT_SLOTS,
     activated,
     before_activation,
     load_parameter,
@@ -108,6 +109,7 @@ def _segment_sums(
     weight: tl.tensor,
     bias: tl.tensor,
     pairs: tl.tensor,
+    drifts: tl.tensor,
     dy_stride: tl.tensor,
     x_stride: tl.tensor,
     groups: tl.tensor,
@@ -118,13 +120,14 @@ def _segment_sums(
     ALIGN: tl.constexpr,
     SILU: tl.constexpr,
 ) -> None:
-    """For one segment of one run: the sums of g · weight, and of that times the normalised x."""
+    """For one segment of one run: the sums of g · weight, of that times the normalised x, and of the latter alone."""
     width, x_stride, dy_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(dy_stride, ALIGN)
     piece = tl.program_id(0).to(tl.int64)
     unit, first = piece // segments, piece % segments * aligned(segment, BLOCK)
     row, mean, rstd = unit // groups, tl.load(means + unit), tl.load(rstds + unit)
     level = tl.zeros((BLOCK,), tl.float32)
     slope = tl.zeros((BLOCK,), tl.float32)
+    drift = tl.zeros((BLOCK,), tl.float32)
     for start in range(first, tl.minimum(first + segment, width), BLOCK):
         column = start + tl.arange(0, BLOCK)
         channel, inside = unit % groups * width + column, column < width
@@ -134,8 +137,11 @@ def _segment_sums(
         scaled = scale * before_activation(grad, normed, scale, load_parameter(bias, channel, inside, 0.0), SILU)
         level += scaled
         slope += scaled * normed
+        drift += tl.where(inside, normed, 0.0)
     tl.store(pairs + 2 * piece, tl.sum(level))
     tl.store(pairs + 2 * piece + 1, tl.sum(slope))
+    if drifts is not None:
+        tl.store(drifts + piece, tl.sum(drift))
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "rows", "groups", "width", "segments"])
@@ -147,6 +153,7 @@ def _backward(
     weight: tl.tensor,
     bias: tl.tensor,
     pairs: tl.tensor,
+    drifts: tl.tensor,
     dx: tl.tensor,
     partials: tl.tensor,
     dy_stride: tl.tensor,
@@ -181,6 +188,10 @@ def _backward(
             level, slope = tl.sum(levels), tl.sum(slopes)
         else:
             level, slope = tl.load(pairs + 2 * unit), tl.load(pairs + 2 * unit + 1)
+        if drifts is not None:
+            index = tl.arange(0, SEGMENT_SLOTS if SPLIT else 1)
+            excess = tl.sum(tl.load(drifts + unit * segments + index, index < segments, 0.0)) / width
+            normed, slope = normed - excess, slope - excess * level
         grad = before_activation(grad, normed, scale, shift, SILU)
         result = (grad * scale - level / width - normed * (slope / width)) * rstd
         tl.store(dx + row * channels + channel, result, inside)
@@ -235,8 +246,10 @@ def backward(
     """`sources` are the inputs of gpu.py's backward kernel."""
     segment, segments = _split(width)
     pairs = dx.new_empty((rows * groups * segments, 2), dtype=torch.float32)
+    # They give what rounding took from the saved means. Only float32 data is fine enough to show it.
+    drifts = pairs.new_empty(len(pairs)) if dx.dtype == torch.float32 else None
     launch = _launcher(_segment_sums, _SUMS, dx, width, SILU=silu)
-    launch((len(pairs),), *sources, pairs, *strides, groups, width, segment, segments)
+    launch((len(pairs),), *sources, pairs, drifts, *strides, groups, width, segment, segments)
     launch = _launcher(_backward, _BACKWARD, dx, width, SILU=silu, SPLIT=segments > 1)
     grid = (_column_blocks(dx, groups, width), walkers)
-    launch(grid, *sources, pairs, dx, partials, *strides, rows, groups, width, segments)
+    launch(grid, *sources, pairs, drifts, dx, partials, *strides, rows, groups, width, segments)

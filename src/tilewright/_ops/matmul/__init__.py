@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.matmul import reference, vendor
-from tilewright._ops.matmul.operands import cast, compute_dtype, one_dense_axis
+from tilewright._ops.matmul.operands import cast, one_dense_axis
 from tilewright._runtime import checks
+from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
@@ -32,7 +33,7 @@ def matmul(a: Tensor, b: Tensor, *, precision: str = "ieee") -> Tensor:
     checks.floating("matmul", "b", b, a, 1)
     checks.one_of("matmul", "precision", precision, ("ieee", "split"))
     batch = _check_shapes(a.shape, b.shape)
-    dtype = compute_dtype(a)
+    dtype = product_dtype(a)
     a, b = cast("matmul", "a", a, dtype), cast("matmul", "b", b, dtype)
     split = precision == "split" and dtype is torch.float32
     worth_splitting = split and a.is_cuda and b.ndim > 1 and a.numel() * b.shape[-1] >= _SMALLEST_SPLIT
@@ -72,7 +73,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     checks.floating("linear", "weight", weight, x)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(f"linear: weight must have shape (N, {x.shape[-1]}); got {tuple(weight.shape)}")
-    dtype = compute_dtype(x)
+    dtype = product_dtype(x)
     if bias is not None:
         checks.shaped("linear", "bias", bias, x, (weight.shape[0],))
         bias = bias if bias.dtype is torch.float32 else cast("linear", "bias", bias, dtype)

@@ -11,6 +11,8 @@ from tilewright._runtime.targets import Target
 
 # Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
 _BAND = tl.constexpr(8)
+# The most float32 products in one running sum, whose error grows with its length.
+_LONGEST_RUN = tl.constexpr(256)
 # Gluon is experimental, and changes from one release to the next.
 _GLUON_IS_KNOWN = triton.__version__.startswith(("3.6.", "3.7."))
 
@@ -41,9 +43,13 @@ def loads_widely(*matrices: Tensor) -> bool:
     return True
 
 
+def has_hopper_kernels(target: Target) -> bool:
+    return target.name == "sm90" and _GLUON_IS_KNOWN
+
+
 def suits_hopper(target: Target, *matrices: Tensor) -> bool:
     """Whether gpu_pipeline.py can take these tensors, each of which has a dense axis."""
-    return target.name == "sm90" and _GLUON_IS_KNOWN and all(map(_suits_copy_engine, matrices))
+    return has_hopper_kernels(target) and all(map(_suits_copy_engine, matrices))
 
 
 def _suits_copy_engine(matrices: Tensor) -> bool:
@@ -93,11 +99,16 @@ def add_product(
 ) -> tl.tensor:
     """`left` and `right` point at the first tiles of their operands, and the strides are along the depth."""
     k = tl.arange(0, left.shape[1])
+    IN_RUNS: tl.constexpr = left.dtype.element_ty == tl.float32
+    earlier = tl.zeros_like(sums)
     for done in range(0, depth, left.shape[1]):
+        if IN_RUNS:
+            if done % _LONGEST_RUN == 0:
+                earlier, sums = earlier + sums, tl.zeros_like(sums)
         inside = k < depth - done
         left_tile = tl.load(left, row_inside[:, None] & inside[None, :], 0.0)
         right_tile = tl.load(right, inside[:, None] & column_inside[None, :], 0.0)
         sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")
         left += tl.cast(left_stride, tl.int64) * left.shape[1]
         right += tl.cast(right_stride, tl.int64) * left.shape[1]
-    return sums
+    return earlier + sums if IN_RUNS else sums
