@@ -12,7 +12,7 @@ from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import Norm
 from tilewright._models.projections import bare_projections
 from tilewright._models.swapping import Forward, Role, active_role, sees_true_inputs, unobserved, with_body
-from tilewright._ops.blocks import norm_and_project
+from tilewright._ops.blocks.norm import norm_and_project
 from tilewright._ops.rms_norm import add_rms_norm
 
 
@@ -95,6 +95,13 @@ def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: For
     inside_mlp = role is not None and unobserved(mlp) and role.fusable(mlp)
     projections = constants and inside_mlp and _training_eagerly() and bare_projections(mlp, role.inputs)
 
+    if (
+        constants
+        and projections
+        and after is None
+        and (whole := role.whole(mlp, update, stream, constants)) is not None
+    ):
+        return whole
     if constants and projections and (fused := norm_and_project(update, stream, *constants, projections)):
         stream, normed, *projected = fused
     else:

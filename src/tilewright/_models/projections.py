@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from tilewright._models.swapping import unobserved
-from tilewright._ops.blocks import Projection
+from tilewright._ops.blocks.products import Projection
 
 _STOCK_FORWARD = nn.Linear.forward
 

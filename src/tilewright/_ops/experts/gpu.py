@@ -5,12 +5,25 @@ from torch import Tensor
 from tilewright._ops.experts.gpu_plan import Plan
 from tilewright._ops.experts.gpu_routing import Choices, sort_by_expert
 from tilewright._ops.experts.routing import check_ids, checked_sizes
-from tilewright._ops.matmul.gpu_tiles import suits_hopper
+from tilewright._ops.matmul.gpu_tiles import has_hopper_kernels, suits_hopper
 from tilewright._runtime.checks import debugging
 from tilewright._runtime.targets import target_of
 
 # With fewer rows, describing tensors to the copy engine takes longer than the Hopper kernels save.
 _FEWEST_HOPPER_ROWS = 1024
+_LEAST_DENSE_WORK = 4096 * 2048 * 4096  # rows times the size of one weight
+
+
+def suits_dense_mlp(rows: int, weights: list[Tensor]) -> bool:
+    """Whether one group's gating products beat the vendor's products and a pass for the gating."""
+    down = weights[-1]
+    aligned = all(size % 8 == 0 for size in down.shape) and all(matrix.is_contiguous() for matrix in weights)
+    return (
+        aligned
+        and has_hopper_kernels(target_of(down))
+        and _FEWEST_HOPPER_ROWS <= rows < 2**30
+        and rows * down.numel() >= _LEAST_DENSE_WORK
+    )
 
 
 def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
