@@ -40,10 +40,10 @@ def _fill_twiddles(table: tl.tensor, team: tl.tensor, BLOCK: tl.constexpr) -> No
     pieces = tl.where(slot < 2, slot + 1, tl.where(slot < 4, 4, 8))
     part = member * parts // team + (slot - pieces // 2) * parts
     quarters = tl.div_rn((1 + 4 * part).to(tl.float32), (2 * parts * pieces).to(tl.float32))  # of a turn; exact
-    past = quarters > 0.5
-    cosine, sine = cos_sin(tl.where(past, quarters - 1.0, quarters) * 1.5707963267948966)
-    tl.store(table + 2 * entry - member, tl.where(past, -sine, cosine), stage < 3)
-    tl.store(table + 2 * entry - member + team, tl.where(past, cosine, sine), stage < 3)
+    whole = tl.where(quarters > 1.5, 2.0, tl.where(quarters > 0.5, 1.0, 0.0))
+    cosine, sine = cos_sin((quarters - whole) * 1.5707963267948966)
+    tl.store(table + 2 * entry - member, tl.where(whole == 1.0, -sine, cosine * (1.0 - whole)), stage < 3)
+    tl.store(table + 2 * entry - member + team, tl.where(whole == 1.0, cosine, sine * (1.0 - whole)), stage < 3)
 
 
 @triton.jit
