@@ -31,7 +31,7 @@ def attention(
         lacking.append("attn_mask together with is_causal")
     if lacking:
         raise ValueError(f"attention: use_backend('vendor') cannot serve this call: it has no {', '.join(lacking)}")
-    grouped = bool(q.shape[1] != k.shape[1])
+    grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (under torch.compile, bool() stays symbolic)
     if grouped and q.is_cuda and q.dtype == torch.float32:  # the fused float32 kernel has no grouped heads
         k, v, grouped = *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)), False
     return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
