@@ -9,6 +9,7 @@ from tilewright._ops.losses.composed import (
 from tilewright._ops.losses.ctc import ctc_loss
 from tilewright._ops.losses.info_nce import info_nce_loss
 from tilewright._ops.losses.load_balance import load_balance_loss
+from tilewright._ops.losses.nt_xent import nt_xent_loss
 from tilewright._ops.losses.pointwise import (
     asymmetric_bce,
     binary_cross_entropy_loss,
@@ -23,7 +24,7 @@ from tilewright._ops.losses.pointwise import (
     smooth_l1_loss,
     vlb_loss,
 )
-from tilewright._ops.losses.rows.classes import focal_loss, js_divergence, kl_divergence, nt_xent_loss, z_loss
+from tilewright._ops.losses.rows.classes import focal_loss, js_divergence, kl_divergence, z_loss
 from tilewright._ops.losses.rows.pairs import (
     contrastive_loss,
     cosine_embedding_loss,

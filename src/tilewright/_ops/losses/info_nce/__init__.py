@@ -1,19 +1,19 @@
-"""InfoNCE: one pass over the negatives for the scores, then `cross_entropy` on those few numbers."""
+"""InfoNCE: the negatives are read once, since the forward also adds up what the query's gradient needs of them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.losses import arguments
 from tilewright._ops.losses.info_nce import reference
+from tilewright._ops.losses.pointwise import vlb_loss
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
-INFO_NCE = Op("info_nce_loss", __name__, reference.info_nce_loss, note="the scores, before cross_entropy")
+INFO_NCE = Op("info_nce_loss", __name__, reference.info_nce_loss)
 
 
 @INFO_NCE.public
@@ -36,37 +36,55 @@ def info_nce_loss(
     route = INFO_NCE.choose(query, positive, negatives)
     if route.fallback:
         return route.fallback(query, positive, negatives, temperature, reduction)
-    scores = forward(route, query, positive, negatives, 1 / temperature)
-    return cross_entropy(scores, scores.new_zeros(scores.shape[0], dtype=torch.int64), reduction=reduction)
-
-
-@primitive("info_nce_scores(Tensor query, Tensor positive, Tensor negatives, float scale) -> Tensor")
-def forward(kernels: Any, query: Tensor, positive: Tensor, negatives: Tensor, scale: float) -> Tensor:
-    scores = query.new_empty((query.shape[0], 1 + negatives.shape[1]), dtype=torch.float32)
-    kernels.info_nce_scores(query.contiguous(), positive.contiguous(), unit_stride(negatives), scores, scale)
-    return scores
+    for_query = query.requires_grad and torch.is_grad_enabled()
+    losses = forward(route, query, positive, negatives, 1 / temperature, for_query)[0]
+    return losses if reduction == "none" else vlb_loss(losses, reduction)
 
 
 @primitive(
-    "info_nce_scores_backward(Tensor grad, Tensor query, Tensor positive, Tensor negatives, float scale,"
-    " bool want_dnegatives) -> (Tensor, Tensor, Tensor?)"
+    "info_nce_loss(Tensor query, Tensor positive, Tensor negatives, float scale, bool for_query)"
+    " -> (Tensor, Tensor, Tensor, Tensor?)"
 )
-def backward(
-    kernels: Any, grad: Tensor, query: Tensor, positive: Tensor, negatives: Tensor, scale: float, want_dnegatives: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    results = fresh_like(query), fresh_like(positive), fresh_like(negatives) if want_dnegatives else None
-    inputs = grad.contiguous(), query.contiguous(), positive.contiguous(), unit_stride(negatives)
-    kernels.info_nce_scores_backward(*inputs, *results, scale)
+def forward(
+    kernels: Any, query: Tensor, positive: Tensor, negatives: Tensor, scale: float, for_query: bool
+) -> tuple[Tensor | None, ...]:
+    """The losses, the negatives' scores, a summary, and with `for_query` each loss's slope along its scaled query.
+
+    A summary is the largest score, the inverse of the softmax's sum, and the negatives' share of it.
+    """
+    losses = query.new_empty(query.shape[0], dtype=torch.float32)
+    scores, summary = losses.new_empty(negatives.shape[:2]), losses.new_empty((query.shape[0], 3))
+    results = losses, scores, summary, losses.new_empty(query.shape) if for_query else None
+    kernels.info_nce_forward(query.contiguous(), positive.contiguous(), unit_stride(negatives), *results, scale)
     return results
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], scores: Tensor) -> tuple[Any, ...]:
-    ctx.scale = inputs[3]
-    return inputs[:3]
+@primitive(
+    "info_nce_loss_backward(Tensor grad, Tensor query, Tensor positive, Tensor? negatives, Tensor scores,"
+    " Tensor summary, Tensor? pull, float scale) -> (Tensor?, Tensor, Tensor?)"
+)
+def backward(
+    kernels: Any, grad: Tensor, query: Tensor, positive: Tensor, negatives: Tensor | None, *kept: Any
+) -> tuple[Tensor | None, ...]:
+    """Without `negatives` their gradient is left out, and without the pull the query's."""
+    scores, summary, pull, scale = kept
+    dquery, dnegatives = (
+        None if pull is None else fresh_like(query),
+        None if negatives is None else fresh_like(negatives),
+    )
+    results = dquery, fresh_like(positive), dnegatives
+    kernels.info_nce_backward(grad.contiguous(), query.contiguous(), scores, summary, pull, *results, scale)
+    return results
 
 
-def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> tuple[Any, ...]:
-    return backward(ctx.route, grad, *saved, ctx.scale, ctx.needs_input_grad[2])
+def _save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
+    query, positive, negatives, ctx.scale, _ = inputs
+    ctx.mark_non_differentiable(*(result for result in results[1:] if result is not None))
+    return query, positive, negatives if ctx.needs_input_grad[2] else None, *results[1:]
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:
+    return backward(ctx.route, grad, *saved, ctx.scale)
 
 
 forward.differentiate(_save, _backward)

@@ -18,6 +18,10 @@ def _queue(make: Inputs) -> Arguments:
     return call(query, positive, make.randn(1, 7, 32, scale=0.2, grad=False).expand(3, 7, 32), reduction="sum")
 
 
+def _frozen_query(make: Inputs) -> Arguments:
+    return call(make.randn(3, 32, scale=0.2, grad=False), make.randn(3, 32), make.randn(3, 7, 32))
+
+
 def _eager(
     query: Tensor, positive: Tensor, negatives: Tensor, temperature: float = 0.1, reduction: str = "mean"
 ) -> Tensor:
@@ -32,6 +36,8 @@ SUITES = {
             Case("mean", sample(_unit_vectors, 4, 7, 32), FLOAT32),
             Case("two runs, odd width", sample(_unit_vectors, 2, 70, 259, temperature=0.5, reduction="none"), FLOAT32),
             Case("shared queue", _queue, FLOAT16),
+            Case("frozen query", _frozen_query, BFLOAT16),
+            Case("many runs", sample(_unit_vectors, 2, 9000, 40, temperature=0.02), FLOAT32, "large"),
             Case("streamed", sample(_unit_vectors, 65, 1024, 128), BFLOAT16, "large"),
             Case("over 2^31 elements", sample(_unit_vectors, 16400, 1024, 128), BFLOAT16, "huge"),
         ],

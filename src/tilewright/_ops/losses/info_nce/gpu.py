@@ -1,4 +1,4 @@
-"""InfoNCE's scores in Triton. A program takes some of one query's negatives, and the first also its positive."""
+"""InfoNCE in Triton. A program takes one run of one query's negatives, and a second kernel merges the runs."""
 
 from typing import Any
 
@@ -6,125 +6,186 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._runtime.gpu_math import aligned, sum_partials
+from tilewright._ops.losses.gpu_shared import LARGEST, exp
+from tilewright._runtime.gpu_math import aligned
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
-_TILE = {"nvidia": (4096, 128), "default": (2048, 256)}  # elements, threads
-_TILES_A_RUN = 8  # backward: tiles that share one partial gradient of the query
-_RUN_TIME = ["batch_stride", "key_stride", "count", "width", "runs"]
+# Elements and threads.
+_FORWARD = {"nvidia": (8192, 128), "default": (4096, 256)}
+_MERGE = {"default": (2048, 256)}
+_BACKWARD = {"nvidia": (4096, 128), "default": (2048, 256)}
 
 
-@triton.jit(do_not_specialize=_RUN_TIME)
-def _scores(
+@triton.jit
+def _vector(source: tl.tensor, row: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(source + row * width + column, column < width, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["batch_stride", "key_stride", "count", "width", "runs"])
+def _runs(
     query: tl.tensor,
-    positive: tl.tensor,
     negatives: tl.tensor,
     scores: tl.tensor,
+    parts: tl.tensor,
+    pulls: tl.tensor,
     batch_stride: tl.tensor,
     key_stride: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     runs: tl.tensor,
     scale: tl.tensor,
-    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    width, b, run = aligned(width, ALIGN), (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs
-    key = run.to(tl.int64) * KEYS + tl.arange(0, KEYS)[:, None]
+    """A run's scores and their peak; and relative to that, the sums of their exponentials and of its weighted keys."""
+    width, program = aligned(width, ALIGN), tl.program_id(0).to(tl.int64)
+    b, key = (tl.program_id(0) // runs).to(tl.int64), (tl.program_id(0) % runs).to(tl.int64) * ROWS
+    key += tl.arange(0, ROWS)[:, None]
     negatives += b * aligned(batch_stride, ALIGN) + key * aligned(key_stride, ALIGN)
-    sums, lane = tl.zeros((KEYS, BLOCK), tl.float32), tl.arange(0, BLOCK)[None, :]
+    own, lane = tl.zeros((ROWS, 1), tl.float32), tl.arange(0, BLOCK)[None, :]
     for first in range(0, width, BLOCK):
-        column = first + lane
-        q = tl.load(query + b * width + column, column < width, 0.0).to(tl.float32)
-        sums += q * tl.load(negatives + column, (key < count) & (column < width), 0.0).to(tl.float32)
-    tl.store(scores + b * (count + 1) + 1 + key, tl.sum(sums, 1, keep_dims=True) * scale, key < count)
-    if run == 0:
-        own = tl.zeros((1, BLOCK), tl.float32)
-        for first in range(0, width, BLOCK):
-            offsets, inside = b * width + first + lane, first + lane < width
-            q = tl.load(query + offsets, inside, 0.0).to(tl.float32)
-            own += q * tl.load(positive + offsets, inside, 0.0).to(tl.float32)
-        tl.store(scores + b * (count + 1), tl.sum(own) * scale)
+        keys = tl.load(negatives + first + lane, (key < count) & (first + lane < width), 0.0).to(tl.float32)
+        own += tl.sum(keys * _vector(query, b, first + lane, width), 1, keep_dims=True)
+    own = tl.where(key < count, own * scale, float("-inf"))
+    peak = tl.maximum(tl.max(own), -LARGEST)
+    shares = exp(own - peak)
+    tl.store(scores + b * count + key, own, key < count)
+    tl.store(parts + 2 * program, peak)
+    tl.store(parts + 2 * program + 1, tl.sum(shares))
+    if pulls is not None:
+        for first in range(0, width, BLOCK):  # out of the cache
+            column = first + lane
+            keys = tl.load(negatives + column, (key < count) & (column < width), 0.0).to(tl.float32)
+            tl.store(pulls + program * width + column, tl.sum(keys * shares, 0, keep_dims=True), column < width)
 
 
-@triton.jit(do_not_specialize=[*_RUN_TIME, "batch", "run_length"])
+@triton.jit(do_not_specialize=["width", "runs"])
+def _merge(
+    query: tl.tensor,
+    positive: tl.tensor,
+    parts: tl.tensor,
+    pulls: tl.tensor,
+    losses: tl.tensor,
+    summary: tl.tensor,
+    pull: tl.tensor,
+    width: tl.tensor,
+    runs: tl.tensor,
+    scale: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    width, b = aligned(width, ALIGN), tl.program_id(0).to(tl.int64)
+    lane, step = tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)[:, None]
+    parts += 2 * b * runs
+    peaks, sums = tl.full((ROWS, 1), -LARGEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    for first in range(0, runs, ROWS):
+        run = first + step
+        found, added = tl.load(parts + 2 * run, run < runs, -LARGEST), tl.load(parts + 2 * run + 1, run < runs, 0.0)
+        higher = tl.maximum(peaks, found)
+        peaks, sums = higher, sums * exp(peaks - higher) + added * exp(found - higher)
+    products = tl.zeros((1, BLOCK), tl.float32)
+    for left in range(0, width, BLOCK):
+        products += _vector(query, b, left + lane, width) * _vector(positive, b, left + lane, width)
+    own = tl.sum(products) * scale
+    peak = tl.maximum(tl.max(peaks), own)
+    others = tl.sum(sums * exp(peaks - peak))
+    total = others + exp(own - peak)
+    tl.store(losses + b, peak - own + tl.log(total))
+    tl.store(summary + 3 * b, peak)
+    tl.store(summary + 3 * b + 1, 1.0 / total)
+    tl.store(summary + 3 * b + 2, others / total)
+    if pull is not None:
+        for left in range(0, width, BLOCK):
+            column, weighted = left + lane, tl.zeros((ROWS, BLOCK), tl.float32)
+            for first in range(0, runs, ROWS):
+                run = first + step
+                part = tl.load(pulls + (b * runs + run) * width + column, (run < runs) & (column < width), 0.0)
+                weighted += part * exp(tl.load(parts + 2 * run, run < runs, -LARGEST) - peak)
+            result = tl.sum(weighted, 0, keep_dims=True) - others * _vector(positive, b, column, width)
+            tl.store(pull + b * width + column, result / total, column < width)
+
+
+@triton.jit(do_not_specialize=["count", "width", "runs"])
 def _backward(
     grad: tl.tensor,
     query: tl.tensor,
-    positive: tl.tensor,
-    negatives: tl.tensor,
+    scores: tl.tensor,
+    summary: tl.tensor,
+    pull: tl.tensor,
     dquery: tl.tensor,
     dpositive: tl.tensor,
     dnegatives: tl.tensor,
-    batch_stride: tl.tensor,
-    key_stride: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     runs: tl.tensor,
-    batch: tl.tensor,
-    run_length: tl.tensor,
     scale: tl.tensor,
-    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """`dquery` has a row for each run and query."""
-    width, program = aligned(width, ALIGN), tl.num_programs(0) - 1 - tl.program_id(0)
+    """One block of columns of one run. The first run also has the query and the positive."""
+    width, program = aligned(width, ALIGN), tl.program_id(0)
     blocks = tl.cdiv(width, BLOCK)
     column = (program % blocks).to(width.dtype) * BLOCK + tl.arange(0, BLOCK)[None, :]
     b, run = (program // blocks // runs).to(tl.int64), (program // blocks % runs).to(tl.int64)
-    q = tl.load(query + b * width + column, column < width, 0.0).to(tl.float32)
-    grad += b * (count + 1)
-    sums = tl.zeros((KEYS, BLOCK), tl.float32)
-    for first in range(run * run_length, tl.minimum((run + 1) * run_length, count), KEYS):
-        key = first + tl.arange(0, KEYS).to(tl.int64)[:, None]
-        inside, slope = (key < count) & (column < width), tl.load(grad + 1 + key, key < count, 0.0) * scale
-        offsets = b * aligned(batch_stride, ALIGN) + key * aligned(key_stride, ALIGN) + column
-        sums += slope * tl.load(negatives + offsets, inside, 0.0).to(tl.float32)
-        if dnegatives is not None:
-            tl.store(dnegatives + (b * count + key) * width + column, slope * q, inside)
-    total = tl.sum(sums, 0, keep_dims=True)
+    slope = tl.load(grad + b) * scale
+    q = _vector(query, b, column, width) * slope
+    if dnegatives is not None:
+        key = run * ROWS + tl.arange(0, ROWS)[:, None]
+        shares = exp(tl.load(scores + b * count + key, key < count, 0.0) - tl.load(summary + 3 * b))
+        shares *= tl.load(summary + 3 * b + 1)
+        tl.store(dnegatives + (b * count + key) * width + column, shares * q, (key < count) & (column < width))
     if run == 0:
-        own = tl.load(grad) * scale
-        total += own * tl.load(positive + b * width + column, column < width, 0.0).to(tl.float32)
-        tl.store(dpositive + b * width + column, own * q, column < width)
-    tl.store(dquery + (run * batch + b) * width + column, total, column < width)
+        tl.store(dpositive + b * width + column, -tl.load(summary + 3 * b + 2) * q, column < width)
+        if pull is not None:
+            tl.store(dquery + b * width + column, _vector(pull, b, column, width) * slope, column < width)
 
 
-def _tiles(negatives: Tensor) -> dict[str, Any]:
-    target, width = target_of(negatives), negatives.shape[2]
-    wide_loads = alignment(width, *negatives.stride()[:2]) == 8
-    tile, threads = target.pick(_TILE)
-    tile, block = tile if wide_loads else tile // 2, min(max(next_power_of_2(width), 32), 256)
-    return {"KEYS": tile // block, "BLOCK": block, "ALIGN": 8 if wide_loads else 1, "num_warps": target.warps(threads)}
+def _tiles(table: dict[str, tuple[int, int]], query: Tensor, *strides: int) -> dict[str, Any]:
+    target, width = target_of(query), query.shape[1]
+    wide_loads = alignment(width, *strides) == 8
+    tile, threads = target.pick(table)
+    tile, block = tile if wide_loads else min(tile, 8 * threads), min(max(next_power_of_2(width), 32), 256)
+    return {"ROWS": tile // block, "BLOCK": block, "ALIGN": 8 if wide_loads else 1, "num_warps": target.warps(threads)}
 
 
-def info_nce_scores(query: Tensor, positive: Tensor, negatives: Tensor, scores: Tensor, scale: float) -> None:
-    tiles, (batch, count, width) = _tiles(negatives), negatives.shape
-    runs = max(1, ceil_div(count, tiles["KEYS"]))
-    sizes = (*negatives.stride()[:2], count, width, runs)
-    launcher(_scores, **tiles)((batch * runs,), query, positive, negatives, scores, *sizes, scale)
-
-
-def info_nce_scores_backward(
-    grad: Tensor,
+def info_nce_forward(
     query: Tensor,
     positive: Tensor,
     negatives: Tensor,
-    dquery: Tensor,
+    losses: Tensor,
+    scores: Tensor,
+    summary: Tensor,
+    pull: Tensor | None,
+    scale: float,
+) -> None:
+    (batch, count, width), strides = negatives.shape, negatives.stride()[:2]
+    tiles = _tiles(_FORWARD, query, *strides)
+    runs = ceil_div(count, tiles["ROWS"])
+    parts, pulls = losses.new_empty((batch, runs, 2)), None if pull is None else losses.new_empty((batch, runs, width))
+    launcher(_runs, **tiles)(
+        (batch * runs,), query, negatives, scores, parts, pulls, *strides, count, width, runs, scale
+    )
+    merge = launcher(_merge, **_tiles(_MERGE, query))
+    merge((batch,), query, positive, parts, pulls, losses, summary, pull, width, runs, scale)
+
+
+def info_nce_backward(
+    grad: Tensor,
+    query: Tensor,
+    scores: Tensor,
+    summary: Tensor,
+    pull: Tensor | None,
+    dquery: Tensor | None,
     dpositive: Tensor,
     dnegatives: Tensor | None,
     scale: float,
 ) -> None:
-    tiles, (batch, count, width) = _tiles(negatives), negatives.shape
-    run_length = _TILES_A_RUN * tiles["KEYS"]
-    runs = max(1, ceil_div(count, run_length))
-    partials = dquery if runs == 1 else grad.new_empty(runs, batch * width)
-    grid = (batch * runs * ceil_div(width, tiles["BLOCK"]),)
-    sizes = (*negatives.stride()[:2], count, width, runs, batch, run_length)
-    launcher(_backward, **tiles)(grid, grad, query, positive, negatives, partials, dpositive, dnegatives, *sizes, scale)
-    if runs > 1:
-        sum_partials(partials, dquery)
+    tiles, (batch, count), width = _tiles(_BACKWARD, query), scores.shape, query.shape[1]
+    runs = 1 if dnegatives is None else max(1, ceil_div(count, tiles["ROWS"]))
+    tensors = grad, query, scores, summary, pull, dquery, dpositive, dnegatives
+    launcher(_backward, **tiles)((batch * runs * ceil_div(width, tiles["BLOCK"]),), *tensors, count, width, runs, scale)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tilewright._ops.losses.samples import sample
+from tilewright._ops.losses.samples import sample, timed
 from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Case, Inputs, Suite
 
 
@@ -23,6 +23,8 @@ SUITES = {
             Case("many experts", sample(_probs, 5, 1030), FLOAT32),
             Case("no tokens", sample(_probs, 2, 0, 8, reduction="sum"), FLOAT32),
             Case("over 2^31 elements", sample(_probs, 34000000, 64), BFLOAT16, "huge"),
-        ]
+        ],
+        # One pass: every token has the same gradient, which comes back as a view.
+        benchmarks=timed(sample(_probs, 16, 32768, 64), 1, "16x32768x64"),
     )
 }

@@ -12,6 +12,10 @@ from tilewright._ops.losses.samples import ROWS, WIDTH, Sample, basics, mask_of,
 from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, HALVES, Case, Inputs, Suite, call
 
 
+def _terms(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
+    return (make.rand(*shape),)
+
+
 def _pair(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
     return make.randn(*shape, mean=1.0), make.randn(*shape)
 
@@ -92,6 +96,7 @@ def _textbook(clip_weight: bool) -> Any:
     return loss
 
 
+_REGRESSION = timed(sample(_fixed_target, ROWS, WIDTH), 5)
 _TRAINING = _policy(64, 64, 4096, kl_coef=0.04)
 _TRAINING_PASSES = 2 * 3.25 + 1  # three float32 inputs and a bool mask read twice, and one gradient
 
@@ -112,22 +117,22 @@ SUITES = {
             Case("streamed gradient", sample(_fixed_target, 2100, 4096), BFLOAT16, "large"),
             Case("over 2^31 elements", sample(_pair, 600000, 4096), BFLOAT16, "huge"),
         ],
-        benchmarks=timed(sample(_fixed_target, ROWS, WIDTH), 5),
+        benchmarks=_REGRESSION,
         eager=_functional(F.mse_loss),
     ),
-    "mae_loss": Suite(basics(_pair), eager=_functional(F.l1_loss)),
-    "log_cosh_loss": Suite(basics(_pair), eager=_log_cosh),
-    "huber_loss": Suite(basics(_pair, delta=0.7), eager=_functional(F.huber_loss)),
+    "mae_loss": Suite(basics(_pair), _REGRESSION, eager=_functional(F.l1_loss)),
+    "log_cosh_loss": Suite(basics(_pair), _REGRESSION, eager=_log_cosh),
+    "huber_loss": Suite(basics(_pair, delta=0.7), _REGRESSION, eager=_functional(F.huber_loss)),
     "asymmetric_bce": Suite(
         cases=[
             *basics(_soft_labels, pos_weight=3.0, neg_weight=0.5),
             Case("bool targets", lambda make: call(make.randn(5, 77), mask_of(make, 5, 77)), BFLOAT16),
         ],
-        benchmarks=timed(sample(_fixed_target, ROWS, WIDTH), 5),
+        benchmarks=_REGRESSION,
         eager=_bce,
     ),
-    "vlb_loss": Suite(basics(lambda make, *shape: (make.rand(*shape),))),
-    "contrastive_divergence_loss": Suite(basics(_pair)),
+    "vlb_loss": Suite(basics(_terms), timed(sample(_terms, ROWS, WIDTH), 2)),
+    "contrastive_divergence_loss": Suite(basics(_pair), timed(sample(_pair, ROWS, WIDTH), 4)),
     "ppo_policy_loss": Suite(
         cases=[
             Case("training", _policy(2, 4, 300, kl_coef=0.04), FLOAT32),
@@ -149,6 +154,7 @@ SUITES = {
             ),
             Case("over 2 GiB", _policy(2048, 64, 4100, kl_coef=0.04), FLOAT32, "huge"),
         ],
+        benchmarks=timed(_TRAINING, _TRAINING_PASSES, "64x64x4096", dtype=torch.float32),
         eager=_textbook(clip_weight=True),
     ),
 }

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.losses.arguments import reduce, widen
 from tilewright._ops.losses.samples import ROWS, WIDTH, basics, mask_of, sample, timed
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, HALVES, Benchmark, Case, Inputs, Suite, call
+from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, HALVES, Case, Inputs, Suite, call
 
 
 def _logits(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
@@ -25,10 +24,6 @@ def _log_and_probs(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
 
 def _two_probs(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
     return tuple(make.tensor(make.noise(*shape).softmax(-1)) for _ in range(2))
-
-
-def _views(make: Inputs, rows: int, width: int) -> tuple[Tensor, ...]:
-    return make.randn(rows, width), make.randint(max(rows // 2, 1), rows)
 
 
 def _signed_pair(make: Inputs, *shape: int) -> tuple[Tensor, ...]:
@@ -71,15 +66,6 @@ def _js(p: Tensor, q: Tensor, reduction: str = "mean") -> Tensor:
     return reduce((p.xlogy(p / middle) + q.xlogy(q / middle)).sum(-1) / 2, reduction)
 
 
-def _nt_xent(embeddings: Tensor, labels: Tensor, temperature: float = 0.5, reduction: str = "mean") -> Tensor:
-    unit, itself = F.normalize(embeddings), torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-    log_probs = (widen(unit @ unit.T) / temperature).masked_fill(itself, -1e9).log_softmax(-1)
-    same = (labels[:, None] == labels) & ~itself
-    return reduce(-(log_probs * same).sum(-1) / same.sum(-1).clamp(min=1), reduction)
-
-
-_SIMCLR: Any = sample(_views, 4096, 128, temperature=0.1)
-
 SUITES = {
     "z_loss": Suite(
         cases=[
@@ -104,16 +90,7 @@ SUITES = {
         eager=_focal,
     ),
     "kl_divergence": Suite(basics(_log_and_probs), timed(sample(_log_and_probs, ROWS, WIDTH), 6)),
-    "js_divergence": Suite(basics(_two_probs), eager=_js),
-    "nt_xent_loss": Suite(
-        cases=[
-            Case("pairs", sample(_views, 48, 16), FLOAT32),
-            Case("cold", sample(_views, 48, 16, temperature=0.05, reduction="none"), BFLOAT16),
-            Case("over 2 GiB", sample(_views, 40000, 16), FLOAT32, "huge"),
-        ],
-        benchmarks=[Benchmark("4096x128 +bwd", "cuda", _SIMCLR, backward=True)],
-        eager=_nt_xent,
-    ),
+    "js_divergence": Suite(basics(_two_probs), timed(sample(_two_probs, ROWS, WIDTH), 6), eager=_js),
     "cosine_embedding_loss": Suite(
         cases=[
             *basics(_signed_pair, margin=0.05),
@@ -128,14 +105,16 @@ SUITES = {
             *basics(_soft_pair, margin=10.0),
             Case("mixed dtypes", _mixed_pair, FLOAT16),
             Case("no columns", lambda make: call(make.randn(3, 0), make.randn(3, 0), mask_of(make, 3)), FLOAT32),
-        ]
+        ],
+        benchmarks=timed(sample(_soft_pair, 32768, 1024, margin=50.0), 6, "32768x1024"),
     ),
     "triplet_loss": Suite(
         cases=[*basics(_triple), Case("strided", _strided_triple, FLOAT32)],
         benchmarks=timed(sample(_triple, 262144, 128), 9, "262144x128"),
     ),
-    "implicit_score_matching_loss": Suite(basics(_scored)),
+    "implicit_score_matching_loss": Suite(basics(_scored), timed(sample(_scored, ROWS, WIDTH), 3)),
     "denoising_score_matching_loss": Suite(
-        cases=[*basics(_noised), Case("one sigma", sample(_triple, 5, 13, sigma=0.3), BFLOAT16)]
+        cases=[*basics(_noised), Case("one sigma", sample(_triple, 5, 13, sigma=0.3), BFLOAT16)],
+        benchmarks=timed(sample(_noised, ROWS, WIDTH), 9),
     ),
 }

@@ -1,16 +1,11 @@
 """Losses over an axis of classes."""
 
-import contextlib
-from typing import Any
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.losses import arguments
 from tilewright._ops.losses.rows import reference
 from tilewright._ops.losses.rows.primitives import evaluate
-from tilewright._ops.matmul import matmul
 from tilewright._runtime import checks
 from tilewright._runtime.registry import Op
 
@@ -18,7 +13,6 @@ Z = Op("z_loss", __package__, reference.z_loss)
 FOCAL = Op("focal_loss", __package__, reference.focal_loss)
 KL = Op("kl_divergence", __package__, reference.kl_divergence)
 JS = Op("js_divergence", __package__, reference.js_divergence)
-NT_XENT = Op("nt_xent_loss", __package__, reference.nt_xent_loss, note="the cosines come from matmul")
 
 
 @Z.public
@@ -68,47 +62,6 @@ def kl_divergence(p_log_probs: Tensor, q_probs: Tensor, reduction: str = "mean")
 def js_divergence(p_probs: Tensor, q_probs: Tensor, reduction: str = "mean") -> Tensor:
     """`½ KL(p‖m) + ½ KL(q‖m)` over the last axis, for `m = (p + q) / 2`. A probability of 0 gets a gradient of 0."""
     return _divergence(JS, "JS", ("p_probs", "q_probs"), p_probs, q_probs, reduction)
-
-
-@NT_XENT.public
-def nt_xent_loss(embeddings: Tensor, labels: Tensor, temperature: float = 0.5, reduction: str = "mean") -> Tensor:
-    """For each row, minus the mean log-probability of the other rows with its label; 0 if there are none.
-
-    embeddings: (N, D). labels: (N,) integers. Probabilities are a softmax of cosines / temperature over the other rows.
-    """
-    op = "nt_xent_loss"
-    checks.floating(op, "embeddings", embeddings)
-    if embeddings.ndim != 2:
-        raise ValueError(f"{op}: embeddings must have shape (N, D); got {tuple(embeddings.shape)}")
-    checks.indices(op, "labels", labels, embeddings)
-    checks.shape(op, "labels", labels, embeddings.shape[:1])
-    temperature = checks.positive(op, "temperature", temperature)
-    arguments.reduction(op, reduction)
-    route = NT_XENT.choose(embeddings, labels)
-    if route.fallback:
-        return route.fallback(embeddings, labels, temperature, reduction)
-
-    unit = F.normalize(embeddings.float()) * temperature**-0.5
-    # In float32 even under autocast: a low temperature magnifies the cosines' rounding.
-    with contextlib.nullcontext() if unit.is_meta else torch.autocast(unit.device.type, enabled=False):
-        on_matrix_units = route.backend == "triton" and embeddings.dtype == torch.bfloat16
-        logits = _Gram.apply(unit) if on_matrix_units else matmul(unit, unit.T)
-    diagonal = torch.arange(labels.shape[0], device=labels.device)
-    return evaluate(route, "SameLabel", [logits, labels[:, None] == labels], reduction, labels=diagonal)
-
-
-class _Gram(torch.autograd.Function):
-    """`x @ x.T` in float32, with the backward's two products in bfloat16. float16 would underflow there."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return matmul(x, x.T, precision="split")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        x, grad = ctx.saved_tensors[0].bfloat16(), grad.bfloat16()
-        return (grad @ x).float() + grad.T @ x
 
 
 def _divergence(op: Op, formula: str, names: tuple[str, str], p: Tensor, q: Tensor, reduction: str) -> Tensor:

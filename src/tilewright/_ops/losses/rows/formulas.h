@@ -54,23 +54,6 @@ struct Focal : Z {
   }
 };
 
-// NT-Xent. x[1] marks the rows of the same label, and the row's own logit is its "label".
-struct SameLabel : Formula<2, 3, true> {
-  static TW_INLINE Three terms(Three x, Vec, Vec peak) {
-    const Vec same = x[0] == -kInfinity ? Vec{} : x[1];
-    return {exp(x[0] - peak), weighted(same, x[0]), same};
-  }
-  static TW_INLINE Summary summary(const Row& row) {
-    const auto [exps, logits, count] = row.sums;
-    const Ints alone = count == 0.f;
-    const Vec loss = alone ? Vec{} : row.peak - logits / count + log(exps);
-    return {loss, Vec{}, {row.peak, alone ? Vec{} : 1.f / exps, inverse_or_zero(count)}};
-  }
-  static TW_INLINE Three slopes(Three x, Three saved, Ints is_label) {
-    return {is_label ? Vec{} : exp(x[0] - saved[0]) * saved[1] - x[1] * saved[2]};
-  }
-};
-
 struct PlainSum : Formula<2, 1> {
   static constexpr bool kLight = false;
   static TW_INLINE Summary summary(const Row& row) { return {row.sums[0], Vec{}, Three{}}; }
@@ -159,8 +142,8 @@ struct Denoising : Formula<3, 2> {
 
 // Applies the template `Pass` to each formula, in the order of primitives.FORMULAS.
 template <template <class> class Pass>
-constexpr std::array kFormulas{Pass<Z>::run,        Pass<Focal>::run,    Pass<SameLabel>::run,   Pass<KL>::run,
-                               Pass<JS>::run,       Pass<Cosine>::run,   Pass<Contrastive>::run, Pass<Triplet>::run,
-                               Pass<Implicit>::run, Pass<Denoising>::run};
+constexpr std::array kFormulas{Pass<Z>::run,       Pass<Focal>::run,    Pass<KL>::run,
+                               Pass<JS>::run,      Pass<Cosine>::run,   Pass<Contrastive>::run,
+                               Pass<Triplet>::run, Pass<Implicit>::run, Pass<Denoising>::run};
 
 }  // namespace tw::TW_ISA::losses::rows

@@ -48,25 +48,6 @@ def _focal_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
     return (tl.where(is_label, saved[2], exp(x[0] - saved[0]) * saved[1]),)
 
 
-# NT-Xent. x[1] marks the rows of the same label, and the row's own logit is its "label".
-@triton.jit
-def _same_terms(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
-    same = tl.where(x[0] == float("-inf"), 0.0, x[1])
-    return exp(x[0] - peak), weighted(same, x[0]), same
-
-
-@triton.jit
-def _same_summary(sums: tl.tuple, side: tl.tensor, peak: tl.tensor, picked: tl.tensor, constant: tl.tensor) -> tuple:
-    exps, logits, count = sums
-    loss = tl.where(count == 0.0, 0.0, peak - logits / count + tl.log(exps))
-    return loss, 0.0, peak, tl.where(count == 0.0, 0.0, 1.0 / exps), _inverse_or_zero(count)
-
-
-@triton.jit
-def _same_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
-    return (tl.where(is_label, 0.0, exp(x[0] - saved[0]) * saved[1] - x[1] * saved[2]),)
-
-
 @triton.jit
 def _plain_sum(sums: tl.tuple, side: tl.tensor, peak: tl.tensor, picked: tl.tensor, constant: tl.tensor) -> tuple:
     return sums[0], 0.0, 0.0, 0.0, 0.0
@@ -217,7 +198,6 @@ class Formula(NamedTuple):
 FORMULAS = {
     "Z": Formula(_exps, _z_summary, _z_slopes, softmax=True),
     "Focal": Formula(_exps, _focal_summary, _focal_slopes, softmax=True),
-    "SameLabel": Formula(_same_terms, _same_summary, _same_slopes, sums=3, softmax=True),
     "KL": Formula(_kl_terms, _plain_sum, _kl_slopes),
     "JS": Formula(_js_terms, _plain_sum, _js_slopes),
     "Cosine": Formula(_cosine_terms, _cosine_summary, _cosine_slopes, sums=3),

@@ -18,7 +18,7 @@ from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Route
 
 # The kernels know a formula by its place here.
-FORMULAS = ("Z", "Focal", "SameLabel", "KL", "JS", "Cosine", "Contrastive", "Triplet", "Implicit", "Denoising")
+FORMULAS = ("Z", "Focal", "KL", "JS", "Cosine", "Contrastive", "Triplet", "Implicit", "Denoising")
 _SAVED = 4  # numbers a row: the slope along its side value, and three for `slopes`
 _TENSORS = "Tensor x, Tensor? y, Tensor? z, Tensor? side, Tensor? labels"
 

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -42,15 +41,6 @@ def js_divergence(p_probs: Tensor, q_probs: Tensor, reduction: str = "mean") -> 
         return x / 2 * (2 * x.masked_fill(x == 0, 1) / (p + q).masked_fill(x == 0, 1)).log()
 
     return reduce((half(p) + half(q)).sum(-1), reduction)
-
-
-def nt_xent_loss(embeddings: Tensor, labels: Tensor, temperature: float = 0.5, reduction: str = "mean") -> Tensor:
-    unit = F.normalize(widen(embeddings))
-    itself = torch.eye(labels.shape[0], dtype=torch.bool, device=labels.device)
-    logits = widen(unit @ unit.T) / temperature
-    log_probs = logits.masked_fill(itself, torch.finfo(logits.dtype).min / 2).log_softmax(-1)
-    same = (labels[:, None] == labels) & ~itself
-    return reduce(torch.where(same, -log_probs, 0).sum(-1) / same.sum(-1).clamp(min=1), reduction)
 
 
 def cosine_embedding_loss(
