@@ -9,4 +9,5 @@ NB_MODULE(_C, module) {
   tw::bind_cpu_kernels(module, torch);
   tw::bind_cuda_launcher(module);
   tw::bind_signature(module);
+  tw::bind_steps(module);
 }

@@ -38,7 +38,8 @@ class Signer {
 
  private:
   template <class T> static bool append(std::string& key, char kind, const T* values, size_t count = 1) {
-    key.append(1, kind).append(reinterpret_cast<const char*>(values), count * sizeof(T));
+    key.push_back(kind);
+    key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
     return true;
   }
 

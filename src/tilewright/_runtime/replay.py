@@ -20,6 +20,7 @@ from tilewright import _C
 from tilewright._runtime import scope, targets
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 CALLS_BEFORE_WATCHING = 8  # watching costs about as much as twenty calls
 _MOST_SIGNATURES = 512
@@ -46,10 +47,7 @@ def replayable(function: Function) -> Function:
             return function(*args, **kwargs)
         key = _signature(args, kwargs)
         if replay := replays.get(key):
-            values = [*args, *kwargs.values(), *replay.constants]
-            for step, pick in replay.steps:
-                values.append(step(*pick(values)))
-            return replay.pick_results(values)
+            return replay(args, kwargs)
         if key is None or key in replays:
             return function(*args, **kwargs)
 
@@ -68,25 +66,17 @@ def replayable(function: Function) -> Function:
     return cast(Function, call)
 
 
-class _Replay:
-    """Steps over a list of values: the call's arguments, then constants, then what each step returned."""
-
-    def __init__(self, inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> None:
-        """A step is (function, arguments, result). Raises KeyError for a tensor that came from nowhere we know."""
-        returned = results if isinstance(results, tuple) else (results,)
-        used = [*(value for _, arguments, _ in steps for value in arguments), *returned]
-        self.constants = [value for value in used if not isinstance(value, Tensor)]
-        places = {id(value): i for i, value in enumerate(inputs) if isinstance(value, Tensor)}
-        places |= {id(value): len(inputs) + i for i, value in enumerate(self.constants)}
-        first_step = len(inputs) + len(self.constants)
-        places |= {id(made): first_step + i for i, (_, _, made) in enumerate(steps) if made is not None}
-
-        def picker(values: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
-            at = [places[id(value)] for value in values]
-            return operator.itemgetter(*at) if len(at) > 1 else operator.itemgetter(slice(at[0], at[0] + 1))
-
-        self.steps = [(function, picker(arguments)) for function, arguments, _ in steps]
-        self.pick_results = operator.itemgetter(*(places[id(value)] for value in returned))
+def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> _Replay:
+    """A step is (function, arguments, result). Raises KeyError for a tensor that came from nowhere we know."""
+    returned = results if isinstance(results, tuple) else (results,)
+    used = [*(value for _, arguments, _ in steps for value in arguments), *returned]
+    constants = tuple(value for value in used if not isinstance(value, Tensor))
+    places = {id(value): i for i, value in enumerate(inputs) if isinstance(value, Tensor)}
+    places |= {id(value): len(inputs) + i for i, value in enumerate(constants)}
+    first_step = len(inputs) + len(constants)
+    places |= {id(made): first_step + i for i, (_, _, made) in enumerate(steps) if made is not None}
+    calls = [(function, [places[id(value)] for value in arguments]) for function, arguments, _ in steps]
+    return _C.Steps(constants, calls, [places[id(value)] for value in returned]).run
 
 
 class _Watcher(TorchDispatchMode):
@@ -129,7 +119,7 @@ class _Watcher(TorchDispatchMode):
             return None
         steps = [(*_allocation(made, tensors), made) for made in self._allocated]
         try:
-            return _Replay(inputs, [*steps, *((*launch, None) for launch in self._launches)], results)
+            return _as_replay(inputs, [*steps, *((*launch, None) for launch in self._launches)], results)
         except KeyError:
             return None
 
