@@ -69,5 +69,6 @@ def _backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> Any:
     del hidden
 
     wanted = [want_weight, *(flag for want in want_first for flag in (want, False))]
-    dx, dweight, *dfirst = norm_gradients(*ctx.norm, before, wanted, dy, None, dgate_up.chunk(len(want_first), 1))
+    (route, constants), dprojected = ctx.norm, dgate_up.chunk(len(want_first), 1)
+    dx, dweight, *dfirst = norm_gradients(route, constants, before, wanted, dy, None, dprojected)
     return None, None, dx, dx, dweight, *dfirst[::2], ddown

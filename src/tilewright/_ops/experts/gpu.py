@@ -11,7 +11,8 @@ from tilewright._runtime.targets import target_of
 
 # With fewer rows, describing tensors to the copy engine takes longer than the Hopper kernels save.
 _FEWEST_HOPPER_ROWS = 1024
-_LEAST_DENSE_WORK = 4096 * 2048 * 4096  # rows times the size of one weight
+# A dense MLP gains from this many rows on, if their product with one weight is large enough to hide the launches.
+_FEWEST_DENSE_ROWS, _LEAST_DENSE_WORK = 4096, 2**35
 
 
 def suits_dense_mlp(rows: int, weights: list[Tensor]) -> bool:
@@ -21,7 +22,7 @@ def suits_dense_mlp(rows: int, weights: list[Tensor]) -> bool:
     return (
         aligned
         and has_hopper_kernels(target_of(down))
-        and _FEWEST_HOPPER_ROWS <= rows < 2**30
+        and _FEWEST_DENSE_ROWS <= rows < 2**30
         and rows * down.numel() >= _LEAST_DENSE_WORK
     )
 

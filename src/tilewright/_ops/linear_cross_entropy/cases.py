@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright._ops.cross_entropy.cases import targets
+from tilewright._ops.losses.pointwise.policy import grpo_policy_loss
 from tilewright._runtime.cases import (
     BFLOAT16,
     FLOAT16,
@@ -56,6 +57,33 @@ def _liger() -> Callable[..., Any]:
     return lambda input, linear_weight, target: loss(linear_weight, input, target)
 
 
+def _grpo(function: Callable[..., Any], input: Any, linear_weight: Any, target: Any) -> Any:
+    """The GRPO loss of 8 sequences from their hidden states. A peer that has the loss built in returns it at once."""
+    result = function(input, linear_weight, target)
+    if not result.ndim:
+        return result
+    logprobs = result.view(1, 8, -1)
+    return grpo_policy_loss(logprobs, logprobs.detach(), advantages=_advantages(input)[None])
+
+
+def _advantages(beside: Any) -> Any:
+    return torch.linspace(-1, 1, 8, device=beside.device)
+
+
+def _liger_grpo() -> Callable[..., Any]:
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    loss = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="bnpo")
+
+    def grpo(input: Any, linear_weight: Any, target: Any) -> Any:
+        target = target.view(8, -1)
+        return loss(input.view(*target.shape, -1), linear_weight, target, torch.ones_like(target), _advantages(input))[
+            0
+        ]
+
+    return grpo
+
+
 def _pytorch() -> Callable[..., Any]:
     if not hasattr(F, "linear_cross_entropy"):
         raise ImportError("torch 2.13 or newer has it")
@@ -63,9 +91,11 @@ def _pytorch() -> Callable[..., Any]:
     return lambda *args: F.linear_cross_entropy(*args, options=options).float()
 
 
-def _row(device: Any, tokens: int, hidden: int, classes: int, products: int, **options: Any) -> Benchmark:
+def _row(
+    device: Any, tokens: int, hidden: int, classes: int, products: int, use: str = "", **options: Any
+) -> Benchmark:
     arguments, flops = _head((tokens,), hidden, classes, ignoring=False), 2 * products * tokens * hidden * classes
-    return Benchmark(f"{tokens}x{hidden}x{classes} +bwd", device, arguments, flops=flops, backward=True, **options)
+    return Benchmark(f"{tokens}x{hidden}x{classes}{use} +bwd", device, arguments, flops=flops, backward=True, **options)
 
 
 SUITES = {
@@ -96,7 +126,11 @@ SUITES = {
             Case("bias", _head((7,), 24, 77, ignoring=False, bias=True), FLOAT32),
             Case("over 2 GiB", _head((16384,), 2048, 300000, ignoring=False), BFLOAT16, "huge"),
         ],
-        benchmarks=[_row("cuda", 16384, 2048, 128256, 4)],
+        benchmarks=[
+            _row("cuda", 16384, 2048, 128256, 4, without=("liger",)),
+            _row("cuda", 16384, 2048, 128256, 4, " in GRPO", adapter=_grpo),
+        ],
+        peers=[Peer("liger", _liger_grpo)],
         rounds_intermediates=True,
     ),
 }
