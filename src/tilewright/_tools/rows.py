@@ -93,14 +93,22 @@ def _prepare(
     forward = functools.partial(adapted, *args, **kwargs)
     leaves = [tensor for tensor in inputs.tensors if tensor.requires_grad]
 
+    own_grads: list[torch.Tensor] = []
+
     def both() -> object:
         result = forward()
         outputs = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
         roots = [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]
         if not grads:
             grads.extend(torch.randn_like(root) if root.ndim else torch.ones_like(root) for root in roots)
-        return torch.autograd.grad(roots, leaves, grads)
+        if not own_grads:  # laid out like this contender's results, or it would pay for a copy
+            own_grads.extend(map(_laid_out_like, grads, roots))
+        return torch.autograd.grad(roots, leaves, own_grads)
 
     work = both if benchmark.backward else forward
     work()
     return work
+
+
+def _laid_out_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return values if values.stride() == like.stride() else torch.empty_like(like).copy_(values)

@@ -65,12 +65,14 @@ def _forward(
 ) -> None:
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    # The sum's barrier would hold the weight's load back. Only 16-bit rows leave the registers to request it first.
+    EARLY_WEIGHT: tl.constexpr = weight is not None and residual is None and weight.dtype.element_ty.itemsize == 2
     values = ()
     scales = ()
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
     for chunk in tl.static_range(CHUNKS):
         column = (chunk * BLOCK + tl.arange(0, BLOCK))[None, :]
-        if weight is not None:  # requested before the sum, whose barrier would otherwise hold it back
+        if EARLY_WEIGHT:
             scales = scales + (tl.load(weight + column, column < width, 0.0, eviction_policy="evict_last"),)
         inside = (row < rows) & (column < width)
         value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
@@ -82,10 +84,8 @@ def _forward(
         inside = (row < rows) & (column < width)
         if residual is not None:
             tl.store(total + row * width + column, values[chunk], inside)
-        result = values[chunk] * factor
-        if weight is not None:
-            result *= scales[chunk].to(tl.float32) + offset
-        tl.store(y + row * width + column, result, inside)
+        scale = scales[chunk].to(tl.float32) + offset if EARLY_WEIGHT else load_scale(weight, column, width, offset)
+        tl.store(y + row * width + column, values[chunk] * factor * scale, inside)
 
 
 @triton.jit(do_not_specialize=["dy_stride", "dtotal_stride", "x_stride", "residual_stride", "rows", "width"])

@@ -38,6 +38,7 @@ SUITES = {
             Case("shared queue", _queue, FLOAT16),
             Case("frozen query", _frozen_query, BFLOAT16),
             Case("many runs", sample(_unit_vectors, 2, 9000, 40, temperature=0.02), FLOAT32, "large"),
+            Case("wide", sample(_unit_vectors, 3, 100, 768), BFLOAT16, "large"),
             Case("streamed", sample(_unit_vectors, 65, 1024, 128), BFLOAT16, "large"),
             Case("over 2^31 elements", sample(_unit_vectors, 16400, 1024, 128), BFLOAT16, "huge"),
         ],

@@ -39,27 +39,35 @@ def _runs(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     """A run's scores and their peak; and relative to that, the sums of their exponentials and of its weighted keys."""
     width, program = aligned(width, ALIGN), tl.program_id(0).to(tl.int64)
     b, key = (tl.program_id(0) // runs).to(tl.int64), (tl.program_id(0) % runs).to(tl.int64) * ROWS
     key += tl.arange(0, ROWS)[:, None]
     negatives += b * aligned(batch_stride, ALIGN) + key * aligned(key_stride, ALIGN)
-    own, lane = tl.zeros((ROWS, 1), tl.float32), tl.arange(0, BLOCK)[None, :]
-    for first in range(0, width, BLOCK):
-        keys = tl.load(negatives + first + lane, (key < count) & (first + lane < width), 0.0).to(tl.float32)
-        own += tl.sum(keys * _vector(query, b, first + lane, width), 1, keep_dims=True)
-    own = tl.where(key < count, own * scale, float("-inf"))
+    lane = tl.arange(0, BLOCK)[None, :]
+    head = tl.load(negatives + lane, (key < count) & (lane < width), 0.0)
+    # Loaded as a single row, the query would pull the keys into its own layout, of one element a thread.
+    column = tl.broadcast_to(lane, (ROWS, BLOCK))
+    products = head.to(tl.float32) * _vector(query, b, column, width)
+    if WIDE:
+        for first in range(BLOCK, width, BLOCK):
+            keys = tl.load(negatives + first + lane, (key < count) & (first + lane < width), 0.0).to(tl.float32)
+            products += keys * _vector(query, b, first + column, width)
+    own = tl.where(key < count, tl.sum(products, 1, keep_dims=True) * scale, float("-inf"))
     peak = tl.maximum(tl.max(own), -LARGEST)
     shares = exp(own - peak)
     tl.store(scores + b * count + key, own, key < count)
     tl.store(parts + 2 * program, peak)
     tl.store(parts + 2 * program + 1, tl.sum(shares))
     if pulls is not None:
-        for first in range(0, width, BLOCK):  # out of the cache
-            column = first + lane
-            keys = tl.load(negatives + column, (key < count) & (column < width), 0.0).to(tl.float32)
-            tl.store(pulls + program * width + column, tl.sum(keys * shares, 0, keep_dims=True), column < width)
+        pulls += program * width
+        tl.store(pulls + lane, tl.sum(head.to(tl.float32) * shares, 0, keep_dims=True), lane < width)
+        if WIDE:
+            for first in range(BLOCK, width, BLOCK):  # out of the cache
+                keys = tl.load(negatives + first + lane, (key < count) & (first + lane < width), 0.0).to(tl.float32)
+                tl.store(pulls + first + lane, tl.sum(keys * shares, 0, keep_dims=True), first + lane < width)
 
 
 @triton.jit(do_not_specialize=["width", "runs"])
@@ -167,7 +175,7 @@ def info_nce_forward(
     tiles = _tiles(_FORWARD, query, *strides)
     runs = ceil_div(count, tiles["ROWS"])
     parts, pulls = losses.new_empty((batch, runs, 2)), None if pull is None else losses.new_empty((batch, runs, width))
-    launcher(_runs, **tiles)(
+    launcher(_runs, **tiles, WIDE=width > tiles["BLOCK"])(
         (batch * runs,), query, negatives, scores, parts, pulls, *strides, count, width, runs, scale
     )
     merge = launcher(_merge, **_tiles(_MERGE, query))
