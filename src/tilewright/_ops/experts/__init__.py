@@ -225,6 +225,8 @@ def swiglu_backward(
     dgate_up, scaled_hidden = x.new_empty(gate_up.shape), x.new_empty((rows, w_down.shape[1]))
     dscales = None if scales is None else scales.new_empty(scales.shape)
     plan.gate_backward(dy, w_down.mT, gate_up, dgate_up, scaled_hidden, dscales)
+    dw_down = _weight_gradient(plan, w_down, scaled_hidden, dy, "dy") if wanted[3] else None
+    del scaled_hidden  # the first layer's backward is a training step's peak of memory
 
     dfirst = (dgate_up,) if w_up is None else _halves(dgate_up)
     dx = None
@@ -234,7 +236,6 @@ def swiglu_backward(
         dx = _sum_by_token(plan, dx, scales, weighted=False)
     dw_gate = _weight_gradient(plan, first[0], x, dfirst[0], "x") if wanted[1] else None
     dw_up = _weight_gradient(plan, first[-1], x, dfirst[-1], "x") if wanted[2] else None
-    dw_down = _weight_gradient(plan, w_down, scaled_hidden, dy, "dy") if wanted[3] else None
     return dx, dw_gate, dw_up, dw_down, dscales if wanted[4] else None
 
 

@@ -22,7 +22,7 @@ def _halves(gate_up: Tensor | None) -> list[Any]:
 class HopperPlan(Plan):
     def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
         super().__init__(sizes, rows, operands, choices)
-        self._gathered: list[tuple[Tensor, Tensor]] = []
+        self._gathered: tuple[Tensor, Tensor] | None = None  # the latest source and its rows
 
     def tile_rows(self) -> int:
         return ROWS.slices * SIDE.value
@@ -36,11 +36,10 @@ class HopperPlan(Plan):
         """A copy of each row's token, for the backward: the copy engine then feeds every product that reads it."""
         if self.tokens is None:
             return x
-        for source, rows in self._gathered:
-            if source is x:
-                return rows
-        self._gathered.append((x, gather(x, self.tokens)))
-        return self._gathered[-1][1]
+        if self._gathered is None or self._gathered[0] is not x:
+            self._gathered = None  # freed first, so that the new copy can take its memory
+            self._gathered = x, gather(x, self.tokens)
+        return self._gathered[1]
 
     def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
         terms = [

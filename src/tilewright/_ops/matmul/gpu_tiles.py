@@ -103,7 +103,7 @@ def add_product(
     earlier = tl.zeros_like(sums)
     for done in range(0, depth, left.shape[1]):
         if IN_RUNS:
-            if done % _LONGEST_RUN == 0:
+            if done % _LONGEST_RUN.value == 0:
                 earlier, sums = earlier + sums, tl.zeros_like(sums)
         inside = k < depth - done
         left_tile = tl.load(left, row_inside[:, None] & inside[None, :], 0.0)
