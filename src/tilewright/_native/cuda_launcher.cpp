@@ -16,6 +16,19 @@ namespace nb = nanobind;
 namespace tw {
 namespace {
 
+// The driver's CUlaunchAttribute and CUlaunchConfig.
+struct alignas(8) Attribute {
+  int id;
+  alignas(8) int value[16];
+};
+struct Configuration {
+  unsigned blocks[3], threads[3], shared_bytes;
+  void* stream;
+  const Attribute* attributes;
+  unsigned attribute_count;
+};
+constexpr Attribute kMayStartEarly{6, {1}};  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
 struct Driver {
   void* library = dlopen("libcuda.so.1", RTLD_LAZY);
 
@@ -25,8 +38,8 @@ struct Driver {
     return reinterpret_cast<Function*>(symbol);
   }
 
-  using Launch = int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
-  Launch* launch = find<Launch>("cuLaunchKernel");
+  using Launch = int(const Configuration*, void*, void**, void**);
+  Launch* launch = find<Launch>("cuLaunchKernelEx");
   int (*current_context)(void**) = find<int(void**)>("cuCtxGetCurrent");
   int (*push_context)(void*) = find<int(void*)>("cuCtxPushCurrent_v2");
   int (*pop_context)(void**) = find<int(void**)>("cuCtxPopCurrent_v2");
@@ -106,6 +119,7 @@ struct Loaded {
   void* context = nullptr;
   unsigned threads = 0, shared_bytes = 0;
   std::string passed;  // for each argument, '1' if the binary takes it and '0' if it was compiled in
+  bool starts_early = false;  // it waits by itself for the kernel before it
 };
 
 class Launcher {
@@ -134,7 +148,7 @@ class Launcher {
     Loaded kernel;
     if (const nb::object binary = load_(call.device, arguments); !binary.is_none()) {
       kernel = {reinterpret_cast<void*>(nb::cast<uintptr_t>(binary[0])), nullptr, nb::cast<unsigned>(binary[1]),
-                nb::cast<unsigned>(binary[2]), nb::cast<std::string>(binary[3])};
+                nb::cast<unsigned>(binary[2]), nb::cast<std::string>(binary[3]), nb::cast<bool>(binary[4])};
       if (kernel.passed.size() != call.count) kernel.function = nullptr;
       driver().check(driver().retain_primary_context(&kernel.context, call.device));
     }
@@ -159,8 +173,9 @@ class Launcher {
     void* current;
     cuda.check(cuda.current_context(&current));
     if (current != kernel.context) cuda.check(cuda.push_context(kernel.context));
-    const int status = cuda.launch(kernel.function, blocks[0], blocks[1], blocks[2], kernel.threads, 1, 1,
-                                   kernel.shared_bytes, stream, parameters, nullptr);
+    const Configuration configuration{
+        {blocks[0], blocks[1], blocks[2]}, {kernel.threads, 1, 1}, kernel.shared_bytes, stream, &kMayStartEarly, kernel.starts_early};
+    const int status = cuda.launch(&configuration, kernel.function, parameters, nullptr);
     if (current != kernel.context) cuda.pop_context(&current);
     cuda.check(status);
   }

@@ -3,10 +3,27 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
+
+
+@triton.constexpr_function
+def _overlaps_launches() -> bool:
+    return not triton.knobs.runtime.interpret and tl.target_info.cuda_capability_geq(9, 0)
+
+
+@triton.jit
+def await_earlier_kernels() -> None:
+    """As a kernel's first statement, lets Hopper launch it while the one before is still running.
+
+    That hides a microsecond or two, which counts in a chain of short kernels. No memory may be touched before it.
+    """
+    if _overlaps_launches():
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -43,6 +60,7 @@ def standard_normal(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _sum_partials(
     partials: tl.tensor, total: tl.tensor, parts: tl.tensor, width: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_earlier_kernels()
     columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((PARTS, BLOCK), tl.float32)
     for first in range(0, parts, PARTS):

@@ -38,8 +38,11 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
 
 def _load(
     kernel: Any, constants: dict[str, Any], device: int, arguments: tuple[Any, ...]
-) -> tuple[int, int, int, str] | None:
-    """Compile and load one specialisation: (function, threads, shared bytes, which arguments it takes), or None."""
+) -> tuple[int, int, int, str, bool] | None:
+    """Compile and load one specialisation, or give None.
+
+    The result is the function, threads, shared bytes, which arguments it takes, and whether it may start early.
+    """
     version = ".".join(triton.__version__.split(".")[:2])
     if torch.version.hip or version not in _DIRECT_LAUNCH_VERSIONS or not isinstance(kernel, triton.JITFunction):
         return None
@@ -58,7 +61,7 @@ def _load(
         ):
             return None
         function = utilities.load_binary(compiled.name, compiled.kernel, metadata.shared, device)[1]
-    return function, metadata.num_warps * 32, metadata.shared, passed
+    return function, metadata.num_warps * 32, metadata.shared, passed, "griddepcontrol.wait" in compiled.asm["ptx"]
 
 
 def _flatten(types: Any) -> Iterator[str]:

@@ -21,7 +21,7 @@ from tilewright._ops.layer_norm.gpu_shared import (
     load_parameter,
     new_partials,
 )
-from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div
 from tilewright._runtime.targets import Target, target_of
@@ -35,8 +35,8 @@ class _Tuning(NamedTuple):
     written_tiles: int  # tiles that a writing program takes
 
 
-_FORWARD = {"sm90": _Tuning(2048, 128, 128, 8, 2), "default": _Tuning(2048, 256, 128, 8, 4)}
-_BACKWARD = {"sm90": _Tuning(2048, 128, 128, 8, 2), "default": _Tuning(2048, 256, 128, 8, 4)}
+_FORWARD = {"sm90": _Tuning(4096, 128, 128, 4, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
+_BACKWARD = {"sm90": _Tuning(4096, 128, 128, 4, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
 _MOST_SPANS = 256
 
 _SIZES = ["channels", "depth", "positions", "span", "spans"]
@@ -89,6 +89,7 @@ def _span_moments(
     ALIGN: tl.constexpr,
 ) -> None:
     """Each channel's mean and its squares about it, summed about the first tile's mean so that they do not cancel."""
+    await_earlier_kernels()
     channels = aligned(channels, ALIGN)
     part, channel, start, count = _locate(tl.program_id(0), channels, positions, span, spans, BLOCK)
     at, inside = _rows(0, count, channel, channels, ROWS)
@@ -124,6 +125,7 @@ def _merge_moments(
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     unit, groups, size = tl.program_id(0).to(tl.int64), channels // depth, depth.to(tl.int64) * positions
     partials += unit // groups * spans * 2 * channels + unit % groups * depth
     mean = tl.load(partials)
@@ -167,6 +169,7 @@ def _normalize(
     ALIGN: tl.constexpr,
     SILU: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     channels = aligned(channels, ALIGN)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the sums read last is still cached
     part, channel, start, count = _locate(program, channels, positions, span, spans, BLOCK)
@@ -204,6 +207,7 @@ def _backward(
     EVICT: tl.constexpr,
 ) -> None:
     """With WRITES the results are dx. Without, they are each channel's sums of g and g · normalised x."""
+    await_earlier_kernels()
     channels = aligned(channels, ALIGN)
     program = tl.num_programs(0) - 1 - tl.program_id(0) if WRITES else tl.program_id(0)
     part, channel, start, count = _locate(program, channels, positions, span, spans, BLOCK)
@@ -246,6 +250,7 @@ def _merge_sums(
     BLOCK: tl.constexpr,
 ) -> None:
     """A group's two terms in dx = g · rstd · weight - level - (x - mean) · slope."""
+    await_earlier_kernels()
     unit, groups = tl.program_id(0).to(tl.int64), channels // depth
     rstd = tl.load(rstds + unit)
     level = tl.zeros((BLOCK,), tl.float32)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
+from tilewright._runtime.gpu_math import await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -105,6 +106,7 @@ def _sum_parameters(
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     channel = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     plain = tl.zeros((PARTS, BLOCK), tl.float32)
     weighted = tl.zeros((PARTS, BLOCK), tl.float32)

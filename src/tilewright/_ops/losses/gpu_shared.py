@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._runtime.gpu_math import await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.targets import target_of
 
@@ -67,6 +68,7 @@ def logistic(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 def _total(
     partials: tl.tensor, loss: tl.tensor, divisor: tl.tensor, parts: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    await_earlier_kernels()
     sums, weights = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, parts, BLOCK):
         part = first + tl.arange(0, BLOCK)

@@ -7,15 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._ops.losses.gpu_shared import LARGEST, exp
-from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
 # Elements and threads.
-_FORWARD = {"nvidia": (8192, 128), "default": (4096, 256)}
+_FORWARD = {"nvidia": (4096, 64), "default": (4096, 256)}
 _MERGE = {"default": (2048, 256)}
-_BACKWARD = {"nvidia": (4096, 128), "default": (2048, 256)}
+_BACKWARD = {"nvidia": (8192, 256), "default": (2048, 256)}
 
 
 @triton.jit
@@ -42,6 +42,7 @@ def _runs(
     WIDE: tl.constexpr,
 ) -> None:
     """A run's scores and their peak; and relative to that, the sums of their exponentials and of its weighted keys."""
+    await_earlier_kernels()
     width, program = aligned(width, ALIGN), tl.program_id(0).to(tl.int64)
     b, key = (tl.program_id(0) // runs).to(tl.int64), (tl.program_id(0) % runs).to(tl.int64) * ROWS
     key += tl.arange(0, ROWS)[:, None]
@@ -86,6 +87,7 @@ def _merge(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     width, b = aligned(width, ALIGN), tl.program_id(0).to(tl.int64)
     lane, step = tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)[:, None]
     parts += 2 * b * runs
@@ -136,6 +138,7 @@ def _backward(
     ALIGN: tl.constexpr,
 ) -> None:
     """One block of columns of one run. The first run also has the query and the positive."""
+    await_earlier_kernels()
     width, program = aligned(width, ALIGN), tl.program_id(0)
     blocks = tl.cdiv(width, BLOCK)
     column = (program % blocks).to(width.dtype) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -157,7 +160,7 @@ def _tiles(table: dict[str, tuple[int, int]], query: Tensor, *strides: int) -> d
     target, width = target_of(query), query.shape[1]
     wide_loads = alignment(width, *strides) == 8
     tile, threads = target.pick(table)
-    tile, block = tile if wide_loads else min(tile, 8 * threads), min(max(next_power_of_2(width), 32), 256)
+    tile, block = tile if wide_loads else min(tile, 16 * threads, 2048), min(max(next_power_of_2(width), 32), 128)
     return {"ROWS": tile // block, "BLOCK": block, "ALIGN": 8 if wide_loads else 1, "num_warps": target.warps(threads)}
 
 

@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._ops.losses.arguments import check_range
-from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
-_TILE = {"nvidia": (4096, 256), "default": (2048, 256)}  # elements, threads
-_RUNS_A_CORE = 3
+_TILE = {"nvidia": (2048, 128), "default": (2048, 256)}  # elements, threads
+_RUNS_A_CORE = 6
 _MOST_EXPERTS = 1024  # that a program holds; with more, the top-1 choice is made beforehand
 
 
@@ -27,6 +27,7 @@ def _count(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     experts, b = aligned(experts, ALIGN), (tl.program_id(0) // runs).to(tl.int64)
     expert = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     sums, counts = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
@@ -61,6 +62,7 @@ def _finish(
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     b, loss = tl.program_id(0).to(tl.int64), tl.zeros((BLOCK,), tl.float32)
     for left in range(0, experts, BLOCK):
         expert = left + tl.arange(0, BLOCK)

@@ -5,13 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._ops.losses.gpu_shared import LARGEST, exp
+from tilewright._runtime.gpu_math import await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 # Rows, columns and threads. Several rows share each read of the columns' labels and lengths.
-_ROWS = {"nvidia": (4, 1024, 256), "default": (4, 512, 256)}
-_SLOPES = {"nvidia": (8, 512, 256), "default": (4, 512, 256)}
+_ROWS = {"nvidia": (4, 512, 128), "default": (4, 512, 256)}
+_SLOPES = {"nvidia": (8, 512, 128), "default": (4, 512, 256)}
 
 
 @triton.jit
@@ -45,6 +46,7 @@ def _rows(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     peak, exps = tl.full((ROWS, 1), -LARGEST, tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     picked, partners = exps, exps
@@ -86,6 +88,7 @@ def _slopes(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     # From the end: what the forward read last may still be in L2.
     program, across = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(count, BLOCK)
     row = program // across * ROWS + tl.arange(0, ROWS)[:, None]

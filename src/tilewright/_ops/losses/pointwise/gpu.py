@@ -15,6 +15,7 @@ from tilewright._C import Launcher
 from tilewright._ops.losses.gpu_shared import NONE, mean_count, total, weighted
 from tilewright._ops.losses.pointwise import gpu_formulas
 from tilewright._ops.losses.pointwise.primitives import FORMULAS, SLOTS
+from tilewright._runtime.gpu_math import await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
@@ -93,6 +94,7 @@ def _forward(
     FORMULA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     first = tl.program_id(0).to(tl.int64) * BLOCK
     if first + BLOCK <= count:
         _forward_tile(operands, mask, repeats, out, reduces, constants, first, None, FORMULA, BLOCK)
@@ -147,6 +149,7 @@ def _backward(
     BLOCK: tl.constexpr,
     ONE_GRAD: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     # From the end: what the forward read last may still be in L2.
     first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK
     if divisor is not None:

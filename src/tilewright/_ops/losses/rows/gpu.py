@@ -16,7 +16,7 @@ from tilewright._C import Launcher
 from tilewright._ops.losses.arguments import check_range
 from tilewright._ops.losses.gpu_shared import LARGEST, NONE, exp, mean_count, total
 from tilewright._ops.losses.rows import gpu_formulas, primitives
-from tilewright._runtime.gpu_math import aligned
+from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -99,6 +99,7 @@ def _forward(
     ALIGN: tl.constexpr,
 ) -> None:
     """Without SUMMARY, a program takes a piece of one row, and leaves its peak and sums in `out`."""
+    await_earlier_kernels()
     program, width = tl.program_id(0), aligned(width, ALIGN)
     if SUMMARY is None:
         top, left = program // pieces, (program % pieces).to(width.dtype) * BLOCK
@@ -153,6 +154,7 @@ def _merge(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     picked = 0.0
     if labels is not None:
@@ -199,6 +201,7 @@ def _backward(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     # From the end: what the forward read last may still be in L2.
     program, width = tl.num_programs(0) - 1 - tl.program_id(0), aligned(width, ALIGN)
     row = (program // pieces).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -80,8 +80,11 @@ def _js_logs(p: tl.tensor, q: tl.tensor) -> tuple:
 
 @triton.jit
 def _js_terms(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
-    low, high = _js_logs(x[0], x[1])
-    return (0.5 * (tl.minimum(x[0], x[1]) * (low - high) + (x[0] + x[1]) * high),)
+    # The value is stationary in the ratio, so a rough quotient serves.
+    smaller, both = tl.minimum(x[0], x[1]), x[0] + x[1]
+    ratio = tl.maximum(2.0 * smaller * inverse_normal(tl.maximum(both, 1.2e-38)), 1.2e-38)
+    low, high = log_normal(ratio), log1p_unit(1.0 - ratio)
+    return (tl.where(smaller < 0.0, float("nan"), 0.5 * (smaller * (low - high) + both * high)),)
 
 
 @triton.jit
