@@ -35,8 +35,9 @@ class _Tuning(NamedTuple):
     written_tiles: int  # tiles that a writing program takes
 
 
-_FORWARD = {"sm90": _Tuning(4096, 128, 128, 4, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
+_FORWARD = {"sm90": _Tuning(2048, 64, 128, 8, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
 _BACKWARD = {"sm90": _Tuning(4096, 128, 128, 4, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
+_SILU_BACKWARD = _BACKWARD | {"sm90": _Tuning(2048, 128, 128, 8, 2)}
 _MOST_SPANS = 256
 
 _SIZES = ["channels", "depth", "positions", "span", "spans"]
@@ -276,11 +277,10 @@ class _Pass(NamedTuple):
 
 @functools.lru_cache(1024)
 def _plan(target: Target, backward: bool, channels: int, positions: int, silu: bool) -> tuple[_Pass, Launcher, _Pass]:
-    tuning = target.pick(_BACKWARD if backward else _FORWARD)
+    tuning = target.pick((_SILU_BACKWARD if silu else _BACKWARD) if backward else _FORWARD)
     block = covering_block(channels, 32, tuning.widest)
-    tile = (
-        tuning.tile if alignment(channels) >= 4 else 4 * tuning.threads
-    )  # an address for each element takes registers
+    # An address for each element takes registers.
+    tile = tuning.tile if alignment(channels) >= 4 else 4 * tuning.threads
     rows = tile // max(block, 8)
     tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(channels), "num_warps": target.warps(tuning.threads)}
     if backward:

@@ -33,8 +33,8 @@ def _count(
     sums, counts = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for first in tl.range((tl.program_id(0) % runs).to(tokens.dtype) * ROWS, tokens, runs * ROWS, num_stages=3):
         token = first + tl.arange(0, ROWS)[:, None]
-        values = tl.load(probs + (b * tokens + token) * experts + expert, (token < tokens) & (expert < experts), 0.0)
-        values = values.to(tl.float32)
+        source, inside = probs + (b * tokens + token) * experts + expert, (token < tokens) & (expert < experts)
+        values = tl.load(source, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
         sums += values
         if assignment is None:
             ranked = tl.where(expert < experts, values, float("-inf"))

@@ -21,18 +21,26 @@ from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
 
 _SLOTS = tl.constexpr(SLOTS)
+_LINEAR = ("identity", "difference")  # their backward reads no operand, so those need not stay in the cache
 # (elements, threads) of a program: for up to two operands, and for more.
 _FORWARD = {"nvidia": ((4096, 256), (1024, 128)), "default": ((2048, 256), (1024, 256))}
 _BACKWARD = {"nvidia": ((2048, 256), (1024, 256)), "default": ((2048, 256), (1024, 256))}
 
 
 @triton.jit
-def _read(source: tl.tensor, repeat: tl.tensor, first: tl.tensor, inside: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _read(
+    source: tl.tensor,
+    repeat: tl.tensor,
+    first: tl.tensor,
+    inside: tl.tensor,
+    BLOCK: tl.constexpr,
+    EVICT: tl.constexpr = None,
+) -> tl.tensor:
     """A tile as float32. With `repeat`, each value stands for that many positions; None is zeros."""
     if source is None:
         values = tl.zeros((BLOCK,), tl.float32)
     elif repeat is None:
-        values = tl.load(source + first + tl.arange(0, BLOCK), inside).to(tl.float32)
+        values = tl.load(source + first + tl.arange(0, BLOCK), inside, eviction_policy=EVICT).to(tl.float32)
     else:
         # The 64-bit division is done once a tile.
         steps = ((first % repeat).to(repeat.dtype) + tl.arange(0, BLOCK)) // repeat
@@ -42,11 +50,16 @@ def _read(source: tl.tensor, repeat: tl.tensor, first: tl.tensor, inside: tl.ten
 
 @triton.jit
 def _read_operands(
-    operands: tl.tuple, repeats: tl.tuple, first: tl.tensor, inside: tl.tensor, BLOCK: tl.constexpr
+    operands: tl.tuple,
+    repeats: tl.tuple,
+    first: tl.tensor,
+    inside: tl.tensor,
+    BLOCK: tl.constexpr,
+    EVICT: tl.constexpr = None,
 ) -> tuple:
     x = ()
     for slot in tl.static_range(_SLOTS):
-        x = x + (_read(operands[slot], repeats[slot], first, inside, BLOCK),)
+        x = x + (_read(operands[slot], repeats[slot], first, inside, BLOCK, EVICT),)
     return x
 
 
@@ -62,8 +75,9 @@ def _forward_tile(
     inside: tl.tensor,
     FORMULA: tl.constexpr,
     BLOCK: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> None:
-    values, _ = FORMULA(_read_operands(operands, repeats, first, inside, BLOCK), constants)
+    values, _ = FORMULA(_read_operands(operands, repeats, first, inside, BLOCK, EVICT), constants)
     if mask is not None:
         weights = _read(mask, repeats[_SLOTS], first, inside, BLOCK)
         values = weighted(weights, values)
@@ -93,14 +107,15 @@ def _forward(
     constants: tl.tuple,
     FORMULA: tl.constexpr,
     BLOCK: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> None:
     await_earlier_kernels()
     first = tl.program_id(0).to(tl.int64) * BLOCK
     if first + BLOCK <= count:
-        _forward_tile(operands, mask, repeats, out, reduces, constants, first, None, FORMULA, BLOCK)
+        _forward_tile(operands, mask, repeats, out, reduces, constants, first, None, FORMULA, BLOCK, EVICT)
     else:
         inside = tl.arange(0, BLOCK) < (count - first).to(tl.int32)
-        _forward_tile(operands, mask, repeats, out, reduces, constants, first, inside, FORMULA, BLOCK)
+        _forward_tile(operands, mask, repeats, out, reduces, constants, first, inside, FORMULA, BLOCK, EVICT)
 
 
 @triton.jit
@@ -164,7 +179,7 @@ def _backward(
 
 
 @functools.cache
-def _plan(kernel: Any, target: Target, formula: int, many: bool, **flags: bool) -> tuple[Launcher, int]:
+def _plan(kernel: Any, target: Target, formula: int, many: bool, **flags: Any) -> tuple[Launcher, int]:
     block, threads = target.pick(_FORWARD if kernel is _forward else _BACKWARD)[many]
     function = getattr(gpu_formulas, FORMULAS[formula])
     return launcher(kernel, FORMULA=function, BLOCK=block, **flags, num_warps=target.warps(threads)), block
@@ -184,7 +199,8 @@ def pointwise_loss_forward(
     *constants: float,
 ) -> None:
     count, reduces = operands[0].numel(), reduction != NONE
-    launch, block = _plan(_forward, target_of(loss), formula, operands[2] is not None)
+    evict = "evict_first" if FORMULAS[formula] in _LINEAR else ""
+    launch, block = _plan(_forward, target_of(loss), formula, operands[2] is not None, EVICT=evict)
     tiles = ceil_div(count, block)
     out = loss.new_empty(2 * tiles) if reduces else loss
     if count:
