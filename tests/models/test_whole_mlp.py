@@ -34,6 +34,13 @@ def test_other_mlps_keep_their_own_blocks(everywhere, config):
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
 
 
+def test_projections_that_do_not_fit_raise(everywhere):
+    patched = twins()[1]
+    patched.model.layers[0].mlp.up_proj = torch.nn.Linear(64, 104, bias=False)
+    with pytest.raises(ValueError, match="up must have shape"):
+        patched(**batch())
+
+
 def test_a_hook_on_the_down_projection_still_runs(everywhere):
     patched, runs = twins()[1], []
     patched.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: runs.append(1))

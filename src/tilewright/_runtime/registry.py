@@ -23,7 +23,7 @@ OPS: dict[str, "Op"] = {}
 ROUTES: dict[str, "Route"] = {}
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 _transforms_active = torch._C._are_functorch_transforms_active
 
@@ -93,7 +93,7 @@ class Op:
                     break
             else:
                 first: Any = tensors[0]
-                if first.is_cuda and _HAS_TRITON:
+                if first.is_cuda and HAS_TRITON:
                     return self.triton
                 if first.is_cpu:
                     return self.cpu
@@ -149,7 +149,7 @@ def _obstacle(backend: str, device: str, tensors: tuple[Tensor, ...]) -> str:
         reachable = device == "cuda" or (device == "cpu" and _INTERPRETING) or targets.overridden()
     if not reachable:
         return f"the tensors are on the {device} device"
-    if backend == "triton" and not _HAS_TRITON:
+    if backend == "triton" and not HAS_TRITON:
         return "Triton is not installed"
     if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
         return "the kernels do not compute in float64"

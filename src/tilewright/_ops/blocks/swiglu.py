@@ -11,7 +11,7 @@ from tilewright._ops.blocks.norm import choose_norm, norm_gradients
 from tilewright._ops.blocks.products import Projection, as_matrix, parameter_gradients, project_onto, ready
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import backward_once
-from tilewright._runtime.registry import Route
+from tilewright._runtime.registry import HAS_TRITON, Route
 
 
 def norm_and_swiglu(
@@ -21,7 +21,7 @@ def norm_and_swiglu(
 
     `projections` are gate, up and down, or [gate | up] and down.
     """
-    if any(bias is not None for _, bias in projections) or not _beats_the_vendor(x, projections):
+    if not (_beats_the_vendor(x, projections) and _fit_together(x, projections)):
         return None
     parameters = ready(x, projections, x, residual, weight)
     if parameters is None or not (norm := choose_norm(x, residual, weight, eps, offset)):
@@ -30,8 +30,15 @@ def norm_and_swiglu(
     return None if route.fallback else _NormAndSwiGLU.apply(route, norm, x, residual, weight, *parameters[::2])
 
 
+def _fit_together(x: Tensor, projections: Sequence[Projection]) -> bool:
+    *first, (columns, width) = (matrix.shape for matrix, _ in projections)
+    expected = (2 * width // len(first), columns)
+    plain = all(bias is None for _, bias in projections)
+    return plain and columns == x.shape[-1] and all(shape == expected for shape in first)
+
+
 def _beats_the_vendor(x: Tensor, projections: Sequence[Projection]) -> bool:
-    if not x.is_cuda or product_dtype(x).itemsize != 2 or not x.numel():
+    if not (x.is_cuda and HAS_TRITON and product_dtype(x).itemsize == 2 and x.numel()):
         return False
     kernels = experts.GROUPED_SWIGLU.triton.kernels
     return kernels.suits_dense_mlp(x.numel() // x.shape[-1], [matrix for matrix, _ in projections])
