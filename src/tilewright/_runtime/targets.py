@@ -28,6 +28,14 @@ class Target:
         """`num_warps` for about this many threads, within the target's limits."""
         return max(1, min(threads, self.max_threads) // self.wave_size)
 
+    def unspilled(self, warps: int, registers: int) -> dict[str, int]:
+        """Launch options that allow a thread `registers`, where ptxas would spill a few values to fit one more program.
+
+        The tiles for sm90 were timed without them.
+        """
+        bounded = self.vendor == "nvidia" and self.name != "sm90"
+        return {"num_warps": warps} | ({"maxnreg": min(registers, 2048 // warps)} if bounded else {})
+
 
 TARGETS = {
     target.name: target

@@ -29,7 +29,9 @@ class Tile(NamedTuple):
 
     def constants(self, target: Target) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        return {**shape, "num_warps": target.warps(self.threads), "num_stages": self.stages}
+        warps = target.warps(self.threads)
+        options = target.unspilled(warps, 255) if self.rows == 64 else {"num_warps": warps}
+        return {**shape, **options, "num_stages": self.stages}
 
 
 def loads_widely(*matrices: Tensor) -> bool:
