@@ -1,20 +1,23 @@
 """Runs our GPU kernels on the small cases, forward and backward, and compares nothing.
 
-For racecheck, which needs no reference and has crashed at the cuBLAS calls of one.
+For racecheck, which needs no reference and stops with an internal error at some of cuBLAS's kernels.
 """
 
 import argparse
+from unittest import mock
 
 import torch
 
 import tilewright as tw
+from tilewright._ops.matmul import vendor
 from tilewright._runtime.cases import Inputs
 from tilewright._tools import accuracy, catalog
 
 
 def launch(subject: catalog.Subject) -> int:
     runs = [(case, dtype) for case in subject.suite.cases if case.size == "small" for dtype in case.dtypes]
-    with tw.use_backend("triton"):
+    # The products inside other ops take our kernel too.
+    with tw.use_backend("triton"), mock.patch.object(vendor, "preferred", return_value=""):
         for case, dtype in runs:
             accuracy.run_case(subject.function, case, Inputs(dtype, "cuda"))
     torch.cuda.synchronize()

@@ -259,6 +259,10 @@ def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool
     block = covering_block(positions, tile // 8, tile)
     rows = min(tile // block, next_power_of_2(depth), 256)
     tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(positions), "SILU": silu}
+    if backward and alignment(positions) == 1:
+        # With one column a thread, a fused multiply-add rounds each thread's copy of a row's sum differently,
+        # and they all store it to the same place.
+        tiles["enable_fp_fusion"] = False
     warps = target.warps(rows * block // per_thread)
     segment, segments = (size, 1) if whole else segments_of(size, tuning.segment)
     lag = 0 if whole or not tuning.lag else segments + tuning.lag * target.cores * tuning.segment // segment
