@@ -94,11 +94,6 @@ def test_autocast_widens_the_heads_only_for_a_cache(native):
     assert caches[0].layers[0].keys.dtype == caches[1].layers[0].keys.dtype
 
 
-def test_decoding_stays_on_sdpa_on_a_gpu_unless_ours_is_forced(native):
-    def backends():
-        return {call.backend for call in tw.explain(patched, token).calls if call.op == "attention"}
-
+def test_decoding_runs_on_our_kernel(native):
     (_, patched), token = twins(device=native.device), batch(native.device, (1, 1))["input_ids"]
-    assert backends() == {"vendor" if native.device == "cuda" else "cpu"}
-    with tw.use_backend(native.backend):
-        assert backends() == {native.backend}
+    assert {call.backend for call in tw.explain(patched, token).calls if call.op == "attention"} == {native.backend}

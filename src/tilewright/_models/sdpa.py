@@ -9,7 +9,6 @@ from torch import Tensor
 from tilewright._models.masks import Pattern, pattern_of
 from tilewright._models.swapping import Forward
 from tilewright._ops.attention import attention, attention_varlen
-from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 
 
@@ -28,8 +27,6 @@ class Interfaces:
     def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
         if _needs_stock(q, options):
             return self._sdpa(module, q, k, v, mask, **options)
-        if q.is_cuda and mask is None and q.shape[2] == 1 and _decodes_on_the_vendor():
-            return self._sdpa(module, q, k, v, mask, **options)
         dropout, scale = options.get("dropout", 0.0), options.get("scaling")
         if mask is not None and (pattern := pattern_of(mask, q, k, module.layer_idx)):
             return _attend_by_pattern(q, k, v, mask, pattern, dropout, scale), None
@@ -47,15 +44,6 @@ def _needs_stock(q: Tensor, options: dict[str, Any]) -> bool:
         return True
     sharded = type(q) not in PLAIN_TYPES and is_dtensor(q)
     return sharded or options.get("output_attentions") or not (q.is_cuda or q.is_cpu) or _is_sdpa_replaced()
-
-
-def _decodes_on_the_vendor() -> bool:
-    """An eager decoding step on a GPU waits for the host, where SDPA takes less time than our launch does."""
-    if torch.compiler.is_compiling() or scope.this_thread.backend not in (None, "vendor"):
-        return False
-    if scope.this_thread.records:
-        scope.record(scope.Call("attention", "vendor", "SDPA takes less host time for one unmasked query"))
-    return True
 
 
 def _is_sdpa_replaced() -> bool:
