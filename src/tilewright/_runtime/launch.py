@@ -53,7 +53,8 @@ def _load(
         passed = "".join("0" if name == "constexpr" else "1" for name in types)
         utilities = triton.runtime.driver.active.utils
         if (
-            metadata.num_ctas != 1
+            "ptx" not in compiled.asm  # as under TRITON_STORE_BINARY_ONLY
+            or metadata.num_ctas != 1
             or metadata.shared > utilities.get_device_properties(device)["max_shared_mem"]
             or any(getattr(metadata, field, 0) for field in _SPECIAL_LAUNCH_FIELDS)
             or not all(_PLAIN_TYPE.fullmatch(name) for name in types)
