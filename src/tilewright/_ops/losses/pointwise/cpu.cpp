@@ -122,13 +122,14 @@ bool is_plain(TensorList tensors, const Tensor& mask, int reduction) {
 }
 
 // Calls body(term, T{}), where term(i, lanes) is the formula at position `first` + i of a plain call.
-template <auto formula, class Body> TW_INLINE void with_plain_terms(TensorList tensors, Index first, Constants constants, Body body) {
+template <auto formula, bool kPrefetch = true, class Body>
+TW_INLINE void with_plain_terms(TensorList tensors, Index first, Constants constants, Body body) {
   constexpr int kCount = decltype(formula(nullptr, constants))::kOperands;
   if constexpr (kCount <= 2) {
     with_float_type(tensors[0].dtype, [=]<class T>(T) TW_LAMBDA {
       const T *a = tensors[0].as<T>() + first, *b = tensors[kCount - 1].as<T>() + first;
       const auto term = [=](Index i, auto lanes) TW_LAMBDA {
-        prefetch_ahead(a + i), prefetch_ahead(b + i);
+        if constexpr (kPrefetch) prefetch_ahead(a + i), prefetch_ahead(b + i);
         const Vec x[] = {load(a + i, lanes), load(b + i, lanes)};
         return formula(x, constants);
       };
@@ -147,15 +148,26 @@ template <auto formula> struct PlainSum {
   }
 };
 
-// Of the first operand alone.
+// Constant slopes need no operand, so the compiler drops its loads.
+template <auto formula> constexpr bool kLinear = false;
+template <> constexpr bool kLinear<identity> = true;
+template <> constexpr bool kLinear<difference> = true;
+
+// Of the first operand, and of the second if it has a result.
 template <auto formula> struct PlainGradient {
-  static void run(TensorList tensors, Index first, Index count, Constants constants, float grad, const Tensor& result,
+  static void run(TensorList tensors, Index first, Index count, Constants constants, float grad, TensorList results,
                   bool streaming) {
-    with_plain_terms<formula>(tensors, first, constants, [&]<class T>(auto term, T) TW_LAMBDA {
-      T* target = result.as<T>() + first;
-      for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
-        store(target + i, term(i, lanes).slopes[0] * grad, lanes);
-      });
+    with_plain_terms<formula, !kLinear<formula>>(tensors, first, constants, [&]<class T>(auto term, T) TW_LAMBDA {
+      T *target = results[0].as<T>() + first, *second = results[1] ? results[1].as<T>() + first : nullptr;
+      const auto write = [=](bool both) TW_LAMBDA {
+        for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
+          const auto found = term(i, lanes);
+          store(target + i, found.slopes[0] * grad, lanes);
+          if (both) store(second + i, found.slopes[found.kOperands - 1] * grad, lanes);
+        });
+      };
+      if (second) write(true);
+      else write(false);
     });
   }
 };
@@ -202,13 +214,14 @@ void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Te
   const float scale = divisor ? 1 / *divisor.as<float>() : reduction == kMean ? 1.0 / total : 1;
   const auto compute = kFormulas<Gradients>.at(formula);
   const bool only_first = std::none_of(results.items + 1, results.items + kSlots, [](const Tensor& result) { return bool(result); });
-  const bool plain = only_first && results[0] && is_plain(tensors, mask, reduction);
+  const bool plain = results[0] && is_plain(tensors, mask, reduction);
   bool streaming[kSlots];
   for (int slot = 0; slot < kSlots; ++slot) streaming[slot] = prepare_output(results[slot]);
   parallel_for(ceil_div(total, kBlock), kBlock, [&](Index begin, Index end) {
     if (plain) {
       const Index first = begin * kBlock, count = std::min(total, end * kBlock) - first;
-      kFormulas<PlainGradient>[formula](tensors, first, count, {c0, c1, c2}, *grad.as<float>() * scale, results[0], streaming[0]);
+      const bool streams = streaming[0] && (only_first || streaming[1]);
+      kFormulas<PlainGradient>[formula](tensors, first, count, {c0, c1, c2}, *grad.as<float>() * scale, results, streams);
       return finish_streaming();
     }
     Operands block(tensors, mask, total);
