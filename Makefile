@@ -57,7 +57,7 @@ support: .venv/installed
 	.venv/bin/tilewright support --evidence $(EVIDENCE) --write docs/support.md
 
 plot: .venv/installed
-	.venv/bin/tilewright bench --recorded --brief --plot docs/speed.svg
+	.venv/bin/tilewright bench --recorded --hot --plot docs/speed.svg
 
 # The package is installed, not linked, so the tests see what a user gets. The build folder makes it incremental.
 pip_install = PATH="$(abspath $(1))/bin:$$PATH" $(1)/bin/python -m pip install --quiet --no-build-isolation \
