@@ -99,7 +99,7 @@ def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: For
         constants
         and projections
         and after is None
-        and (whole := role.whole(mlp, update, stream, constants)) is not None
+        and (whole := role.whole(mlp, update, stream, constants, projections)) is not None
     ):
         return whole
     if constants and projections and (fused := norm_and_project(update, stream, *constants, projections)):

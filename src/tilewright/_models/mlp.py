@@ -9,6 +9,7 @@ from tilewright._models.projections import bare_projections
 from tilewright._models.swapping import Forward, Role, Settings, unobserved, with_body
 from tilewright._ops import gated
 from tilewright._ops.blocks.gate import gate_and_project
+from tilewright._ops.blocks.products import Projection
 from tilewright._ops.blocks.swiglu import norm_and_swiglu
 
 _ACTIVATIONS = {
@@ -53,12 +54,14 @@ class GatedMLP(Role):
     def project(self, module: Any, x: Tensor) -> list[Tensor]:
         return [getattr(module, name)(x) for name in self.inputs]
 
-    def whole(self, module: Any, update: Tensor, stream: Tensor, norm: tuple[Tensor, float, float]) -> Tensor | None:
+    def whole(
+        self, module: Any, update: Tensor, stream: Tensor, norm: tuple[Tensor, float, float], inputs: list[Projection]
+    ) -> Tensor | None:
         """`h + mlp(norm(h))` for `h = stream + update` and a `fusable` MLP, where one block is the fastest way."""
         if self.activation(module) != gated.SILU:
             return None
-        projections = bare_projections(module, (*self.inputs, "down_proj"))
-        return norm_and_swiglu(update, stream, *norm, projections) if projections else None
+        down = bare_projections(module, ("down_proj",))
+        return norm_and_swiglu(update, stream, *norm, inputs + down) if down else None
 
     def finish(self, module: Any, projected: Any, residual: Tensor | None = None) -> Tensor:
         """The rest of a `fusable` MLP, from its input projections, plus `residual`."""
