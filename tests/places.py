@@ -40,6 +40,7 @@ class Place:
 
 INTERPRETER = Place("interpreter", "cpu", "triton")
 GPUS = [Place("gpu", "cuda", "triton")] if torch.cuda.is_available() else []
+ON_HOPPER = GPUS and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 TRITON = [INTERPRETER] if os.environ.get("TRITON_INTERPRET") == "1" else GPUS
 EVERYWHERE = [Place(isa, "cpu", "cpu") for isa in cpu.USABLE_ISAS] + TRITON
 NATIVE = [Place("cpu", "cpu", "cpu"), *GPUS]

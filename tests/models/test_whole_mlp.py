@@ -4,12 +4,10 @@ import copy
 
 import pytest
 import torch
-from places import GPUS
+from places import ON_HOPPER
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, twins
 
 from tilewright._ops.blocks import swiglu
-
-ON_HOPPER = GPUS and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.fixture

@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from places import GPUS
+from places import GPUS, ON_HOPPER
 
 import tilewright as tw
 from tilewright._ops.attention import cases
 from tilewright._runtime.cases import HALVES
 
-ON_HOPPER = GPUS and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 
