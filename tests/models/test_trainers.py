@@ -181,3 +181,13 @@ def test_sft_patched_after_it_took_the_model_keeps_its_own_head(sft, mixin):
     assert "add_rms_norm" in ops
     assert not ops & {"linear_cross_entropy", "cross_entropy"}
     assert_close_to(results, outcome(sft(stock))[0], 2e-4)
+
+
+@pytest.mark.parametrize("kind", [transformers.Trainer, Trainer], ids=["plain", "mixin"])
+@pytest.mark.parametrize("logits", ["auto", "keep"])
+def test_a_batch_with_no_label_changes_nothing(kind, logits, tmp_path):
+    (stock, patched), data = twins(patch={"logits": logits}), examples()[:4]
+    data[1]["labels"] = torch.full((12,), -100)
+    for trains, model in ((transformers.Trainer, stock), (kind, patched)):
+        trainer(trains, model, data, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=1).train()
+    assert_close_to(dict(patched.named_parameters()), dict(stock.named_parameters()), 2e-4)

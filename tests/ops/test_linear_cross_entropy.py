@@ -112,3 +112,9 @@ def test_bad_input():
         tw.linear_logprobs(x, weight, target * 0 - 100)
     with pytest.raises(ValueError, match="temperature must be positive"):
         tw.linear_logprobs(x, weight, target, temperature=0.0)
+
+
+def test_a_sum_over_no_token_divided_by_zero_has_zero_gradients(place):
+    leaves, target = head(place.device)
+    loss = tw.linear_cross_entropy(*leaves[:2], target.fill_(-100), linear_bias=leaves[2], reduction="sum")
+    assert not any(grad.any() for grad in torch.autograd.grad(loss / 0, leaves))

@@ -108,7 +108,8 @@ def _next_token_loss(
     if num_items_in_batch is None:
         return loss(rows, target, ignore_index=ignore_index)
     count = num_items_in_batch.to(rows.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-    return loss(rows, target, ignore_index=ignore_index, reduction="sum") / count
+    # With no label at all the loss is 0, as our mean over nothing is.
+    return loss(rows, target, ignore_index=ignore_index, reduction="sum") / (count + (count == 0))
 
 
 def _loss(logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:

@@ -4,6 +4,7 @@
 namespace tw::TW_ISA {
 namespace {
 
+// What no token contributed to stays 0 under any factor, such as that of a division by a count of 0.
 void scale_and_round(Tensor sums, Tensor factor, Tensor result) {
   constexpr Index kPiece = 4096;
   const Index count = sums.numel();
@@ -15,7 +16,8 @@ void scale_and_round(Tensor sums, Tensor factor, Tensor result) {
       T* target = result.as<T>() + begin * kPiece;
       for_each_vector(std::min(count, end * kPiece) - begin * kPiece, streaming, [=](Index i, auto lanes) TW_LAMBDA {
         prefetch_ahead(source + i);
-        store(target + i, load(source + i, lanes) * multiplier, lanes);
+        const Vec sum = load(source + i, lanes);
+        store(target + i, sum == 0.f ? sum : sum * multiplier, lanes);
       });
       finish_streaming();
     });

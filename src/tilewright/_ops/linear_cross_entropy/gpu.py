@@ -19,7 +19,9 @@ def _scale_and_round(
     sums: tl.tensor, factor: tl.tensor, result: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(result + at, tl.load(sums + at, at < count) * tl.load(factor), at < count)
+    total = tl.load(sums + at, at < count)
+    # What no token contributed to stays 0 under any factor, such as that of a division by a count of 0.
+    tl.store(result + at, tl.where(total == 0.0, 0.0, total * tl.load(factor)), at < count)
 
 
 def scale_and_round(sums: Tensor, factor: Tensor, result: Tensor) -> None:
