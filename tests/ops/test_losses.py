@@ -314,3 +314,20 @@ def test_past_2_to_the_31_elements():
     values = losses.z_loss(x, "none")
     assert_close(values[-2:], [math.log(4096) ** 2, 64**2])
     assert torch.autograd.grad(values.sum(), x)[0][-1, -1] == 128
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("focal_loss", [[INF, 0.0, 1.0]], [0]),
+        ("focal_loss", [[-INF, 0.0, 1.0]], [0]),
+        ("kl_divergence", [[-200.0, 0.0]], [[NAN, 1.0]]),
+        ("kl_divergence", [[-INF, 0.0]], [[INF, 1.0]]),
+        ("js_divergence", [[INF, 0.5]], [[0.5, 0.5]]),
+    ],
+)
+def test_an_overflow_shows_in_the_loss_and_its_gradient(place, name, first, second):
+    x = leaf(first, place)
+    loss = getattr(losses, name)(x, torch.tensor(second, device=place.device))
+    assert not loss.isfinite()
+    assert not torch.autograd.grad(loss, x)[0].isfinite().all()

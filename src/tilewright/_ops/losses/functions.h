@@ -19,6 +19,9 @@ TW_INLINE Vec relu(Vec x) { return max(Vec{}, x); }
 // `weight * x`, and 0 for a weight of 0 whatever x is.
 TW_INLINE Vec weighted(Vec weight, Vec x) { return weight == 0.f ? Vec{} : weight * x; }
 
+// Otherwise 0.
+TW_INLINE Vec nan_unless_finite(Vec x) { return x * 0.f; }
+
 // sigmoid(x), sigmoid(-x), and softplus(±x) - relu(±x). None of them cancels.
 struct Logistic { Vec above, below, tail; };
 

@@ -56,6 +56,12 @@ def weighted(weight: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nan_unless_finite(x: tl.tensor) -> tl.tensor:
+    """Otherwise 0."""
+    return x * 0.0
+
+
+@triton.jit
 def logistic(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """sigmoid(x), sigmoid(-x), and softplus(±x) - relu(±x). None of them cancels."""
     odds = exp(-tl.abs(x))

@@ -46,8 +46,10 @@ struct Focal : Z {
     const Vec odds = row.peak - row.picked + log(row.sums[0]), gamma = splat(row.constant);
     const auto [miss, hit, tail] = logistic(odds);
     const Vec surprise = relu(odds) + tail, focus = exp_bounded(-weighted(gamma, relu(-odds) + tail));
-    const Vec slope = row.side * focus * (gamma * weighted(hit, surprise) + miss);
-    return {row.side * focus * surprise, focus * surprise, {row.peak, slope * inverse_or_zero(row.sums[0]), -slope}};
+    // The log-odds have a limit for an infinite logit at the target, which would hide the overflow.
+    const Vec slope = row.side * focus * (gamma * weighted(hit, surprise) + miss) + nan_unless_finite(row.picked);
+    const Vec loss = focus * surprise + nan_unless_finite(relu(row.picked));
+    return {row.side * loss, loss, {row.peak, slope * inverse_or_zero(row.sums[0]), -slope}};
   }
   static TW_INLINE Three slopes(Three x, Three saved, Ints is_label) {
     return {is_label ? saved[2] : Z::slopes(x, saved, is_label)[0]};
@@ -61,11 +63,12 @@ struct PlainSum : Formula<2, 1> {
 
 struct KL : PlainSum {
   static constexpr float kFloor = 1e-12f;
-  static TW_INLINE Vec log_ratio(Three x) { return x[0] - log(max(splat(kFloor), x[1])); }
-  static TW_INLINE Three terms(Three x, Vec, Vec) { return {weighted(exp(x[0]), log_ratio(x))}; }
+  // Finite for a p of 0, so that 0 log 0 is 0 while a q that is not finite still shows.
+  static TW_INLINE Vec log_ratio(Three x) { return max(splat(-kLargest), x[0]) - log(max(splat(kFloor), x[1])); }
+  static TW_INLINE Three terms(Three x, Vec, Vec) { return {exp(x[0]) * log_ratio(x)}; }
   static TW_INLINE Three slopes(Three x, Three, Ints) {
     const Vec p = exp(x[0]);
-    return {weighted(p, log_ratio(x) + 1.f), x[1] < kFloor ? Vec{} : -p / x[1]};
+    return {p * (log_ratio(x) + 1.f), x[1] < kFloor ? Vec{} : -p / x[1]};
   }
 };
 
@@ -81,7 +84,11 @@ struct JS : PlainSum {
     const Three logs = half_logs(x);
     return {fma(x[0], logs[0], x[1] * logs[1])};
   }
-  static TW_INLINE Three slopes(Three x, Three, Ints) { return half_logs(x); }
+  static TW_INLINE Three slopes(Three x, Three, Ints) {
+    const Three logs = half_logs(x);
+    const Vec overflow = nan_unless_finite(x[0] + x[1]);
+    return {logs[0] + overflow, logs[1] + overflow};
+  }
 };
 
 struct Cosine : Formula<2, 3> {

@@ -245,8 +245,8 @@ def _plan(kernel: Any, target: Target, index: int, padded_width: int, align: int
     parts = {"SLOPES": formula.slopes}
     if kernel is _forward:
         parts = {"TERMS": formula.terms, "SUMMARY": formula.summary if whole else None, "SOFTMAX": formula.softmax}
-    options = target.unspilled(target.warps(rows * block // per_thread), 128)
-    return _Plan(launcher(kernel, **parts, ROWS=rows, BLOCK=block, ALIGN=align, **options), rows, block)
+    warps = target.warps(rows * block // per_thread)
+    return _Plan(launcher(kernel, **parts, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=warps), rows, block)
 
 
 def _prepare(kernel: Any, operands: Sequence[Any], formula: int) -> tuple[_Plan, tuple[Tensor, ...], tuple[int, ...]]:

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright._ops.losses.gpu_shared import exp, inverse_normal, log1p_unit, log_normal, logistic, relu, weighted
+from tilewright._ops.losses.gpu_shared import (
+    LARGEST,
+    exp,
+    inverse_normal,
+    log1p_unit,
+    log_normal,
+    logistic,
+    nan_unless_finite,
+    relu,
+    weighted,
+)
 
 
 @triton.jit
@@ -39,8 +49,10 @@ def _focal_summary(sums: tl.tuple, alpha: tl.tensor, peak: tl.tensor, picked: tl
     odds = peak - picked + tl.log(sums[0])
     miss, hit, tail = logistic(odds)
     surprise, focus = relu(odds) + tail, exp(-weighted(gamma, relu(-odds) + tail))
-    slope = alpha * focus * (gamma * weighted(hit, surprise) + miss)
-    return alpha * focus * surprise, focus * surprise, peak, slope * _inverse_or_zero(sums[0]), -slope
+    # The log-odds have a limit for an infinite logit at the target, which would hide the overflow.
+    slope = alpha * focus * (gamma * weighted(hit, surprise) + miss) + nan_unless_finite(picked)
+    loss = focus * surprise + nan_unless_finite(relu(picked))
+    return alpha * loss, loss, peak, slope * _inverse_or_zero(sums[0]), -slope
 
 
 @triton.jit
@@ -55,18 +67,19 @@ def _plain_sum(sums: tl.tuple, side: tl.tensor, peak: tl.tensor, picked: tl.tens
 
 @triton.jit
 def _log_ratio(x: tl.tuple) -> tl.tensor:
-    return x[0] - log_normal(tl.where(x[1] < 1e-12, 1e-12, x[1]))
+    """Finite for a p of 0, so that 0 log 0 is 0 while a q that is not finite still shows."""
+    return tl.maximum(x[0], -LARGEST) - log_normal(tl.where(x[1] < 1e-12, 1e-12, x[1]))
 
 
 @triton.jit
 def _kl_terms(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
-    return (weighted(exp(x[0]), _log_ratio(x)),)
+    return (exp(x[0]) * _log_ratio(x),)
 
 
 @triton.jit
 def _kl_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
     p = exp(x[0])
-    return weighted(p, _log_ratio(x) + 1.0), tl.where(x[1] < 1e-12, 0.0, -p * inverse_normal(x[1]))
+    return p * (_log_ratio(x) + 1.0), tl.where(x[1] < 1e-12, 0.0, -p * inverse_normal(x[1]))
 
 
 @triton.jit
@@ -90,7 +103,8 @@ def _js_terms(x: tl.tuple, side: tl.tensor, peak: tl.tensor) -> tuple:
 @triton.jit
 def _js_slopes(x: tl.tuple, saved: tl.tuple, is_label: tl.tensor) -> tuple:
     low, high = _js_logs(x[0], x[1])
-    return 0.5 * tl.where(x[0] <= x[1], low, high), 0.5 * tl.where(x[1] <= x[0], low, high)
+    overflow = nan_unless_finite(x[0] + x[1])
+    return 0.5 * tl.where(x[0] <= x[1], low, high) + overflow, 0.5 * tl.where(x[1] <= x[0], low, high) + overflow
 
 
 @triton.jit
