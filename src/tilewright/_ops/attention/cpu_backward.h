@@ -11,6 +11,7 @@ struct Gradients {
 };
 
 constexpr Index kBackwardRows = 128;
+constexpr Index kShort = 64;  // _SHORT in gpu.py
 
 // `rows` starts at a multiple of kBackwardRows, and `keys` at one of kKeys.
 struct BackwardTask {
@@ -65,6 +66,52 @@ template <class F> struct Backward {
     });
   }
 
+  // Those means again, from the weights themselves. The saved output is rounded to 16 bits, and with few queries or
+  // keys that error neither averages out nor is small beside the gradients.
+  void refine_means(const Unit& unit, Range rows) {
+    const Range seen = unit.keys_of(rows);
+    for (Index i = 0; i < rows.size(); ++i) means[i] = grads.dlse ? -grads.dlse.as<float>()[unit.statistic(rows.begin + i)] : 0.f;
+    for (Index start = seen.begin / kKeys * kKeys; start < seen.end; start += kKeys) {
+      const Range block{start, std::min(start + kKeys, seen.end)};
+      pack_keys(unit, block, seen.end - block.end);
+      for (Index first = 0; first < rows.size(); first += kPanel) {
+        const Range panel = rows.part(first, kPanel), keys = widened<F>(unit.keys_of(panel), block);
+        if (!scorer.reveals(unit, panel, keys)) continue;
+        multiply_panel(first, panel.size(), keys.begin - block.begin, keys.size());
+        for (Index lane = first; lane < first + panel.size(); lane += kLanes) add_to_means(unit, lane, keys);
+      }
+    }
+    for (Index i = 0; i < rows.size(); ++i) {
+      if (grads.lse.as<float>()[unit.statistic(rows.begin + i)] == -kInfinity) means[i] = 0;
+    }
+    std::fill(means.data() + rows.size(), means.data() + kRows, 0.f);
+  }
+
+  void add_to_means(const Unit& unit, Index lane, Range keys) {
+    float* score = scores.data() + lane % kPanel;
+    const float *dweight = dweights.data() + lane % kPanel, factor = scorer.score(unit.sequence, lane, keys, score, nullptr);
+    Vec sum{};
+    for (Index i = 0; i < keys.size(); ++i) {
+      const Vec weight = exp_bounded(load(score + i * kPanel) * factor - load(&offsets[lane]) - load(&residues[lane]));
+      const Vec gain = problem.seed ? scorer.gains(unit.sequence, lane, keys.begin + i) : splat(1.f);
+      sum = fma(weight * gain, load(dweight + i * kPanel), sum);
+    }
+    store(&means[lane], load(&means[lane]) + sum);
+  }
+
+  void pack_keys(const Unit& unit, Range block, Index ahead) {
+    pack_rows(problem.k.dtype, unit.key_rows(problem.k), block, width, k_rows, ahead);
+    pack_rows(problem.v.dtype, unit.key_rows(problem.v), block, v_width, v_rows, ahead);
+  }
+
+  // Fills `scores` and `dweights` for the panel at row `first`, and `count` of the packed keys after `skipped`.
+  void multiply_panel(Index first, Index rows, Index skipped, Index count) {
+    multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, count, rows, depth,
+                {scores.data(), kPanel}, false);
+    multiply<F>({v_rows[skipped], v_rows.pitch, 1}, {dout_columns[0] + first, dout_columns.pitch}, count, rows, v_depth,
+                {dweights.data(), kPanel}, false);
+  }
+
   // The weights of one vector of rows, and the gradient of their products. `skipped` keys of the block come first.
   template <bool kPlain>
   void differentiate(const Unit& unit, Range rows, Index lane, Range keys, Index skipped, bool for_queries) {
@@ -116,15 +163,10 @@ template <class F> struct Backward {
       }
       if (!visible) continue;
       if (!k_steps.data) {
-        const Index ahead = unit.keys_of(rows).end - block.end;
-        pack_rows(problem.k.dtype, unit.key_rows(problem.k), block, width, k_rows, ahead);
-        pack_rows(problem.v.dtype, unit.key_rows(problem.v), block, v_width, v_rows, ahead);
+        pack_keys(unit, block, unit.keys_of(rows).end - block.end);
         k_steps = k_columns.of(k_rows, block.size(), width);
       }
-      multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, count, panel.size(), depth,
-                  {scores.data(), kPanel}, false);
-      multiply<F>({v_rows[skipped], v_rows.pitch, 1}, {dout_columns[0] + first, dout_columns.pitch}, count, panel.size(), v_depth,
-                  {dweights.data(), kPanel}, false);
+      multiply_panel(first, panel.size(), skipped, count);
       for (Index lane = first; lane < first + panel.size(); lane += kLanes) {
         if (plain) differentiate<true>(unit, rows, lane, keys, skipped, for_queries);
         else differentiate<false>(unit, rows, lane, keys, skipped, for_queries);
@@ -162,6 +204,7 @@ template <class F> struct Backward {
     const Matrix<F>& dout_steps = dout_across.of(dout_rows, rows.size(), v_width);
     load_statistics(unit, rows);
     scorer.start(unit, rows);
+    if (problem.q.dtype != DType::f32 && std::min(unit.sequence.q_length, unit.sequence.k_length) <= kShort) refine_means(unit, rows);
     if (task.for_queries) std::memset(dq_columns[0], 0, width * dq_columns.pitch * sizeof(float));
 
     for (Index first = seen.begin / kKeys * kKeys; first < seen.end; first += kKeys) {

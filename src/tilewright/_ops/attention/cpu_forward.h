@@ -12,6 +12,7 @@ struct Results {
 
   // Stores a row's LSE, and returns the factor that normalises its weighted sum.
   float finish(const Unit& unit, Index row, float peak, float total) const {
+    if (total == 0 && sees_any_key(unit, row)) total = NAN;  // every score is -inf
     const float logarithm = total == 0 ? 0.f : std::log(total), rounded = peak + logarithm;
     lse.as<float>()[unit.statistic(row)] = rounded;
     if (residue) residue.as<float>()[unit.statistic(row)] = total == 0 ? 0.f : (peak - rounded) + logarithm;

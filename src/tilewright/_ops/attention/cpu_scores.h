@@ -45,6 +45,15 @@ inline bool load_mask(const Unit& unit, Index row, Range keys, float* terms) {
   return reduce_sum(to_floats(visible)) != 0;
 }
 
+inline bool sees_any_key(const Unit& unit, Index row) {
+  const Range seen = unit.keys_of({row, row + 1});
+  alignas(64) float terms[kKeys];
+  for (Index first = 0; first < seen.size(); first += kKeys) {
+    if (!unit.problem.mask || load_mask(unit, row, seen.part(first, kKeys), terms)) return true;
+  }
+  return false;
+}
+
 // Scores a block of up to kRows rows, a panel and up to kKeys keys at a time.
 template <Index kRows> class Scorer {
  public:

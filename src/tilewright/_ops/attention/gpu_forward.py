@@ -21,6 +21,7 @@ from tilewright._ops.attention.gpu_scores import (
     multiply_rows,
     placement,
     score,
+    sees_any_key,
 )
 from tilewright._ops.attention.gpu_tiles import (
     Tile,
@@ -37,6 +38,8 @@ from tilewright._ops.attention.gpu_tiles import (
 # Each varies from call to call without changing the best code.
 SIZES = ["kv_heads", "all_heads", "blocks", "section", "group", "queries", "keys"]
 LIMITS = ["left", "right", "bottom_right", "drop_below"]
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
@@ -107,8 +110,8 @@ def _finish(
     group, heads, queries = sizes
     head, query, _ = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
-    blind = total == 0.0
-    total = tl.where(blind, 1.0, total)
+    blind = (total == 0.0) & (peak == float("-inf"))
+    total = tl.where(blind, 1.0, tl.where(total == 0.0, float("nan"), total))
     store_rows(rows_at(results[0], tile.batch, head, token, ALIGN), weighted * (1.0 / total)[:, None], inside, DV)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
     lse = peak + tl.log(total)
@@ -199,6 +202,11 @@ def forward(
     weighted, peak, total = state
     if PLAIN:
         peak *= LN_2
+    # A row whose scores are all -inf gets a finite peak, by which `_finish` tells it from one that sees no key.
+    weightless = (total == 0.0) & (query < tile.length)
+    if scoring.mask is not None:
+        end = tl.where(tl.max(weightless.to(tl.int32)) != 0, end, begin)
+    peak = tl.where(weightless & sees_any_key(scoring, head, query, begin, end), _LOWEST, peak)
     if scoring.dropout is not None:
         weighted *= scoring.dropout[1]
     if paging is not None:

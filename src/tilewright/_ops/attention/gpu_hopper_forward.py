@@ -96,8 +96,10 @@ def _attend(
         weighted *= gl.convert_layout(decay, out_rows, assert_trivial=True)[:, None]
         pending_sum = warpgroup_mma(left, acquire(values, turn), weighted, is_async=True)
         peak, total = running
-        total = gl.where(total == 0.0, 1.0, total)
         query = tile.first + half * HALF + gl.arange(0, HALF, rows)
+        lower, upper = work[1]
+        blind = gl.maximum(query + lower, 0) >= gl.minimum(query + upper + 1, tile.other_length)
+        total = gl.where(total != 0.0, total, gl.where(blind, 1.0, float("nan")))  # or else every score is -inf
         at = (tile.batch * schedule.order[0] + tile.head).to(gl.int64) * schedule.length + tile.start
         gl.store(lse + at + query, (peak + gl.log2(total)) * LN_2, query < tile.length)
         inverse = gl.convert_layout(1.0 / total, out_rows, assert_trivial=True)

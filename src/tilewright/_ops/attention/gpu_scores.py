@@ -55,6 +55,14 @@ def distance(scoring: Scoring, query: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_mask(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    mask = scoring.mask
+    rows = mask[0] + scoring.batch.to(tl.int64) * mask[1] + head.to(tl.int64) * mask[2]
+    inside = (query < scoring.q_length) & (key < scoring.k_length)
+    return tl.load(rows + query.to(tl.int64) * mask[3] + key.to(tl.int64) * mask[4], inside, 0)
+
+
+@triton.jit
 def score(
     products: tl.tensor, scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -68,15 +76,26 @@ def score(
         scores -= slope * distance(scoring, query, key)
     visible = in_band(scoring, query, key)
     if scoring.mask is not None:
-        mask = scoring.mask
-        rows = mask[0] + scoring.batch.to(tl.int64) * mask[1] + head.to(tl.int64) * mask[2]
-        inside = (query < scoring.q_length) & (key < scoring.k_length)
-        value = tl.load(rows + query.to(tl.int64) * mask[3] + key.to(tl.int64) * mask[4], inside, 0)
+        value = _load_mask(scoring, head, query, key)
         if value.dtype.is_floating():
             scores += value.to(tl.float32)
         else:
             visible &= value != 0
     return tl.where(visible, scores, float("-inf")), derivative
+
+
+@triton.jit
+def sees_any_key(scoring: Scoring, head: tl.tensor, query: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """For each row, whether the band and the mask show it one of these keys."""
+    sees = tl.maximum(query + scoring.lower, begin) < tl.minimum(query + scoring.upper + 1, end)
+    if scoring.mask is not None:
+        sees = tl.zeros_like(sees)
+        for first in tl.range(begin, end, 16, num_stages=1):
+            key = (first + tl.arange(0, 16))[None, :]
+            value = _load_mask(scoring, head[:, None], query[:, None], key)
+            shown = value != float("-inf") if value.dtype.is_floating() else value != 0
+            sees |= tl.max((shown & in_band(scoring, query[:, None], key)).to(tl.int32), 1) != 0
+    return sees
 
 
 @triton.jit
