@@ -4,20 +4,17 @@ For racecheck, which needs no reference and stops with an internal error at some
 """
 
 import argparse
-from unittest import mock
 
 import torch
 
 import tilewright as tw
-from tilewright._ops.matmul import vendor
 from tilewright._runtime.cases import Inputs
 from tilewright._tools import accuracy, catalog
 
 
 def launch(subject: catalog.Subject) -> int:
     runs = [(case, dtype) for case in subject.suite.cases if case.size == "small" for dtype in case.dtypes]
-    # The products inside other ops take our kernel too.
-    with tw.use_backend("triton"), mock.patch.object(vendor, "preferred", return_value=""):
+    with tw.use_backend("triton"):
         for case, dtype in runs:
             accuracy.run_case(subject.function, case, Inputs(dtype, "cuda"))
     torch.cuda.synchronize()

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from triton import JITFunction
 
 import tilewright
-from tilewright._runtime import targets
+from tilewright._runtime import launch, targets
 from tilewright._runtime.cases import Case, Inputs
 from tilewright._runtime.scope import use_backend
 from tilewright._tools import accuracy
@@ -67,16 +67,15 @@ def functions_in(kernel: JITFunction, arguments: Iterable[Any]) -> frozenset[str
 def reach(target: str, subject: Subject, case: Case, dtype: torch.dtype, *, grad: bool = True) -> Reach:
     functions: set[str] = set()
     elements = 0
-    compiled = mock.MagicMock()  # Hopper's launch code keeps what a launch returns, and calls it again
 
-    def note(kernel: JITFunction, *arguments: Any, **options: Any) -> Any:
+    def note(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
         nonlocal elements
         functions.update(functions_in(kernel, (*arguments, *options.values())))
         elements += sum(value.numel() for value in arguments if isinstance(value, torch.Tensor))
-        return compiled
 
     with (
         mock.patch.object(JITFunction, "run", note),
+        mock.patch.object(launch, "without_spills", lambda kernel, arguments, constants: constants),
         targets.use_target(targets.TARGETS[target]),
         use_backend("triton"),
         torch.set_grad_enabled(grad),

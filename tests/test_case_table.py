@@ -22,3 +22,10 @@ def test_matches_float64(op, case, dtype, where, two_threads):
     with where.entered():
         verdict = check_case(op, case, dtype, where.device, where.backend, repeat=where != INTERPRETER)
     assert not verdict.failures
+
+
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.vendor_part], ids=lambda op: op.name)
+def test_matches_float64_around_the_vendors_part(op, native):
+    for case in (case for case in op.suite.cases if case.size != "huge"):
+        for dtype in case.dtypes:
+            assert not check_case(op, case, dtype, native.device, None).failures, (case.name, dtype)

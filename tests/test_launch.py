@@ -1,24 +1,29 @@
-"""Which compiled kernels the extension launches by itself, decided with a stand-in for the GPU's driver."""
+"""The launcher: which kernels it launches by itself, decided with a stand-in driver, and how it does on a GPU."""
 
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
 
 pytest.importorskip("triton")
 
 SCRIPT = """
-import contextlib
 import torch
 from tilewright._runtime import gpu_math, launch, targets
 from tilewright._tools import offline
 
-torch.cuda.device = lambda index: contextlib.nullcontext()
-x = torch.empty(4, 64, device="meta")
-with offline.compiling_for(targets.TARGETS["{target}"], print):
-    loaded = launch._load(gpu_math._sum_partials, dict(PARTS=4, BLOCK=64), 0, (x, x, 4, 64))
-print(loaded and ("starts early" if loaded[4] else "waits"))
+launches, x = [], torch.empty(4, 64, device="meta")
+with offline.compiling_for(targets.TARGETS["{target}"], launches.append):
+    gpu_math.sum_partials(x, x[0])
+assert launches[0].kernel.metadata.enable_fp_fusion
+binary = launch.binary_of(launches[0].kernel, 4)
+print(binary and ("starts early" if binary.starts_early else "waits"))
 """
 
 
@@ -29,6 +34,83 @@ print(loaded and ("starts early" if loaded[4] else "waits"))
 def test_direct_launch(tmp_path, target, binary_only, expected):
     # Another process, since this one may have Triton's interpreter in place of its compiler.
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "TRITON_STORE_BINARY_ONLY": binary_only}
+    settings["TRITON_DEFAULT_FP_FUSION"] = "0"
     command = [sys.executable, "-c", SCRIPT.format(target=target)]
     ran = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert ran.stdout.strip() == expected, ran.stderr
+
+
+on_nvidia = pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="needs an NVIDIA GPU")
+
+IN_A_GREEN_CONTEXT = """
+import torch, tilewright as tw
+from torch.cuda.green_contexts import GreenContext
+
+x, a = torch.zeros(64, 512, device="cuda"), torch.zeros(4096, 512, device="cuda", dtype=torch.bfloat16)
+
+def step():
+    with tw.use_backend("triton"):
+        return tw.rms_norm(x), tw.matmul(a, a.T)
+
+step()
+torch.cuda.synchronize()
+green = GreenContext.create(num_sms=32, device_id=0)
+green.set_context()
+for value in (1.0, -1.0):  # loading a kernel into the context may wait by itself the first time
+    torch.cuda._sleep(200_000_000)
+    x.fill_(value), a.fill_(value + 2)
+    normed, product = step()
+    print(round(normed.mean().item(), 3), product.float().mean().item())
+green.pop_context()
+"""
+
+
+@pytest.mark.gpu
+@on_nvidia
+def test_a_launch_is_ordered_within_the_current_context():
+    ran = subprocess.run([sys.executable, "-c", IN_A_GREEN_CONTEXT], capture_output=True, text=True)
+    assert ran.stdout.split() == ["1.0", "4608.0", "-1.0", "512.0"], ran.stderr
+
+
+@pytest.mark.gpu
+@on_nvidia
+def test_other_threads_run_while_a_launch_blocks():
+    from tilewright._runtime import gpu_math
+    from tilewright._runtime.launch import launcher
+
+    partials, total = torch.ones(4, 64, device="cuda"), torch.zeros(64, device="cuda")
+    launch = launcher(gpu_math._sum_partials, PARTS=4, BLOCK=64)
+    launch((1,), partials, total, 4, 64)
+    launched, seen, started = [], [], threading.Event()
+    other = threading.Thread(target=lambda: started.wait() and seen.append(len(launched)))
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # so that only a launch can let the other thread in
+    try:
+        torch.cuda._sleep(500_000_000)
+        started.set()
+        for _ in range(4000):
+            launched.append(launch((1,), partials, total, 4, 64))
+    finally:
+        sys.setswitchinterval(interval)
+    other.join()
+    assert seen[0] < 4000
+    assert total.eq(4).all()
+
+
+@pytest.mark.gpu
+def test_a_new_thread_launches():
+    x, results = torch.randn(8, 72, device="cuda"), []
+    thread = threading.Thread(target=lambda: results.append(tw.rms_norm(x)))
+    thread.start()
+    thread.join()
+    torch.testing.assert_close(results[0], F.rms_norm(x, (72,), None, 1e-6))
+
+
+def test_a_kernel_refuses_a_freed_tensor_that_no_op_has_seen(place):
+    from tilewright._ops.rms_norm import RMS_NORM
+
+    x, y = torch.randn(2, 64, device=place.device), torch.empty(3, 64, device=place.device)[1:]
+    y.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed"):
+        getattr(RMS_NORM, place.backend).kernels.rms_norm_forward(x, None, None, y, None, 1e-6, 0.0)

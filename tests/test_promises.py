@@ -1,17 +1,21 @@
 """What every op promises, checked on the first case of each registered op."""
 
+import math
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright._runtime.cases import Inputs
 from tilewright._runtime.registry import OPS
+from tilewright._runtime.replay import IMPLEMENTATIONS
 from tilewright._tools.accuracy import run_case, same_bits
 
 
@@ -169,6 +173,189 @@ def test_a_non_tensor_is_refused_by_name(sample):
 
     with pytest.raises(TypeError, match=r"^\w+: .*got str"):
         sample.run("cpu", with_a_string)
+
+
+def column_major(tensor):
+    axes = range(tensor.ndim - 1, -1, -1)
+    return tensor.permute(*axes).contiguous().permute(*axes) if tensor.ndim else tensor
+
+
+def shifted_with_gaps(tensor):
+    return tensor.new_empty(2 * tensor.numel() + 1)[1::2].view(tensor.shape).copy_(tensor)
+
+
+def shifted(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def freed(tensor, kept_bytes=0):
+    """A view at an offset of a storage that has since been shrunk, as FSDP leaves them."""
+    view = tensor.new_empty(tensor.numel() + 64)[64:].view(tensor.shape)
+    view.untyped_storage().resize_(kept_bytes)
+    return view
+
+
+def kernel_nodes(outputs):
+    nodes = [output.grad_fn for output in outputs]
+    for node in nodes:
+        nodes.extend(parent for parent, _ in node.next_functions if parent is not None)
+    return [node for node in nodes if hasattr(node, "layouts")]
+
+
+@pytest.mark.parametrize("unpack", [column_major, shifted, shifted_with_gaps])
+def test_saved_tensors_may_come_back_in_any_layout(sample, native, unpack):
+    with tw.use_backend(native.backend):
+        sample.graph(native.device)
+        expected = sample.run(native.device)
+        with saved_tensors_hooks(torch.Tensor.detach, unpack):
+            results = sample.run(native.device)
+    for name, result in results.items():  # a GPU's order of summation follows the alignment
+        floor = 1e-4 if result.dtype in (torch.float32, torch.complex64) else 2e-2
+        assert (result - expected[name]).abs().max() <= floor * expected[name].abs().max(), name
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensor: tensor.new_empty(0), "must have shape"),
+        (lambda tensor: tensor.to(torch.float64), "must have dtype"),
+        (lambda tensor: tensor.to("meta"), "device"),
+        (freed, "inside its storage"),
+    ],
+    ids=["shape", "dtype", "device", "storage"],
+)
+def test_a_saved_tensor_that_has_changed_is_refused(sample, native, change, message):
+    unpacked, changed = [], []
+
+    def unpack(tensor):
+        if torch._C._current_autograd_node() not in ours or not tensor.numel():
+            return tensor
+        unpacked.append(tensor)
+        return change(tensor) if len(unpacked) - 1 in changed else tensor
+
+    with tw.use_backend(native.backend), saved_tensors_hooks(torch.Tensor.detach, unpack):
+        outputs, leaves = sample.graph(native.device)
+    ours = kernel_nodes(outputs)
+    assert ours
+    gradients(outputs, leaves, retain_graph=True)
+    for changed[:] in [[index] for index in range(len(unpacked))]:
+        unpacked.clear()
+        with pytest.raises((TypeError, ValueError), match=rf"^\w+: a tensor that was saved.*{message}"):
+            gradients(outputs, leaves, retain_graph=True)
+
+
+def test_a_gradient_that_has_changed_is_refused(sample, native):
+    def free(grads):
+        return tuple(grad if grad is None else freed(grad) for grad in grads)
+
+    with tw.use_backend(native.backend):
+        outputs, leaves = sample.graph(native.device)
+    kernel_nodes(outputs)[0].register_prehook(free)
+    with pytest.raises(ValueError, match="an incoming gradient must lie inside its storage"):
+        gradients(outputs, leaves)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 64])
+def test_a_freed_argument_is_refused_by_name(sample, native, kept_bytes):
+    refused = []
+
+    def with_each_freed(*args, **kwargs):
+        leaves, structure = tree_flatten((args, kwargs))
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor) and leaf.numel():
+                changed = tree_unflatten([*leaves[:index], freed(leaf, kept_bytes), *leaves[index + 1 :]], structure)
+                with pytest.raises(ValueError, match=r"^\w+: \w+ must lie inside its storage"):
+                    sample.op.function(*changed[0], **changed[1])
+                refused.append(index)
+        return sample.op.function(*args, **kwargs)
+
+    sample.bound(sample.inputs(native.device, grad=False), with_each_freed)()
+    assert refused
+
+
+class Spoiled(Inputs):
+    """The first element of tensor number `index` is `value`."""
+
+    def __init__(self, index, value, *args):
+        super().__init__(*args)
+        self.index, self.value = index, value
+
+    def tensor(self, values, **options):
+        values = torch.as_tensor(values).clone()
+        if len(self.tensors) == self.index and values.is_floating_point() and values.numel():
+            values[(0,) * values.ndim] = self.value
+        return super().tensor(values, **options)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_value_that_is_not_finite_does_not_vanish(sample, native, value):
+    def finite(results, kind):
+        return all(result.to(torch.complex64).isfinite().all() for name, result in results.items() if kind in name)
+
+    inputs = sample.inputs(native.device)
+    sample.case.arguments(inputs)
+    for index in range(min(len(inputs.tensors), 3)):
+        ours, expected = (
+            run_case(function, sample.case, Spoiled(index, value, inputs.dtype, native.device))[0]
+            for function in (sample.op.function, sample.op.reference)
+        )
+        if not finite(expected, "output"):
+            assert not finite(ours, "output"), index
+            assert finite(expected, "gradient") or not finite(ours, "gradient"), index  # or GradScaler would step
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace:DeprecationWarning")
+def test_jit_trace_replays_on_new_values(sample):
+    if sample.op.name in ("quantize", "dequantize"):
+        pytest.skip("torch.jit.trace cannot record a view as another dtype")
+
+    def arguments(seed):
+        args, kwargs = sample.case.arguments(sample.inputs("cpu", seed=seed, grad=False))
+        return tree_flatten((args, kwargs))
+
+    leaves, structure = arguments(0)
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    adapter = sample.case.adapter or (lambda function, *args, **kwargs: function(*args, **kwargs))
+
+    def call(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        args, kwargs = tree_unflatten([given.get(index, leaf) for index, leaf in enumerate(leaves)], structure)
+        return tuple(tensors_in(adapter(sample.op.function, *args, **kwargs)))
+
+    traced = torch.jit.trace(call, tuple(tensors_in(leaves)), check_trace=False)
+    assert_same_bits(traced(*tensors_in(arguments(1)[0])), call(*tensors_in(arguments(1)[0])))
+
+
+def test_flops_are_counted_as_for_pytorch(sample, native):
+    def flops(function):
+        with FlopCounterMode(display=False) as counter:
+            sample.run(native.device, function)
+        return counter.get_total_flops()
+
+    if "attention" in sample.op.name:
+        pytest.skip("the reference multiplies what the kernels skip; test_attention.py has the count")
+    assert flops(None) == flops(sample.op.reference)
+
+
+def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
+    class VendorCalls(TorchDispatchMode):
+        found = False
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "tilewright":
+                with self:
+                    return IMPLEMENTATIONS[func](*args)
+            self.found |= func.overloadpacket.__name__.strip("_").startswith(("mm", "addmm", "bmm", "fft"))
+            return func(*args, **(kwargs or {}))
+
+    with VendorCalls() as default:
+        seen = tw.explain(sample.run, native.device)
+    assert default.found <= any(call.backend == "vendor" for call in seen.calls)
+    assert {call.part for call in seen.calls} <= {"", sample.op.vendor_part}
+    with VendorCalls() as forced, tw.use_backend(native.backend):
+        seen = tw.explain(sample.run, native.device)
+    assert not forced.found
+    assert {call.backend for call in seen.calls} == {native.backend}
 
 
 @pytest.mark.gpu

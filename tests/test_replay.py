@@ -1,13 +1,19 @@
 """Replayed calls give what the full path gives, and only calls that may be replayed are."""
 
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tilewright as tw
 from tilewright._runtime.cases import Inputs
 from tilewright._runtime.registry import OPS
-from tilewright._runtime.replay import CALLS_BEFORE_WATCHING
+from tilewright._runtime.replay import CALLS_BEFORE_WATCHING, replayable
 from tilewright._tools.accuracy import run_case, same_bits
 
 REPLAYABLE = [op for op in OPS.values() if hasattr(op.function, "replays")]
@@ -54,3 +60,64 @@ def test_repeated_arguments_and_out(native):
     version = out._version
     torch.testing.assert_close(tw.silu_and_mul(b, a, out=out), F.silu(b) * a)
     assert out._version > version
+
+
+def test_a_replayed_call_refuses_a_freed_storage(native):
+    whole = torch.randn(3, 64, device=native.device)
+    x = whole[1:]
+    warmed(tw.rms_norm, x)
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^rms_norm: x must lie inside its storage"):
+        tw.rms_norm(x)
+
+
+def assert_no_mode_is_on():
+    assert not torch._C._len_torch_dispatch_stack()
+    assert not is_in_torch_dispatch_mode()
+
+
+def test_ctrl_c_at_any_line_of_a_watched_call_leaves_no_trace():
+    x = torch.randn(3, 24)
+    for interrupted in itertools.count():
+        lines = itertools.count()
+
+        def trace(frame, event, argument, lines=lines, interrupted=interrupted):
+            if next(lines) == interrupted:
+                raise KeyboardInterrupt
+            return trace
+
+        eps = 1e-6 * (interrupted + 1)  # a signature of its own
+        for _ in range(CALLS_BEFORE_WATCHING - 1):
+            tw.rms_norm(x, None, eps)
+        try:
+            sys.settrace(trace)
+            tw.rms_norm(x, None, eps)
+            break
+        except KeyboardInterrupt:
+            assert_no_mode_is_on()
+        finally:
+            sys.settrace(None)
+        torch.testing.assert_close(warmed(tw.rms_norm, x, None, eps), F.rms_norm(x, (24,), None, eps))
+    assert interrupted > 50
+
+
+def test_threads_that_watch_at_once_leave_no_trace():
+    inside = [threading.Event(), threading.Event()]
+    first_has_left = threading.Event()
+
+    @replayable
+    def overlap(turn):
+        if torch._C._len_torch_dispatch_stack():
+            inside[turn].set()
+            assert (first_has_left if turn else inside[1]).wait(30)
+
+    def first():
+        warmed(overlap, 0)
+        first_has_left.set()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(first)
+        assert inside[0].wait(30)
+        warmed(overlap, 1)
+        running.result()
+    assert_no_mode_is_on()

@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright._runtime import cpu
+from tilewright._runtime.layout import may_overlap
 from tilewright._runtime.targets import DEFAULT, TARGETS
 
 
@@ -150,3 +153,20 @@ def test_targets_pick_tiles_within_their_limits():
         3,
     ]
     assert (TARGETS["gfx942"].warps(2048), TARGETS["gfx1151"].warps(2048), TARGETS["gfx942"].warps(32)) == (16, 32, 1)
+
+
+SLICES = st.tuples(*[st.builds(slice, st.integers(0, 3), st.integers(1, 4), st.integers(1, 2))] * 3)
+
+
+@settings(max_examples=300)
+@given(first=SLICES, second=SLICES, transposed=st.booleans())
+def test_no_overlap_is_missed(first, second, transposed):
+    whole = torch.arange(64).view(4, 4, 4)
+    a, b = whole[first], (whole.mT if transposed else whole)[second]
+    assert may_overlap(a, b) or set(a.flatten().tolist()).isdisjoint(b.flatten().tolist())
+
+
+def test_slices_of_a_fused_tensor_are_known_to_be_apart():
+    fused = torch.empty(5, 2, 8, 4)
+    for a, b in (fused.unbind(1), fused[:, 0].split((6, 2), 1), fused.split((3, 2))):
+        assert not may_overlap(a, b) and not may_overlap(b, a)

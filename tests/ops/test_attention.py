@@ -242,7 +242,7 @@ def test_one_compilation_serves_every_length():
         ({"v": torch.ones(2, 2, 7, 8)}, ValueError, r"v must have shape \(2, 2, 6, 8\)"),
         ({"k": torch.ones(2, 3, 6, 8), "v": torch.ones(2, 3, 6, 8)}, ValueError, "must divide q's, 4; got 3"),
         ({"k": torch.ones(2, 0, 6, 8), "v": torch.ones(2, 0, 6, 8)}, ValueError, "must divide q's, 4; got 0"),
-        ({"k": torch.ones(1, 2, 6, 8), "v": torch.ones(1, 2, 6, 8)}, ValueError, "batch size, 2"),
+        ({"k": torch.ones(3, 2, 6, 8), "v": torch.ones(3, 2, 6, 8)}, ValueError, "batch size, 2"),
         ({"v": torch.ones(2, 2, 6, 8).half()}, TypeError, "v must have dtype torch.float32"),
         ({"k": torch.ones(2, 2, 6, 8, device="meta")}, ValueError, "k must be on cpu"),
         ({"attn_mask": torch.ones(5, 7)}, ValueError, r"attn_mask must broadcast to \(2, 4, 5, 6\)"),
@@ -276,3 +276,63 @@ def test_the_default_on_a_gpu_is_accurate_compiles_and_can_be_deterministic(dtyp
         assert tw.explain(tw.attention, *args, **options).backend == "triton"
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("lengths", [(1, 25), (3, 2), (1, 130)])
+def test_few_queries_or_keys_are_accurate_on_every_seed(place, lengths, dtype):
+    options = {
+        "alibi_slopes": lambda make: make.rand(1, dtype=torch.float32, grad=False),
+        "attn_mask": lambda make: make.tensor(make.noise(2, 1, *lengths) > -0.5, dtype=torch.bool),
+    }
+    for seed in range(2 if place.name == "interpreter" else 40):
+        place.check("attention", cases.dense(2, (1, 1), lengths, 4, 27, return_lse=True, **options), dtype, seed=seed)
+
+
+@pytest.mark.parametrize("mask", [None, torch.bool, torch.float32])
+@pytest.mark.parametrize("queries", [2, 40])
+def test_scores_that_are_all_minus_infinity_are_not_taken_for_a_blind_row(place, queries, mask):
+    q, k, v = (x.detach() for x in operands(place.device, *[(1, 1, queries, 16)] * 3))
+    q[0, 0, :2, 0], k[..., 0] = math.inf, -1.0
+    if mask is not None:
+        visible = (torch.arange(queries, device=place.device) != 1)[:, None].expand(-1, queries)
+        mask = visible if mask is torch.bool else torch.where(visible, 0.0, -math.inf)
+    out = tw.attention(q, k, v, mask, is_causal=True)[0, 0]
+    assert out[0].isnan().all()
+    assert out[1].isnan().all() if mask is None else not out[1].any()
+    assert out[2:].isfinite().all()
+
+
+@pytest.mark.parametrize("batches", [(3, 1, 1), (1, 3, 3), (3, 3, 1)])
+def test_a_batch_of_one_broadcasts_as_in_sdpa(place, batches):
+    leaves = operands(place.device, *((batch, 2, 9, 16) for batch in batches))
+    ours = tw.attention(*leaves, is_causal=True)
+    exact = F.scaled_dot_product_attention(*(x.double() for x in leaves), is_causal=True)
+    torch.testing.assert_close(ours, exact.float())
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in (ours, exact)))
+
+
+def test_flops_are_counted_as_for_fused_sdpa(native):
+    from torch.utils import flop_counter
+
+    def counted(function, *args):
+        with flop_counter.FlopCounterMode(display=False) as counter:
+            out = function(*args)
+            if out.requires_grad:
+                out.sum().backward()
+        return counter.get_total_flops()
+
+    shapes = (2, 4, 9, 16), (2, 4, 11, 16), (2, 4, 11, 24)
+    forward = flop_counter.sdpa_flop_count(*shapes)
+    both = forward + flop_counter.sdpa_backward_flop_count((2, 4, 9, 24), *shapes)
+    q, k, v = operands(native.device, *shapes)
+    assert counted(tw.attention, q, k, v) == both
+
+    def bounds(length):
+        return torch.tensor([0, length, 2 * length], device=native.device)
+
+    packed = [x.detach().transpose(1, 2) for x in (q, k, v)]
+    flat = [x.flatten(0, 1).requires_grad_() for x in packed]
+    assert counted(tw.attention_varlen, *flat, bounds(9), bounds(11), 9, 11) == both
+    table, lengths = torch.arange(2, device=native.device)[:, None], bounds(11).diff()
+    assert counted(tw.paged_attention, packed[0][:, 0], *packed[1:], table, lengths) == forward // 9

@@ -1,6 +1,7 @@
 """The Hopper kernels, on calls far smaller than those that reach them by default."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -78,3 +79,28 @@ def test_a_cuda_graph_replays_with_the_same_bits():
         x.detach().normal_()
         graph.replay()
         assert all(map(torch.equal, results, step()))
+
+
+def test_an_infinite_first_query_shows_and_a_blind_row_stays_zero():
+    q, k, v = torch.randn(3, 1, 2, 300, 128, device="cuda", dtype=torch.bfloat16)
+    q[:, :, 0, 0], k[..., 0] = math.inf, -1.0
+    with tw.use_backend("triton"):
+        out = tw.attention(q, k, v, is_causal=True)
+        blind = tw.attention(q, k[:, :, :200], v[:, :, :200], is_causal=True, causal_align="bottom_right")
+    assert out[:, :, 0].isnan().all() and out[:, :, 1:].isfinite().all()
+    assert not blind[:, :, :100].any() and blind[:, :, 100:].any(-1).all()
+
+
+def test_the_backward_runs_on_a_thread_that_has_no_context():
+    x = torch.randn(3, 1, 2, 300, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+    def step():
+        with tw.use_backend("triton"):
+            out = tw.attention(*x, is_causal=True)
+        return torch.autograd.grad(out, x, out)[0]
+
+    with torch.autograd.set_multithreading_enabled(False):
+        expected = step()
+    assert torch.equal(step(), expected)
+    with ThreadPoolExecutor(1) as fresh:
+        assert torch.equal(fresh.submit(step).result(), expected)

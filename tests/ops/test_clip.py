@@ -104,3 +104,17 @@ def test_inductor_clips_a_view_of_a_bucket_where_it_lies():
     torch.compiler.reset()
     assert torch.compile(tw.clip_grad_norm_, fullgraph=True, dynamic=True)([parameter], 1.0).item() == 5
     torch.testing.assert_close(bucket, torch.tensor([7.0, 7.0, 0.6, 0.8]))
+
+
+def test_a_gradient_and_a_view_of_it_count_once(place):
+    first, second = owning(*torch.full((2, 16), 1.0, device=place.device))
+    second.grad = first.grad[:]
+    assert tw.clip_grad_norm_([first, second], 1.0).item() == 4.0
+    torch.testing.assert_close(first.grad, torch.full_like(first, 0.25))
+
+
+def test_a_freed_gradient_is_refused(place):
+    (parameter,) = owning(torch.ones(16, device=place.device))
+    parameter.grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^clip_grad_norm_: each gradient must lie inside its storage"):
+        tw.clip_grad_norm_(iter([parameter]), 1.0)

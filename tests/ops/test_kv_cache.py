@@ -124,3 +124,9 @@ def test_a_slot_past_2_to_the_31_elements():
     k = torch.randn(1, 8, 128, device="cuda").bfloat16()
     tw.append_paged_kv(k, k, cache, cache, torch.tensor([2**21 + 15], dtype=torch.int32, device="cuda"))
     assert torch.equal(cache[-1, -1], k[0])
+
+
+def test_one_cache_given_twice_ends_with_the_values(place):
+    k, v, cache, _ = tokens_and_caches(place.device)
+    tw.append_paged_kv(k, v, cache, cache[:], torch.arange(4, device=place.device))
+    assert torch.equal(cache[0], v)

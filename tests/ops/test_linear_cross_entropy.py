@@ -118,3 +118,21 @@ def test_a_sum_over_no_token_divided_by_zero_has_zero_gradients(place):
     leaves, target = head(place.device)
     loss = tw.linear_cross_entropy(*leaves[:2], target.fill_(-100), linear_bias=leaves[2], reduction="sum")
     assert not any(grad.any() for grad in torch.autograd.grad(loss / 0, leaves))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("cause", ["bias", "weight", "counts"])
+def test_float16_gradients_that_are_large_do_not_overflow(place, cause, reduction):
+    (x, weight, bias), target = head(place.device, dtype=torch.float16)
+    with torch.no_grad():
+        if cause == "bias":
+            bias[3] = 40
+        elif cause == "weight":
+            weight *= 30
+        else:
+            target = 200 * F.one_hot(target, 50).float()
+    options = {"linear_bias": bias, "z_loss": float(cause != "counts"), "reduction": reduction}
+    ours = tw.linear_cross_entropy(x, weight, target, **options).mean()
+    with tw.use_backend("reference"):
+        exact = tw.linear_cross_entropy(x.double(), weight.double(), target, **options).mean()
+    assert all(error < 3e-2 for error in relative_errors(ours, exact, (x, weight, bias)))

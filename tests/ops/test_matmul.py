@@ -63,7 +63,7 @@ def test_global_flags_do_not_bring_in_tf32(native, loose_flags):
     a = torch.full((32, 48), 1 + 2**-12, device=native.device, requires_grad=True)
     eye, out = torch.eye(48, device=native.device), torch.empty_like(a)
     seen = tw.explain(tw.linear, a, eye)
-    product(a, eye, out)
+    product("test", a, eye, out)
     assert seen.backend == native.backend
     assert all(torch.equal(result, a) for result in (seen.result, out, *torch.autograd.grad(seen.result, a, a)))
     assert torch.get_float32_matmul_precision() == "medium"
@@ -130,7 +130,7 @@ def test_product_for_other_ops(native, dtype, wide, accumulate, rows, columns):
     bias = torch.arange(columns, device=native.device).float()
     canvas = torch.full((rows, columns + 3), 5, dtype=torch.float32 if wide else dtype, device=native.device)
     with torch.autocast(native.device, torch.float16):
-        product(a, b.T, canvas[:, :columns], accumulate=accumulate, bias=bias)
+        product("test", a, b.T, canvas[:, :columns], accumulate=accumulate, bias=bias)
     assert torch.equal(canvas[:, :columns].double(), a.double() @ b.double().T + bias + 5 * accumulate)
     assert canvas[:, columns:].eq(5).all()
 

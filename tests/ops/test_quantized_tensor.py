@@ -88,6 +88,34 @@ def test_a_damaged_state_is_refused(key, change, error, message):
         tw.QuantizedTensor.from_state_dict(state)
 
 
+@pytest.mark.parametrize("scale", [-1.0, 0.0, 1e-42, float("inf")])
+def test_a_scale_that_quantize_never_writes_is_refused(scale):
+    q = dataclasses.replace(tw.quantize(torch.randn(4, 32), "fp8_e4m3"), scale=torch.tensor(scale))
+    for load in (saved_and_loaded, lambda q: tw.QuantizedTensor.from_state_dict(q.state_dict())):
+        with pytest.raises(ValueError, match="scale must be between"):
+            load(q)
+
+
+def test_a_negative_block_scale_is_refused():
+    state = tw.quantize(torch.randn(4, 32), "nvfp4").state_dict()
+    state["block_scales"][1, 1] |= 0x80
+    with pytest.raises(ValueError, match="block_scales must not be negative"):
+        tw.QuantizedTensor.from_state_dict(state)
+
+
+@pytest.mark.parametrize("format", ["fp4_e2m1", "nvfp4"])
+def test_a_scale_that_records_a_nan_still_loads(format):
+    q = tw.quantize(torch.full((2, 32), float("nan")), format)
+    assert tw.dequantize(tw.QuantizedTensor.from_state_dict(saved_and_loaded(q).state_dict())).isnan().all()
+
+
+def test_a_freed_part_is_refused():
+    q = tw.quantize(torch.randn(4, 32), "nvfp4")
+    q.block_scales.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^dequantize: block_scales must lie inside its storage"):
+        tw.dequantize(q)
+
+
 @pytest.mark.parametrize("changes", [{"shape": (4, 64)}, {"format": "mxfp4"}, {"format": "fp4_e2m1"}, {"data": None}])
 def test_an_inconsistent_tensor_is_refused(changes):
     q = dataclasses.replace(tw.quantize(torch.randn(4, 32), "nvfp4"), **changes)

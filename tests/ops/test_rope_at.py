@@ -122,3 +122,13 @@ def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=f"^rope_at: {message}"):
         tw.rope_at(**arguments)
     assert (arguments["q"] == 1).all()
+
+
+@pytest.mark.parametrize("views", [lambda x: (x, x[:]), lambda x: (x[:, :3], x[:, 1:]), lambda x: (x[1:], x[:-1])])
+def test_overlapping_operands_in_place_give_the_references_result(place, views):
+    ours = torch.randn(6, 4, 16, device=place.device)
+    expected, positions = ours.double(), torch.arange(1, len(views(ours)[0]) + 1, device=place.device)
+    tw.rope_at(*views(ours), positions, inplace=True)
+    with tw.use_backend("reference"):
+        tw.rope_at(*views(expected), positions, inplace=True)
+    torch.testing.assert_close(ours, expected.float())

@@ -188,3 +188,13 @@ TERMS = torch.ones(9, 5, dtype=torch.complex64)
 def test_bad_input(bad, error, message):
     with pytest.raises(error, match=message):
         bad(torch.randn(2, 40))
+
+
+@pytest.mark.parametrize("length", [1, 64, 67, 2 * 3 * 67, 67 * 71, 4096, 15000])
+def test_the_forced_fft_takes_any_length(native, length):
+    x = torch.randn(2, length, dtype=torch.complex64, device=native.device)
+    with tw.use_backend(native.backend):
+        seen = tw.explain(spectral.fft, x)
+        assert_near(spectral.irfft(spectral.rfft(x.real), length), x.real)
+    assert [call.backend for call in seen.calls] == [native.backend]
+    assert_near(seen.result, scipy.fft.fft(exact(x).numpy()))

@@ -10,7 +10,7 @@
 
 #include "_simd/host.h"
 #include "bindings.h"
-#include "dlpack.h"
+#include "storage.h"
 
 namespace nb = nanobind;
 
@@ -63,8 +63,8 @@ Tensor read_tensor(nb::handle object, Index& elements) {
   dlpack::View view;
   if (dlpack::exchange->view(object.ptr(), &view)) throw nb::python_error();
   if (view.device_type != dlpack::kCpu) throw nb::value_error("a CPU kernel got a tensor on another device");
+  require_storage(object.ptr(), view);
   const Tensor tensor{view.address(), dtype_of(view), view.ndim, view.shape, view.strides};
-  if (!tensor.data && tensor.numel()) throw nb::value_error("a CPU kernel got a tensor whose storage is not allocated");
   elements += tensor.numel();
   return tensor;
 }

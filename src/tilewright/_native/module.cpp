@@ -10,4 +10,5 @@ NB_MODULE(_C, module) {
   tw::bind_cuda_launcher(module);
   tw::bind_signature(module);
   tw::bind_steps(module);
+  tw::bind_storage(module, torch);
 }

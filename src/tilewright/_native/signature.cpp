@@ -1,8 +1,9 @@
 // The native half of _runtime/replay.py: the signature of a call, and the log of the kernels that it launches.
 #include <string>
+#include <utility>
 
 #include "bindings.h"
-#include "dlpack.h"
+#include "storage.h"
 
 namespace nb = nanobind;
 
@@ -15,11 +16,10 @@ bool is_true(nb::handle value) { return PyObject_IsTrue(value.ptr()) == 1; }
 
 class Signer {
  public:
-  Signer(nb::object parameter_type, nb::object grad_enabled, nb::tuple vetoes)
-      : parameter_type_(std::move(parameter_type)), grad_enabled_(std::move(grad_enabled)), vetoes_(std::move(vetoes)) {}
+  Signer(nb::object grad_enabled, nb::tuple vetoes) : grad_enabled_(std::move(grad_enabled)), vetoes_(std::move(vetoes)) {}
 
   // Bytes that hold everything about the arguments but their tensors' values and addresses. None if a veto answers
-  // true, a gradient is needed, or an argument is of a kind that we cannot describe.
+  // true, a gradient is needed, a storage is gone, or an argument is of a kind that we cannot describe.
   nb::object operator()(nb::tuple args, nb::dict kwargs) const {
     for (nb::handle veto : vetoes_) {
       if (is_true(veto())) return nb::none();
@@ -45,7 +45,7 @@ class Signer {
 
   bool add(std::string& key, nb::handle value, bool tracking) const {
     PyObject* object = value.ptr();
-    if (Py_TYPE(object) == dlpack::tensor_type || value.type().is(parameter_type_)) return add_tensor(key, value, tracking);
+    if (dlpack::is_plain(object)) return add_tensor(key, value, tracking);
     if (object == Py_None || PyBool_Check(object) || PyModule_Check(object)) return append(key, 'o', &object);
     if (PyFloat_CheckExact(object)) {
       const double real = PyFloat_AsDouble(object);
@@ -66,20 +66,34 @@ class Signer {
   bool add_tensor(std::string& key, nb::handle tensor, bool tracking) const {
     if ((tracking && is_true(tensor.attr(requires_grad_))) || is_true(tensor.attr(is_neg_)())) return false;
     dlpack::View view;
-    if (dlpack::exchange->view(tensor.ptr(), &view)) {
-      PyErr_Clear();
-      return false;
-    }
+    if (!dlpack::try_view(tensor.ptr(), view) || !has_storage(tensor.ptr(), view)) return false;
     const auto misalignment = static_cast<int32_t>(reinterpret_cast<uintptr_t>(view.address()) % 16);
     const int32_t facts[] = {view.device_type, view.device_id, view.code, view.bits, view.ndim, misalignment};
     return append(key, 'T', facts, 6) && append(key, ':', view.shape, view.ndim) && append(key, ':', view.strides, view.ndim);
   }
 
-  nb::object parameter_type_, grad_enabled_;
+  nb::object grad_enabled_;
   nb::tuple vetoes_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   nb::object is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
 };
+
+// Calls `function` under the dispatch mode `mode`, noting its launches in `log`. No Python runs between that call and
+// the clean-up, so Ctrl-C cannot leave the mode on. The mode's own `with` would also set flags that threads share.
+nb::object watch(nb::handle mode, nb::list log, nb::handle function, nb::tuple args, nb::dict kwargs) {
+  const nb::module_ torch = nb::module_::import_("torch._C");
+  const nb::object pop = torch.attr("_pop_torch_dispatch_stack");
+  torch.attr("_push_on_torch_dispatch_stack")(mode);
+  PyObject* const outer_log = std::exchange(launch_log, log.ptr());
+  const nb::object result = nb::steal(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()));
+  launch_log = outer_log;
+  {
+    const nb::error_scope kept;
+    pop(nb::none());
+  }
+  if (!result) throw nb::python_error();
+  return result;
+}
 
 }  // namespace
 
@@ -88,10 +102,8 @@ bool logging_launches() { return launch_log; }
 void log_launch(nb::handle kernel, nb::handle arguments) { nb::borrow<nb::list>(launch_log).append(nb::make_tuple(kernel, arguments)); }
 
 void bind_signature(nb::module_& module) {
-  nb::class_<Signer>(module, "Signer").def(nb::init<nb::object, nb::object, nb::tuple>()).def("__call__", &Signer::operator());
-  // The caller keeps the list alive until it has stopped the log.
-  module.def("start_launch_log", [](nb::list log) { launch_log = log.ptr(); });
-  module.def("stop_launch_log", [] { launch_log = nullptr; });
+  nb::class_<Signer>(module, "Signer").def(nb::init<nb::object, nb::tuple>()).def("__call__", &Signer::operator());
+  module.def("watch", &watch);
 }
 
 }  // namespace tw

@@ -25,6 +25,11 @@ def use_isa(name: str) -> Iterator[None]:
         _C.set_isa(before)
 
 
+def fast_paths_off() -> list[str]:
+    best = USABLE_ISAS[-1]
+    return [f"{best} is off: TILEWRIGHT_CPU_ISA is {_cap}"] if _cap and active_isa() != best else []
+
+
 def _apply_cap(cap: str) -> None:
     if cap not in ISAS:
         raise ValueError(f"TILEWRIGHT_CPU_ISA must be one of {', '.join(ISAS)}; got {cap!r}")

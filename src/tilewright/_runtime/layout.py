@@ -1,11 +1,13 @@
 """Memory layouts that kernels rely on. Each function copies only when a view cannot serve."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 _any_autocast = torch._C._is_any_autocast_enabled
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def unit_stride(x: Tensor) -> Tensor:
@@ -55,3 +57,27 @@ def ceil_div(a: int, b: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """False only if no element is in both. It tells apart the slices of a fused projection, or of a joint cache."""
+    if not (_is_alias(a, b) and a.numel() and b.numel()):
+        return False
+    distance = b.storage_offset() - a.storage_offset()
+    return a.itemsize != b.itemsize or _stretches_meet(distance, a.shape, a.stride(), b.shape, b.stride())
+
+
+@functools.lru_cache(256)
+def _stretches_meet(distance: int, *shapes_and_strides: tuple[int, ...]) -> bool:
+    a_shape, a_strides, b_shape, b_strides = shapes_and_strides
+    a, b = (
+        [axis for axis in zip(*pair, strict=True) if axis[0] > 1]
+        for pair in ((a_shape, a_strides), (b_shape, b_strides))
+    )
+    whole = abs(distance) + 1 + sum(size * stride for size, stride in a + b)
+    # They are apart if, modulo some period, each stays within a stretch of its own.
+    for period in {whole, *(stride for _, stride in a + b if stride)}:
+        a_reach, b_reach = (1 + sum((size - 1) * stride for size, stride in x if stride % period) for x in (a, b))
+        if a_reach <= distance % period <= period - b_reach:
+            return False
+    return True

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from tilewright._runtime import replay, scope
+from tilewright._runtime import boundary, replay, scope
+from tilewright._runtime.flops import tell_counters
 from tilewright._runtime.registry import PLAIN_TYPES, ROUTES, Route
 
 _LIBRARY = torch.library.Library("tilewright", "DEF")
@@ -39,7 +40,7 @@ class Primitive:
     `schema` is a `torch.library` schema with the tensors first. Results must not alias the arguments.
     """
 
-    def __init__(self, schema: str, body: Callable[..., Any], replays: bool) -> None:
+    def __init__(self, schema: str, body: Callable[..., Any], replays: bool, flops: Callable[..., int] | None) -> None:
         self.name, self._body = schema.partition("(")[0], replay.replayable(body) if replays else body
         head, arrow, results = schema.partition(") ->")
         # Tagged so that Inductor hands over the strides that the fake kernel saw.
@@ -54,12 +55,21 @@ class Primitive:
         self._has_lists = any(str(parameter.type) == "List[Tensor]" for parameter in parameters)
         self._written = [i for i, parameter in enumerate(parameters) if parameter.alias_info]
         self._apply: Callable[..., Any] | None = None
+        self._flops, self._traceable = flops, self.op
+        if "?" in results:  # torch.jit.trace cannot record a result that may be None
+            _LIBRARY.define(f"{head.replace('(', '_traced(', 1)}, str route{arrow}{results.replace('?', '')}")
+            _LIBRARY.impl(f"{self.name}_traced", self._run_without_none, "CompositeImplicitAutograd")
+            self._traceable = getattr(torch.ops.tilewright, f"{self.name}_traced").default
         replay.IMPLEMENTATIONS[self.op] = self._run_dispatched
 
     def __call__(self, route: Route, *arguments: Any) -> Any:
         if is_dynamo_compiling():
             return self.op(*arguments, route.key + _COMPILED)
-        if _dispatch_modes() or _jit_tracing():
+        if _jit_tracing():
+            return self._traceable(*arguments, route.key)
+        if _dispatch_modes():
+            if self._flops:
+                tell_counters(self.op, self._flops)
             return self.op(*arguments, route.key)
         tensors = arguments[: self._tensor_count]
         needs_grad = False
@@ -100,13 +110,13 @@ class Primitive:
         def set_up(ctx: Any, arguments: tuple[Any, ...], results: Any, route: Route) -> None:
             ctx.route = route
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*save(ctx, arguments, results))
+            boundary.save(ctx, save(ctx, arguments, results), results)
 
         def run_backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
             if grads[0] is None and all(grad is None for grad in grads):
                 results: tuple[Any, ...] = ()
             elif twice:
-                results = backward(ctx, ctx.saved_tensors, *grads)
+                results = backward(ctx, boundary.restore(ctx.route.op.name, ctx, grads), *grads)
             else:
                 results = backward_once(ctx.route.op.name, backward, ctx, grads)
             return (*results, *[None] * (self._arity + 1 - len(results)))
@@ -126,6 +136,9 @@ class Primitive:
         self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
         torch.library.register_autograd(self.op, run_backward, setup_context=set_up_dispatched, lib=_LIBRARY)
 
+    def _run_without_none(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(arguments[0].new_empty(0) if result is None else result for result in self.op(*arguments))
+
     def _run_dispatched(self, *arguments: Any) -> Any:
         key, arguments = arguments[-1], arguments[:-1]
         route = ROUTES[key.removesuffix(_COMPILED)]
@@ -137,9 +150,11 @@ class Primitive:
         return self._body(route.kernels, *arguments)
 
 
-def primitive(schema: str, *, replays: bool = False) -> Callable[[Callable[..., Any]], Primitive]:
-    """`replays` makes the body `replayable`."""
-    return lambda body: Primitive(schema, body, replays)
+def primitive(
+    schema: str, *, replays: bool = False, flops: Callable[..., int] | None = None
+) -> Callable[[Callable[..., Any]], Primitive]:
+    """`replays` makes the body `replayable`. `flops(*arguments)` counts its matrix products, for `FlopCounterMode`."""
+    return lambda body: Primitive(schema, body, replays, flops)
 
 
 def runs_directly(tensors: list[Tensor]) -> bool:
@@ -150,8 +165,11 @@ def runs_directly(tensors: list[Tensor]) -> bool:
 
 
 def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, grads: tuple[Any, ...]) -> Any:
-    """`backward(ctx, saved, *grads)`, with results that raise if they are differentiated in turn."""
-    saved = ctx.saved_tensors
+    """`backward(ctx, saved, *grads)`, with results that raise if they are differentiated in turn.
+
+    The forward must have used `boundary.save`.
+    """
+    saved = boundary.restore(op, ctx, grads)
     if not _grad_enabled():
         return backward(ctx, saved, *grads)
     return _OnceDifferentiable.apply(op, lambda: backward(ctx, saved, *grads), *saved, *grads)

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilewright._runtime import cpu, scope, targets
+from tilewright._runtime import boundary, cpu, replay, scope, targets
 from tilewright._runtime.cases import Suite
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -47,7 +47,9 @@ class Op:
     """A public op. `package` is its folder, which holds gpu.py, cpu.cpp and cases.py.
 
     `reference`, `vendor` and `sharded` take the public function's arguments. `sharded` serves DTensors by calling
-    the op on their local parts. `note` is added to the reason that `explain` gives for our kernels.
+    the op on their local parts. `replays` makes the function `replayable`. `matrix_units` is for attention and
+    products, which are left to PyTorch on a GPU without them. `vendor_part` names what our kernels' route hands to a
+    vendor's library unless it is forced.
     """
 
     def __init__(
@@ -58,11 +60,14 @@ class Op:
         *,
         vendor: Callable[..., Any] | None = None,
         sharded: Callable[..., Any] | None = None,
-        note: str = "",
+        replays: bool = False,
+        matrix_units: bool = False,
+        vendor_part: str = "",
     ) -> None:
         if name in OPS:
             raise ValueError(f"an op named {name} is registered already")
-        self.name, self.package, self.reference, self.note = name, package, reference, note
+        self.name, self.package, self.reference = name, package, reference
+        self._replays, self.matrix_units, self.vendor_part = replays, matrix_units, vendor_part
         self.cpu, self.triton = Route(self, "cpu"), Route(self, "triton")
         self._reference = Route(self, "reference", reference)
         self._vendor = vendor and Route(self, "vendor", vendor)
@@ -72,6 +77,8 @@ class Op:
 
     def public(self, function: Function) -> Function:
         """Decorates the function that users call."""
+        function = boundary.guarded(self.name, function)
+        function = replay.replayable(function) if self._replays else function
         self.function: Callable[..., Any] = function
         return function
 
@@ -93,7 +100,7 @@ class Op:
                     break
             else:
                 first: Any = tensors[0]
-                if first.is_cuda and HAS_TRITON:
+                if first.is_cuda and HAS_TRITON and (not self.matrix_units or targets.target_of(first).matrix_units):
                     return self.triton
                 if first.is_cpu:
                     return self.cpu
@@ -105,10 +112,15 @@ class Op:
 
     def describe(self, route: Route, tensor: Any) -> str:
         if route is self.cpu:
-            kernel = f"C++ SIMD kernel, {cpu.active_isa()}"
+            parts = [f"C++ SIMD kernel, {cpu.active_isa()}"]
+            for text in cpu.fast_paths_off():
+                scope.note(text)
         else:
-            kernel = f"Triton kernel, {targets.target_of(tensor).name} tiles"
-        return f"{kernel}; {self.note}" if self.note else kernel
+            target = targets.target_of(tensor)
+            parts = [f"Triton kernel, {target.name} tiles", *targets.fast_paths_off(target, products=self.matrix_units)]
+        if self.vendor_part and not scope.forced_kernels():
+            parts.append(f"its {self.vendor_part} may be the vendor's")
+        return "; ".join(parts)
 
     def _decide(
         self, tensors: tuple[Any, ...], forced: str | None, unsupported: str, prefer_vendor: str
@@ -136,8 +148,8 @@ class Op:
                 raise ValueError(f"{self.name}: use_backend({forced!r}) cannot serve this call: {why}")
         elif prefer_vendor and self._vendor and not obstacle and reference is self._reference:
             return self._vendor, prefer_vendor
-        elif obstacle or unsupported:
-            return reference, obstacle or unsupported
+        elif why := obstacle or unsupported or (targets.lacks_matrix_units(tensors[0]) if self.matrix_units else ""):
+            return reference, why
         return (self.triton if backend == "triton" else self.cpu), ""
 
 

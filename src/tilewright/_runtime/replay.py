@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright import _C
 from tilewright._runtime import scope, targets
+from tilewright._runtime.boundary import with_own_code
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -31,7 +32,7 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty_like.default, _aten.new_empty.default, _aten.empty.memory_format)
 _vetoes = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._C._are_functorch_transforms_active)
-_signature = _C.Signer(torch.nn.Parameter, torch.is_grad_enabled, _vetoes)
+_signature = _C.Signer(torch.is_grad_enabled, _vetoes)
 
 
 def replayable(function: Function) -> Function:
@@ -63,7 +64,7 @@ def replayable(function: Function) -> Function:
         return results
 
     call.replays = replays  # type: ignore[attr-defined]
-    return cast(Function, call)
+    return with_own_code(cast(Function, call))
 
 
 def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> _Replay:
@@ -93,17 +94,11 @@ class _Watcher(TorchDispatchMode):
         return False  # or the first use would import torch.compile
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        _C.start_launch_log(self._launches)
-        try:
-            with self:
-                return function(*args, **kwargs)
-        finally:
-            _C.stop_launch_log()
+        return _C.watch(self, self._launches, function, args, kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in IMPLEMENTATIONS:
-            with self:
-                return IMPLEMENTATIONS[func](*args)
+            return self.run(IMPLEMENTATIONS[func], args, {})
         result = func(*args, **(kwargs or {}))
         if func in _ALLOCATIONS:
             self._allocated.append(result)

@@ -5,10 +5,11 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 BACKENDS = ("cpu", "triton", "vendor", "reference")
 
@@ -17,31 +18,36 @@ graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 @dataclass(frozen=True)
 class Call:
-    """One call of an op: the back end that served it, and why."""
+    """One call of an op: the back end that served it, and why.
+
+    A matrix product or an FFT that an op of ours hands to a vendor's library is a call too, which names that `part`.
+    """
 
     op: str
     backend: str
     reason: str
+    part: str = ""
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What `explain` saw: every call in order, and the function's own result."""
+    """What `explain` saw: every call in order, the function's own result, and each faster path that was off."""
 
     calls: list[Call]
     result: Any
+    notes: list[str] = field(default_factory=list)
 
     @property
     def backend(self) -> str | None:
-        """The back end of every call, "mixed" if they differ, and None if no op was called."""
-        backends = {call.backend for call in self.calls}
+        """The back end of every op's own call, "mixed" if they differ, and None if no op was called."""
+        backends = {call.backend for call in self.calls if not call.part}
         return "mixed" if len(backends) > 1 else next(iter(backends), None)
 
     def __str__(self) -> str:
         counts = Counter(self.calls)
         width = max((len(call.op) for call in counts), default=0)
         lines = [f"{count:4d} × {call.op:{width}}  {call.backend}: {call.reason}" for call, count in counts.items()]
-        return "\n".join(lines) or "no Tilewright op was called"
+        return "\n".join([*(lines or ["no Tilewright op was called"]), *self.notes])
 
 
 @dataclass(eq=False)
@@ -59,25 +65,25 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.backend: str | None = None
         self.task = -1
-        self.records: tuple[list[Call], ...] = ()
+        self.records: tuple[Explanation, ...] = ()
 
 
 this_thread = _ThreadState()
 # Both are empty in ordinary use, which is all that the fast path looks at.
-open_scopes: list[None] = []
+open_scopes: set[object] = set()
 spans: deque[_Span] = deque(maxlen=1024)
 
 
 @contextmanager
 def _scope(**changes: Any) -> Iterator[None]:
-    before = dict(vars(this_thread))
-    vars(this_thread).update(changes)
-    open_scopes.append(None)
+    before, token = dict(vars(this_thread)), object()
     try:
+        open_scopes.add(token)
+        vars(this_thread).update(changes)
         yield
     finally:
-        open_scopes.pop()
         vars(this_thread).update(before)
+        open_scopes.discard(token)
 
 
 @contextmanager
@@ -113,14 +119,36 @@ def forced_backend() -> str | None:
 
 
 def record(call: Call) -> None:
-    for calls in this_thread.records:
-        calls.append(call)
+    for seen in this_thread.records:
+        seen.calls.append(call)
+
+
+def record_vendor(op: str, part: str, reason: str) -> None:
+    if not is_dynamo_compiling() and this_thread.records:
+        record(Call(op, "vendor", f"its {part}: {reason}", part))
+
+
+def note(text: str) -> None:
+    """Tells `explain` that a faster path was off, and why."""
+    if not is_dynamo_compiling():
+        for seen in this_thread.records:
+            if text not in seen.notes:
+                seen.notes.append(text)
+
+
+def forced_kernels() -> str | None:
+    """The back end, if `use_backend` asks for our kernels. They then do the vendors' parts too."""
+    if is_dynamo_compiling():
+        backend = this_thread.backend
+    else:
+        backend = forced_backend() if open_scopes or (spans and graph_task() != -1) else None
+    return backend if backend in ("cpu", "triton") else None
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Run `fn(*args, **kwargs)`, an op or a whole model, and report the back end of each op that it calls."""
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, as in explain(tw.rms_norm, x); got {type(fn).__name__}")
-    calls: list[Call] = []
-    with _scope(records=(*this_thread.records, calls)):
-        return Explanation(calls, fn(*args, **kwargs))
+    seen = Explanation([], None)
+    with _scope(records=(*this_thread.records, seen)):
+        return Explanation(seen.calls, fn(*args, **kwargs), seen.notes)

@@ -1,14 +1,21 @@
-"""The GPUs that kernels are tiled for. Every launch takes its tiles from a `Target`."""
+"""The GPUs that kernels are tiled for, and what each can do. Every launch takes its tiles from a `Target`."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import importlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Tiles = TypeVar("Tiles")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The Tritons that `make tritons` compiles for. Gluon and the direct launch rest on interfaces that still change, so
+# any other runs the portable kernels through Triton's own launcher.
+TRITONS = ("3.6", "3.7", "3.8", "3.9")
+NO_MATRIX_UNITS = "our kernels would use no matrix units on this GPU, and take minutes to compile"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,40 +25,80 @@ class Target:
     wave_size: int
     shared_memory: int  # bytes that one program may use
     cores: int  # multiprocessors or compute units: the device's own count when there is a device
+    family: str = ""  # targets that share tiles
+    matrix_units: bool = True  # that Triton can use
     max_threads: int = 1024
 
     def pick(self, table: Mapping[str, Tiles]) -> Tiles:
-        """This target's entry in `table`, else its vendor's, else the one under "default"."""
-        return table[self.name if self.name in table else self.vendor if self.vendor in table else "default"]
+        """This target's entry in `table`, else its family's, else its vendor's, else the one under "default"."""
+        for key in (self.name, self.family, self.vendor):
+            if key in table:
+                return table[key]
+        return table["default"]
 
     def warps(self, threads: int) -> int:
         """`num_warps` for about this many threads, within the target's limits."""
         return max(1, min(threads, self.max_threads) // self.wave_size)
 
-    def unspilled(self, warps: int, registers: int) -> dict[str, int]:
-        """Launch options that allow a thread `registers`, where ptxas would spill a few values to fit one more program.
-
-        The tiles for sm90 were timed without them.
-        """
-        bounded = self.vendor == "nvidia" and self.name != "sm90"
-        return {"num_warps": warps} | ({"maxnreg": min(registers, 2048 // warps)} if bounded else {})
+    @property
+    def hopper_kernels(self) -> bool:
+        """Whether the warp-specialised Gluon kernels run here."""
+        return self.name == "sm90" and not unknown_triton()
 
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm80", "nvidia", 32, 166912, 108),
-        Target("sm90", "nvidia", 32, 232448, 132),
-        Target("sm100", "nvidia", 32, 232448, 148),
-        Target("gfx942", "amd", 64, 65536, 304),
-        Target("gfx950", "amd", 64, 163840, 256),
-        Target("gfx1151", "amd", 32, 65536, 40),
+        Target("sm80", "nvidia", 32, 166912, 108),  # A100
+        Target("sm86", "nvidia", 32, 101376, 82),  # RTX 3090
+        Target("sm89", "nvidia", 32, 101376, 128),  # RTX 4090
+        Target("sm90", "nvidia", 32, 232448, 132),  # H100
+        Target("sm100", "nvidia", 32, 232448, 148),  # B200
+        Target("sm120", "nvidia", 32, 101376, 170),  # RTX 5090
+        Target("gfx90a", "amd", 64, 65536, 104, "cdna"),  # MI210, or half of an MI250
+        Target("gfx942", "amd", 64, 65536, 304, "cdna"),  # MI300X
+        Target("gfx950", "amd", 64, 163840, 256, "cdna"),  # MI355X
+        Target("gfx1100", "amd", 32, 65536, 96, "rdna"),  # RX 7900 XTX
+        Target("gfx1151", "amd", 32, 65536, 40, "rdna"),  # Strix Halo
+        Target("gfx1201", "amd", 32, 65536, 64, "rdna"),  # RX 9070 XT
     )
 }
-# For a GPU that is not in the table, and for Triton's interpreter.
+# For Triton's interpreter, and the limits of a GPU that is not in the table.
 DEFAULT = Target("default", "nvidia", 32, 49152, 4)
 
 _override: Target | None = None
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@functools.cache
+def unknown_triton() -> str:
+    """Why the fast paths that depend on Triton's version are off; empty if they are on."""
+    version = importlib.import_module("triton").__version__
+    known = ".".join(version.split(".")[:2]) in TRITONS
+    return "" if known else f"Triton {version} is not one of {', '.join(TRITONS)}"
+
+
+def target_named(name: str, wave_size: int) -> Target:
+    """For any architecture, such as "sm75" or "gfx1103"."""
+    if name in TARGETS:
+        return TARGETS[name]
+    if name.startswith("sm"):
+        return dataclasses.replace(DEFAULT, name=name, matrix_units=int(name.removeprefix("sm")) >= 80)
+    family = "rdna" if name.startswith(("gfx11", "gfx120")) else ""
+    without_units = name.startswith(("gfx8", "gfx10")) or (name.startswith("gfx90") and name != "gfx908")
+    return dataclasses.replace(
+        DEFAULT, name=name, vendor="amd", wave_size=wave_size, family=family, matrix_units=not without_units
+    )
+
+
+def architecture(index: int) -> str:
+    device = torch.cuda.get_device_properties(index)
+    return device.gcnArchName.split(":")[0] if torch.version.hip else f"sm{device.major}{device.minor}"
 
 
 @functools.cache
@@ -59,18 +106,38 @@ def device_target(index: int) -> Target:
     """The target of GPU `index`; `DEFAULT` for the index -1 of a tensor that is on no GPU."""
     if index < 0:
         return DEFAULT
-    device = torch.cuda.get_device_properties(index)
-    if torch.version.hip:
-        name, vendor = device.gcnArchName.split(":")[0], "amd"
-    else:
-        name, vendor = f"sm{device.major}{device.minor}", "nvidia"
-    known = TARGETS.get(name) or dataclasses.replace(DEFAULT, vendor=vendor, wave_size=device.warp_size)
+    device, name = torch.cuda.get_device_properties(index), architecture(index)
     paired = name.startswith(("gfx10", "gfx11", "gfx120"))  # HIP counts RDNA's compute units in pairs
-    return dataclasses.replace(known, cores=device.multi_processor_count * (2 if paired else 1))
+    cores = device.multi_processor_count * (2 if paired else 1)
+    return dataclasses.replace(target_named(name, device.warp_size), cores=cores)
 
 
 def target_of(tensor: torch.Tensor) -> Target:
     return _override or device_target(tensor.get_device())
+
+
+def lacks_matrix_units(tensor: torch.Tensor) -> str:
+    """Why attention and products on this tensor are left to PyTorch; empty if they are not."""
+    return _lacks_matrix_units(tensor.device.index) if tensor.is_cuda else ""
+
+
+@constant_when_compiled
+def _lacks_matrix_units(index: int) -> str:
+    usable = (_override or device_target(index)).matrix_units
+    return "" if usable else NO_MATRIX_UNITS
+
+
+def fast_paths_off(target: Target, *, products: bool = True) -> list[str]:
+    """What this target runs more slowly than it could, and why. Only `products` and attention have Hopper kernels."""
+    found = []
+    if target.name not in TARGETS and target is not DEFAULT:
+        found.append(f"{target.name} is not in the table of targets, so those tiles are generic and have no budget")
+    if why := unknown_triton():
+        if products and target.name == "sm90":
+            found.append(f"the Hopper kernels are off: {why}")
+        if target.vendor == "nvidia":
+            found.append(f"direct launches are off: {why}")
+    return found
 
 
 def overridden() -> bool:

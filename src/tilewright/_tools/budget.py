@@ -73,6 +73,7 @@ def compile_sample(target: str, op: str, index: int) -> list[Compiled]:
 
 
 def _judge(launch: Any, target: str, op: str, case: str) -> Compiled:
+    from tilewright._runtime.launch import binary_of
     from tilewright._tools import resources
 
     kernel, source = launch.kernel, launch.kernel.src
@@ -81,6 +82,9 @@ def _judge(launch: Any, target: str, op: str, case: str) -> Compiled:
     usage = _usages[kernel.hash]
     failures = resources.limits_passed(usage, TARGETS[target])
     failures += resources.grid_limits_passed(launch.grid, usage, TARGETS[target])
+    passed = sum(not parameter.is_constexpr for parameter in source.fn.params)
+    if TARGETS[target].vendor == "nvidia" and binary_of(kernel, passed) is None:
+        failures.append("cannot be launched directly")
 
     name = f"{source.fn.__module__}.{source.fn.__name__}".removeprefix("tilewright.").removeprefix("_ops.")
     most, excuse = _allowance(target, name) if usage.spilled else (0, "")

@@ -12,6 +12,7 @@ import torch
 
 import tilewright
 from tilewright._runtime import cpu, targets
+from tilewright._runtime.registry import HAS_TRITON
 from tilewright._tools import output
 
 _PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "flashinfer-python", "torchao")
@@ -55,8 +56,7 @@ def huge_pages() -> str:
 
 def gpu_architecture() -> str:
     """Such as "sm90" or "gfx1151", whether or not it has tiles of its own."""
-    device = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return device.gcnArchName.split(":")[0] if torch.version.hip else f"sm{device.major}{device.minor}"
+    return targets.architecture(torch.cuda.current_device())
 
 
 def installed_version(package: str) -> str | None:
@@ -77,7 +77,20 @@ def describe() -> dict[str, Any]:
     has_gpu = torch.cuda.is_available()
     facts["gpu"] = torch.cuda.get_device_name() if has_gpu else None
     facts["gpu_target"] = targets.device_target(torch.cuda.current_device()).name if has_gpu else None
+    facts["fast_paths_off"] = fast_paths_off()
     return facts
+
+
+def fast_paths_off() -> list[str]:
+    found = cpu.fast_paths_off()
+    if not torch.cuda.is_available():
+        return found
+    if not HAS_TRITON:
+        return [*found, "every GPU kernel is off: Triton is not installed"]
+    target = targets.device_target(torch.cuda.current_device())
+    if not target.matrix_units:
+        found.append(f"attention and products are PyTorch's: {targets.NO_MATRIX_UNITS}")
+    return found + targets.fast_paths_off(target)
 
 
 def summary(device: str) -> str:
@@ -92,6 +105,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     facts = describe()
-    rows = [(name, "none" if value is None else value) for name, value in facts.items()]
+    rows = [(name, "none" if value is None else value) for name, value in facts.items() if name != "fast_paths_off"]
+    rows += [("fast_paths_off", text) for text in facts["fast_paths_off"] or ["none"]]
     print(output.as_json(facts) if args.json else output.table(("item", "value"), rows, left=2))
     return 0

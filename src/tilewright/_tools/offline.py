@@ -1,6 +1,6 @@
 """A stand-in for Triton's GPU driver, so that the real launch code compiles its kernels with no GPU.
 
-It relies on Triton's private driver interface, as of versions 3.6 and 3.7.
+It relies on Triton's private driver interface, as of the versions in `targets.TRITONS`.
 """
 
 import contextlib

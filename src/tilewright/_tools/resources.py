@@ -1,12 +1,10 @@
 """What a compiled Triton kernel uses, read from its assembly, and whether its target has that much."""
 
 import re
-import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-import triton
-
+from tilewright._runtime.launch import registers_and_spills
 from tilewright._runtime.targets import Target
 
 _MATRIX_UNITS = {"v_wmma": "WMMA", "v_mfma": "MFMA", "tcgen05.mma": "tcgen05", "wgmma.mma": "wgmma", "mma.sync": "mma"}
@@ -31,10 +29,7 @@ def usage_of(kernel: Any) -> Usage:
         registers, spilled = _numbers(assembly, r"\.vgpr_count:", r"\.private_segment_fixed_size:")
     else:
         assembly = kernel.asm["ptx"]
-        cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        registers, spilled = _numbers(report, "REG:", "STACK:")
+        registers, spilled = registers_and_spills(kernel)
     unit = next((unit for opcode, unit in _MATRIX_UNITS.items() if re.search(rf"\s{opcode}[_.]", assembly)), "")
     if not unit and "tt.dot " in kernel.asm["ttgir"]:
         unit = "none"

@@ -12,9 +12,9 @@ from tilewright._runtime.registry import Op
 
 __all__ = ["attention", "attention_varlen", "paged_attention"]
 
-ATTENTION = Op("attention", __name__, reference.attention, vendor=vendor.attention)
-ATTENTION_VARLEN = Op("attention_varlen", __name__, reference.attention_varlen)
-PAGED_ATTENTION = Op("paged_attention", __name__, reference.paged_attention)
+ATTENTION = Op("attention", __name__, reference.attention, vendor=vendor.attention, matrix_units=True)
+ATTENTION_VARLEN = Op("attention_varlen", __name__, reference.attention_varlen, matrix_units=True)
+PAGED_ATTENTION = Op("paged_attention", __name__, reference.paged_attention, matrix_units=True)
 
 
 def _unsupported(q: Tensor, v: Tensor, queries: int, keys: int) -> str:
@@ -42,8 +42,9 @@ def attention(
 ) -> Any:
     """`softmax(scale * q kᵀ + attn_mask) v`, without ever holding the scores.
 
-    q: (B, H, queries, D). k: (B, KV heads, keys, D). v: (B, KV heads, keys, Dv). `attn_mask` broadcasts to
-    (B, H, queries, keys); True means visible. `window=(left, right)` is inclusive, with None for an open side.
+    q: (B, H, queries, D). k: (B, KV heads, keys, D). v: (B, KV heads, keys, Dv). A batch of 1 broadcasts, and
+    `attn_mask` does to (B, H, queries, keys); True means visible.
+    `window=(left, right)` is inclusive, with None for an open side.
     `softcap` c turns a scaled score s into c tanh(s / c). `alibi_slopes`, (H,) or (B, H), subtracts the slope times
     the distance. `causal_align` places the queries among the keys, for `is_causal`, `window` and ALiBi alike.
 
@@ -51,9 +52,7 @@ def attention(
     """
     op = "attention"
     q, k, v = arguments.operands(arguments.PADDED, q, k, v)
-    (batch, _, queries, _), (kv_batch, _, keys, _) = q.shape, k.shape
-    if kv_batch != batch:
-        raise ValueError(f"{op}: k must have q's batch size, {batch}; got shape {tuple(k.shape)}")
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
     scoring = arguments.scoring(op, is_causal, window, scale, softcap)
     dropout_p = checks.number(op, "dropout_p", dropout_p, 0.0, 1.0)
     if causal_align != "top_left":
@@ -67,12 +66,13 @@ def attention(
     plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None
     plain = plain and not (dropout_p or return_lse or (is_causal and bottom_right and queries != keys))
     advantage = vendor.advantage(q, k, v) if plain and queries >= 64 and (scale is None or scale > 0) else ""
+    options = {"window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "return_lse": return_lse}
+    advantage = advantage or vendor.necessity(q, k, attn_mask, is_causal, causal_align, options)
     unsupported = _unsupported(q, v, queries, keys)
     route = ATTENTION.choose(q, k, v, attn_mask, alibi_slopes, unsupported=unsupported, prefer_vendor=advantage)
     if route.fallback:
-        options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes}
         return route.fallback(
-            q, k, v, attn_mask, dropout_p, is_causal, causal_align=causal_align, return_lse=return_lse, **options
+            q, k, v, attn_mask, dropout_p, is_causal, scale=scale, causal_align=causal_align, **options
         )
     context = (attn_mask, alibi_slopes, dropout.draw_seed(q.device) if dropout_p else None, None, None)
     out, lse, _ = primitives.forward(route, q, k, v, *context, queries, keys, bottom_right, dropout_p, *scoring)

@@ -39,6 +39,9 @@ def operands(form: Form, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
         raise ValueError(f"{op}: {k_name} must have shape ({', '.join(kv_axes)}); got {tuple(k_shape)}")
     if k_shape[-1] != q_shape[-1]:
         raise ValueError(f"{op}: {k_name} must have q's head size, {q_shape[-1]}; got shape {tuple(k_shape)}")
+    if op == PADDED.op and len(v_shape) == 4 and not q_shape[0] == k_shape[0] == v_shape[0]:
+        q, k, v = _one_batch(op, q, k, v)
+        k_shape, v_shape = k.shape, v.shape
     if v_shape != k_shape:
         checks.shape(op, v_name, v, (*k_shape[:-1], v_shape[-1] if v_shape else k_shape[-1]))
     heads, kv_heads = q_shape[1], k_shape[kv_axes.index("H")]
@@ -50,6 +53,14 @@ def operands(form: Form, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
         checks.dtype(op, k_name, k, q.dtype)
         checks.dtype(op, v_name, v, q.dtype)
     return q, k, v
+
+
+def _one_batch(op: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    batch = q.shape[0] if q.shape[0] != 1 else k.shape[0] if k.shape[0] != 1 else v.shape[0]
+    for name, x in (("k", k), ("v", v)):
+        if x.shape[0] != batch and x.shape[0] != 1:
+            raise ValueError(f"{op}: {name} must have q's batch size, {batch}, or 1; got shape {tuple(x.shape)}")
+    return tuple(x.expand(batch, -1, -1, -1) for x in (q, k, v))
 
 
 def flag(op: str, name: str, value: Any) -> bool:

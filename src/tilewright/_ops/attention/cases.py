@@ -180,6 +180,8 @@ SUITES = {
             ),
             Case("misaligned", _misaligned, FLOAT32),
             Case("head size 256", dense(1, (1, 1), (35, 35), 256, is_causal=True), BFLOAT16),
+            Case("head size 256, longer", dense(1, (1, 1), (80, 80), 256, is_causal=True), BFLOAT16, "large"),
+            Case("short, head size 128", dense(2, (2, 1), (3, 90), 128), FLOAT16, "large"),
             Case("no keys", dense(1, (2, 2), (20, 0), 64, return_lse=True), BFLOAT16),
             Case("no queries", dense(1, (2, 2), (0, 5), 64), BFLOAT16),
             Case("empty batch", dense(0, (2, 2), (5, 5), 64), BFLOAT16),

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from tilewright._C import Launcher
@@ -13,12 +12,13 @@ from tilewright._ops.attention import gpu_backward, gpu_forward, indices
 from tilewright._ops.attention.gpu_plans import find_extents, plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order
 from tilewright._ops.attention.primitives import Rules
-from tilewright._ops.attention.tuning import GLUON_VERSIONS, Tiles, is_aligned, suits_hopper, tiles_for
+from tilewright._ops.attention.tuning import Tiles, is_aligned, suits_hopper, tiles_for
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
 _SHORTEST_SPLIT = 256  # keys
+_SHORT = 64  # kShort in cpu_backward.h
 _FEWEST_SKIPPED = 256  # with fewer keys or queries than this, finding a mask's extent costs more than it saves
 
 
@@ -53,8 +53,7 @@ def _hopper(tensors: tuple[Tensor, ...], context: tuple[Any, ...], rules: Rules)
         or any(term is not None for term in (mask, slopes, seed))
         or rules.scale < 1e-30
         or not all(is_aligned(x) and x.data_ptr() % 16 == 0 for x in tensors)
-        or target_of(q).name != "sm90"
-        or not triton.__version__.startswith(GLUON_VERSIONS)
+        or not target_of(q).hopper_kernels
     ):
         return None
     from tilewright._ops.attention import gpu_hopper
@@ -161,12 +160,25 @@ def attention_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
     skips = mask is not None and min(queries, keys) >= _FEWEST_SKIPPED
     q_side, k_side = (cu_q, queries, rules.max_q), (cu_k, keys, rules.max_k)
 
-    tiles = tiles_for(target, "queries", max(width, v_width), q.itemsize, plain)
+    # The saved output is rounded to 16 bits, and with few queries or keys that error neither averages out nor is small
+    # beside the gradients. The kernel then does without it.
+    short = q.itemsize == 2 and min(rules.max_q, rules.max_k) <= _SHORT
+    tiles = tiles_for(target, "queries", max(width, v_width), q.itemsize, plain and not short)
     plan = None if cu_q is None else plan_tiles(q_side, k_side, group, tiles.block, dq)
     blocks = ceil_div(queries * group, tiles.block) if plan is None else plan.shape[0]
     work = (find_extents(mask) if skips else None, plan, *tile_order(batch, kv_heads, blocks, rules.max_k * row_bytes))
     launch = _launcher(gpu_backward.query_gradient, target, tiles, width, v_width, align, plain)
-    launch((batch * kv_heads * blocks,), *shared, *work, strided_out, lse, dlse, strided_dq, dscores, dslopes)
+    launch(
+        (batch * kv_heads * blocks,),
+        *shared,
+        *work,
+        None if short else strided_out,
+        lse,
+        dlse,
+        strided_dq,
+        dscores,
+        dslopes,
+    )
 
     tiles = tiles_for(target, "keys", max(width, v_width), q.itemsize, plain)
     plan = None if cu_q is None else plan_tiles(k_side, q_side, 1, tiles.block, dk, dv)

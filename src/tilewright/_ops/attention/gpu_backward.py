@@ -54,6 +54,25 @@ def _differentiate(
 
 
 @triton.jit
+def _multiply(
+    operands: tl.tuple,
+    scoring: Scoring,
+    key: tl.tensor,
+    CHUNK: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    ALIGN: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile of queries times these keys, the gradient of its weights, and the keys themselves."""
+    q_side, dout_side, k, v, kv_head, _head, _query = operands
+    inside = key < scoring.k_length
+    k_side = load_side(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D, EDGE)
+    v_side = load_side(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV, EDGE)
+    return multiply_rows(q_side, k_side, D, CHUNK), multiply_rows(dout_side, v_side, DV, CHUNK), k_side[0]
+
+
+@triton.jit
 def _query_step(
     state: tl.tuple,
     operands: tl.tuple,
@@ -70,12 +89,10 @@ def _query_step(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     dq, dscore_distance, dscore, weight_distance = state
-    q_side, dout_side, k, v, kv_head, head, query = operands
+    head, query = operands[5], operands[6]
     key = first + tl.arange(0, STEP)
     inside = key < scoring.k_length
-    k_side = load_side(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D, EDGE)
-    v_side = load_side(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV, EDGE)
-    products, dweights = multiply_rows(q_side, k_side, D, CHUNK), multiply_rows(dout_side, v_side, DV, CHUNK)
+    products, dweights, k_tile = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, EDGE)
     weights, _, dscores, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE
     )
@@ -86,7 +103,7 @@ def _query_step(
         dscore_distance += tl.sum(dscores * apart, 1)
         dscore += tl.sum(dscores, 1)
         weight_distance += tl.sum(weights * apart, 1)
-    return dot(dproducts, k_side[0], dq), dscore_distance, dscore, weight_distance
+    return dot(dproducts, k_tile, dq), dscore_distance, dscore, weight_distance
 
 
 @triton.jit(do_not_specialize=SIZES + LIMITS)
@@ -140,18 +157,31 @@ def query_gradient(
 
     q_side = load_side(rows_at(q, tile.batch, head, token, ALIGN), inside, D, True)
     dout_side = load_side(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV, True)
-    out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
-    mean, offset = tl.sum(dout_side[0].to(tl.float32) * out_tile.to(tl.float32), 1), tl.load(lse + at, inside, 0.0)
+    offset = tl.load(lse + at, inside, 0.0)
     blind = offset == float("-inf")
     lse_gradient = 0.0 if dlse is None else tl.load(dlse + at, inside & ~blind, 0.0)
-    mean, offset = tl.where(blind, 0.0, mean - lse_gradient), tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
+    offset = tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
+    residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
+    operands = (q_side, dout_side, k, v, tile.head, head[:, None], query[:, None])
+    if out is not None:
+        out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
+        mean = tl.sum(dout_side[0].to(tl.float32) * out_tile.to(tl.float32), 1)
+    else:  # from the weights themselves
+        mean = tl.zeros((BLOCK,), tl.float32)
+        for start in tl.range(begin, end, 16, num_stages=1):
+            key = start + tl.arange(0, 16)
+            products, dweights, _ = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, True)
+            known = (offset[:, None], residue, 0.0)
+            shares = _differentiate(
+                products, dweights, known, scoring, head[:, None], query[:, None], key[None, :], PLAIN, True
+            )[2]
+            mean += tl.sum(shares, 1)
+    mean = tl.where(blind, 0.0, mean - lse_gradient)
     tl.store(means + at, mean, inside)
     tl.store(offsets + at, offset, inside)
-    residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
 
     statistics = (offset[:, None], residue, mean[:, None])
-    operands = (q_side, dout_side, k, v, tile.head, head[:, None], query[:, None])
     rows = None if dscores is None else dscores + at[:, None] * keys
     zeros = tl.zeros((BLOCK,), tl.float32)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), zeros, zeros, zeros)

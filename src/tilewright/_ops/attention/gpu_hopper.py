@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tilewright._ops.attention import gpu_hopper_backward, gpu_hopper_forward
 from tilewright._ops.attention.gpu_hopper_pipeline import BLOCK, HALF, PACKED_END
 from tilewright._ops.attention.gpu_plans import plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order
 from tilewright._ops.attention.primitives import Rules
+from tilewright._runtime.gpu_gluon import Descriptor
 from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
@@ -29,60 +29,32 @@ QUERIES = {64: Tuning(128, 3), 128: Tuning(128, 2)}
 KEYS = {64: Tuning(128, 3), 128: Tuning(64, 2)}
 CAPPED = Tuning(64, 4)  # backward with a soft cap holds its derivative too
 
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Triton's checks take longer than a launch, and gpu.py has made them."""
-
-
 _layout = functools.cache(NVMMASharedLayout)
 
 
-def _describe(tensors: tuple[Tensor, ...], rows: int, width: int, packed: bool) -> list[TensorDescriptor]:
+def _describe(tensors: tuple[Tensor, ...], rows: int, width: int, packed: bool) -> list[Descriptor]:
     """Descriptors that move `rows` rows of one head.
 
     A packed tensor gets two leading axes that move its rows so that any sequence ends at PACKED_END, where TMA checks
     bounds. The second steps a row at a time; PACKED_END steps of the first wrap around to minus that many rows.
     """
     if not packed:
-        return [_Descriptor(x, x.shape, x.stride(), [1, 1, rows, width], _layout(128, 16, 4)) for x in tensors]
-    descriptors: list[TensorDescriptor] = []
+        return [Descriptor(x, x.shape, x.stride(), [1, 1, rows, width], _layout(128, 16, 4)) for x in tensors]
+    descriptors: list[Descriptor] = []
     for x in tensors:
         (_, heads, _, size), (_, head, row, _), end = x.shape, x.stride(), PACKED_END.value
         shape, strides = (0x7FFF0000, 0x7FFF0000, heads, end, size), (2**64 // end - row, row, head, row, 1)
-        descriptors.append(_Descriptor(x, shape, strides, [1, 1, 1, rows, width], _layout(128, 16, 5)))
+        descriptors.append(Descriptor(x, shape, strides, [1, 1, 1, rows, width], _layout(128, 16, 5)))
     return descriptors
 
 
 def _launch(
     kernel: Any, tuning: Tuning, operands: tuple[Any, ...], counter: Tensor, work: tuple[Any, ...], rules: Rules
 ) -> None:
-    """Keeps the compiled kernel, because Triton is slow to look one up by its descriptors.
-
-    The key is complete: no integer is specialised or passes 32 bits, and every pointer is to a fresh tensor.
-    """
-    plan, _, all_heads, blocks, _, _, length, other_length = work
-    arguments = (*operands, rules.scale, rules.softcap or None, counter, *work, *rules.limits(length, other_length))
-    arguments += (tuning.stages,)
-    target, device, own = target_of(counter), counter.get_device(), operands[0]
-    key = (
-        kernel.__name__,
-        target,
-        device,
-        tuning,
-        own.base.dtype,
-        own.block_shape[-1],
-        plan is None,
-        not rules.softcap,
-    )
-    grid = (min(all_heads * blocks, target.cores), 1, 1)
-    with torch.cuda.device(device):
-        if key in _compiled:
-            _compiled[key][grid](*arguments)
-        else:
-            _compiled[key] = kernel[grid](*arguments, num_warps=4, maxnreg=168)
+    _, _, all_heads, blocks, _, _, length, other_length = work
+    launch = launcher(kernel, STAGES=tuning.stages, num_warps=4, maxnreg=168)
+    grid = (min(all_heads * blocks, target_of(counter).cores),)
+    launch(grid, *operands, rules.scale, rules.softcap or None, counter, *work, *rules.limits(length, other_length))
 
 
 def _query_work(q: Tensor, k: Tensor, bounds: tuple[Any, Any], rules: Rules, *results: Any) -> tuple[Any, ...]:
@@ -141,7 +113,7 @@ def backward(
 
     tuning = CAPPED if rules.softcap and width == 64 else KEYS[width]
     own, results = (_describe(pair, HALF.value, width, packed) for pair in ((k, v), (dk, dv)))
-    columns = _Descriptor(statistics, list(statistics.shape), [1], [tuning.step], _layout(0, 32, 1))
+    columns = Descriptor(statistics, list(statistics.shape), [1], [tuning.step], _layout(0, 32, 1))
     operands = (*own, *_describe((q, dout), tuning.step, width, packed), *results, columns, blocks)
     _launch(
         gpu_hopper_backward.key_gradients, tuning, operands, counters[4:], _key_work(q, k, bounds, rules, dk, dv), rules

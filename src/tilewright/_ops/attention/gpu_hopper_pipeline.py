@@ -13,13 +13,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from tilewright._ops.attention.gpu_scores import LOG2_E
 from tilewright._ops.attention.gpu_tiles import Tile, divide, locate, reach
+from tilewright._runtime.gpu_gluon import as_box, synchronize, tma_load, tma_store
 
 HALF = gl.constexpr(64)  # the rows of one warp group
 BLOCK = gl.constexpr(128)
 # A packed tensor's rows are addressed back from their sequence's end, which TMA is told lies at this row.
 PACKED_END = gl.constexpr(2**30)
-
-synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 
 
 class Ring(NamedTuple):
@@ -103,8 +102,7 @@ def _fetch(
     barrier: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    box = buffer._reinterpret(source.dtype, source.block_shape, source.layout)
-    tma.async_copy_global_to_shared(source, _coordinates(source, place, row), barrier, box)
+    tma_load(source, _coordinates(source, place, row), barrier, as_box(buffer, source))
 
 
 @gluon.jit
@@ -116,7 +114,7 @@ def write_half(
     fence_async_shared()
     synchronize()
     at = _coordinates(target, (tile.batch, tile.head, tile.start, tile.length), tile.first + half * HALF)
-    tma.async_copy_shared_to_global(target, at, staging._reinterpret(target.dtype, target.block_shape, target.layout))
+    tma_store(target, at, as_box(staging, target))
 
 
 @gluon.jit
@@ -195,7 +193,7 @@ def fetch_tiles(
                         heads, blocks = schedule.order[0] * schedule.group, statistics[2]
                         at = statistics_row(tile, heads, head, tile.other_start, blocks) + step * STEP
                         at += i * schedule.order[1] * schedule.group * blocks * BLOCK
-                        tma.async_copy_global_to_shared(statistics[0], [at], filled, statistics[1][i].index(stage))
+                        tma_load(statistics[0], [at], filled, statistics[1][i].index(stage))
                 turn += 1
         index = gl.num_programs(0) + gl.atomic_add(schedule.counter, 1, sem="relaxed")
         tiles += 1

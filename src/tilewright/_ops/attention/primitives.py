@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention import dropout
+from tilewright._ops.attention import dropout, flops
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 
@@ -87,7 +87,9 @@ def _context(q: Tensor, k: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
     return mask, _slopes(slopes, q.shape[0] if cu_q is None else cu_q.shape[0] - 1), seed, _index(cu_q), _index(cu_k)
 
 
-@primitive(f"attention(Tensor q, Tensor k, Tensor v, {_CONTEXT}, {_OPTIONS}) -> (Tensor, Tensor, Tensor?)")
+@primitive(
+    f"attention(Tensor q, Tensor k, Tensor v, {_CONTEXT}, {_OPTIONS}) -> (Tensor, Tensor, Tensor?)", flops=flops.forward
+)
 def forward(kernels: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, the (B, H, S) LSE, and with an additive mask the part of the LSE that rounding lost.
 
@@ -105,7 +107,8 @@ def forward(kernels: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[
 @primitive(
     "attention_backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? residue, Tensor q, Tensor k,"
     f" Tensor v, {_CONTEXT}, bool want_dscores, bool want_dslopes, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)"
+    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
+    flops=flops.backward,
 )
 def backward(
     kernels: Any,
@@ -132,7 +135,8 @@ def backward(
 
 @primitive(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? cu_q,"
-    f" Tensor? slopes, {_SCORING}) -> (Tensor, Tensor)"
+    f" Tensor? slopes, {_SCORING}) -> (Tensor, Tensor)",
+    flops=flops.paged,
 )
 def paged(
     kernels: Any,

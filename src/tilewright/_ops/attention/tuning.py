@@ -9,7 +9,6 @@ from torch import Tensor
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target
 
-GLUON_VERSIONS = ("3.6.", "3.7.")  # of Triton, for the Hopper kernels: Gluon's interface still changes
 HOPPER_FROM = 2**33  # elements of q times keys seen; below it, the slower launch costs more than the kernels save
 
 
@@ -58,13 +57,13 @@ _HALF = {
         "keys": (T(64, 32, 4, 2), T(32, 32, 4, 1), T(16, 16, 4, 1)),
     },
     "amd": {
-        "forward": (T(64, 32, 4, 1), T(64, 16, 4, 1), T(16, 16, 4, 1, 64)),
+        "forward": (T(64, 32, 4, 1), T(64, 16, 8, 1), T(16, 16, 4, 1, 64)),
         "decode": (T(16, 64, 4, 1), T(16, 32, 4, 1), T(16, 16, 4, 1, 64)),
         "queries": (T(64, 16, 4, 1), T(32, 16, 4, 1, 32), T(32, 16, 8, 1, 32)),
-        "keys": (T(64, 16, 4, 1), T(32, 16, 4, 1, 32), T(32, 16, 8, 1, 32)),
+        "keys": (T(64, 16, 8, 1), T(32, 16, 4, 1, 32), T(32, 16, 8, 1, 32)),
     },
 }
-_HALF["gfx942"] = _HALF["gfx950"] = {
+_HALF["cdna"] = {
     "forward": (T(128, 64, 4, 1), T(128, 32, 4, 1), T(64, 16, 4, 1)),
     "decode": (T(16, 32, 4, 1), T(16, 32, 4, 1), T(16, 32, 4, 1)),
     "queries": (T(64, 64, 4, 1), T(64, 32, 4, 1), T(32, 16, 4, 1)),

@@ -1,7 +1,6 @@
 """PyTorch's fused attention, for the calls on which it is measured faster than our kernels."""
 
-import functools
-from importlib import metadata
+import threading
 from typing import Any
 
 import torch
@@ -9,7 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.attention import tuning
-from tilewright._runtime.targets import device_target
+from tilewright._runtime.registry import HAS_TRITON
+from tilewright._runtime.targets import constant_when_compiled, device_target, lacks_matrix_units, unknown_triton
+
+
+class _Steady(threading.local):
+    """While `on`, a call without gradients takes the back end that it would with them, and so gives the same bits."""
+
+    def __init__(self) -> None:
+        self.on = False
+
+
+steady = _Steady()
 
 
 def attention(
@@ -24,12 +34,7 @@ def attention(
     causal_align: str = "top_left",
     **options: Any,
 ) -> Tensor:
-    lacking = [name for name, value in options.items() if value is not None and value is not False]
-    if is_causal and causal_align == "bottom_right" and q.shape[2] != k.shape[2]:
-        lacking.append("causal_align='bottom_right'")
-    if is_causal and attn_mask is not None:
-        lacking.append("attn_mask together with is_causal")
-    if lacking:
+    if lacking := _lacking(q, k, attn_mask, is_causal, causal_align, options):
         raise ValueError(f"attention: use_backend('vendor') cannot serve this call: it has no {', '.join(lacking)}")
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (under torch.compile, bool() stays symbolic)
     if grouped and q.is_cuda and q.dtype == torch.float32:  # the fused float32 kernel has no grouped heads
@@ -37,20 +42,29 @@ def attention(
     return F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
 
-def _find_obstacles(device: int, half: bool) -> tuple[bool, bool]:
-    """Whether this GPU and PyTorch's flags rule out the vendor's fused kernel, and our Hopper kernels."""
+def _lacking(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, align: str, options: Any) -> list[str]:
+    lacking = [name for name, value in options.items() if value is not None and value is not False]
+    if is_causal and align == "bottom_right" and q.shape[2] != k.shape[2]:
+        lacking.append("causal_align='bottom_right'")
+    if is_causal and mask is not None:
+        lacking.append("attn_mask together with is_causal")
+    return lacking
+
+
+def necessity(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, align: str, options: Any) -> str:
+    """Why the vendor has to take this call, if it can; empty on a GPU that our kernels suit."""
+    why = lacks_matrix_units(q)
+    servable = why and q.numel() and k.numel() and (mask is None or mask.dtype in (torch.bool, q.dtype))
+    return why if servable and not _lacking(q, k, mask, is_causal, align, options) else ""
+
+
+@constant_when_compiled
+def _find_obstacles(device: int, half: bool) -> tuple[bool, str]:
+    """Whether this GPU and PyTorch's flags rule out the vendor's fused kernel, and why our Hopper kernels are off."""
     flags, hopper = torch.backends.cuda, device_target(device).name == "sm90"
     enabled = flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled() if half else flags.mem_efficient_sdp_enabled()
-    return not (hopper and enabled) or torch.are_deterministic_algorithms_enabled(), not _has_gluon()
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_find_obstacles._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@functools.cache
-def _has_gluon() -> bool:
-    return any(found.version.startswith(tuning.GLUON_VERSIONS) for found in metadata.distributions(name="triton"))
+    no_vendor = not (hopper and enabled) or torch.are_deterministic_algorithms_enabled()
+    return no_vendor, unknown_triton() if HAS_TRITON else "Triton is not installed"
 
 
 def advantage(q: Tensor, k: Tensor, v: Tensor) -> str:
@@ -66,7 +80,9 @@ def advantage(q: Tensor, k: Tensor, v: Tensor) -> str:
     if not half:
         return "PyTorch's fused float32 attention is faster"
     keys, narrow = k.shape[2], width <= 64
-    if no_hopper or not tuning.suits_hopper(q, v, batch, keys):
+    if not tuning.suits_hopper(q, v, batch, keys):
         return "" if narrow and q.numel() * keys <= 2**27 else "cuDNN is faster at this size"
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if no_hopper:
+        return f"the Hopper kernels are off: {no_hopper}"
+    trains = steady.on or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
     return "" if trains or keys >= (8192 if narrow else 2048) else "cuDNN's forward is faster on short sequences"

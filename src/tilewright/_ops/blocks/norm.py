@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops import rms_norm
-from tilewright._ops.blocks.products import Projection, as_matrix, parameter_gradients, project, ready
+from tilewright._ops.blocks.products import Projection, as_matrix, fits, parameter_gradients, project, ready
 from tilewright._ops.matmul.product import product
+from tilewright._runtime import boundary
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import backward_once
 from tilewright._runtime.registry import Route
@@ -18,8 +19,10 @@ def norm_and_project(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, projections: Sequence[Projection]
 ) -> tuple[Tensor, ...] | None:
     """(stream, normed, *projected), where stream is `x + residual` and each projection is taken of its norm."""
-    parameters = ready(x, projections, x, residual, weight)
-    if parameters is None or not (norm := choose_norm(x, residual, weight, eps, offset)):
+    parameters = ready("rms_norm", x, projections, x, residual, weight)
+    if parameters is None or not all(fits(projection, x.shape[-1]) for projection in projections):
+        return None
+    if not (norm := choose_norm(x, residual, weight, eps, offset)):
         return None
     return _NormAndProject.apply(*norm, x, residual, weight, *parameters)
 
@@ -46,9 +49,10 @@ class _NormAndProject(torch.autograd.Function):
             normed, stream = rms_norm.add_forward(route, x, residual, weight, *constants)
         ctx.route, ctx.constants, ctx.adds = route, constants, residual is not None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(stream, weight, *linear[::2])
-        rounded = normed.to(linear[0].dtype)
-        return stream, normed, *(project(rounded, *linear[i : i + 2]) for i in range(0, len(linear), 2))
+        op, rounded = route.op.name, normed.to(linear[0].dtype)
+        results = stream, normed, *(project(op, rounded, *linear[i : i + 2]) for i in range(0, len(linear), 2))
+        boundary.save(ctx, (stream, weight, *linear[::2]), results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -77,14 +81,14 @@ def norm_gradients(
     `saved` is the stream, the norm's weight and the projections' weights.
     """
     stream, weight, *matrices = saved
-    dtype = matrices[0].dtype
+    op, dtype = route.op.name, matrices[0].dtype
     dys = tuple(dy if dy is None else as_matrix(dy) for dy in dys)
     total, started = stream.new_empty(stream.shape, dtype=dtype), dnormed is not None
     if dnormed is not None:
         total.copy_(dnormed)
     for dy, matrix in zip(dys, matrices, strict=True):
         if dy is not None:
-            product(dy, matrix, as_matrix(total), accumulate=started)
+            product(op, dy, matrix, as_matrix(total), accumulate=started)
             started = True
 
     # The norm's backward has the row at hand, so it also writes the output that the weights' gradients need.
@@ -97,5 +101,5 @@ def norm_gradients(
     dlinear: list[Tensor | None] = []
     normed = normed if normed is None else normed.to(dtype)
     for i, (dy, matrix) in enumerate(zip(dys, matrices, strict=True)):
-        dlinear += [None, None] if dy is None else parameter_gradients(dy, normed, matrix, wanted[1 + 2 * i :])
+        dlinear += [None, None] if dy is None else parameter_gradients(op, dy, normed, matrix, wanted[1 + 2 * i :])
     return dx, dweight, *dlinear

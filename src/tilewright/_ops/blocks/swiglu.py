@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tilewright._ops import experts, rms_norm
 from tilewright._ops.blocks.norm import choose_norm, norm_gradients
-from tilewright._ops.blocks.products import Projection, as_matrix, parameter_gradients, project_onto, ready
+from tilewright._ops.blocks.products import Projection, as_matrix, fits, parameter_gradients, project_onto, ready
+from tilewright._runtime import boundary
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import backward_once
 from tilewright._runtime.registry import HAS_TRITON, Route
@@ -23,7 +24,7 @@ def norm_and_swiglu(
     """
     if not (_beats_the_vendor(x, projections) and _fit_together(x, projections)):
         return None
-    parameters = ready(x, projections, x, residual, weight)
+    parameters = ready("grouped_swiglu", x, projections, x, residual, weight)
     if parameters is None or not (norm := choose_norm(x, residual, weight, eps, offset)):
         return None
     route = experts.GROUPED_SWIGLU.choose(x, *parameters)
@@ -31,10 +32,11 @@ def norm_and_swiglu(
 
 
 def _fit_together(x: Tensor, projections: Sequence[Projection]) -> bool:
-    *first, (columns, width) = (matrix.shape for matrix, _ in projections)
-    expected = (2 * width // len(first), columns)
-    plain = all(bias is None for _, bias in projections)
-    return plain and columns == x.shape[-1] and all(shape == expected for shape in first)
+    *first, down = projections
+    if down[0].ndim != 2 or any(bias is not None for _, bias in projections):
+        return False
+    columns, width = down[0].shape
+    return columns == x.shape[-1] and all(fits(each, columns, 2 * width // len(first)) for each in first)
 
 
 def _beats_the_vendor(x: Tensor, projections: Sequence[Projection]) -> bool:
@@ -58,8 +60,9 @@ class _NormAndSwiGLU(torch.autograd.Function):
         hidden, gate_up = (normed.new_empty((len(normed), halves * down.shape[1])) for halves in (1, 2))
         _one_group(route, normed, (w_gate, w_up)).gate(normed, w_gate, w_up, hidden, gate_up)
         ctx.route, ctx.norm = route, norm
-        ctx.save_for_backward(gate_up, down, stream, weight, *first)
-        return project_onto(stream, hidden.view(*x.shape[:-1], -1), down, None)
+        result = project_onto(route.op.name, stream, hidden.view(*x.shape[:-1], -1), down, None)
+        boundary.save(ctx, (gate_up, down, stream, weight, *first), result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -72,7 +75,7 @@ def _backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> Any:
     rows = as_matrix(dy).to(down.dtype).contiguous()
     dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(rows), down.shape[1]))
     _one_group(ctx.route, rows, (down[None],)).gate_backward(rows, down[None], gate_up, dgate_up, hidden, None)
-    ddown = parameter_gradients(rows, hidden, down, (want_down, False))[0]
+    ddown = parameter_gradients(ctx.route.op.name, rows, hidden, down, (want_down, False))[0]
     del hidden
 
     wanted = [want_weight, *(flag for want in want_first for flag in (want, False))]

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tilewright._ops.clip import primitives, reference, sharded
 from tilewright._runtime import checks
+from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.registry import PLAIN_TYPES, Op, Route, is_dtensor
 
 CLIP_IN_PLACE = Op("clip_grad_norm_", __name__, reference.clip_grad_norm_)
@@ -47,8 +48,9 @@ def clip_grad_norm_(
         if not isinstance(parameter, Tensor):
             raise TypeError(f"{op}: each of parameters must be a tensor; got {checks.describe(parameter)}")
         if (grad := parameter.grad) is not None:
-            found[id(grad)] = grad
+            found[_identity(grad)] = grad
     grads = list(found.values())
+    check_storage(op, "each gradient", grads)
     for grad in grads:
         _check_gradient(op, grad)
         if not grad.is_contiguous() and checks.is_expanded(grad):
@@ -82,6 +84,7 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
     max_norm, p = _check_numbers(CLIP.name, max_norm, norm_type)
     leaves, structure = tree_flatten(grads)
     tensors = [leaf for leaf in leaves if leaf is not None]
+    check_storage(CLIP.name, "each gradient", tensors)
     for tensor in tensors:
         _check_gradient(CLIP.name, tensor)
 
@@ -102,6 +105,13 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
         results = [_like(tensor, by_shard[id(shard)].pop()) for tensor, shard in zip(tensors, shards, strict=True)]
     remaining = iter(results)
     return tree_unflatten([leaf if leaf is None else next(remaining) for leaf in leaves], structure), norm
+
+
+def _identity(grad: Tensor) -> Any:
+    """Equal for a gradient and a view of all of it, which would otherwise be scaled twice."""
+    if torch.compiler.is_compiling() or type(grad) not in PLAIN_TYPES or grad.layout is not torch.strided:
+        return id(grad)
+    return (address, grad.numel()) if (address := grad.data_ptr()) and grad.is_contiguous() else id(grad)
 
 
 def _clip_in_place(route: Route, grads: list[Tensor], norm: Tensor | None, p: float, max_norm: float) -> Tensor:

@@ -241,9 +241,7 @@ def clip_gradients(sources: list[Tensor], targets: list[Tensor], norm: Tensor, p
     for mode in modes.get(p, (_LARGEST, _POWERS)):
         _measure(batches, norm, mode, p, tiles.norm_blocks)
     for batch in batches if targets else ():
-        lean = in_place and batch.constants["ALIGNED"]
-        room = target.unspilled(batch.constants["num_warps"], 40) if lean else {}
-        launch = launcher(_scale, IN_PLACE=in_place, **batch.constants | room)
+        launch = launcher(_scale, IN_PLACE=in_place, **batch.constants)
         launch(
             (ceil_div(batch.blocks, tiles.scale_blocks),),
             batch.table,

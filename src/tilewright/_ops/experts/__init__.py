@@ -18,9 +18,9 @@ from tilewright._runtime.registry import Op, Route
 
 __all__ = ["grouped_matmul", "grouped_swiglu", "moe_swiglu"]
 
-GROUPED_MATMUL = Op("grouped_matmul", __name__, reference.grouped_matmul)
-GROUPED_SWIGLU = Op("grouped_swiglu", __name__, reference.grouped_swiglu)
-MOE_SWIGLU = Op("moe_swiglu", __name__, reference.moe_swiglu)
+GROUPED_MATMUL = Op("grouped_matmul", __name__, reference.grouped_matmul, matrix_units=True)
+GROUPED_SWIGLU = Op("grouped_swiglu", __name__, reference.grouped_swiglu, matrix_units=True)
+MOE_SWIGLU = Op("moe_swiglu", __name__, reference.moe_swiglu, matrix_units=True)
 
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit, with room for a last tile
 
@@ -132,7 +132,15 @@ def _weight_gradient(plan: Any, weights: Tensor, x: Tensor, dy: Tensor, gathered
     return gradient
 
 
-@primitive("grouped_matmul(Tensor x, Tensor weights, Tensor sizes) -> Tensor")
+def _product_flops(x: Tensor, weights: Tensor, sizes: Tensor) -> int:
+    return 2 * x.numel() * weights.shape[2]
+
+
+def _product_backward_flops(dy: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, *wanted: bool) -> int:
+    return sum(wanted) * _product_flops(x, weights, sizes)
+
+
+@primitive("grouped_matmul(Tensor x, Tensor weights, Tensor sizes) -> Tensor", flops=_product_flops)
 def product_forward(kernels: Any, x: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
     x, weights = unit_stride(x), one_dense_axis(weights)
     plan = kernels.by_sizes("grouped_matmul", sizes, x, (weights,)) or NO_KERNELS
@@ -143,7 +151,8 @@ def product_forward(kernels: Any, x: Tensor, weights: Tensor, sizes: Tensor) -> 
 
 @primitive(
     "grouped_matmul_backward(Tensor dy, Tensor x, Tensor weights, Tensor sizes, bool want_dx, bool want_dweights)"
-    " -> (Tensor?, Tensor?)"
+    " -> (Tensor?, Tensor?)",
+    flops=_product_backward_flops,
 )
 def product_backward(
     kernels: Any, dy: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, want_dx: bool, want_dweights: bool
@@ -175,9 +184,21 @@ def _sum_by_token(plan: Any, rows: Tensor, scales: Tensor | None, *, weighted: b
     return total
 
 
+def _layer_flops(x: Tensor, w_gate: Tensor, w_up: Any, w_down: Tensor, scales: Any, *unused: Any) -> list[int]:
+    """Of the product with each of the three weights."""
+    rows = x.shape[0] if scales is None else scales.numel()
+    return [0 if w is None else 2 * rows * w.shape[1] * w.shape[2] for w in (w_gate, w_up, w_down)]
+
+
+def _swiglu_backward_flops(dy: Tensor, *arguments: Any) -> int:
+    (gate, up, down), (want_x, want_gate, want_up, want_down, _) = _layer_flops(*arguments), arguments[-1]
+    return gate * (want_x + want_gate) + up * (want_x + want_up) + down * (1 + want_down)
+
+
 @primitive(
     "swiglu_experts(Tensor x, Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? scales, Tensor routing,"
-    " bool for_backward) -> (Tensor, Tensor?)"
+    " bool for_backward) -> (Tensor, Tensor?)",
+    flops=lambda *arguments: sum(_layer_flops(*arguments)),
 )
 def swiglu_forward(
     kernels: Any,
@@ -203,7 +224,8 @@ def swiglu_forward(
 
 @primitive(
     "swiglu_experts_backward(Tensor dy, Tensor x, Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? scales,"
-    " Tensor routing, Tensor gate_up, bool[] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+    " Tensor routing, Tensor gate_up, bool[] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    flops=_swiglu_backward_flops,
 )
 def swiglu_backward(
     kernels: Any,

@@ -5,7 +5,7 @@ from torch import Tensor
 from tilewright._ops.experts.gpu_plan import Plan
 from tilewright._ops.experts.gpu_routing import Choices, sort_by_expert
 from tilewright._ops.experts.routing import check_ids, checked_sizes
-from tilewright._ops.matmul.gpu_tiles import has_hopper_kernels, suits_hopper
+from tilewright._ops.matmul.gpu_tiles import suits_hopper
 from tilewright._runtime.checks import debugging
 from tilewright._runtime.targets import target_of
 
@@ -21,7 +21,7 @@ def suits_dense_mlp(rows: int, weights: list[Tensor]) -> bool:
     aligned = all(size % 8 == 0 for size in down.shape) and all(matrix.is_contiguous() for matrix in weights)
     return (
         aligned
-        and has_hopper_kernels(target_of(down))
+        and target_of(down).hopper_kernels
         and _FEWEST_DENSE_ROWS <= rows < 2**30
         and rows * down.numel() >= _LEAST_DENSE_WORK
     )

@@ -17,6 +17,7 @@ from tilewright._ops.matmul import gpu_pipeline as pipeline
 from tilewright._ops.matmul.gpu_hopper import store_slice
 from tilewright._ops.matmul.gpu_pipeline import COLUMNS, SIDE, ragged, right_at, store_square
 from tilewright._ops.matmul.gpu_tiles import locate
+from tilewright._runtime.gpu_gluon import async_load, synchronize
 from tilewright._runtime.gpu_math import aligned
 
 _GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -50,9 +51,9 @@ def _load_rows(
             token = tokens[i][:, None]
             pointers = source[0] + token.to(gl.int64) * aligned(source[1], 8) + along
             inside = (token >= 0) & (along < aligned(depth, 8))
-            async_copy.async_copy_global_to_shared(pipeline.left_square(ring, stage, i), pointers, inside)
+            async_load(pipeline.left_square(ring, stage, i), pointers, inside)
         async_copy.mbarrier_arrive(ring.full.index(stage))
-        pipeline.synchronize()
+        synchronize()
         pipeline.expect(ring, stage, 4)
     else:
         pipeline.expect(ring, stage, len(ring.outgoing) + 4)

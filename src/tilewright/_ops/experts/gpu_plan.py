@@ -31,14 +31,14 @@ def _alike(tile: Tile, weight_gradient: Tile | None = None) -> _Tiles:
 
 _LARGE_GROUPS = {
     "sm90": _alike(Tile(128, 128, 64, 256, 3)),
-    "gfx1151": _alike(Tile(64, 64, 32, 256, 1)),
+    "rdna": _alike(Tile(64, 64, 32, 256, 1)),
     "amd": _alike(Tile(128, 128, 32, 512, 2)),
     "default": _alike(Tile(128, 128, 32, 256, 3)),
 }
 # For decoding, where reading the weights is all that takes time.
 _SMALL_GROUPS = {
     "sm90": _alike(Tile(16, 64, 128, 128, 4), Tile(64, 128, 16, 128, 2)),
-    "gfx1151": _alike(Tile(16, 64, 32, 128, 1), Tile(64, 64, 16, 256, 1)),
+    "rdna": _alike(Tile(16, 64, 32, 128, 1), Tile(64, 64, 16, 256, 1)),
     "default": _alike(Tile(16, 64, 64, 128, 2), Tile(64, 64, 16, 256, 2)),
 }
 _UNALIGNED = {"default": _alike(Tile(64, 64, 32, 256, 1))}

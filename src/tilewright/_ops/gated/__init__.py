@@ -9,33 +9,35 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
-from tilewright._runtime.replay import replayable
 
 # The kernels know an activation by its place here.
 SILU, GELU, GELU_TANH = range(3)
 ACTIVATIONS = (
-    Op("silu_and_mul", __name__, reference.silu_and_mul, sharded=sharded.gated("silu_and_mul")),
-    Op("gelu_and_mul", __name__, reference.gelu_and_mul, sharded=sharded.gated("gelu_and_mul")),
-    Op("gelu_tanh_and_mul", __name__, reference.gelu_tanh_and_mul, sharded=sharded.gated("gelu_tanh_and_mul")),
+    Op("silu_and_mul", __name__, reference.silu_and_mul, sharded=sharded.gated("silu_and_mul"), replays=True),
+    Op("gelu_and_mul", __name__, reference.gelu_and_mul, sharded=sharded.gated("gelu_and_mul"), replays=True),
+    Op(
+        "gelu_tanh_and_mul",
+        __name__,
+        reference.gelu_tanh_and_mul,
+        sharded=sharded.gated("gelu_tanh_and_mul"),
+        replays=True,
+    ),
 )
 
 
 @ACTIVATIONS[SILU].public
-@replayable
 def silu_and_mul(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. gate, up: (..., H); or one tensor (..., 2H) whose last axis is [gate | up]."""
     return _gated(SILU, gate, up, out)
 
 
 @ACTIVATIONS[GELU].public
-@replayable
 def gelu_and_mul(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`gelu(gate) * up`, with erf. gate, up: (..., H); or one tensor (..., 2H) whose last axis is [gate | up]."""
     return _gated(GELU, gate, up, out)
 
 
 @ACTIVATIONS[GELU_TANH].public
-@replayable
 def gelu_tanh_and_mul(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`. gate, up: (..., H); or one tensor (..., 2H) holding [gate | up]."""
     return _gated(GELU_TANH, gate, up, out)

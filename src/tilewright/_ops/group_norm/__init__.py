@@ -12,16 +12,14 @@ from tilewright._ops.layer_norm import check_options, parameter_gradient, save_w
 from tilewright._runtime import checks
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
-from tilewright._runtime.replay import replayable
 
 __all__ = ["group_norm", "group_norm_backward"]
 
-GROUP_NORM = Op("group_norm", __name__, reference.group_norm)
+GROUP_NORM = Op("group_norm", __name__, reference.group_norm, replays=True)
 GROUP_NORM_BACKWARD = Op("group_norm_backward", __name__, reference.group_norm_backward)
 
 
 @GROUP_NORM.public
-@replayable
 def group_norm(
     x: Tensor,
     num_groups: int,

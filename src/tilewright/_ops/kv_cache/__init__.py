@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tilewright._ops.kv_cache import reference
 from tilewright._runtime import checks
-from tilewright._runtime.primitive import primitive
+from tilewright._runtime.layout import may_overlap
+from tilewright._runtime.primitive import NO_KERNELS, primitive
 from tilewright._runtime.registry import Op
 
 __all__ = ["append_paged_kv"]
@@ -67,13 +68,14 @@ def _check_pair(name: str, new: Tensor, cache: Tensor, beside: Tensor) -> None:
 def append(kernels: Any, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     _fix_offset(k_cache)
     _fix_offset(v_cache)
+    if kernels is NO_KERNELS:
+        return
     # Compacting a cache appends a view of it to itself, and must read every token before it writes one.
-    k, v = (new.clone() if _may_overlap(new, k_cache, v_cache) else new for new in (k, v))
-    kernels.append_paged_kv(k, v, k_cache, v_cache, (slots if slots.itemsize >= 4 else slots.int()).contiguous())
-
-
-def _may_overlap(new: Tensor, *caches: Tensor) -> bool:
-    return any(torch._C._is_alias_of(new, cache) for cache in caches)  # type: ignore[attr-defined]
+    k, v = (new.clone() if may_overlap(new, k_cache) or may_overlap(new, v_cache) else new for new in (k, v))
+    slots = (slots if slots.itemsize >= 4 else slots.int()).contiguous()
+    kernels.append_paged_kv(k, v, k_cache, v_cache, slots)
+    if may_overlap(k_cache, v_cache):  # the values come last, as in the reference
+        kernels.append_paged_kv(v, v, v_cache, v_cache, slots)
 
 
 def _fix_offset(cache: Tensor) -> None:

@@ -10,16 +10,14 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
-from tilewright._runtime.replay import replayable
 from tilewright._runtime.sharding import row_wise
 
 __all__ = ["layer_norm"]
 
-LAYER_NORM = Op("layer_norm", __name__, reference.layer_norm, sharded=row_wise("layer_norm"))
+LAYER_NORM = Op("layer_norm", __name__, reference.layer_norm, sharded=row_wise("layer_norm"), replays=True)
 
 
 @LAYER_NORM.public
-@replayable
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,

@@ -13,11 +13,14 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import Op
 
-_NOTE = "between matrix products"
 LINEAR_CROSS_ENTROPY = Op(
-    "linear_cross_entropy", __name__, reference.linear_cross_entropy, sharded=sharded.linear_cross_entropy, note=_NOTE
+    "linear_cross_entropy",
+    __name__,
+    reference.linear_cross_entropy,
+    sharded=sharded.linear_cross_entropy,
+    vendor_part="products",
 )
-LINEAR_LOGPROBS = Op("linear_logprobs", __name__, reference.linear_logprobs, note=_NOTE)
+LINEAR_LOGPROBS = Op("linear_logprobs", __name__, reference.linear_logprobs, vendor_part="products")
 
 _NOTHING_IGNORED = -(2**62)
 
@@ -62,7 +65,8 @@ def linear_cross_entropy(
         )
     if reduction == "none":
         return per_token(route, *tensors, product_dtype(input), chunk, op, False, *formula)[0]
-    wanted = [grad and tensor is not None and tensor.requires_grad for tensor in tensors[:3]]
+    # As integers, since torch.jit.trace cannot record a list of booleans.
+    wanted = [int(grad and tensor is not None and tensor.requires_grad) for tensor in tensors[:3]]
     return reduced(route, *tensors, product_dtype(input), chunk, reduction == "mean", wanted, *formula)[0]
 
 

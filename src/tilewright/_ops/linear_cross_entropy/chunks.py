@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from tilewright._ops.cross_entropy.rows import Formula
 from tilewright._ops.matmul.product import product
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS
 
 _ALWAYS_ONE_CHUNK = 64 << 20  # bytes of logits
+_ROOM = 32  # a gradient this many times the boosted 1024 still fits float16
+_LARGEST_LOG_CLASSES = 22.0
 
 
 class Head(NamedTuple):
@@ -40,7 +44,7 @@ def default_chunk_size(head: Head) -> int:
 
 
 def sweep(
-    kernels: Any, head: Head, wanted: list[bool], visit: Callable[[Tensor, slice], None]
+    op: str, kernels: Any, head: Head, wanted: list[bool], visit: Callable[[Tensor, slice], None]
 ) -> tuple[Tensor | None, ...]:
     """Call `visit(logits, tokens)` on each chunk. If any gradient is `wanted`, it must leave the logits' gradient
     there, and the result is the float32 gradients of the input, the weight and the bias."""
@@ -62,24 +66,46 @@ def sweep(
     for first in range(0, tokens, step):
         chunk = slice(first, first + step)
         logits = scratch[: tokens - first]
-        product(rows[chunk], weight.T, logits, bias=bias)
+        product(op, rows[chunk], weight.T, logits, bias=bias)
         visit(logits, chunk)
         if dinput is not None:
-            product(logits, weight, dinput.view(tokens, hidden)[chunk])
+            product(op, logits, weight, dinput.view(tokens, hidden)[chunk])
         if dweight is not None:
-            product(logits.T, rows[chunk], dweight, accumulate=first > 0)
+            product(op, logits.T, rows[chunk], dweight, accumulate=first > 0)
         if dbias is not None:
-            product(rows.new_ones((1, logits.shape[0])), logits, dbias[None], accumulate=first > 0)
+            product(op, rows.new_ones((1, logits.shape[0])), logits, dbias[None], accumulate=first > 0)
     return sums
 
 
-def float16_boost(head: Head, *bounds: Tensor | None) -> Tensor | None:
+def float16_boost(head: Head, formula: Formula, incoming: Tensor | None, mass: Tensor | None) -> Tensor | None:
     """A factor that lifts the logits' gradient clear of float16's subnormals, where a softmax over a large vocabulary
-    lies. The product of the largest magnitudes of `bounds` bounds that gradient; the room left is for the z-loss."""
+    lies, and cannot make it overflow. `mass` is what `target_mass` gives."""
     if head.dtype != torch.float16:
         return None
-    bound = head.input.new_ones((), dtype=torch.float32)
-    for tensor in bounds:
-        if tensor is not None and tensor.numel():
-            bound = bound * tensor.abs().max()
+    bound = head.input.new_ones((), dtype=torch.float32) if mass is None else mass
+    if formula.z_loss:
+        bound = bound + 2 * formula.z_loss * _largest_log_sum_exp(head, formula) / _ROOM
+    if incoming is not None and incoming.numel():
+        bound = bound * incoming.abs().max()
     return 1024.0 / bound.clamp_min(1e-30)
+
+
+def target_mass(dtype: torch.dtype, probabilities: Tensor | None, weight: Tensor | None) -> Tensor | None:
+    """For float16 products, a bound of at least 1 on the weight that any token's target puts on all the classes."""
+    if dtype != torch.float16:
+        return None
+    mass = None if weight is None else weight.abs().max().float().clamp_min(1.0)
+    if probabilities is not None and probabilities.numel():
+        total = vector_norm(probabilities, 1, -1, dtype=torch.float32).max().clamp_min(1.0)
+        mass = total if mass is None else mass * total
+    return mass
+
+
+def _largest_log_sum_exp(head: Head, formula: Formula) -> Tensor | float:
+    """A bound, by Cauchy and Schwarz."""
+    if not head.tokens:
+        return 0.0
+    rows, classes = (vector_norm(x, dim=-1, dtype=torch.float32).max() for x in (head.input, head.weight))
+    logit = rows * classes if head.bias is None else rows * classes + head.bias.abs().max()
+    largest = formula.softcap or torch.finfo(torch.float16).max
+    return logit.nan_to_num(largest).clamp_max(largest) + _LARGEST_LOG_CLASSES

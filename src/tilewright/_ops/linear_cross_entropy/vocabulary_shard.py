@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tilewright._ops.cross_entropy import rows
 from tilewright._ops.cross_entropy.rows import STATISTICS, Formula, new_rows
-from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep
+from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass
+from tilewright._runtime import boundary
 from tilewright._runtime.primitive import backward_once
 from tilewright._runtime.sharding import arrived
 
@@ -38,8 +39,15 @@ class VocabularyShard:
         inside = index.clamp(0, classes - 1)
         self._peak = self._peak.float() if weight is None else self._peak * weight[inside]
         self._out_of_range = inside != index  # unchecked on a GPU, where it gives NaN
-        self.weight_bound = weight if weight is None else weight.abs().clamp_min(1.0)
+        self._all_weights = weight
         self.losses, self._statistics = new_rows(index, len(index)), new_rows(index, len(index), STATISTICS)
+
+    def boost(self, head: Head, incoming: Tensor | None) -> Tensor | None:
+        """As `float16_boost`. Another rank may hold the largest logit, so the z-loss takes the smallest of them all."""
+        boost = float16_boost(head, self._formula, incoming, target_mass(head.dtype, None, self._all_weights))
+        if boost is not None and self._formula.z_loss:
+            dist.all_reduce(boost, dist.ReduceOp.MIN, self._group)
+        return boost
 
     def measure(self, logits: Tensor, chunk: slice) -> None:
         """Finds these tokens' losses and statistics over the whole vocabulary, in one collective."""
@@ -108,17 +116,18 @@ class ShardLoss(torch.autograd.Function):
         input, layer, bias, shard, dtype, chunk_size, per_token, eager = arguments
         head = Head(arrived(input), arrived(layer), arrived(bias), dtype, chunk_size)
         wanted = [eager and needed for needed in ctx.needs_input_grad[:3]]
-        boost, ones = float16_boost(head, shard.weight_bound), torch.ones_like(shard.losses)
+        boost, ones = shard.boost(head, None), torch.ones_like(shard.losses)
 
         def visit(logits: Tensor, chunk: slice) -> None:
             shard.measure(logits, chunk)
             if any(wanted):
                 shard.write_gradient(logits, chunk, ones, boost)
 
-        sums = sweep(shard.kernels, head, wanted, visit)
-        ctx.save_for_backward(input, layer, bias, boost, *sums)
+        sums = sweep(_OP, shard.kernels, head, wanted, visit)
+        loss = shard.losses.view(input.shape[:-1]).clone() if per_token else shard.losses.sum()
+        boundary.save(ctx, (input, layer, bias, boost, *sums), loss)
         ctx.shard, ctx.products, ctx.per_token = shard, (dtype, chunk_size), per_token
-        return shard.losses.view(input.shape[:-1]).clone() if per_token else shard.losses.sum()
+        return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Any, ...]:
@@ -130,12 +139,12 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], dloss: Tensor) -> tuple[Any, ..
     shard, factor = ctx.shard, arrived(dloss)
     if ctx.per_token:
         head, dlosses, factor = Head(input, layer, bias, *ctx.products), factor.reshape(-1), factor.new_ones(())
-        boost = float16_boost(head, dlosses, shard.weight_bound)
+        boost = shard.boost(head, dlosses)
 
         def visit(logits: Tensor, chunk: slice) -> None:
             shard.write_gradient(logits, chunk, dlosses, boost)
 
-        sums = list(sweep(shard.kernels, head, list(ctx.needs_input_grad[:3]), visit))
+        sums = list(sweep(_OP, shard.kernels, head, list(ctx.needs_input_grad[:3]), visit))
 
     def scaled(total: Tensor, like: Tensor) -> Tensor:
         result = torch.empty_like(total, dtype=like.dtype)

@@ -12,11 +12,12 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.targets import lacks_matrix_units
 
 __all__ = ["linear", "matmul"]
 
-MATMUL = Op("matmul", __name__, reference.matmul, vendor=vendor.matmul)
-LINEAR = Op("linear", __name__, reference.linear, vendor=vendor.linear)
+MATMUL = Op("matmul", __name__, reference.matmul, vendor=vendor.matmul, matrix_units=True)
+LINEAR = Op("linear", __name__, reference.linear, vendor=vendor.linear, matrix_units=True)
 
 # Splitting takes two more launches, and smaller products do not win them back.
 _SMALLEST_SPLIT = 768**3
@@ -36,7 +37,8 @@ def matmul(a: Tensor, b: Tensor, *, precision: str = "ieee") -> Tensor:
     dtype = product_dtype(a)
     a, b = cast("matmul", "a", a, dtype), cast("matmul", "b", b, dtype)
     split = precision == "split" and dtype is torch.float32
-    worth_splitting = split and a.is_cuda and b.ndim > 1 and a.numel() * b.shape[-1] >= _SMALLEST_SPLIT
+    large = split and a.is_cuda and b.ndim > 1 and a.numel() * b.shape[-1] >= _SMALLEST_SPLIT
+    worth_splitting = large and not lacks_matrix_units(a)
     route = MATMUL.choose(a, b, prefer_vendor="" if worth_splitting else vendor.preferred(a))
     if route.fallback:
         return route.fallback(a, b)
@@ -92,7 +94,11 @@ def _as_batch(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
 
 
-@primitive("matmul(Tensor a, Tensor b, Tensor? bias, bool transposed, bool split) -> Tensor")
+def _flops(a: Tensor, b: Tensor, bias: Tensor | None, transposed: bool, split: bool) -> int:
+    return 2 * a.numel() * b.shape[-2 if transposed else -1]
+
+
+@primitive("matmul(Tensor a, Tensor b, Tensor? bias, bool transposed, bool split) -> Tensor", flops=_flops)
 def forward(kernels: Any, a: Tensor, b: Tensor, bias: Tensor | None, transposed: bool, split: bool) -> Tensor:
     """`a @ b + bias`, or with `b.mT` if `transposed`. `b` is one matrix, or has `a`'s batch axes."""
     b = b.mT if transposed else b

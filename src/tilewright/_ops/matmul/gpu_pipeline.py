@@ -14,14 +14,14 @@ which is a tuple of its arguments, and three functions:
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+
+from tilewright._runtime.gpu_gluon import Descriptor, as_box, reinterpret, synchronize, tma_load, tma_store
 
 SIDE = gl.constexpr(64)
 COLUMNS = gl.constexpr(256)
@@ -31,8 +31,6 @@ _SLICE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 1
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _BOX, _RAGGED_BOX = gl.NVMMASharedLayout(128, 16, rank=3), gl.NVMMASharedLayout(128, 16, rank=4)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 
 
 class Shape(NamedTuple):
@@ -48,20 +46,17 @@ def is_dense_along_rows(matrices: Tensor) -> bool:
     return matrices.stride(-1) == 1
 
 
-def squares(matrices: Tensor) -> TensorDescriptor:
+def squares(matrices: Tensor) -> Descriptor:
     """Describes one matrix or a batch to the copy engine, transposed if it is its columns that are dense."""
-    if matrices.is_cuda:
-        # Encoding a descriptor needs a context, which autograd's threads lack until their first call of the runtime.
-        torch.cuda.is_current_stream_capturing()
     matrices = matrices if is_dense_along_rows(matrices) else matrices.mT
     shape, strides = [1, *matrices.shape][-3:], [matrices.stride(0), *matrices.stride()][-3:]
-    return TensorDescriptor(matrices, shape, strides, [1, SIDE.value, SIDE.value], _BOX)
+    return Descriptor(matrices, shape, strides, [1, SIDE.value, SIDE.value], _BOX)
 
 
-def ragged_squares(matrix: Tensor) -> TensorDescriptor:
+def ragged_squares(matrix: Tensor) -> Descriptor:
     """Describes a matrix so that the copy engine's bounds check can stop a square at any row."""
     plain = create_ragged_descriptor(matrix, [SIDE.value, SIDE.value])
-    return TensorDescriptor(matrix, plain.shape, plain.strides, plain.block_shape, _RAGGED_BOX)
+    return Descriptor(matrix, plain.shape, plain.strides, plain.block_shape, _RAGGED_BOX)
 
 
 @gluon.jit
@@ -84,12 +79,7 @@ def right_at(ring: gl.tuple, item: gl.tensor, column: gl.tensor, k: gl.tensor) -
 @gluon.jit
 def _square(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     COUNT: gl.constexpr = buffers.shape[0] * buffers.shape[1] * buffers.shape[2] // (SIDE * SIDE)
-    return buffers._reinterpret(buffers.dtype, [COUNT, SIDE, SIDE], _MATRIX).index(index)
-
-
-@gluon.jit
-def _as_box(square: gl.shared_memory_descriptor, described: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    return square._reinterpret(square.dtype, described.block_shape, described.layout)
+    return reinterpret(buffers, buffers.dtype, [COUNT, SIDE, SIDE], _MATRIX).index(index)
 
 
 class Ring(NamedTuple):
@@ -120,16 +110,16 @@ def right_square(ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr) -> gl.s
 def load_left(
     source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr
 ) -> None:
-    target = _as_box(left_square(ring, stage, SLICE), source)
-    tma.async_copy_global_to_shared(source, at, ring.full.index(stage), target)
+    target = as_box(left_square(ring, stage, SLICE), source)
+    tma_load(source, at, ring.full.index(stage), target)
 
 
 @gluon.jit
 def load_right(
     source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr
 ) -> None:
-    target = _as_box(right_square(ring, stage, SQUARE), source)
-    tma.async_copy_global_to_shared(source, at, ring.full.index(stage), target)
+    target = as_box(right_square(ring, stage, SQUARE), source)
+    tma_load(source, at, ring.full.index(stage), target)
 
 
 @gluon.jit
@@ -164,7 +154,7 @@ def store_square(
     buffers.index(index).store(value)
     hopper.fence_async_shared()
     synchronize()
-    tma.async_copy_shared_to_global(target, at, _as_box(buffers.index(index), target))
+    tma_store(target, at, as_box(buffers.index(index), target))
     return stored + 1
 
 

@@ -16,7 +16,7 @@ from tilewright._runtime.targets import target_of
 
 _TILES = {
     "sm90": Tile(128, 64, 32, 128, 3),
-    "gfx1151": Tile(64, 32, 16, 256, 1),
+    "rdna": Tile(64, 32, 16, 256, 1),
     "amd": Tile(64, 64, 32, 256, 2),
     "default": Tile(64, 64, 32, 128, 2),
 }

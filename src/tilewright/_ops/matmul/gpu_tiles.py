@@ -13,8 +13,6 @@ from tilewright._runtime.targets import Target
 _BAND = tl.constexpr(8)
 # The most float32 products in one running sum, whose error grows with its length.
 _LONGEST_RUN = tl.constexpr(256)
-# Gluon is experimental, and changes from one release to the next.
-_GLUON_IS_KNOWN = triton.__version__.startswith(("3.6.", "3.7."))
 
 
 class Tile(NamedTuple):
@@ -29,9 +27,7 @@ class Tile(NamedTuple):
 
     def constants(self, target: Target) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        warps = target.warps(self.threads)
-        options = target.unspilled(warps, 255) if self.rows == 64 else {"num_warps": warps}
-        return {**shape, **options, "num_stages": self.stages}
+        return {**shape, "num_warps": target.warps(self.threads), "num_stages": self.stages}
 
 
 def loads_widely(*matrices: Tensor) -> bool:
@@ -45,13 +41,9 @@ def loads_widely(*matrices: Tensor) -> bool:
     return True
 
 
-def has_hopper_kernels(target: Target) -> bool:
-    return target.name == "sm90" and _GLUON_IS_KNOWN
-
-
 def suits_hopper(target: Target, *matrices: Tensor) -> bool:
     """Whether gpu_pipeline.py can take these tensors, each of which has a dense axis."""
-    return has_hopper_kernels(target) and all(map(_suits_copy_engine, matrices))
+    return target.hopper_kernels and all(map(_suits_copy_engine, matrices))
 
 
 def _suits_copy_engine(matrices: Tensor) -> bool:

@@ -6,29 +6,35 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright._ops.matmul import MATMUL, vendor
 from tilewright._ops.matmul.operands import one_dense_axis
-from tilewright._runtime import targets
+from tilewright._runtime import scope, targets
 
 # Below this, the time that Python takes outweighs what a faster product saves.
 _SMALLEST_WEIGHT = 128 * 128
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False, bias: Tensor | None = None) -> None:
+def product(
+    op: str, a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool = False, bias: Tensor | None = None
+) -> None:
     """`out = (out if accumulate) + a @ b + bias`, whatever autocast says. For the bodies of primitives: no checks.
 
     a: (M, K) and b: (K, N), of one dtype and any strides. out: (M, N) with dense rows, of that dtype or float32.
     bias: (N,), of any floating dtype. On a CPU with AMX, `a @ b` is rounded to bfloat16 even for a float32 `out`.
+    `explain` lists a vendor's product as a part of `op`.
     """
     if out.is_meta or type(out) is FakeTensor:
         return
     if a.requires_grad or b.requires_grad or bias is not None:
         a, b, bias = a.detach(), b.detach(), bias if bias is None else bias.detach()
     widens = out.dtype is not a.dtype
-    emulated = out.is_cpu and targets.overridden()
-    if vendor.preferred(a) and not emulated and not (widens and _vendor_cannot_widen(a)):
-        _vendor_product(a, b, out, accumulate, bias, widens)
-    else:
-        kernels = (MATMUL.triton if out.is_cuda or emulated else MATMUL.cpu).kernels
-        kernels.matmul(one_dense_axis(a), one_dense_axis(b), bias, out, accumulate)
+    forced = scope.forced_kernels()
+    if not forced and (reason := vendor.preferred(a)):
+        if widens and targets.lacks_matrix_units(a):
+            a, b, widens = a.float(), b.float(), False
+        if not (widens and _vendor_cannot_widen(a)):
+            scope.record_vendor(op, "products", reason)
+            return _vendor_product(a, b, out, accumulate, bias, widens)
+    kernels = (MATMUL.triton if out.is_cuda or forced == "triton" else MATMUL.cpu).kernels
+    kernels.matmul(one_dense_axis(a), one_dense_axis(b), bias, out, accumulate)
 
 
 def _vendor_cannot_widen(a: Tensor) -> bool:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._runtime import cpu
+from tilewright._runtime.targets import constant_when_compiled, lacks_matrix_units
 
 _precision = torch._C._get_fp32_precision_getter
 _EXACT = ("none", "ieee")
@@ -37,6 +38,7 @@ def _cpu_reasons() -> dict[torch.dtype, str]:
 _CPU_REASONS = _cpu_reasons()
 
 
+@constant_when_compiled  # the compiler guards on these flags itself
 def _flag_in_the_way(device: str, dtype: torch.dtype) -> str:
     if dtype is torch.float32:
         if device == "cuda" and _precision("cuda", "matmul") not in _EXACT:
@@ -48,19 +50,16 @@ def _flag_in_the_way(device: str, dtype: torch.dtype) -> str:
     return ""
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler, which guards on these flags itself.
-_flag_in_the_way._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def loosened(x: Tensor) -> str:
     """The global flag that would make PyTorch's product of `x` less exact than float32 sums; empty if there is none."""
-    return _flag_in_the_way("cuda" if x.is_cuda else "cpu" if x.is_cpu else "", x.dtype)
+    flag = _flag_in_the_way("cuda" if x.is_cuda else "cpu" if x.is_cpu else "", x.dtype)
+    return "" if flag and x.dtype is torch.float32 and lacks_matrix_units(x) else flag  # no units, so no TF32
 
 
 def preferred(x: Tensor) -> str:
     """Why the vendor's library should multiply `x`; empty if our kernels should."""
     if x.is_cuda:
-        return "" if _flag_in_the_way("cuda", x.dtype) else "the vendor's dense product is faster"
+        return "" if loosened(x) else "the vendor's dense product is faster"
     reason = _CPU_REASONS.get(x.dtype, "") if x.is_cpu else ""
     if reason == _HAS_AMX and x.numel() == x.shape[-1]:
         return ""  # one row is bound by reading the other operand, which ours does faster

@@ -1,5 +1,6 @@
 """QuantizedTensor, and its stored forms."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tilewright._ops.quantize.formats import FORMATS, NAMES
+from tilewright._ops.quantize.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
 from tilewright._runtime import checks
+from tilewright._runtime.boundary import check_storage
 
 STORED_VERSION = 1
 
@@ -67,7 +69,7 @@ class QuantizedTensor:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "QuantizedTensor":
-        """The inverse of `state_dict`. Refuses a state that is incomplete, inconsistent or of an unknown version."""
+        """The inverse of `state_dict`. Refuses a state that is incomplete, damaged or of an unknown version."""
         op = "from_state_dict"
         if not isinstance(state, Mapping):
             raise TypeError(f"{op}: state must be a mapping of names to tensors; got {checks.describe(state)}")
@@ -90,6 +92,7 @@ class QuantizedTensor:
         shape = torch.Size(entry("shape", torch.int64, 1).tolist())
         q = cls(entry("data", torch.uint8).view(format.dtype), entry("scale", torch.float32), blocks, name, shape)
         check_consistent(op, q)
+        _check_scales(op, q)
         return q
 
     # Not `state_dict`: torch.load's map_location would move its header tensors too, even to the meta device.
@@ -101,6 +104,7 @@ class QuantizedTensor:
         for field in self.__dataclass_fields__:
             setattr(self, field, state.get(field))
         check_consistent("QuantizedTensor", self)
+        _check_scales("QuantizedTensor", self)
         self.shape = torch.Size(self.shape)
 
     def __repr__(self) -> str:
@@ -126,9 +130,24 @@ def check_consistent(op: str, q: QuantizedTensor) -> None:
         raise ValueError(f"{op}: block_scales must be None for {q.format}; got {checks.describe(q.block_scales)}")
     for name, part, dtype, shape in parts:
         _check_dense(op, name, part, dtype)
+        check_storage(op, name, part)
         checks.shape(op, name, part, shape)
         if part.device != q.data.device:
             raise ValueError(f"{op}: {name} must be on {q.data.device}, with the data; got {part.device}")
+
+
+def _check_scales(op: str, q: QuantizedTensor) -> None:
+    """Refuses what `quantize` never writes. A NaN passes, since that is how it records one in its input."""
+    if q.scale.is_meta or type(q.scale) is not Tensor:
+        return
+    if not math.isnan(scale := q.scale.item()):
+        checks.number(op, "scale", scale, SMALLEST_SCALE, LARGEST_SCALE)
+    if q.block_scales is not None and q.block_scales.dtype is torch.float8_e4m3fn:
+        bits = q.block_scales.view(torch.uint8)
+        if ((bits > 0x80) & (bits < 0xFF)).any():
+            raise ValueError(
+                f"{op}: block_scales must not be negative; got {q.block_scales.float().nan_to_num().min()}"
+            )
 
 
 def _check_dense(op: str, name: str, value: Any, dtype: torch.dtype) -> None:

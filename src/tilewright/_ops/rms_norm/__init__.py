@@ -10,15 +10,15 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
-from tilewright._runtime.replay import replayable
 from tilewright._runtime.sharding import row_wise
 
-RMS_NORM = Op("rms_norm", __name__, reference.rms_norm, sharded=row_wise("rms_norm"))
-ADD_RMS_NORM = Op("add_rms_norm", __name__, reference.add_rms_norm, sharded=row_wise("add_rms_norm", inputs=2))
+RMS_NORM = Op("rms_norm", __name__, reference.rms_norm, sharded=row_wise("rms_norm"), replays=True)
+ADD_RMS_NORM = Op(
+    "add_rms_norm", __name__, reference.add_rms_norm, sharded=row_wise("add_rms_norm", inputs=2), replays=True
+)
 
 
 @RMS_NORM.public
-@replayable
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -45,7 +45,6 @@ def rms_norm(
 
 
 @ADD_RMS_NORM.public
-@replayable
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float | None = 1e-6, *, weight_offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:

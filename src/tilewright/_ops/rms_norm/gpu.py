@@ -200,7 +200,6 @@ def _plan_backward(target: Target, width: int, element_bytes: int) -> tuple[Laun
     row_bytes = per_core * tiles["ROWS"] * element_bytes
     room = (target.shared_memory - 16384) // (row_bytes * tiles["BLOCK"] * tiles["CHUNKS"])
     ahead = min(room, max(2, min(3, ceil_div(tuning.ahead, row_bytes * width)))) if tuning.ahead else 0
-    tiles |= target.unspilled(tiles["num_warps"], 128)
     return launcher(_backward, **tiles, STAGES=1 + ahead), tiles["ROWS"], per_core * target.cores
 
 

@@ -191,9 +191,7 @@ def _backward(
 def _launcher(kernel: Any, table: dict[str, _Tile], x: Tensor, width: int, **constants: int) -> Any:
     target = target_of(x)
     tile = target.pick(table)
-    warps = target.warps(tile.threads)
-    options = target.unspilled(warps, 255) if kernel is _backward and width % 8 else {"num_warps": warps}
-    return launcher(kernel, BLOCK=tile.block, ALIGN=alignment(width), **options, **constants)
+    return launcher(kernel, BLOCK=tile.block, ALIGN=alignment(width), num_warps=target.warps(tile.threads), **constants)
 
 
 def _split(width: int) -> tuple[int, int]:

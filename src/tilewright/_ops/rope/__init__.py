@@ -10,13 +10,11 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
-from tilewright._runtime.replay import replayable
 
-ROPE = Op("rope", __name__, reference.rope)
+ROPE = Op("rope", __name__, reference.rope, replays=True)
 
 
 @ROPE.public
-@replayable
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
     """Rotate the first R features of each head of `q` and `k`. The results keep their inputs' dtypes and layouts.
 

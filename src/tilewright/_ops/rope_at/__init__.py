@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright._ops.rope_at import reference
 from tilewright._runtime import checks
-from tilewright._runtime.layout import fresh_like, unit_stride
+from tilewright._runtime.layout import fresh_like, may_overlap, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
@@ -89,7 +89,7 @@ def _can_overwrite(q: Tensor, k: Tensor) -> bool:
     if torch.compiler.is_compiling():  # Inductor takes a mutated view's symbolic offset for 0
         return False
     differentiated = (q.requires_grad or k.requires_grad) and torch.is_grad_enabled()
-    return not differentiated and q is not k and q.stride(2) == k.stride(2) == 1
+    return not differentiated and q.stride(2) == k.stride(2) == 1 and not may_overlap(q, k)
 
 
 _ANGLES = "Tensor positions, SymInt rotary, bool interleaved, float theta, float scale, float slope, float intercept"

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from tilewright._ops.spectral import reference
 from tilewright._ops.spectral.signals import PACKAGE, broadcast, from_pairs, matrix, repeated_rows, to_pairs
+from tilewright._ops.spectral.transform import transform
 from tilewright._runtime import checks
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS, primitive
 from tilewright._runtime.registry import Op, Route
 
-SPECTRAL_CONV = Op(
-    "spectral_conv", PACKAGE, reference.spectral_conv, note="a very long filter takes the vendor's FFT within it"
-)
+SPECTRAL_CONV = Op("spectral_conv", PACKAGE, reference.spectral_conv, vendor_part="FFT")
 
 _LONGEST_DIRECT = {"cpu": 32, "triton": 4}
 _MOST_DIRECT_LAGS = 32
@@ -82,17 +81,17 @@ def fast_length(shortest: int) -> int:
     return min(odd << max(1, (ceil_div(shortest, odd) - 1).bit_length()) for odd in odd_parts)
 
 
-def _through_the_vendor(kernels: Any, x: Tensor, w: Tensor, y: Tensor, repeats: int, start: int) -> None:
+def _through_whole_spectra(kernels: Any, x: Tensor, w: Tensor, y: Tensor, repeats: int, start: int) -> None:
     period = fast_length(_whole_period(x.shape[1], w.shape[1], start, y.shape[-1]))
 
     def spectrum(rows: Tensor, scale: float) -> Tensor:
         padded = rows.new_empty((len(rows), 1, period), dtype=torch.float32)
         kernels.spectral_frame(rows, None, padded, period, 0, False, scale)
-        return to_pairs(torch.fft.rfft(padded[:, 0]).contiguous())
+        return to_pairs(transform("spectral_conv", "rfft", padded[:, 0], period).contiguous())
 
     product = spectrum(x, 1.0)
     kernels.spectral_multiply(product, spectrum(w, 1 / period), product, 1, repeats, False)
-    circular = torch.fft.irfft(from_pairs(product), period, norm="forward").contiguous()
+    circular = transform("spectral_conv", "irfft", from_pairs(product), period).contiguous()
     kernels.spectral_overlap_add(circular[:, None], None, None, y, period, start, 1.0)
 
 
@@ -108,7 +107,7 @@ def _convolve(kernels: Any, x: Tensor, w: Tensor, start: int, length: int, backe
     elif blocks := plan_blocks(x.shape[1], w.shape[1], start, length, _MOST_POINTS[backend]):
         kernels.convolve_in_blocks(x, w, y, repeats, *blocks)
     else:
-        _through_the_vendor(kernels, x, w, y, repeats, start)
+        _through_whole_spectra(kernels, x, w, y, repeats, start)
     return y
 
 

@@ -12,21 +12,22 @@ from torch import Tensor
 
 from tilewright._ops.spectral import reference
 from tilewright._ops.spectral.frames import fit
-from tilewright._ops.spectral.signals import AROUND_THE_VENDOR, NORMS, PACKAGE, from_pairs, matrix, to_pairs
+from tilewright._ops.spectral.signals import NORMS, PACKAGE, from_pairs, matrix, to_pairs, traced
+from tilewright._ops.spectral.transform import transform
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like
 from tilewright._runtime.primitive import NO_KERNELS, primitive
 from tilewright._runtime.registry import Op, Route
 
-DCT = Op("dct", PACKAGE, reference.dct, note=AROUND_THE_VENDOR)
-IDCT = Op("idct", PACKAGE, reference.idct, note=AROUND_THE_VENDOR)
+DCT = Op("dct", PACKAGE, reference.dct, vendor_part="FFT")
+IDCT = Op("idct", PACKAGE, reference.idct, vendor_part="FFT")
 
 
 @DCT.public
 def dct(x: Tensor, type: int = 2, dim: int = -1, norm: str | None = None) -> Tensor:
     """`scipy.fft.dct` of type 1, 2, 3 or 4 along `dim`, in `x`'s dtype."""
     _check("dct", x, type, dim, norm)
-    route = DCT.choose(x)
+    route = DCT.choose(x, unsupported=traced())
     if route.fallback:
         return route.fallback(x, type, dim, norm)
     return _transform(route, x.movedim(dim, -1), type, norm).movedim(-1, dim)
@@ -36,7 +37,7 @@ def dct(x: Tensor, type: int = 2, dim: int = -1, norm: str | None = None) -> Ten
 def idct(x: Tensor, type: int = 2, dim: int = -1, norm: str | None = None) -> Tensor:
     """The inverse of `dct` with the same arguments, as `scipy.fft.idct`."""
     _check("idct", x, type, dim, norm)
-    route = IDCT.choose(x)
+    route = IDCT.choose(x, unsupported=traced())
     if route.fallback:
         return route.fallback(x, type, dim, norm)
     return _transform(route, x.movedim(dim, -1), *reference.inverse_cosine(type, norm)).movedim(-1, dim)
@@ -61,18 +62,22 @@ def _transform(route: Route, x: Tensor, kind: int, norm: str | None) -> Tensor:
         ends = reference.end_weights(x, math.sqrt(2.0), math.sqrt(2.0))
         return (_mirrored_fft(route, x * ends, period, scale) / ends).to(x.dtype)
     if kind == 4:
-        return cosines(route, fit(route, x, period), False, 2 * scale, 2 * scale)[..., 1::2].to(x.dtype).contiguous()
+        return (
+            cosines(route, fit(route, x, period), route.op.name, False, 2 * scale, 2 * scale)[..., 1::2]
+            .to(x.dtype)
+            .contiguous()
+        )
     first = math.sqrt(2.0) if norm == "ortho" else 2.0 if kind == 2 else 1.0
-    return cosines(route, x, kind == 3, first * scale, 2 * scale)
+    return cosines(route, x, route.op.name, kind == 3, first * scale, 2 * scale)
 
 
 def _mirrored_fft(route: Route, x: Tensor, period: int, scale: float) -> Tensor:
-    spectrum = reference.vendor_fft("rfft", fit(route, x, period, scale, reflect=True), period, -1, None)
+    spectrum = transform(route.op.name, "rfft", fit(route, x, period, scale, reflect=True), period)
     return spectrum.real.contiguous()
 
 
-@primitive("spectral_cosines(Tensor x, bool transposed, Scalar first, Scalar rest) -> Tensor")
-def cosines(kernels: Any, x: Tensor, transposed: bool, first: float, rest: float) -> Tensor:
+@primitive("spectral_cosines(Tensor x, str op, bool transposed, Scalar first, Scalar rest) -> Tensor")
+def cosines(kernels: Any, x: Tensor, op: str, transposed: bool, first: float, rest: float) -> Tensor:
     """The matrix `cos(π k (2n + 1) / 2N)` with row 0 times `first` and the others times `rest`, or its transpose."""
     y = fresh_like(x)
     if kernels is NO_KERNELS or not x.numel():
@@ -81,21 +86,21 @@ def cosines(kernels: Any, x: Tensor, transposed: bool, first: float, rest: float
     if transposed:
         pairs = x.new_empty((len(x), n // 2 * 2 + 2), dtype=torch.float32)
         kernels.dct_to_spectrum(x, pairs, first, rest / 2)
-        kernels.dct_unfold(torch.fft.irfft(from_pairs(pairs), n, norm="forward").contiguous(), y)
+        kernels.dct_unfold(transform(op, "irfft", from_pairs(pairs), n).contiguous(), y)
     else:
         folded = x.new_empty(x.shape, dtype=torch.float32)
         kernels.dct_fold(x, folded)
-        kernels.dct_from_spectrum(to_pairs(torch.fft.rfft(folded).contiguous()), y, first, rest)
+        kernels.dct_from_spectrum(to_pairs(transform(op, "rfft", folded, n).contiguous()), y, first, rest)
     return y
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], y: Tensor) -> tuple[Any, ...]:
-    _, ctx.transposed, *ctx.scales = arguments
+    _, _, ctx.transposed, *ctx.scales = arguments
     return ()
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> tuple[Any, ...]:
-    return (cosines(ctx.route, grad, not ctx.transposed, *ctx.scales),)
+    return (cosines(ctx.route, grad, ctx.route.op.name, not ctx.transposed, *ctx.scales),)
 
 
 cosines.differentiate(_save, _backward, twice=True)

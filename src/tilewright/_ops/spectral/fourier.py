@@ -8,13 +8,14 @@ from torch import Tensor
 
 from tilewright._ops.spectral import reference
 from tilewright._ops.spectral.frames import fit
-from tilewright._ops.spectral.signals import AROUND_THE_VENDOR, NORMS, PACKAGE, count, from_pairs, real_view
+from tilewright._ops.spectral.signals import NORMS, PACKAGE, count, from_pairs, real_view, traced
+from tilewright._ops.spectral.transform import transform
 from tilewright._runtime import checks
 from tilewright._runtime.registry import Op, Route
 
 
 def _op(name: str, plain: Callable[..., Tensor]) -> Op:
-    return Op(name, PACKAGE, plain, vendor=plain, note=AROUND_THE_VENDOR)
+    return Op(name, PACKAGE, plain, vendor=plain, vendor_part="FFT")
 
 
 FFT, IFFT = _op("fft", reference.fft), _op("ifft", reference.ifft)
@@ -54,7 +55,7 @@ def _transform(op: Op, name: str, x: Tensor, n: Any, dim: int, norm: str | None)
     n = count(name, "n", (2 * (length - 1) if name == "irfft" else length) if n is None else n)
     needs_a_pass = parts.dtype in (torch.float16, torch.bfloat16) or n > length or name == "irfft"
     why = "the axis is not the last" if dim != x.ndim - 1 else "" if needs_a_pass else "the input needs no preparation"
-    route = op.choose(parts, prefer_vendor=why)
+    route = op.choose(parts, unsupported=traced(), prefer_vendor=why)
     if route.fallback:
         return route.fallback(x, n, dim, norm)
 
@@ -66,11 +67,11 @@ def _transform(op: Op, name: str, x: Tensor, n: Any, dim: int, norm: str | None)
         signal = from_pairs(fit(route, parts.movedim(dim, -2).flatten(-2), 2 * n, scale))
     else:
         signal = fit(route, x.movedim(dim, -1), n, scale)
-    return reference.vendor_fft(name, signal, n, -1, "forward" if inverse else "backward").movedim(-1, dim)
+    return transform(op.name, name, signal, n).movedim(-1, dim)
 
 
 def hermitian_inverse(route: Route, parts: Tensor, n: int, scale: float) -> Tensor:
     """`scale` times the unnormalised irfft of (..., terms, 2) parts."""
     pairs = fit(route, parts.flatten(-2), n // 2 * 2 + 2, scale)
     pairs[..., 1::n].zero_()  # the imaginary parts of DC and, for an even n, of Nyquist: cuFFT would use them
-    return reference.vendor_fft("irfft", from_pairs(pairs), n, -1, "forward")
+    return transform(route.op.name, "irfft", from_pairs(pairs), n)

@@ -9,12 +9,13 @@ from torch import Tensor
 from tilewright._ops.spectral import reference
 from tilewright._ops.spectral.fourier import hermitian_inverse
 from tilewright._ops.spectral.frames import frame, overlap_add
-from tilewright._ops.spectral.signals import AROUND_THE_VENDOR, PACKAGE, count, real_view
+from tilewright._ops.spectral.signals import PACKAGE, count, real_view, traced
+from tilewright._ops.spectral.transform import transform
 from tilewright._runtime import checks
 from tilewright._runtime.registry import Op
 
-STFT = Op("stft", PACKAGE, reference.stft, note=AROUND_THE_VENDOR)
-ISTFT = Op("istft", PACKAGE, reference.istft, note=AROUND_THE_VENDOR)
+STFT = Op("stft", PACKAGE, reference.stft, vendor_part="FFT")
+ISTFT = Op("istft", PACKAGE, reference.istft, vendor_part="FFT")
 
 
 @STFT.public
@@ -49,7 +50,9 @@ def stft(
     if length < shortest:
         raise ValueError(f"stft: input must have at least {shortest} samples for these options; got {length}")
 
-    route = STFT.choose(parts, window_parts, unsupported="the input or the window is complex" if is_complex else "")
+    route = STFT.choose(
+        parts, window_parts, unsupported="the input or the window is complex" if is_complex else traced()
+    )
     if route.fallback:
         options = (center, pad_mode, normalized, onesided, return_complex, align_to_window)
         return route.fallback(input, n_fft, hop, win_length, window, *options)
@@ -60,7 +63,7 @@ def stft(
     window = reference.full_window(window, win_length, n_fft, input, torch.float32)
     scale = n_fft**-0.5 if normalized else 1.0
     windowed = frame(route, input, window, frames, n_fft, hop, offset, mode == "reflect", scale)
-    spectrum = reference.vendor_fft("rfft" if onesided is None or onesided else "fft", windowed, n_fft, -1, None).mT
+    spectrum = transform("stft", "rfft" if onesided is None or onesided else "fft", windowed, n_fft).mT
     return spectrum if return_complex is None or return_complex else torch.view_as_real(spectrum)
 
 
@@ -99,7 +102,7 @@ def istft(
     offset, total = n_fft // 2 if center else 0, n_fft + hop * (frames - 1)
     length = total - 2 * offset if length is None else count("istft", "length", length)
 
-    route = ISTFT.choose(parts, window_parts, unsupported="the result is complex" if return_complex else "")
+    route = ISTFT.choose(parts, window_parts, unsupported="the result is complex" if return_complex else traced())
     if route.fallback:
         options = (center, normalized, onesided, length, return_complex)
         return route.fallback(input, n_fft, hop, win_length, window, *options)

@@ -11,7 +11,6 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import unit_stride
 
 PACKAGE = "tilewright._ops.spectral"
-AROUND_THE_VENDOR = "the FFT itself is the vendor's"
 NORMS = (None, "backward", "ortho", "forward")
 
 
@@ -31,7 +30,12 @@ def count(op: str, name: str, value: Any) -> Any:
     """A positive integer. A symbolic one stays symbolic."""
     if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) and 0 < value < 2**63:
         return value
-    return checks.integer(op, name, value, 1)
+    return value if isinstance(value, Tensor) and torch.jit.is_tracing() else checks.integer(op, name, value, 1)
+
+
+def traced() -> str:
+    """For `Op.choose`: a trace would keep the lengths that our passes were planned for."""
+    return "torch.jit.trace is recording" if torch.jit.is_tracing() else ""
 
 
 def broadcast(op: str, names: str, first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:

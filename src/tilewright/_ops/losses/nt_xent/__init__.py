@@ -14,7 +14,7 @@ from tilewright._runtime import checks
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
-NT_XENT = Op("nt_xent_loss", __name__, reference.nt_xent_loss, note="its two products are matmul's")
+NT_XENT = Op("nt_xent_loss", __name__, reference.nt_xent_loss, vendor_part="products")
 
 _LEAST_SQUARE = 1e-24  # of a row's length, as in F.normalize
 
@@ -43,7 +43,14 @@ def nt_xent_loss(embeddings: Tensor, labels: Tensor, temperature: float = 0.5, r
     return losses if reduction == "none" else vlb_loss(losses, reduction)
 
 
-@primitive("nt_xent_loss(Tensor normed, Tensor x, Tensor labels, float scale) -> (Tensor, Tensor, Tensor, Tensor)")
+def _flops(normed: Tensor) -> int:
+    return 2 * normed.shape[0] * normed.numel()
+
+
+@primitive(
+    "nt_xent_loss(Tensor normed, Tensor x, Tensor labels, float scale) -> (Tensor, Tensor, Tensor, Tensor)",
+    flops=lambda normed, *_: _flops(normed),
+)
 def forward(kernels: Any, normed: Tensor, x: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, ...]:
     """The losses as a function of `normed`, though taken from `x`: a low temperature would magnify its rounding.
 
@@ -52,7 +59,7 @@ def forward(kernels: Any, normed: Tensor, x: Tensor, labels: Tensor, scale: floa
     """
     rows = x.shape[0]
     gram = x.new_empty((rows, rows), dtype=torch.float32)
-    product(x, x.T, gram)
+    product(NT_XENT.name, x, x.T, gram)
     inverse_lengths = gram.diagonal().clamp(min=_LEAST_SQUARE).rsqrt_()
     losses, summary = gram.new_empty(rows), gram.new_empty((3, rows))
     kernels.nt_xent_rows(gram, inverse_lengths, labels.long().contiguous(), losses, summary, scale)
@@ -61,7 +68,8 @@ def forward(kernels: Any, normed: Tensor, x: Tensor, labels: Tensor, scale: floa
 
 @primitive(
     "nt_xent_loss_backward(Tensor grad, Tensor normed, Tensor labels, Tensor gram, Tensor inverse_lengths,"
-    " Tensor summary, float scale) -> Tensor"
+    " Tensor summary, float scale) -> Tensor",
+    flops=lambda grad, normed, *_: 2 * _flops(normed),  # PyTorch takes a product for each side
 )
 def backward(kernels: Any, grad: Tensor, normed: Tensor, labels: Tensor, *kept: Any) -> Tensor:
     """Each cosine serves two rows. Its slopes in both are added first, so that one product gives the gradient."""
@@ -70,7 +78,7 @@ def backward(kernels: Any, grad: Tensor, normed: Tensor, labels: Tensor, *kept: 
     factor = scale / max(normed.shape[1], 1)  # a normed row's length is √D
     inputs = grad.contiguous(), gram, inverse_lengths, labels.long().contiguous(), summary
     kernels.nt_xent_slopes(*inputs, slopes, scale, factor)
-    product(slopes, normed, dnormed)
+    product(NT_XENT.name, slopes, normed, dnormed)
     return dnormed
 
 

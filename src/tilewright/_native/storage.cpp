@@ -1,0 +1,130 @@
+// The native half of _runtime/boundary.py.
+#include "storage.h"
+
+#include <dlfcn.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "bindings.h"
+
+namespace nb = nanobind;
+
+namespace tw {
+namespace {
+
+// From PyTorch's stable C interface, since DLPack says nothing of the storage. Asking in Python takes five times as long.
+using Getter = int32_t(void* const* tensor, int64_t* result);
+Getter *storage_bytes, *storage_offset;
+PyObject *implementation_name, *dtype_name;
+
+// False for anything but a plain tensor that has memory of its own: a subclass, a meta or sparse tensor, a number.
+bool read_plain(nb::handle value, dlpack::View& view) { return dlpack::is_plain(value.ptr()) && dlpack::try_view(value.ptr(), view); }
+
+nb::handle first_without_storage(nb::handle value) {
+  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value.ptr()); ++i) {
+      if (nb::handle found = first_without_storage(PySequence_Fast_GET_ITEM(value.ptr(), i))) return found;
+    }
+    return {};
+  }
+  dlpack::View view;
+  return read_plain(value, view) && !has_storage(value.ptr(), view) ? value : nb::handle();
+}
+
+nb::object find_freed(nb::tuple args, std::optional<nb::dict> kwargs) {
+  if (nb::handle found = first_without_storage(args)) return nb::borrow(found);
+  if (!kwargs) return nb::none();
+  for (auto [name, value] : *kwargs) {
+    if (nb::handle found = first_without_storage(value)) return nb::borrow(found);
+  }
+  return nb::none();
+}
+
+// What some tensors were like at one time.
+class Layouts {
+ public:
+  explicit Layouts(nb::tuple tensors) : entries_(tensors.size()) {
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      dlpack::View view;
+      if (!read_plain(tensors[i], view)) continue;
+      entries_[i] = {dtype_of(tensors[i]), view.device_type, view.device_id, view.ndim, is_aligned(view), numbers_.size()};
+      numbers_.insert(numbers_.end(), view.shape, view.shape + view.ndim);
+      numbers_.insert(numbers_.end(), view.strides, view.strides + view.ndim);
+    }
+  }
+
+  // Whether each of `tensors` has its storage, and the device, dtype and shape of its entry. With `placed`, also its
+  // strides and its alignment.
+  bool match(nb::tuple tensors, bool placed) const {
+    for (size_t i = 0; i < std::min(entries_.size(), tensors.size()); ++i) {
+      const Entry& entry = entries_[i];
+      const nb::handle tensor = tensors[i];
+      if (!entry.dtype || !dlpack::is_plain(tensor.ptr())) continue;
+      dlpack::View view;
+      if (!dlpack::try_view(tensor.ptr(), view) || !has_storage(tensor.ptr(), view)) return false;
+      if (view.device_type != entry.device_type || view.device_id != entry.device_id || view.ndim != entry.ndim) return false;
+      const int64_t* shape = numbers_.data() + entry.start;
+      if (!dtype_of(tensor).is(entry.dtype) || !std::equal(shape, shape + view.ndim, view.shape)) return false;
+      if (placed && (is_aligned(view) < entry.aligned || !std::equal(view.strides, view.strides + view.ndim, shape + view.ndim))) return false;
+    }
+    return true;
+  }
+
+  // (dtype, the GPU's index or -1, shape, strides, aligned), or None.
+  nb::object describe(size_t i) const {
+    if (i >= entries_.size() || !entries_[i].dtype) return nb::none();
+    const Entry& entry = entries_[i];
+    nb::list shape, strides;
+    for (int axis = 0; axis < entry.ndim; ++axis) {
+      shape.append(numbers_[entry.start + axis]);
+      strides.append(numbers_[entry.start + entry.ndim + axis]);
+    }
+    const int gpu = entry.device_type == dlpack::kCpu ? -1 : entry.device_id;
+    return nb::make_tuple(entry.dtype, gpu, nb::tuple(shape), nb::tuple(strides), entry.aligned);
+  }
+
+ private:
+  struct Entry {
+    nb::object dtype;  // null if nothing is known
+    int32_t device_type, device_id, ndim;
+    bool aligned;
+    size_t start;  // of its shape, then its strides, in numbers_
+  };
+
+  static nb::object dtype_of(nb::handle tensor) { return nb::getattr(tensor, dtype_name); }
+  static bool is_aligned(const dlpack::View& view) { return reinterpret_cast<uintptr_t>(view.address()) % 16 == 0; }
+
+  std::vector<Entry> entries_;
+  std::vector<int64_t> numbers_;
+};
+
+}  // namespace
+
+bool has_storage(PyObject* tensor, const dlpack::View& view) {
+  const int64_t reach = view.reach();
+  if (!reach) return true;
+  // PyTorch's handle is the address of a pointer to the tensor's implementation.
+  void* const implementation = PyLong_AsVoidPtr(nb::getattr(tensor, implementation_name).ptr());
+  int64_t bytes, offset;
+  if (!implementation) throw nb::python_error();
+  if (storage_bytes(&implementation, &bytes) || storage_offset(&implementation, &offset)) return false;
+  return view.data && offset * view.item_size() + reach <= bytes;
+}
+
+void bind_storage(nb::module_& module, nb::handle torch) {
+  void* library = dlopen(nb::cast<std::string>(torch.attr("_C").attr("__file__")).c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  storage_bytes = reinterpret_cast<Getter*>(dlsym(library, "aoti_torch_get_storage_size"));
+  storage_offset = reinterpret_cast<Getter*>(dlsym(library, "aoti_torch_get_storage_offset"));
+  if (!storage_bytes || !storage_offset) throw nb::import_error("tilewright needs a torch with the stable C interface");
+  implementation_name = PyUnicode_InternFromString("_cdata");
+  dtype_name = PyUnicode_InternFromString("dtype");
+
+  module.def("find_freed", &find_freed, nb::arg(), nb::arg().none() = nb::none());
+  nb::class_<Layouts>(module, "Layouts").def(nb::init<nb::tuple>()).def("match", &Layouts::match).def("describe", &Layouts::describe);
+}
+
+}  // namespace tw
