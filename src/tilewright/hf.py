@@ -1,9 +1,13 @@
 """For transformers' `Trainer` and the trainers that are built on it, such as TRL's."""
 
+import contextlib
 import sys
+import warnings
 from typing import Any
 
-from tilewright._models.head import skips_logits
+from tilewright._models import patch, unpatch
+from tilewright._models.head import logits_reader, skipping_logits, skips_logits
+from tilewright._models.swapping import Settings, settings_of
 from tilewright._ops.clip import clip_grad_norm_
 
 __all__ = ["TrainerMixin"]
@@ -16,8 +20,34 @@ class TrainerMixin:
     """Makes a trainer use our clipping, and a patched model's loss without logits wherever that is the same loss.
 
     List it before the trainer, as in `class Trainer(TrainerMixin, transformers.Trainer): pass`, and call `tw.patch`
-    on the model before giving it to the trainer.
+    on the model before giving it to the trainer. A reference model, as in `DPOTrainer`, is patched like the model.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        earlier = cls.__mro__[: cls.__mro__.index(TrainerMixin)]
+        if any(base.__module__ == "transformers.trainer" for base in earlier):
+            others = ", ".join(base.__name__ for base in cls.__bases__ if base is not TrainerMixin)
+            advice = f"write `class {cls.__name__}(TrainerMixin, {others})`"
+            warnings.warn(f"TrainerMixin does nothing when it is listed after the trainer; {advice}", stacklevel=2)
+
+    @property
+    def ref_model(self: Any) -> Any:
+        # The losses magnify any difference between the two models' rounding. This is checked on use, since TRL makes
+        # and may run its reference model inside __init__, and the model may be patched after that.
+        if "ref_model" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute 'ref_model'")
+        reference = vars(self)["ref_model"]
+        if hasattr(reference, "modules") and hasattr(self, "model"):
+            settings = _settings_in(self.model)
+            if settings != vars(self).get("_reference_settings"):
+                _patch_like(reference, settings)
+                self._reference_settings = settings
+        return reference
+
+    @ref_model.setter
+    def ref_model(self, reference: Any) -> None:
+        vars(self).update(ref_model=reference, _reference_settings=None)
 
     def _clip_grad_norm(self: Any, model: Any) -> Any:
         if self.accelerator.distributed_type not in _WHOLE_GRADIENTS or _is_model_parallel(self):
@@ -33,8 +63,12 @@ class TrainerMixin:
         inherited = super().compute_loss  # type: ignore[misc]
         if _is_plain_sft(self, inherited) and model.training and not return_outputs and _loss_is_ours(self, inputs):
             _count_tokens(self, inputs)
-            return Trainer.compute_loss(self, model, {**inputs, "use_cache": False}, False, num_items_in_batch)
-        return inherited(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
+            inputs = {**inputs, "use_cache": False}
+            if getattr(self.model.config, "output_router_logits", False):  # TRL's coefficient is 0, not the config's
+                inputs["output_router_logits"] = False
+            return Trainer.compute_loss(self, model, inputs, False, num_items_in_batch)
+        with skipping_logits(_language_model(self), False) if _reads_logits(self) else contextlib.nullcontext():
+            return inherited(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
 
     def prediction_step(
         self: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -42,9 +76,32 @@ class TrainerMixin:
         from transformers import Trainer
 
         losses = type(self).compute_loss, super().compute_loss.__func__  # type: ignore[misc]
-        if prediction_loss_only and losses == (TrainerMixin.compute_loss, Trainer.compute_loss):
-            inputs = {**inputs, "skip_logits": True} if _loss_is_ours(self, inputs) else inputs
-        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
+        only_loss = prediction_loss_only and losses == (TrainerMixin.compute_loss, Trainer.compute_loss)
+        skips = only_loss and _loss_is_ours(self, inputs)
+        with skipping_logits(_language_model(self), True) if skips else contextlib.nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
+
+
+def _language_model(trainer: Any) -> Any:
+    model = trainer.model
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _settings_in(model: Any) -> Settings | None:
+    """The options that `model` was patched with."""
+    found = next((settings for module in model.modules() if (settings := settings_of(module))), None)
+    return found and Settings(found.skip, found.keep_logits)
+
+
+def _patch_like(model: Any, settings: Settings | None) -> None:
+    if settings is None:
+        unpatch(model)
+    else:
+        patch(model, logits="keep" if settings.keep_logits else "auto", skip=settings.skip)
+
+
+def _reads_logits(trainer: Any) -> bool:
+    return bool(trainer.compute_loss_func is not None or trainer.label_smoother or logits_reader(trainer.model))
 
 
 def _is_model_parallel(trainer: Any) -> bool:
@@ -53,10 +110,7 @@ def _is_model_parallel(trainer: Any) -> bool:
 
 def _loss_is_ours(trainer: Any, inputs: Any) -> bool:
     """Whether the trainer wants just the model's own loss, and the model can compute that without logits."""
-    if trainer.compute_loss_func is not None or trainer.label_smoother is not None or inputs.get("labels") is None:
-        return False
-    model = trainer.model
-    return skips_logits(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    return not _reads_logits(trainer) and inputs.get("labels") is not None and skips_logits(_language_model(trainer))
 
 
 def _is_plain_sft(trainer: Any, compute_loss: Any) -> bool:

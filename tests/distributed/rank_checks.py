@@ -13,8 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from tiny_models import assert_close_to, batch, loss_and_gradients, tiny
-from torch.distributed.fsdp import fully_shard
+from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, twins
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -119,6 +119,31 @@ def fsdp2(mesh):
 
     matches_one_process(shard)
     matches_one_process(checkpoint_and_shard, tie_word_embeddings=True)
+
+
+@check
+def fsdp2_with_the_head_alone(mesh):
+    def shard(model):
+        for module in (*model.model.layers, model.lm_head, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def shard_and_then_patch(model):
+        tw.unpatch(model)
+        assert "linear_cross_entropy" in tw.patch(shard(model)).replaced[""]
+        return model
+
+    matches_one_process(shard)
+    matches_one_process(shard_and_then_patch)
+
+
+@check
+def fsdp2_does_not_round_the_loss_at_the_head(mesh):
+    (stock, patched), inputs = twins(), batch()
+    fully_shard(patched.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16))
+    fully_shard(patched, mesh=mesh)
+    results = {name: full(result) for name, result in loss_and_gradients(patched, inputs).items()}
+    assert_close_to(results, loss_and_gradients(stock, inputs))
 
 
 @check

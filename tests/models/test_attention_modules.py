@@ -97,3 +97,12 @@ def test_autocast_widens_the_heads_only_for_a_cache(native):
 def test_decoding_runs_on_our_kernel(native):
     (_, patched), token = twins(device=native.device), batch(native.device, (1, 1))["input_ids"]
     assert {call.backend for call in tw.explain(patched, token).calls if call.op == "attention"} == {native.backend}
+
+
+@pytest.mark.gpu
+def test_a_long_batch_takes_one_back_end_with_and_without_gradients():
+    patched = twins("llama", "cuda", torch.bfloat16, hidden_size=512, num_hidden_layers=1)[1]
+    ids = batch("cuda", (17, 1024))["input_ids"]
+    with_gradients = patched(ids).logits
+    with torch.no_grad():
+        assert torch.equal(patched(ids).logits, with_gradients)

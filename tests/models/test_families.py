@@ -158,3 +158,11 @@ def test_remote_code_with_the_same_names_is_left_alone():
             return hidden_states
 
     assert "not one that we know" in tw.patch(LlamaRMSNorm()).left[""]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "gpt2", "mixtral"])
+def test_a_pass_without_gradients_has_the_same_bits(native, family):
+    patched, ids = twins(family, native.device, torch.bfloat16)[1], batch(native.device)["input_ids"]
+    with_gradients = patched(ids).logits
+    with torch.inference_mode():
+        assert torch.equal(patched.eval()(ids).logits, with_gradients)

@@ -1,11 +1,12 @@
 """transformers' Trainer and TRL's SFTTrainer on a patched model, with and without `TrainerMixin`."""
 
 import copy
+import math
 
 import pytest
 import torch
 import transformers
-from tiny_models import SIZES, assert_close_to, batch, twins, with_lora
+from tiny_models import SIZES, assert_close_to, batch, ops_called, tiny, twins, with_lora
 
 import tilewright as tw
 from tilewright.hf import TrainerMixin
@@ -130,14 +131,17 @@ def test_resuming_a_checkpoint_of_the_other_kind(tmp_path):
 
 
 @pytest.fixture
-def sft(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    from tokenizers import Tokenizer, models
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({str(i): i for i in range(SIZES["vocab_size"])}, "3"))
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2"
-    )
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2")
+
+
+@pytest.fixture
+def sft(tokenizer, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     rows = [ids[: 5 + 2 * i].tolist() for i, ids in enumerate(batch(shape=(8, 20))["input_ids"])]
     data = datasets.Dataset.from_dict({"input_ids": rows})
 
@@ -191,3 +195,52 @@ def test_a_batch_with_no_label_changes_nothing(kind, logits, tmp_path):
     for trains, model in ((transformers.Trainer, stock), (kind, patched)):
         trainer(trains, model, data, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=1).train()
     assert_close_to(dict(patched.named_parameters()), dict(stock.named_parameters()), 2e-4)
+
+
+@pytest.mark.parametrize("kind", [transformers.Trainer, Trainer], ids=["plain", "mixin"])
+def test_label_smoothing_of_a_batch_with_shift_labels(kind, tmp_path):
+    (stock, patched), data = twins(), [row | {"shift_labels": row["labels"].roll(-1)} for row in examples()]
+    arguments = {"label_smoothing_factor": 0.1, "remove_unused_columns": False}
+    expected, _ = outcome(trainer(transformers.Trainer, stock, data, tmp_path, **arguments))
+    assert_close_to(outcome(trainer(kind, patched, data, tmp_path, **arguments))[0], expected, 2e-4)
+
+
+def test_the_mixin_shows_hooks_no_keyword_of_ours(tmp_path):
+    patched, keywords = twins()[1], set()
+    patched.register_forward_pre_hook(lambda module, args, kwargs: keywords.update(kwargs), with_kwargs=True)
+    assert "linear_cross_entropy" in ops_called(trainer(Trainer, patched, examples(), tmp_path).evaluate)
+    assert "labels" in keywords and "skip_logits" not in keywords
+    assert patched.eval()(**batch(patched.device)).logits is not None
+
+
+def test_the_mixin_in_the_wrong_place_says_what_to_write():
+    with pytest.warns(UserWarning, match=r"write `class Late\(TrainerMixin, Trainer\)`"):
+        type("Late", (transformers.Trainer, TrainerMixin), {})
+
+
+def test_sft_with_no_router_loss_adds_none(sft):
+    stock, patched = twins("mixtral")
+    expected, _ = outcome(sft(stock, router_aux_loss_coef=0.0))
+    results, ops = outcome(sft(patched, mixin=True, router_aux_loss_coef=0.0))
+    assert "linear_cross_entropy" in ops
+    assert_close_to(results, expected, 2e-4)
+
+
+@pytest.mark.parametrize("when", ["before", "after", "precomputed"])
+def test_dpo_starts_at_ln_2(tokenizer, when, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tiny(dtype=torch.bfloat16).save_pretrained(tmp_path)
+    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+    if when != "after":
+        tw.patch(model)
+    texts = [" ".join(map(str, ids.tolist())) + " " for ids in batch(shape=(12, 16))["input_ids"]]
+    data = datasets.Dataset.from_dict({"prompt": texts[:4], "chosen": texts[4:8], "rejected": texts[8:]})
+    arguments = {"max_steps": 1, "beta": 5.0, "precompute_ref_log_probs": when == "precomputed"}
+    config = trl.DPOConfig(str(tmp_path), **ARGUMENTS | arguments | {"per_device_train_batch_size": 4})
+    kind = type("DPOTrainer", (TrainerMixin, trl.DPOTrainer), {})
+    run = kind(
+        model, reference if when == "precomputed" else None, config, train_dataset=data, processing_class=tokenizer
+    )
+    if when == "after":
+        tw.patch(run.model)
+    assert run.train().training_loss == pytest.approx(math.log(2), abs=1e-4)

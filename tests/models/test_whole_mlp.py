@@ -57,6 +57,8 @@ def test_a_large_batch_is_no_further_from_float64_than_stock(family, autocast):
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         assert "grouped_swiglu" in ops_called(patched, **inputs)
         ours, theirs = loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs)
+        with torch.no_grad():
+            assert torch.equal(patched(**inputs).loss, ours["loss"])
     for name, result in ours.items():
         floor = 0.1 * torch.finfo(torch.bfloat16).eps * exact[name].norm()
         assert (result - exact[name]).norm() <= 2 * (theirs[name] - exact[name]).norm() + floor, name

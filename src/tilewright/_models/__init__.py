@@ -6,7 +6,8 @@ from torch import nn
 
 from tilewright._models import swapping
 from tilewright._models.families import role_of
-from tilewright._models.report import PatchReport
+from tilewright._models.head import logits_reader
+from tilewright._models.report import NOT_THE_MODEL, PatchReport
 from tilewright._models.swapping import Settings
 from tilewright._runtime import checks
 from tilewright._runtime.registry import OPS
@@ -26,10 +27,11 @@ def patch(model: nn.Module, *, logits: str = "auto", skip: Iterable[str] | str =
     skipped = [skip] if isinstance(skip, str) else list(skip)
     for name in skipped:
         checks.one_of("patch", "each name in skip", name, sorted(OPS))
-    settings = Settings(frozenset(skipped), logits == "keep")
+    reader = logits_reader(model)
+    settings = Settings(frozenset(skipped), logits == "keep" or bool(reader))
 
     # Everything that can fail comes before the first change.
-    report, changes = PatchReport(), []
+    report, changes = PatchReport(notes=[f"The logits are kept, since {reader} reads them."] if reader else []), []
     for path, module in model.named_modules():
         role = role_of(module)
         if isinstance(role, str):
@@ -38,8 +40,11 @@ def patch(model: nn.Module, *, logits: str = "auto", skip: Iterable[str] | str =
             if obstacle := role.obstacle(module, settings):
                 report._leave(path, module, obstacle)
             else:
-                changes.append((module, swapping.patched_class(module, role)))
-                report._replace(path, module, role.describe(module, settings), role.note(module, settings))
+                changes.append((module, patched := swapping.patched_class(module, role)))
+                if swapping.is_suspended(patched):
+                    report._leave(path, module, "its class's forward is wrapped; ours runs once the wrapper is removed")
+                else:
+                    report._replace(path, module, role.describe(module, settings), role.note(module, settings))
 
     unpatch(model)
     for module, patched in changes:
@@ -55,5 +60,7 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _check_model(op: str, model: object) -> None:
+    if isinstance(model, PatchReport):
+        raise TypeError(f"{op}: {NOT_THE_MODEL}")
     if not isinstance(model, nn.Module):
         raise TypeError(f"{op}: model must be a torch.nn.Module; got {checks.describe(model)}")

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._models.norm import Norm
+from tilewright._models.fallback import or_stock
+from tilewright._models.norm import bypassable
+from tilewright._models.observers import origin
 from tilewright._models.sdpa import Interfaces
 from tilewright._models.swapping import (
     Forward,
     Role,
     Settings,
     StandIn,
-    active_role,
     stock_class,
-    unobserved,
     with_globals,
 )
 from tilewright._ops.rope import rope
+from tilewright._runtime import scope
+from tilewright._runtime.targets import lacks_matrix_units
 
 _ROTARY, _INTERFACES, _EAGER = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
@@ -33,23 +35,23 @@ class Attention(Role):
 
     def ops(self, module: Any) -> tuple[str, ...]:
         rotation = ("rope",) if self.rotary and getattr(module, "use_rope", True) else ()
-        return (*rotation, "attention") if module.config._attn_implementation == "sdpa" else rotation
+        return rotation if _why_attention_stays(module) else (*rotation, "attention")
 
     def skipped(self, module: Any, settings: Settings) -> bool:
         return False  # the layer's fusion of its norm with these projections needs our forward
 
     def describe(self, module: Any, settings: Settings) -> str:
         description = super().describe(module, settings) or "no op of its own"
-        chosen = module.config._attn_implementation
-        return description if chosen == "sdpa" else f"{description}; attention stays {chosen!r}: ours replaces 'sdpa'"
+        why = _why_attention_stays(module)
+        return f"{description}; attention stays {module.config._attn_implementation!r}: {why}" if why else description
 
     def obstacle(self, module: Any, settings: Settings) -> str:
         body = inspect.unwrap(stock_class(module).forward)
         for name in (_INTERFACES, _ROTARY) if self.rotary else (_INTERFACES,):
             if name not in body.__code__.co_names:
                 return f"its forward does not use {name}"
-        if self.rotary and not _is_stock(body.__globals__[_ROTARY]):
-            return f"another library has replaced {_ROTARY}"
+        if self.rotary and not _has_stock_rotary(inspect.getmodule(body)):
+            return f"another library has replaced {_ROTARY} or rotate_half"
         return super().obstacle(module, settings)
 
     def build(self, stock: Forward) -> Forward:
@@ -79,6 +81,12 @@ class Attention(Role):
         return forward
 
 
+def _why_attention_stays(module: Any) -> str:
+    if module.config._attn_implementation != "sdpa":
+        return "ours replaces 'sdpa'"
+    return next(map(lacks_matrix_units, module.parameters()), "")
+
+
 def _looked_up(modeling: Any, name: str) -> Forward:
     return lambda *args, **kwargs: getattr(modeling, name)(*args, **kwargs)
 
@@ -87,10 +95,9 @@ def _narrow_head_norms(module: Any) -> dict[str, Forward]:
     """The norms of q and k, without their widening to a float32 weight's dtype."""
     parts: dict[str, Forward] = {}
     for name in ("q_norm", "k_norm"):
-        norm = getattr(module, name, None)
-        role = active_role(norm, Norm)
-        if role is not None and unobserved(norm):
-            parts[name] = functools.partial(role.normalize, norm)
+        norm: Any = getattr(module, name, None)
+        if role := bypassable(norm):
+            parts[name] = functools.partial(or_stock, functools.partial(role.normalize, norm), norm)
     return parts
 
 
@@ -103,20 +110,26 @@ def _narrowed_again(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _our_rotary(modeling: Any, *, promotes: bool) -> Forward:
-    known = getattr(modeling, _ROTARY)
-
-    def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(modeling, _ROTARY)  # the stock one broadcasts more freely than ours
-        if current is not known or args or kwargs or cos.ndim != 3 or cos.shape[1] != q.shape[2]:
-            return current(q, k, cos, sin, *args, **kwargs)
+    def ours(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         if promotes and q.dtype != cos.dtype:
             return tuple(x.to(torch.promote_types(x.dtype, cos.dtype)) for x in rope(q, k, cos, sin))
         return rope(q, k, cos, sin)
 
+    def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+        stock = getattr(modeling, _ROTARY)
+        if not _has_stock_rotary(modeling):
+            scope.note(f"stock code ran, since {_ROTARY} or rotate_half is wrapped or replaced")
+        elif not (args or kwargs) and cos.ndim == 3 and cos.shape[1] == q.shape[2]:
+            return or_stock(ours, stock, q, k, cos, sin)
+        return stock(q, k, cos, sin, *args, **kwargs)
+
     return rotary
 
 
-def _is_stock(rotary: Any) -> bool:
-    # With the `kernels` package installed, transformers wraps the function in a module.
-    function = inspect.unwrap(getattr(rotary, "forward", rotary))
-    return getattr(function, "__module__", "").partition(".")[0] in ("transformers", "kernels")
+def _has_stock_rotary(modeling: Any) -> bool:
+    rotary, home = getattr(modeling, _ROTARY), modeling.__name__
+    if isinstance(rotary, torch.nn.Module):  # as transformers wraps it where the `kernels` package is installed
+        stock = origin(type(rotary).forward).startswith(("kernels.", "transformers."))
+    else:
+        stock = origin(rotary) == f"{home}.{_ROTARY}"
+    return stock and origin(modeling.rotate_half) == f"{home}.rotate_half"

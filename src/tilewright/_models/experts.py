@@ -5,11 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright._models.fallback import or_stock
 from tilewright._models.mlp import activation_of
-from tilewright._models.swapping import Forward, Role, Settings, unobserved
+from tilewright._models.observers import origin, unobserved
+from tilewright._models.projections import unusable_weight
+from tilewright._models.swapping import Forward, Role, Settings
 from tilewright._ops import gated
 from tilewright._ops.experts import moe_swiglu
+from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime.targets import lacks_matrix_units
 
 # transformers' own ways to compute the same thing. Any other was asked for by name.
 _GENERAL = (None, "auto", "eager", "grouped_mm", "batched_mm")
@@ -28,28 +33,36 @@ class Experts(Role):
         return frozenset(_NAMES.split())
 
     def obstacle(self, module: Any, settings: Settings) -> str:
-        if module._apply_gate.__name__ != "_default_apply_gate":
-            return "it has a gate of its own"
         return _why_not(module) or super().obstacle(module, settings)
 
     def build(self, stock: Forward) -> Forward:
-        def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            if _why_not(module) or not unobserved(module.act_fn):
-                return stock(module, hidden_states, top_k_index, top_k_weights)
-            gate_up, down = module.gate_up_proj, module.down_proj
-            if type(gate_up) not in PLAIN_TYPES or type(down) not in PLAIN_TYPES:  # sharded or quantized
-                return stock(module, hidden_states, top_k_index, top_k_weights)
-            result = moe_swiglu(hidden_states, gate_up.mT, None, down.mT, top_k_index, top_k_weights)
-            return result.to(hidden_states.dtype)
+        def ours(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+            gate_up, down = module.gate_up_proj.mT, module.down_proj.mT
+            return moe_swiglu(hidden_states, gate_up, None, down, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+        def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            if why := _why_not(module) or _why_not_now(module):
+                scope.note(f"{type(module).__name__} ran stock code, since {why}")
+                return stock(module, *args, **kwargs)
+            return or_stock(ours, stock, module, *args, **kwargs)
 
         return forward
 
 
 def _why_not(module: Any) -> str:
+    if "_apply_gate" in module.__dict__ or not origin(type(module)._apply_gate).endswith("._default_apply_gate"):
+        return "it has a gate of its own"
     if activation_of(module.act_fn) != gated.SILU:
         return f"no expert kernel has its activation, {type(module.act_fn).__name__}"
     if module.config._experts_implementation not in _GENERAL:
         return f"its experts_implementation is {module.config._experts_implementation!r}"
     if getattr(module, "_is_expert_parallel", False) or module.num_experts != module.config.num_local_experts:
         return "its experts are spread over several processes"
-    return ""
+    gate_up, down = module.gate_up_proj, module.down_proj
+    return unusable_weight(module, gate_up) or unusable_weight(module, down) or lacks_matrix_units(down)
+
+
+def _why_not_now(module: Any) -> str:
+    if type(module.gate_up_proj) not in PLAIN_TYPES or type(module.down_proj) not in PLAIN_TYPES:
+        return "its weights are sharded"
+    return "" if unobserved(module.act_fn) else "its activation is hooked or wrapped"

@@ -3,20 +3,26 @@
 The stock `forward` runs as written, on a stand-in with our `loss_function` and an `lm_head` that only notes its input.
 """
 
+import dataclasses
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._models.projections import bare_linear
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, settings_of
+from tilewright._models.observers import observed_only_by_fsdp, origin, unobserved
+from tilewright._models.projections import is_linear, unusable_weight
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
+from tilewright._ops.blocks.products import fits
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.linear_cross_entropy import linear_cross_entropy
-from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime import scope
 
 _FUSED, _PLAIN = "linear_cross_entropy", "cross_entropy"
+_LOSSES = "transformers.loss.loss_utils"
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class CausalLM(Role):
 
     divisor: str = ""
     softcap: str = ""
+    keywords: ClassVar[tuple[str, ...]] = ("skip_logits",)
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return _FUSED, _PLAIN
@@ -35,12 +42,12 @@ class CausalLM(Role):
     def describe(self, module: Any, settings: Settings) -> str:
         if _FUSED in settings.skip or settings.keep_logits:
             return "its own loss on the full logits" if _PLAIN in settings.skip else _PLAIN
-        if not _bare_head(module.lm_head):
-            return f"{_PLAIN}; lm_head is wrapped, hooked or sharded, so the full logits are computed"
+        if why := _why_logits(module.lm_head):
+            return f"{_PLAIN} on the full logits, since {why}"
         return super().describe(module, settings)
 
     def note(self, module: Any, settings: Settings) -> str:
-        if _FUSED in settings.skip or settings.keep_logits:
+        if _FUSED in settings.skip or settings.keep_logits or _why_logits(module.lm_head):
             return ""
         return (
             "In training mode with labels, the output's logits are None. To get them, call the model with "
@@ -51,45 +58,84 @@ class CausalLM(Role):
         labels_at = list(inspect.signature(stock).parameters).index("labels") - 1
 
         def forward(model: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
-            labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
+            settings = model.__dict__["_tilewright"]
+            skip_logits = settings.skip_logits if skip_logits is None else skip_logits
+            labels, wants_logits = args[labels_at] if len(args) > labels_at else kwargs.get("labels"), False
             if labels is None and len(args) <= labels_at and kwargs.get("shift_labels") is not None:
                 labels = kwargs["labels"] = kwargs["shift_labels"]
+                # Trainer's call when it has counted the labels and then taken them, for a loss of its own.
+                wants_logits = "num_items_in_batch" in kwargs
             if labels is None and skip_logits:
                 raise ValueError("skip_logits=True needs labels or shift_labels, or there would be nothing to return")
             if labels is None or not _has_stock_loss(model):
                 return stock(model, *args, **kwargs)
 
-            settings = model.__dict__["_tilewright"]
             if skip_logits is None:
-                skip_logits = model.training and not settings.keep_logits
-            if skip_logits and _FUSED not in settings.skip and _bare_head(model.lm_head):
-                divisor = getattr(model.config, self.divisor) if self.divisor else None
-                head = _FusedHead(model.lm_head, divisor, getattr(model.config, self.softcap) if self.softcap else None)
-                stand_in = StandIn(model, lm_head=head.note_input, loss_function=head.loss)
-                return _without_logits(stock(stand_in, *args, **kwargs))
+                skip_logits = model.training and not (settings.keep_logits or wants_logits)
+            if skip_logits and _FUSED not in settings.skip:
+                if not (why := _why_logits(model.lm_head)):
+                    return self._without_logits(stock, model, args, kwargs)
+                scope.note(f"the full logits were computed, since {why}")
             return stock(model if _PLAIN in settings.skip else StandIn(model, loss_function=_loss), *args, **kwargs)
 
         return forward
+
+    def _without_logits(self, stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
+        divisor = getattr(model.config, self.divisor) if self.divisor else None
+        head = _FusedHead(model.lm_head, divisor, getattr(model.config, self.softcap) if self.softcap else None)
+        output = stock(StandIn(model, lm_head=head.note_input, loss_function=head.loss), *args, **kwargs)
+        if isinstance(output, tuple):
+            return tuple(None if value is head.placeholder else value for value in output)
+        output["logits"] = None  # as an item, so that it keeps its place for those who index
+        return output
 
 
 def skips_logits(model: Any) -> bool:
     """Whether a training call of this model, with labels, would use the loss without logits."""
     settings = settings_of(model)
-    if settings is None or not isinstance(model._tilewright_role, CausalLM):
+    if settings is None or not isinstance(getattr(model, "_tilewright_role", None), CausalLM):
         return False
-    return (
-        not (settings.keep_logits or _FUSED in settings.skip) and _has_stock_loss(model) and _bare_head(model.lm_head)
-    )
+    if settings.keep_logits or _FUSED in settings.skip or is_suspended(type(model)):
+        return False
+    return _has_stock_loss(model) and not _why_logits(model.lm_head)
+
+
+@contextmanager
+def skipping_logits(model: Any, skip: bool) -> Iterator[None]:
+    """As `skip_logits=` on the calls inside, with no keyword that the model's hooks and wrappers would see."""
+    settings = settings_of(model)
+    try:
+        if settings is not None:
+            model.__dict__["_tilewright"] = dataclasses.replace(settings, skip_logits=skip)
+        yield
+    finally:
+        if settings is not None:
+            model.__dict__["_tilewright"] = settings
+
+
+def logits_reader(model: Any) -> str:
+    """The PEFT method of `model` that takes a loss of its own from the logits; empty if there is none."""
+    configs = getattr(model, "peft_config", None)
+    kinds = [getattr(config, "peft_type", None) for config in configs.values()] if isinstance(configs, dict) else []
+    return "PEFT's CPT" if "CPT" in kinds else ""
 
 
 def _has_stock_loss(model: Any) -> bool:
-    from transformers.loss.loss_utils import ForCausalLMLoss
+    from transformers.loss import loss_utils
 
-    return model.loss_function is ForCausalLMLoss
+    return (
+        origin(model.loss_function) == f"{_LOSSES}.ForCausalLMLoss"
+        and origin(loss_utils.fixed_cross_entropy) == f"{_LOSSES}.fixed_cross_entropy"
+    )
 
 
-def _bare_head(head: Any) -> bool:
-    return bare_linear(head) and type(head.weight) in PLAIN_TYPES
+def _why_logits(head: Any) -> str:
+    """Why the loss cannot stand in for this head; empty if it can."""
+    if not (is_linear(head) and (unobserved(head) or observed_only_by_fsdp(head))):
+        return "lm_head is hooked, wrapped or no plain linear layer"
+    if why := unusable_weight(head, head.weight):
+        return f"lm_head is sharded or quantized: {why}"
+    return "" if fits((head.weight, head.bias), head.weight.shape[-1]) else "lm_head's bias does not match its weight"
 
 
 def _next_token_loss(
@@ -121,26 +167,32 @@ class _FusedHead:
         self._layer, self._divisor, self._softcap = layer, divisor, softcap
 
     def note_input(self, hidden: Tensor) -> Tensor:
-        self._hidden, self._placeholder = hidden, hidden.detach()[..., :0]
-        return self._placeholder
+        self._hidden, self.placeholder = hidden, hidden.detach()[..., :0]
+        return self.placeholder
 
     def loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:
-        if logits is not self._placeholder and self._divisor is None and self._softcap is None:
+        if logits is not self.placeholder and self._divisor is None and self._softcap is None:
             raise RuntimeError(
                 'this model changes its logits in a way that we do not know; patch it with logits="keep"'
             )
+        self.placeholder, layer = logits, self._layer
+        if unobserved(layer):
+            return self._loss_of(self._hidden, labels, kwargs)
 
-        hidden, weight, bias = self._hidden, self._layer.weight, self._layer.bias
+        # FSDP2's hooks gather the weight and reduce its gradient, so the loss runs between them, in the layer's place.
+        # They round a real result to the policy's output dtype, and leave a complex one alone.
+        try:
+            layer.forward = lambda hidden: self._loss_of(hidden, labels, kwargs) + 0j
+            return layer(self._hidden).real.clone()
+        finally:
+            vars(layer).pop("forward", None)
+
+    def _loss_of(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
         if self._divisor not in (None, 1):
             hidden, bias = hidden / self._divisor, bias if bias is None else bias / self._divisor
 
         def fused(rows: Tensor, target: Tensor, **options: Any) -> Tensor:
             return linear_cross_entropy(rows, weight, target, linear_bias=bias, softcap=self._softcap, **options)
 
-        return _next_token_loss(fused, hidden, labels, **kwargs)
-
-
-def _without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return output[0], None, *output[2:]
-    return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+        return _next_token_loss(fused, hidden, labels, **options)

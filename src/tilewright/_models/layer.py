@@ -9,11 +9,16 @@ from torch import Tensor
 
 from tilewright._models.attention import Attention
 from tilewright._models.mlp import GatedMLP
-from tilewright._models.norm import Norm
+from tilewright._models.norm import bypassable
+from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
 from tilewright._models.projections import bare_projections
-from tilewright._models.swapping import Forward, Role, active_role, sees_true_inputs, unobserved, with_body
+from tilewright._models.swapping import Forward, Role, active_role, with_body
 from tilewright._ops.blocks.norm import norm_and_project
+from tilewright._ops.blocks.products import worth_fusing
 from tilewright._ops.rms_norm import add_rms_norm
+from tilewright._runtime import scope
+
+_UNFUSED = "that needs plain norms and linear layers with no hook or wrapper, and no float16 residual"
 
 
 @dataclass(frozen=True)
@@ -59,41 +64,41 @@ def _step(layer: Any, name: str) -> Forward | None:
     step = getattr(layer, name)
     if not callable(step):
         return None if isinstance(step, (int, float)) and step == 1 else lambda x: x * step
-    idle = type(step) is torch.nn.Dropout and not (step.p and step.training) and unobserved(step)
+    drops = isinstance(step, torch.nn.Module) and forward_origin(step) == "torch.nn.modules.dropout.Dropout.forward"
+    idle = drops and not (step.p and step.training) and unobserved(step)
     return None if idle else step
 
 
 def _norm_constants(norm: Any, stream: Tensor) -> tuple[Tensor, float, float] | None:
     """The norm's weight, eps and offset, if it may be bypassed and would keep the stream's dtype."""
-    role = active_role(norm, Norm)
-    if role is None or not unobserved(norm):
+    role = bypassable(norm)
+    if role is None:
         return None
-    constants = role.constants(norm)
-    return constants if constants[0].dtype == stream.dtype or not role.promotes else None
-
-
-def _training_eagerly() -> bool:
-    # Under torch.compile the partitioner decides what to keep, and the adds are fused anyway.
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    weight, eps, _ = constants = role.constants(norm)
+    ordinary = weight.shape == stream.shape[-1:] and isinstance(eps, (float, int)) and eps >= 0
+    return constants if ordinary and (weight.dtype == stream.dtype or not role.promotes) else None
 
 
 def attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
-    role = _training_eagerly() and active_role(attention, Attention)
-    if role and sees_true_inputs(attention):
+    fusing = worth_fusing(x)
+    role = fusing and active_role(attention, Attention)
+    if role and keywords_unseen(attention):
         constants, projections = _norm_constants(norm, x), bare_projections(attention, role.inputs)
         if constants and projections and (fused := norm_and_project(x, None, *constants, projections)):
             return fused[0], attention(hidden_states=fused[1], tilewright_projected=fused[2:], **options)[0]
+    if fusing:
+        scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
     return x, attention(hidden_states=norm(x), **options)[0]
 
 
 def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
     """`h + after(mlp(norm(h)))` for `h = stream + update`."""
     keeps_dtype = torch.promote_types(update.dtype, stream.dtype) == stream.dtype
-    constants = _norm_constants(norm, stream) if keeps_dtype else None
+    constants = _norm_constants(norm, stream) if keeps_dtype and update.shape == stream.shape else None
     role = active_role(mlp, GatedMLP)
     inside_mlp = role is not None and unobserved(mlp) and role.fusable(mlp)
-    projections = constants and inside_mlp and _training_eagerly() and bare_projections(mlp, role.inputs)
+    projections = constants and inside_mlp and worth_fusing(stream) and bare_projections(mlp, role.inputs)
 
     if (
         constants
@@ -105,6 +110,8 @@ def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: For
     if constants and projections and (fused := norm_and_project(update, stream, *constants, projections)):
         stream, normed, *projected = fused
     else:
+        if role is not None and worth_fusing(stream):
+            scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
         if constants:
             weight, eps, offset = constants
             normed, stream = add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)

@@ -32,7 +32,7 @@ _seen = WeakIdKeyDictionary()  # a mask -> its version, its pattern, and the lay
 def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: int | None) -> Pattern | None:
     """Read once for all the layers of a forward pass. On a GPU that synchronises, as making the mask did."""
     batch, _, length, _ = q.shape
-    if torch.compiler.is_compiling() or length < SHORTEST or k.shape[2] != length or not batch:
+    if torch.compiler.is_compiling() or length < SHORTEST or k.shape[2] != length or k.shape[0] != batch or not batch:
         return None
     if type(mask) not in PLAIN_TYPES or mask.dtype != torch.bool or mask.shape != (batch, 1, length, length):
         return None

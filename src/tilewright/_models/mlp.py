@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from tilewright._models.fallback import or_stock
+from tilewright._models.observers import forward_origin, unobserved
 from tilewright._models.projections import bare_projections
-from tilewright._models.swapping import Forward, Role, Settings, unobserved, with_body
+from tilewright._models.swapping import Forward, Role, Settings, with_body
 from tilewright._ops import gated
 from tilewright._ops.blocks.gate import gate_and_project
-from tilewright._ops.blocks.products import Projection
+from tilewright._ops.blocks.products import Projection, worth_fusing
 from tilewright._ops.blocks.swiglu import norm_and_swiglu
+from tilewright._runtime import scope
 
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": gated.SILU,
@@ -23,7 +26,9 @@ _FUNCTIONS = (gated.silu_and_mul, gated.gelu_and_mul, gated.gelu_tanh_and_mul)
 
 
 def activation_of(module: Any) -> int | None:
-    return _ACTIVATIONS.get(f"{type(module).__module__}.{type(module).__name__}")
+    name = f"{type(module).__module__}.{type(module).__name__}"
+    stock = isinstance(module, nn.Module) and forward_origin(module) == f"{name}.forward"
+    return _ACTIVATIONS.get(name) if stock else None
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class GatedMLP(Role):
 
     def obstacle(self, module: Any, settings: Settings) -> str:
         if self.activation(module) is None:
-            return f"no kernel has its activation, {type(getattr(module, self.activation_name)).__name__}"
+            return f"no kernel has its activation, {type(getattr(module, self.activation_name)).__name__}, as it stands"
         return super().obstacle(module, settings)
 
     def fusable(self, module: Any) -> bool:
@@ -67,16 +72,24 @@ class GatedMLP(Role):
         """The rest of a `fusable` MLP, from its input projections, plus `residual`."""
         activation: Any = self.activation(module)
         gate, up = projected if len(projected) == 2 else (projected[0], None)
-        if gate.requires_grad and (down := bare_projections(module, ("down_proj",))):
+        if worth_fusing(gate) and (down := bare_projections(module, ("down_proj",))):
             result = gate_and_project(activation, gate, up, down[0], residual)
             if result is not None:
                 return result
-        result = module.down_proj(_FUNCTIONS[activation](gate, up))
+
+        def stock(gate: Tensor, up: Tensor | None) -> Tensor:
+            gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+            return getattr(module, self.activation_name)(gate) * up
+
+        result = module.down_proj(or_stock(_FUNCTIONS[activation], stock, gate, up))
         return result if residual is None else residual + result
 
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             if not self.fusable(module):
+                scope.note(
+                    f"{type(module).__name__} ran stock code, since its activation is hooked, wrapped or replaced"
+                )
                 return stock(module, *args, **kwargs)
             return self.finish(module, self.project(module, *args, *kwargs.values()))
 

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._models.swapping import Forward, Role, Settings, stock_class, with_body
+from tilewright._models.fallback import or_stock
+from tilewright._models.observers import origin, unobserved
+from tilewright._models.swapping import Forward, Role, Settings, active_role, with_body
 from tilewright._ops.rms_norm import rms_norm
+from tilewright._runtime import scope
 
 _NAMES = frozenset(("dtype", "to", "torch", "float32", "float", "type_as", "pow", "mean", "rsqrt", "weight", "_norm"))
 
@@ -25,10 +28,14 @@ class Norm(Role):
         return _NAMES | {self.eps_name}
 
     def obstacle(self, module: Any, settings: Settings) -> str:
-        helper = getattr(module, "_norm", None)  # Gemma's forward leaves the work to this method
-        if helper is not None and getattr(helper, "__module__", "") != stock_class(module).__module__:
-            return "its _norm is not one that we know"
-        return super().obstacle(module, settings)
+        return (
+            super().obstacle(module, settings) if self.has_stock_helper(module) else "its _norm is not one that we know"
+        )
+
+    def has_stock_helper(self, module: Any) -> bool:
+        """Gemma's `forward` leaves the work to a method."""
+        helper = getattr(type(module), "_norm", None)
+        return helper is None or ("_norm" not in module.__dict__ and origin(helper).startswith("transformers.models."))
 
     def constants(self, module: Any) -> tuple[Tensor, float, float]:
         return module.weight, getattr(module, self.eps_name), self.offset
@@ -41,10 +48,22 @@ class Norm(Role):
         return rms_norm(x, weight, eps, weight_offset=offset)
 
     def build(self, stock: Forward) -> Forward:
-        def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        def ours(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             (x,) = (*args, *kwargs.values()) if kwargs else args
             if self.promotes and (dtype := module.weight.dtype) != x.dtype:
                 x = x.to(torch.promote_types(dtype, x.dtype))
             return self.normalize(module, x)
 
+        def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            if self.has_stock_helper(module):
+                return or_stock(ours, stock, module, *args, **kwargs)
+            scope.note(f"{type(module).__name__} ran stock code, since its _norm is wrapped or replaced")
+            return stock(module, *args, **kwargs)
+
         return with_body(stock, forward)
+
+
+def bypassable(norm: Any) -> Norm | None:
+    """The norm's role, if nobody could tell that a fusion did its work."""
+    role = active_role(norm, Norm)
+    return role if role is not None and unobserved(norm) and role.has_stock_helper(norm) else None

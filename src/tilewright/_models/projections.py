@@ -5,20 +5,26 @@ from typing import Any
 
 from torch import nn
 
-from tilewright._models.swapping import unobserved
+from tilewright._models.observers import forward_origin, unobserved
 from tilewright._ops.blocks.products import Projection
+from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 
-_STOCK_FORWARD = nn.Linear.forward
+
+def is_linear(module: Any) -> bool:
+    """Whether the `forward` of the module's class is `F.linear` on its weight and bias, and no more."""
+    stock = forward_origin(module) == "torch.nn.modules.linear.Linear.forward"
+    return stock and "parametrizations" not in module._modules
 
 
-def bare_linear(module: Any) -> bool:
-    """Whether calling `module` is `F.linear` on its weight and bias, and no more."""
-    kind = type(module)
-    stock = kind.__bases__[0] if "_tilewright_role" in kind.__dict__ else kind
-    return stock is nn.Linear and stock.forward is _STOCK_FORWARD and unobserved(module)
+def unusable_weight(module: Any, weight: Any) -> str:
+    """Why our kernels will not get this weight of `module` as a plain tensor; empty if they will."""
+    gathered_by_fsdp = is_dtensor(weight) and getattr(module, "_is_fsdp_managed_module", False)
+    return "" if type(weight) in PLAIN_TYPES or gathered_by_fsdp else f"its weight is a {type(weight).__name__}"
 
 
 def bare_projections(owner: nn.Module, names: Sequence[str]) -> list[Projection] | None:
     """The weights and biases of these children of `owner`, if every one may be bypassed."""
     layers: list[Any] = [getattr(owner, name) for name in names]
-    return [(layer.weight, layer.bias) for layer in layers] if all(map(bare_linear, layers)) else None
+    if all(is_linear(layer) and unobserved(layer) for layer in layers):
+        return [(layer.weight, layer.bias) for layer in layers]
+    return None

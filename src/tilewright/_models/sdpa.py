@@ -1,49 +1,70 @@
 """Our attention, in the place of transformers' "sdpa"."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright._models.fallback import or_stock
 from tilewright._models.masks import Pattern, pattern_of
+from tilewright._models.observers import origin
 from tilewright._models.swapping import Forward
 from tilewright._ops.attention import attention, attention_varlen
+from tilewright._ops.attention.vendor import steady
+from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
+from tilewright._runtime.targets import lacks_matrix_units
+
+_SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 
 
 class Interfaces:
     """Stands in for transformers' table of attention functions."""
 
     def __init__(self, table: Any) -> None:
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-        self._table, self._sdpa = table, sdpa_attention_forward
+        self._table = table
 
     def get_interface(self, name: str, default: Forward) -> Forward:
         function = self._table.get_interface(name, default)
-        return self._attend if function is self._sdpa else function
-
-    def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
-        if _needs_stock(q, options):
-            return self._sdpa(module, q, k, v, mask, **options)
-        dropout, scale = options.get("dropout", 0.0), options.get("scaling")
-        if mask is not None and (pattern := pattern_of(mask, q, k, module.layer_idx)):
-            return _attend_by_pattern(q, k, v, mask, pattern, dropout, scale), None
-        causal, is_causal = options.get("is_causal"), False
-        if mask is None and q.shape[2] > 1 and (module.is_causal if causal is None else causal):
-            is_causal = True
-            if k.shape[2] > q.shape[2]:  # the empty end of a static cache
-                k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        return attention(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2).contiguous(), None
+        return functools.partial(_attend, function) if origin(function) == _SDPA else function
 
 
-def _needs_stock(q: Tensor, options: dict[str, Any]) -> bool:
+def _attend(stock: Forward, module: Any, q: Tensor, *args: Any, **options: Any) -> Any:
+    if why := _why_stock(q, options):
+        scope.note(f"attention stayed with SDPA: {why}")
+        return stock(module, q, *args, **options)
+    if torch.compiler.is_compiling():
+        return or_stock(_attend_on_ours, stock, module, q, *args, **options)
+    try:
+        steady.on = True  # a reference model must round as its policy does
+        return or_stock(_attend_on_ours, stock, module, q, *args, **options)
+    finally:
+        steady.on = False
+
+
+def _attend_on_ours(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    if mask is not None and (pattern := pattern_of(mask, q, k, module.layer_idx)):
+        return _attend_by_pattern(q, k, v, mask, pattern, dropout, scale), None
+    causal, is_causal = options.get("is_causal"), False
+    if mask is None and q.shape[2] > 1 and (module.is_causal if causal is None else causal):
+        is_causal = True
+        if k.shape[2] > q.shape[2]:  # the empty end of a static cache
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    return attention(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2).contiguous(), None
+
+
+def _why_stock(q: Tensor, options: dict[str, Any]) -> str:
     # A soft cap is refused by some releases and dropped by others; either way stock decides.
     if options.get("softcap") is not None or options.get("position_bias") is not None:
-        return True
-    sharded = type(q) not in PLAIN_TYPES and is_dtensor(q)
-    return sharded or options.get("output_attentions") or not (q.is_cuda or q.is_cpu) or _is_sdpa_replaced()
+        return "the call has a soft cap or a position bias"
+    if options.get("output_attentions"):
+        return "the call asks for the attention weights"
+    if (type(q) not in PLAIN_TYPES and is_dtensor(q)) or not (q.is_cuda or q.is_cpu):
+        return "the queries are sharded, or on a device that we have no kernels for"
+    return "scaled_dot_product_attention is replaced" if _is_sdpa_replaced() else lacks_matrix_units(q)
 
 
 def _is_sdpa_replaced() -> bool:

@@ -9,11 +9,15 @@ import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 from torch.nn.utils.parametrize import is_parametrized
+
+from tilewright._models.observers import without_wrappers
+from tilewright._runtime import scope
+from tilewright._runtime.boundary import with_own_code
 
 Forward = Callable[..., Any]
 
@@ -22,11 +26,14 @@ Forward = Callable[..., Any]
 class Settings:
     skip: frozenset[str]
     keep_logits: bool
+    skip_logits: bool | None = None  # a trainer's choice, for as long as one of its calls lasts
 
 
 @dataclass(frozen=True)
 class Role:
     """What a kind of module does once patched."""
+
+    keywords: ClassVar[tuple[str, ...]] = ()  # that users may give our `forward`, and the stock one must not get
 
     def build(self, stock: Forward) -> Forward:
         """The new `forward`, given the stock one. It runs only while the module is patched."""
@@ -55,11 +62,11 @@ class Role:
             return "another library has replaced its forward"
         if is_parametrized(module) and settings_of(module) is None:
             return "it is parametrized"  # removing a parametrization would take off our class in place of its own
-        expected, stock = self.expected_names(), stock_class(module).forward
+        expected, stock = self.expected_names(), without_wrappers(stock_class(module).forward)
+        if stock is None or not all(_wrapped_cell(wrapper) is not None for wrapper in _wrappers(stock)):
+            return "another library has wrapped its class's forward"
         if expected is not None and (unknown := set(inspect.unwrap(stock).__code__.co_names) - expected):
             return f"its forward differs from the one we know (it uses {', '.join(sorted(unknown))})"
-        if not all(_wrapped_cell(wrapper) is not None for wrapper in _wrappers(stock)):
-            return "another library has wrapped its class's forward"
         return "named in skip" if self.skipped(module, settings) else ""
 
 
@@ -81,34 +88,50 @@ def stock_class(module: nn.Module) -> Any:
 
 def patched_class(module: nn.Module, role: Role) -> type:
     current: Any = type(module)
-    if "_tilewright_role" in vars(current):
-        current = current.__bases__[0]
+    if "_tilewright_role" in vars(current) and current.forward is current._tilewright_forward:
+        current = current._tilewright_base
     # A class that was derived from ours, as FSDP2 does, needs only its settings back.
-    return current if hasattr(current, "_tilewright_role") else _subclass(current, role)
+    if hasattr(current, "_tilewright_role"):
+        return current
+    return _subclass(current, role, without_wrappers(current.forward))
 
 
 @functools.cache
-def _subclass(stock: Any, role: Role) -> type:
-    stock_forward, patched_forward = stock.forward, role.build(stock.forward)
+def _subclass(base: Any, role: Role, known: Forward) -> type:
+    """Ours stands in for `known`, and steps aside whenever `base` has another `forward`."""
+    ours = role.build(known)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Someone's wrapper may still hold this function after unpatch.
-        return (patched_forward if "_tilewright" in self.__dict__ else stock_forward)(self, *args, **kwargs)
-
-    # torch.compile counts recompilations by code object, and these classes should not share one allowance.
-    forward.__code__ = forward.__code__.replace()
-    functools.update_wrapper(forward, stock_forward)
+        if "_tilewright" in self.__dict__:
+            if base.forward is not known:
+                scope.note(f"{base.__name__} ran stock code, since its class's forward is wrapped or replaced")
+            elif torch.jit.is_tracing():
+                scope.note("stock code ran under torch.jit.trace, so that the trace loads without Tilewright")
+            else:
+                return ours(self, *args, **kwargs)
+        return base.forward(self, *args, **{name: value for name, value in kwargs.items() if name not in role.keywords})
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _restore, (stock, role), self.__getstate__()
+        return _restore, (base, role), self.__getstate__()
 
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    members = {"forward": forward, "_tilewright_role": role, "__reduce_ex__": reduce}
-    return type(stock)(stock.__name__, (stock,), names | members)
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    members = {"forward": functools.update_wrapper(with_own_code(forward), known), "__reduce_ex__": reduce}
+    marks = {"_tilewright_role": role, "_tilewright_base": base, "_tilewright_known": known}
+    kind = type(base)(base.__name__, (base,), names | members | marks)
+    kind._tilewright_forward = kind.forward
+    return kind
 
 
-def _restore(stock: type, role: Role) -> Any:
-    return object.__new__(_subclass(stock, role))
+def _restore(stock: Any, role: Role) -> Any:
+    """Models that were saved whole name this function, the roles and `Settings`."""
+    known = without_wrappers(stock.forward)
+    return object.__new__(stock if known is None else _subclass(stock, role, known))
+
+
+def is_suspended(kind: Any) -> bool:
+    """Whether a wrapper on the stock class keeps this patched class from running our `forward`."""
+    return kind._tilewright_base.forward is not kind._tilewright_known
 
 
 def swap_in(module: nn.Module, patched: type, settings: Settings) -> None:
@@ -118,8 +141,9 @@ def swap_in(module: nn.Module, patched: type, settings: Settings) -> None:
 
 def swap_out(module: nn.Module) -> None:
     module.__dict__.pop("_tilewright", None)
-    if "_tilewright_role" in vars(type(module)):
-        _set_class(module, type(module).__bases__[0])
+    kind: Any = type(module)
+    if "_tilewright_role" in vars(kind) and kind.forward is kind._tilewright_forward:  # or it holds someone's wrapper
+        _set_class(module, kind._tilewright_base)
 
 
 def _has_only_device_hook(module: Any) -> bool:
@@ -148,8 +172,8 @@ def _wrapped_cell(wrapper: Any) -> int | None:
     return next((i for i, cell in enumerate(cells) if cell.cell_contents is wrapper.__wrapped__), None)
 
 
-def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Forward:
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+def _copy(function: Any, names: dict[str, Any], closure: Any) -> Forward:
+    copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
@@ -167,8 +191,8 @@ def with_globals(stock: Forward, **replacements: Any) -> Forward:
     """A copy of `stock` that sees `replacements` in place of those names of its module."""
     body = inspect.unwrap(stock)
     # With a __name__, torch.compile would look the names up in the real module.
-    scope = {name: value for name, value in body.__globals__.items() if name != "__name__"} | replacements
-    return with_body(stock, _copy(body, scope, body.__closure__))
+    names = {name: value for name, value in body.__globals__.items() if name != "__name__"} | replacements
+    return with_body(stock, _copy(body, names, body.__closure__))
 
 
 class StandIn:
@@ -181,26 +205,10 @@ class StandIn:
         return self._replacements[name] if name in self._replacements else getattr(self._module, name)
 
 
-def sees_true_inputs(module: Any) -> bool:
-    """Whether nothing runs between calling the module and its `forward`, or watches its inputs' gradients."""
-    return not (
-        module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or module._compiled_call_impl is not None
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
-def unobserved(module: Any) -> bool:
-    """Whether nobody could tell if the module were not called."""
-    return not (module._forward_hooks or torch_module._global_forward_hooks) and sees_true_inputs(module)
-
-
 def active_role(module: Any, kind: type) -> Any:
-    """The module's role, if it is patched as a `kind` and no class has since been derived from ours."""
-    role = type(module).__dict__.get("_tilewright_role")
-    return role if isinstance(role, kind) and "_tilewright" in module.__dict__ else None
+    """The module's role, if it is patched as a `kind` and our `forward` is all that its class would run."""
+    current = type(module)
+    role = current.__dict__.get("_tilewright_role")
+    if not (isinstance(role, kind) and "_tilewright" in module.__dict__):
+        return None
+    return role if current.forward is current._tilewright_forward and not is_suspended(current) else None

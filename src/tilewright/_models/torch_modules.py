@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from tilewright import nn
+from tilewright._models.fallback import or_stock
+from tilewright._models.projections import unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings
+from tilewright._ops.blocks.products import fits
 from tilewright._ops.matmul import linear
 from tilewright._ops.matmul.product import prefers_our_linear
 from tilewright._runtime.checks import FLOAT_DTYPES
@@ -36,9 +39,9 @@ class TorchNorm(Role):
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
             inputs = (*args, *kwargs.values())
-            return (
-                ours(module, *inputs) if len(inputs) == 1 and _is_dense(inputs[0]) else stock(module, *args, **kwargs)
-            )
+            if len(inputs) == 1 and _is_dense(inputs[0]):
+                return or_stock(ours, stock, module, *inputs)
+            return stock(module, *args, **kwargs)
 
         return forward
 
@@ -51,10 +54,12 @@ class Linear(Role):
         return ("linear",)
 
     def describe(self, module: Any, settings: Settings) -> str:
-        return "linear, on the CPUs, dtypes and sizes where ours is faster"
+        if module.weight.is_meta or prefers_our_linear(module.weight):
+            return "linear, on the CPUs, dtypes and sizes where ours is faster"
+        return "PyTorch's product, which is the faster for this CPU, dtype and size"
 
     def obstacle(self, module: Any, settings: Settings) -> str:
-        if obstacle := super().obstacle(module, settings):
+        if obstacle := super().obstacle(module, settings) or unusable_weight(module, module.weight):
             return obstacle
         on_host = module.weight.is_cpu or module.weight.is_meta
         return "" if on_host else "the vendor's product is faster on this device"
@@ -64,8 +69,10 @@ class Linear(Role):
             weight = module.weight
             if type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight):
                 (x,) = (*args, *kwargs.values())
-                if _is_dense(x) and (x.dtype is weight.dtype or torch.is_autocast_enabled("cpu")):
-                    return linear(x, weight.T if self.transposed else weight, module.bias)
+                weight, bias = weight.T if self.transposed else weight, module.bias
+                fitting = _is_dense(x) and x.ndim and fits((weight, bias), x.shape[-1])
+                if fitting and (x.dtype is weight.dtype or torch.is_autocast_enabled("cpu")):
+                    return linear(x, weight, bias)
             return stock(module, *args, **kwargs)
 
         return forward
