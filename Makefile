@@ -4,7 +4,7 @@ EVIDENCE := src/tilewright/_evidence
 # What `make sanitize` builds. Several take semicolons, as in ISAS="portable;avx512".
 ISAS ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
 
-.PHONY: demo test ratchet budget emulate sanitize sanitize-gpu neon evidence support plot
+.PHONY: demo test ratchet budget tritons emulate sanitize sanitize-gpu neon evidence support plot
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tilewright demo $(ARGS)
@@ -23,6 +23,17 @@ ratchet: .venv/installed
 
 budget: .venv/installed
 	.venv/bin/tilewright budget $(ARGS)
+
+# `budget` under each supported Triton but the one that is installed.
+tritons: .venv/installed
+	@set -e; for version in $$(.venv/bin/python -c 'from tilewright._runtime.targets import TRITONS; print(*TRITONS)'); do \
+		if .venv/bin/python -c "import sys, triton; sys.exit(triton.__version__.startswith('$$version.'))"; then \
+			test -d build/triton/$$version || \
+				.venv/bin/python -m pip install --quiet --no-deps --target build/triton/$$version "triton==$$version.*"; \
+			echo "Triton $$version"; \
+			PYTHONPATH=build/triton/$$version .venv/bin/tilewright budget $(ARGS); \
+		fi; \
+	done
 
 emulate: .venv/installed
 	.venv/bin/python -m emulator $(ARGS)

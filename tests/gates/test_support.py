@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from tilewright._ops.rms_norm import RMS_NORM, cases
 from tilewright._runtime import cpu
-from tilewright._tools import catalog, evidence, machine, support
+from tilewright._tools import catalog, evidence, machine, sources, support
 from tilewright._tools.evidence import Outcome
 
 
@@ -74,6 +74,7 @@ def test_evidence_from_older_source_is_pointed_out(command, tmp_path, monkeypatc
     (tmp_path / "gpu.py").write_text("another kernel")
     monkeypatch.setattr(catalog, "folder_of", lambda subject: tmp_path)
     assert "rms_norm has changed since its evidence for sm90 (run)" in command("support", "--evidence", tmp_path)[1]
+    assert "| kernel, run, stale |" in support.page(evidence.load(tmp_path))
 
 
 def test_each_kind_of_gap_is_found(monkeypatch, tmp_path):
@@ -92,3 +93,17 @@ def test_each_kind_of_gap_is_found(monkeypatch, tmp_path):
         "rms_norm has no Triton back end (gpu.py)",
         "rms_norm has no CPU back end (cpu.cpp or cpu.py)",
     }
+
+
+def test_a_digest_covers_what_the_kernels_share():
+    def names(op, gpu):
+        found = sources.dependencies(catalog.folder_of(catalog.subjects()[op]), gpu=gpu)
+        return {path.relative_to(sources.PACKAGE).as_posix() for path in found}
+
+    on_gpu, on_cpu = names("linear_cross_entropy", True), names("linear_cross_entropy", False)
+    assert on_gpu >= {"_ops/cross_entropy/gpu.py", "_ops/matmul/gpu_pipeline.py", "_runtime/gpu_math.py"}
+    assert on_gpu >= {"_runtime/targets.py", "_native/cuda_launcher.cpp"}
+    assert on_cpu >= {"_ops/cross_entropy/cpu.cpp", "_ops/matmul/product.h", "_simd/isa_avx512.h", "_native/host.cpp"}
+    assert not on_gpu & {"_ops/matmul/cpu.cpp", "_simd/vec.h", "_ops/attention/gpu.py", "_ops/matmul/cases.py"}
+    assert not on_cpu & {"_ops/matmul/gpu.py", "_runtime/launch.py"}
+    assert "_ops/losses/functions.h" in names("focal_loss", False)

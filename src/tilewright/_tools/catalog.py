@@ -3,7 +3,6 @@
 import argparse
 import difflib
 import functools
-import hashlib
 import importlib
 import inspect
 import pkgutil
@@ -17,6 +16,7 @@ import tilewright
 from tilewright import _ops
 from tilewright._runtime.cases import Suite
 from tilewright._runtime.registry import OPS
+from tilewright._tools import sources
 from tilewright._tools.output import UsageError
 
 _OP_MODULES = ("losses", "rl", "spectral")
@@ -94,8 +94,4 @@ def folder_of(subject: Subject) -> Path:
 
 
 def source_digest(subject: Subject, *, gpu: bool) -> str:
-    """Changes with any file in the subject's folder that a GPU, or a CPU, runs."""
-    suffixes, other = ((".py",), "cpu") if gpu else ((".py", ".cpp", ".h"), "gpu")
-    files = [path for path in sorted(folder_of(subject).iterdir()) if path.suffix in suffixes]
-    files = [path for path in files if not path.name.startswith((other, "cases"))]
-    return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()[:8]
+    return sources.digest(folder_of(subject), gpu=gpu)

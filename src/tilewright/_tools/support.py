@@ -2,13 +2,14 @@
 
 import argparse
 import difflib
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright._runtime import cpu
-from tilewright._runtime.registry import ROUTES
+from tilewright._runtime.registry import OPS, ROUTES
 from tilewright._runtime.targets import TARGETS
 from tilewright._tools import catalog, evidence, output, stored
 from tilewright._tools.evidence import METHODS, Record
@@ -24,8 +25,8 @@ Each cell says what runs by default, then the strongest evidence that it is righ
 | composed | other ops of ours, with PyTorch calls between them |
 | vendor | cuBLAS, cuDNN, oneDNN or an FFT library; `use_backend` selects our kernel, which is checked too |
 | reference | plain PyTorch |
-| a + b | one or the other, by shape or dtype; or each for a part of the work |
-| kernel? | the evidence is for our kernel, but the op may choose a vendor library on the real device |
+| a + b | one or the other, by shape or dtype; or our kernels around the vendor's products or FFT |
+| kernel? | the evidence is for our kernels, but on the real device all or part may go to a vendor library |
 
 | evidence | meaning |
 |---|---|
@@ -34,16 +35,18 @@ Each cell says what runs by default, then the strongest evidence that it is righ
 | tiles run | they matched with that target's tile sizes, compiled for another GPU and run on it |
 | compiled | its kernels compile and fit the target's limits, but have not run |
 | FAILED | a recorded check failed |
-| untested | nothing is recorded |"""
+| untested | nothing is recorded |
+| stale | source that the op depends on has changed since; the result stays, since few people can repeat it |"""
 
 
 @dataclass(frozen=True)
 class Cell:
     runs: str
     evidence: str
+    stale: bool = False
 
     def __str__(self) -> str:
-        return f"{self.runs}, {self.evidence}" if self.runs else self.evidence
+        return ", ".join(filter(None, (self.runs, self.evidence, "stale" if self.stale else "")))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_json_argument(parser)
 
 
-def cell(subject: catalog.Subject, records: Sequence[Record]) -> Cell:
+def cell(subject: catalog.Subject, records: Sequence[Record], stale: Collection[Record]) -> Cell:
     """From the records of one op on one target."""
     if not records:
         return Cell("", "untested")
@@ -67,9 +70,11 @@ def cell(subject: catalog.Subject, records: Sequence[Record]) -> Cell:
         kinds = {ours if backend in ("cpu", "triton") else backend for backend in best.outcome.backends}
         runs = " + ".join(sorted(kinds)) or "reference"
     else:
-        runs = f"{ours}?" if f"{subject.name}/vendor" in ROUTES else ours
+        borrows = f"{subject.name}/vendor" in ROUTES or (subject.name in OPS and OPS[subject.name].vendor_part)
+        runs = f"{ours}?" if borrows else ours
         runs = "reference" if best.outcome.backends == ("reference",) else runs
-    return Cell(runs, "FAILED" if any(record.outcome.failed for record in records) else _EVIDENCE[best.method])
+    failed = any(record.outcome.failed for record in records)
+    return Cell(runs, "FAILED" if failed else _EVIDENCE[best.method], best in stale)
 
 
 def cells(subjects: Iterable[catalog.Subject], records: Sequence[Record]) -> dict[str, dict[str, Cell]]:
@@ -78,35 +83,42 @@ def cells(subjects: Iterable[catalog.Subject], records: Sequence[Record]) -> dic
     for record in records:
         found[record.op, record.target].append(record)
     targets = dict.fromkeys([*cpu.ISAS, *TARGETS, *(record.target for record in records)])
-    public = catalog.public_functions()
+    public, stale = catalog.public_functions(), _stale(records)
     table = {}
     for subject in subjects:
         names = [name for name, function in public.items() if function is subject.function]
         for name in names or [subject.name if subject.composed else f"({subject.name})"]:
-            table[name] = {target: cell(subject, found[subject.name, target]) for target in targets}
+            table[name] = {target: cell(subject, found[subject.name, target], stale) for target in targets}
     return dict(sorted(table.items(), key=lambda row: (row[0].startswith("("), "." in row[0], row[0])))
+
+
+def _kind(target: str) -> str:
+    return "CPU instruction sets" if target in cpu.ISAS else "AMD GPUs" if target.startswith("gfx") else "NVIDIA GPUs"
 
 
 def format_tables(table: dict[str, dict[str, Cell]]) -> str:
     targets = list(next(iter(table.values())))
     sections = []
-    for title, is_cpu in (("CPU instruction sets", True), ("GPUs", False)):
-        columns = [target for target in targets if (target in cpu.ISAS) == is_cpu]
+    for title in dict.fromkeys(map(_kind, targets)):
+        columns = [target for target in targets if _kind(target) == title]
         rows = ([name, *(row[target] for target in columns)] for name, row in table.items())
         sections.append(f"## {title}\n\n{output.table(['op', *columns], rows, left=len(columns) + 1)}")
     return "\n\n".join(sections)
 
 
-def format_sources(records: Iterable[Record]) -> str:
-    groups = defaultdict(list)
+def format_sources(records: Sequence[Record]) -> str:
+    groups, stale = defaultdict(list), _stale(records)
     for record in records:
-        groups[record.target, _EVIDENCE[record.method], record.where, record.date].append(record.outcome.checks)
-    rows = ([*key, len(checks), sum(checks)] for key, checks in sorted(groups.items()))
-    return output.table(["target", "evidence", "on", "date", "ops", "checks"], rows, left=4)
+        groups[record.target, _EVIDENCE[record.method], record.where, record.date].append(record)
+    rows = (
+        [*key, len(group), len(stale.intersection(group)), sum(record.outcome.checks for record in group)]
+        for key, group in sorted(groups.items())
+    )
+    return output.table(["target", "evidence", "on", "date", "ops", "stale", "checks"], rows, left=4)
 
 
 def page(records: Sequence[Record]) -> str:
-    """Depends only on the registry and the records, never on the machine that makes it."""
+    """Depends only on the source and the records, never on the machine that makes it."""
     return f"""\
 # Support
 
@@ -146,13 +158,19 @@ def gaps() -> list[str]:
     return found
 
 
+def _stale(records: Iterable[Record]) -> set[Record]:
+    """Those that were recorded from other source than today's."""
+    subjects = catalog.subjects()
+    by_package = {subject.package: subject for subject in subjects.values()}
+    today = functools.cache(lambda package, gpu: catalog.source_digest(by_package[package], gpu=gpu))
+    return {each for each in records if each.source != today(subjects[each.op].package, each.target not in cpu.ISAS)}
+
+
 def _outdated(records: Iterable[Record]) -> dict[str, set[str]]:
-    """For each op, the targets whose evidence was recorded from other source than today's."""
     found = defaultdict(set)
-    for record in records:
-        if record.source != catalog.source_digest(catalog.subjects()[record.op], gpu=record.target not in cpu.ISAS):
-            found[record.op].add(f"{record.target} ({_EVIDENCE[record.method]})")
-    return found
+    for record in _stale(records):
+        found[record.op].add(f"{record.target} ({_EVIDENCE[record.method]})")
+    return dict(sorted(found.items()))
 
 
 def _check(path: Path, records: Sequence[Record]) -> int:
