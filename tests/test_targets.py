@@ -42,7 +42,7 @@ def test_without_matrix_units_attention_and_products_are_pytorchs():
 def test_what_pytorch_takes_over_is_right_and_reported(op):
     for case in (case for case in op.suite.cases[:8] if case.size == "small"):
         with use_target(TURING):
-            verdict = check_case(op, case, case.dtypes[0], "cuda", None)
+            verdict = check_case(op, case, case.dtypes[-1], "cuda", None)
         assert not verdict.failures, case.name
         assert all(call.backend in ("vendor", "reference") for call in verdict.calls if op.matrix_units or call.part)
 

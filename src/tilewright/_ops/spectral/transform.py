@@ -1,7 +1,7 @@
 """The FFT inside the spectral ops: the vendor's, unless `use_backend` asks for our kernels.
 
 Ours is Cooley and Tukey's method with a matrix product for each radix, and Bluestein's for lengths that have no small
-factor. It serves any length, and is several times slower.
+factor. It serves any length, and is not tuned for speed.
 """
 
 import math
