@@ -1,10 +1,16 @@
 """Every registered case, on every back end that this machine has, against float64."""
 
+import functools
+
 import pytest
 from places import EVERYWHERE, INTERPRETER
 
 from tilewright._runtime.registry import OPS
-from tilewright._tools.accuracy import check_case
+from tilewright._tools.accuracy import check_case, expect
+
+
+# A case's back ends are listed together, and its float64 run takes longer than they do.
+expected_of = functools.lru_cache(1)(expect)
 
 
 def table():
@@ -19,8 +25,9 @@ def table():
 
 @pytest.mark.parametrize(("op", "case", "dtype", "where"), list(table()))
 def test_matches_float64(op, case, dtype, where, two_threads):
+    options = {"repeat": where != INTERPRETER, "expected": expected_of(op, case, dtype, where.device)}
     with where.entered():
-        verdict = check_case(op, case, dtype, where.device, where.backend, repeat=where != INTERPRETER)
+        verdict = check_case(op, case, dtype, where.device, where.backend, **options)
     assert not verdict.failures
 
 

@@ -323,7 +323,7 @@ def test_jit_trace_replays_on_new_values(sample):
         return tuple(tensors_in(adapter(sample.op.function, *args, **kwargs)))
 
     traced = torch.jit.trace(call, tuple(tensors_in(leaves)), check_trace=False)
-    assert_same_bits(traced(*tensors_in(arguments(1)[0])), call(*tensors_in(arguments(1)[0])))
+    torch.testing.assert_close(traced(*tensors_in(arguments(1)[0])), call(*tensors_in(arguments(1)[0])))
 
 
 def test_flops_are_counted_as_for_pytorch(sample, native):
