@@ -8,7 +8,6 @@ from places import EVERYWHERE, INTERPRETER
 from tilewright._runtime.registry import OPS
 from tilewright._tools.accuracy import check_case, expect
 
-
 # A case's back ends are listed together, and its float64 run takes longer than they do.
 expected_of = functools.lru_cache(1)(expect)
 

@@ -170,3 +170,44 @@ def test_slices_of_a_fused_tensor_are_known_to_be_apart():
     fused = torch.empty(5, 2, 8, 4)
     for a, b in (fused.unbind(1), fused[:, 0].split((6, 2), 1), fused.split((3, 2))):
         assert not may_overlap(a, b) and not may_overlap(b, a)
+
+
+class OwnParameter(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("how", ["subclass", "compiled", "compiled with dynamic shapes"])
+@pytest.mark.parametrize("change", [lambda w: w[:0], torch.Tensor.bfloat16], ids=["shape", "dtype"])
+def test_a_changed_weight_is_refused_through_the_dispatcher_too(how, change):
+    torch.compiler.reset()
+    weight = (OwnParameter if how == "subclass" else torch.nn.Parameter)(torch.randn(4096))
+    norm = (
+        tw.rms_norm if how == "subclass" else torch.compile(tw.rms_norm, backend="aot_eager", dynamic="dynamic" in how)
+    )
+    y = norm(torch.randn(3, 4096, requires_grad=True), weight)
+    weight.data = change(weight.data)
+    with pytest.raises((TypeError, ValueError), match="a tensor that was saved for the backward must have"):
+        y.sum().backward()
+
+
+def test_a_compiled_backward_takes_saved_tensors_in_any_layout():
+    torch.compiler.reset()
+    logits, target = torch.randn(6, 20, requires_grad=True), torch.randint(20, (6,))
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x.t().contiguous().t()):
+        loss = torch.compile(tw.cross_entropy, backend="aot_eager", dynamic=False)(logits, target)
+    torch.testing.assert_close(*(torch.autograd.grad(y, logits) for y in (loss, F.cross_entropy(logits, target))))
+
+
+def test_compiled_autograd_runs_an_eager_forwards_backward():
+    torch.compiler.reset()
+    x = torch.randn(4, 8, requires_grad=True)
+    loss, exact = tw.rms_norm(x).sin().sum(), F.rms_norm(x, (8,), None, 1e-6).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(exact, x)[0])
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    x = torch.randn(3, 8, requires_grad=True)
+    (tw.rms_norm(x).sgn().sum() + x.sum()).backward()
+    assert x.grad.eq(1).all()

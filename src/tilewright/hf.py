@@ -6,7 +6,8 @@ import warnings
 from typing import Any
 
 from tilewright._models import patch, unpatch
-from tilewright._models.head import logits_reader, skipping_logits, skips_logits
+from tilewright._models.head import skipping_logits, skips_logits
+from tilewright._models.outputs import logits_reader, trainer_reads_logits
 from tilewright._models.swapping import Settings, settings_of
 from tilewright._ops.clip import clip_grad_norm_
 
@@ -48,6 +49,10 @@ class TrainerMixin:
     @ref_model.setter
     def ref_model(self, reference: Any) -> None:
         vars(self).update(ref_model=reference, _reference_settings=None)
+
+    @ref_model.deleter
+    def ref_model(self) -> None:
+        vars(self).pop("ref_model", None)
 
     def _clip_grad_norm(self: Any, model: Any) -> Any:
         if self.accelerator.distributed_type not in _WHOLE_GRADIENTS or _is_model_parallel(self):
@@ -101,7 +106,7 @@ def _patch_like(model: Any, settings: Settings | None) -> None:
 
 
 def _reads_logits(trainer: Any) -> bool:
-    return bool(trainer.compute_loss_func is not None or trainer.label_smoother or logits_reader(trainer.model))
+    return trainer_reads_logits(trainer) or bool(logits_reader(trainer.model))
 
 
 def _is_model_parallel(trainer: Any) -> bool:

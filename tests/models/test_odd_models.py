@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.utils import convert_to_fp32
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, twins
 from torch import nn
+from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
@@ -112,6 +114,8 @@ def test_outputs_keep_their_places(family):
     place = list(theirs).index("logits")
     assert list(ours) == list(theirs)
     assert ours["logits"] is None and ours[place] is None
+    for rebuilt in (convert_to_fp32(ours), tree_map(lambda x: x, ours), copy.copy(ours)):
+        assert isinstance(rebuilt, type(theirs)) and list(rebuilt) == list(theirs) and rebuilt[place] is None
     as_tuple = patched(**inputs, return_dict=False)
     assert [index for index, value in enumerate(as_tuple) if value is None] == [place]
     torch.testing.assert_close(as_tuple[:place], theirs[:place])
@@ -155,8 +159,22 @@ def test_a_peft_method_that_reads_the_logits_gets_them():
         return get_peft_model(model, CPTConfig(task_type="CAUSAL_LM", **tokens)).train()
 
     (stock, patched), inputs = map(with_cpt, twins()), batch()
-    assert "CPT reads them" in str(tw.patch(patched))
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 1e-4)
+    assert "CPT reads them" in str(tw.patch(patched))
+
+
+def test_shift_labels_with_a_count_still_skip_the_logits():
+    inputs = batch()
+    assert twins()[1](inputs["input_ids"], shift_labels=inputs["labels"], num_items_in_batch=7).logits is None
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.gate_proj", "model.layers.0.mlp.act_fn", "lm_head"])
+def test_a_torchscript_child_is_called(name):
+    (stock, patched), inputs = twins(), batch()
+    patched.set_submodule(name, torch.jit.script(stock.get_submodule(name)))
+    for _ in range(2):
+        torch.testing.assert_close(patched(**inputs).loss, stock(**inputs).loss)
+        tw.patch(patched)
 
 
 def test_the_report_of_a_quantized_model_says_what_will_run():

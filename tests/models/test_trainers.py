@@ -244,3 +244,5 @@ def test_dpo_starts_at_ln_2(tokenizer, when, tmp_path):
     if when == "after":
         tw.patch(run.model)
     assert run.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
+    del run.ref_model
+    assert not hasattr(run, "ref_model")

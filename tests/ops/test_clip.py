@@ -106,8 +106,8 @@ def test_inductor_clips_a_view_of_a_bucket_where_it_lies():
     torch.testing.assert_close(bucket, torch.tensor([7.0, 7.0, 0.6, 0.8]))
 
 
-def test_a_gradient_and_a_view_of_it_count_once(place):
-    first, second = owning(*torch.full((2, 16), 1.0, device=place.device))
+def test_memory_that_two_gradients_share_counts_twice_and_is_scaled_once(place):
+    first, second = owning(*torch.full((2, 8), 1.0, device=place.device))
     second.grad = first.grad[:]
     assert tw.clip_grad_norm_([first, second], 1.0).item() == 4.0
     torch.testing.assert_close(first.grad, torch.full_like(first, 0.25))

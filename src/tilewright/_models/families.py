@@ -81,7 +81,7 @@ _EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "Layer", "Block", "
 
 def role_of(module: nn.Module) -> Role | str | None:
     """The module's role; or why it has none; or None where nobody would expect one."""
-    body = inspect.unwrap(stock_class(module).forward)
+    body = inspect.unwrap(vars(stock_class(module))["forward"])
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]

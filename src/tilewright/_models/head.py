@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._models.observers import observed_only_by_fsdp, origin, unobserved
+from tilewright._models.outputs import caller_reads_logits, without_logits
 from tilewright._models.projections import is_linear, unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
 from tilewright._ops.blocks.products import fits
@@ -60,34 +61,29 @@ class CausalLM(Role):
         def forward(model: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
             settings = model.__dict__["_tilewright"]
             skip_logits = settings.skip_logits if skip_logits is None else skip_logits
-            labels, wants_logits = args[labels_at] if len(args) > labels_at else kwargs.get("labels"), False
+            labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
             if labels is None and len(args) <= labels_at and kwargs.get("shift_labels") is not None:
                 labels = kwargs["labels"] = kwargs["shift_labels"]
-                # Trainer's call when it has counted the labels and then taken them, for a loss of its own.
-                wants_logits = "num_items_in_batch" in kwargs
             if labels is None and skip_logits:
                 raise ValueError("skip_logits=True needs labels or shift_labels, or there would be nothing to return")
             if labels is None or not _has_stock_loss(model):
                 return stock(model, *args, **kwargs)
 
             if skip_logits is None:
-                skip_logits = model.training and not (settings.keep_logits or wants_logits)
+                skip_logits = model.training and not (settings.keep_logits or caller_reads_logits())
             if skip_logits and _FUSED not in settings.skip:
                 if not (why := _why_logits(model.lm_head)):
-                    return self._without_logits(stock, model, args, kwargs)
+                    return self._fused(stock, model, args, kwargs)
                 scope.note(f"the full logits were computed, since {why}")
             return stock(model if _PLAIN in settings.skip else StandIn(model, loss_function=_loss), *args, **kwargs)
 
         return forward
 
-    def _without_logits(self, stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
+    def _fused(self, stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
         divisor = getattr(model.config, self.divisor) if self.divisor else None
         head = _FusedHead(model.lm_head, divisor, getattr(model.config, self.softcap) if self.softcap else None)
         output = stock(StandIn(model, lm_head=head.note_input, loss_function=head.loss), *args, **kwargs)
-        if isinstance(output, tuple):
-            return tuple(None if value is head.placeholder else value for value in output)
-        output["logits"] = None  # as an item, so that it keeps its place for those who index
-        return output
+        return without_logits(output, head.placeholder)
 
 
 def skips_logits(model: Any) -> bool:
@@ -111,13 +107,6 @@ def skipping_logits(model: Any, skip: bool) -> Iterator[None]:
     finally:
         if settings is not None:
             model.__dict__["_tilewright"] = settings
-
-
-def logits_reader(model: Any) -> str:
-    """The PEFT method of `model` that takes a loss of its own from the logits; empty if there is none."""
-    configs = getattr(model, "peft_config", None)
-    kinds = [getattr(config, "peft_type", None) for config in configs.values()] if isinstance(configs, dict) else []
-    return "PEFT's CPT" if "CPT" in kinds else ""
 
 
 def _has_stock_loss(model: Any) -> bool:

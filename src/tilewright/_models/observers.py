@@ -40,8 +40,9 @@ def without_wrappers(function: Any) -> Any:
 def forward_origin(module: Any) -> str:
     """The `origin` of the `forward` that the module's class would run if it were not patched."""
     kind = type(module)
-    patched = getattr(kind, "_tilewright_forward", None) is kind.forward
-    return origin(kind._tilewright_base.forward if patched else kind.forward)
+    forward = getattr(kind, "forward", None)  # a TorchScript module's class has none
+    patched = forward is not None and getattr(kind, "_tilewright_forward", None) is forward
+    return origin(kind._tilewright_base.forward if patched else forward)
 
 
 def _is_wrapped_or_traced(module: Any) -> bool:

@@ -19,10 +19,17 @@ namespace {
 // From PyTorch's stable C interface, since DLPack says nothing of the storage. Asking in Python takes five times as long.
 using Getter = int32_t(void* const* tensor, int64_t* result);
 Getter *storage_bytes, *storage_offset;
-PyObject *implementation_name, *dtype_name;
+PyObject *implementation_name, *dtype_name, *dispatch_name;
 
-// False for anything but a plain tensor that has memory of its own: a subclass, a meta or sparse tensor, a number.
-bool read_plain(nb::handle value, dlpack::View& view) { return dlpack::is_plain(value.ptr()) && dlpack::try_view(value.ptr(), view); }
+// A subclass with a __torch_dispatch__ of its own, such as DTensor, only stands for other tensors.
+bool holds_its_values(nb::handle value) {
+  if (dlpack::is_plain(value.ptr())) return true;
+  const nb::handle base = reinterpret_cast<PyObject*>(dlpack::tensor_type);
+  return dlpack::is_tensor(value.ptr()) && nb::getattr(value.type(), dispatch_name).is(nb::getattr(base, dispatch_name));
+}
+
+// False for such a subclass, for a meta or sparse tensor, and for what is no tensor.
+bool read_view(nb::handle value, dlpack::View& view) { return holds_its_values(value) && dlpack::try_view(value.ptr(), view); }
 
 nb::handle first_without_storage(nb::handle value) {
   if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
@@ -32,7 +39,7 @@ nb::handle first_without_storage(nb::handle value) {
     return {};
   }
   dlpack::View view;
-  return read_plain(value, view) && !has_storage(value.ptr(), view) ? value : nb::handle();
+  return read_view(value, view) && !has_storage(value.ptr(), view) ? value : nb::handle();
 }
 
 nb::object find_freed(nb::tuple args, std::optional<nb::dict> kwargs) {
@@ -50,7 +57,7 @@ class Layouts {
   explicit Layouts(nb::tuple tensors) : entries_(tensors.size()) {
     for (size_t i = 0; i < entries_.size(); ++i) {
       dlpack::View view;
-      if (!read_plain(tensors[i], view)) continue;
+      if (!read_view(tensors[i], view)) continue;
       entries_[i] = {dtype_of(tensors[i]), view.device_type, view.device_id, view.ndim, is_aligned(view), numbers_.size()};
       numbers_.insert(numbers_.end(), view.shape, view.shape + view.ndim);
       numbers_.insert(numbers_.end(), view.strides, view.strides + view.ndim);
@@ -63,7 +70,7 @@ class Layouts {
     for (size_t i = 0; i < std::min(entries_.size(), tensors.size()); ++i) {
       const Entry& entry = entries_[i];
       const nb::handle tensor = tensors[i];
-      if (!entry.dtype || !dlpack::is_plain(tensor.ptr())) continue;
+      if (!entry.dtype || !holds_its_values(tensor)) continue;
       dlpack::View view;
       if (!dlpack::try_view(tensor.ptr(), view) || !has_storage(tensor.ptr(), view)) return false;
       if (view.device_type != entry.device_type || view.device_id != entry.device_id || view.ndim != entry.ndim) return false;
@@ -122,6 +129,7 @@ void bind_storage(nb::module_& module, nb::handle torch) {
   if (!storage_bytes || !storage_offset) throw nb::import_error("tilewright needs a torch with the stable C interface");
   implementation_name = PyUnicode_InternFromString("_cdata");
   dtype_name = PyUnicode_InternFromString("dtype");
+  dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
 
   module.def("find_freed", &find_freed, nb::arg(), nb::arg().none() = nb::none());
   nb::class_<Layouts>(module, "Layouts").def(nb::init<nb::tuple>()).def("match", &Layouts::match).def("describe", &Layouts::describe);

@@ -6,7 +6,8 @@ storage can be freed under its tensors, and anything can happen to a saved tenso
 
 import functools
 import inspect
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -65,16 +66,53 @@ def save(ctx: Any, tensors: tuple[Any, ...], results: Any) -> None:
     ctx.layouts = Layouts(tensors), Layouts(results if isinstance(results, tuple) else (results,))
 
 
-def restore(op: str, ctx: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The saved tensors, laid out as the forward left them. Raises if they, or the gradients, no longer fit it."""
-    saved, (of_saved, of_results) = ctx.saved_tensors, ctx.layouts
+def restore(op: str, ctx: Any, grads: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The saved tensors, laid out as the forward left them, and the gradients. Raises if either no longer fits it."""
+    saved = ctx.saved_tensors
+    if is_dynamo_compiling():  # compiled autograd guards on its inputs itself
+        return saved, grads
+    of_saved, of_results = ctx.layouts
     if not of_results.match(grads, False):
+        # Some of PyTorch's derivatives give zeros that have no memory.
+        grads = tuple(
+            grad.new_zeros(grad.shape) if grad is not None and grad._is_zerotensor() else grad for grad in grads
+        )
         for index, grad in enumerate(grads):
             _checked(op, "an incoming gradient", grad, of_results.describe(index))
-    if of_saved.match(saved, True):
-        return saved
-    name = "a tensor that was saved for the backward"
-    layouts = [_checked(op, name, tensor, of_saved.describe(index)) for index, tensor in enumerate(saved)]
+    if not of_saved.match(saved, True):
+        saved = _fitted(op, saved, map(of_saved.describe, range(len(saved))))
+    return saved, grads
+
+
+def describe_traced(tensors: tuple[Any, ...]) -> str:
+    """The layouts that `fit_traced` will expect when a graph runs. It keeps its own saved tensors, out of our sight."""
+
+    def describe(x: Tensor) -> Any:
+        shape, strides = ([size if type(size) is int else None for size in sizes] for sizes in (x.shape, x.stride()))
+        return str(x.dtype).removeprefix("torch."), shape, strides
+
+    return json.dumps([tensor if tensor is None else describe(tensor) for tensor in tensors])
+
+
+def fit_traced(op: str, tensors: tuple[Any, ...], description: str) -> tuple[Any, ...]:
+    """As `restore`, as far as sizes were constants of the graph."""
+
+    def expected(tensor: Tensor, dtype: str, shape: list[Any], strides: list[Any]) -> _Layout:
+        actual = tensor.shape if tensor.ndim == len(shape) else [-1] * len(shape)
+        known = tuple(size if size is not None else found for size, found in zip(shape, actual, strict=True))
+        placed = tensor.stride() if None in shape or None in strides else tuple(strides)
+        return _Layout(getattr(torch, dtype), tensor.get_device(), known, placed, False)
+
+    pairs = zip(tensors, _parsed(description), strict=True)
+    return _fitted(op, tensors, (entry and expected(tensor, *entry) for tensor, entry in pairs))
+
+
+_parsed = functools.lru_cache(1024)(json.loads)
+
+
+def _fitted(op: str, saved: tuple[Any, ...], descriptions: Iterable[Any]) -> tuple[Any, ...]:
+    name, pairs = "a tensor that was saved for the backward", zip(saved, descriptions, strict=True)
+    layouts = [_checked(op, name, tensor, description) for tensor, description in pairs]
     return tuple(map(_laid_out, saved, layouts))
 
 
@@ -97,8 +135,11 @@ def _laid_out(tensor: Any, layout: _Layout | None) -> Any:
     """Saved-tensor hooks may give back the same values in any order."""
     if layout is None:
         return tensor
+    misaligned = layout.aligned and tensor.data_ptr() % 16
+    if tensor.stride() == layout.strides and not misaligned:
+        return tensor
     # Gaps and overlaps are not worth restoring: only inputs have them, and those may have any strides.
     dense = torch.empty_like(torch.empty_strided(layout.shape, layout.strides, device="meta")).stride()
-    if tensor.stride() in (layout.strides, dense) and not (layout.aligned and tensor.data_ptr() % 16):
+    if tensor.stride() == dense and not misaligned:
         return tensor
     return tensor.new_empty_strided(layout.shape, dense).copy_(tensor)

@@ -85,7 +85,10 @@ def without_spills(kernel: Any, arguments: tuple[Any, ...], constants: dict[str,
     options = constants
     while True:
         compiled = kernel.warmup(*arguments, grid=(1,), **options)
-        registers, spilled = registers_and_spills(compiled)
+        try:
+            registers, spilled = registers_and_spills(compiled)
+        except (OSError, RuntimeError, subprocess.CalledProcessError):  # a Triton that came without cuobjdump
+            return constants
         allowed, most = options.get("maxnreg", registers), min(255, 2048 // compiled.metadata.num_warps)
         if not spilled or allowed >= most:
             return options

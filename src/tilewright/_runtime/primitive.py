@@ -70,6 +70,8 @@ class Primitive:
         if _dispatch_modes():
             if self._flops:
                 tell_counters(self.op, self._flops)
+            if scope.graph_task() != -1 and not (self._has_lists or self._written):  # a backward may be being traced
+                return self.op(*arguments, f"{route.key}|{boundary.describe_traced(arguments[: self._tensor_count])}")
             return self.op(*arguments, route.key)
         tensors = arguments[: self._tensor_count]
         needs_grad = False
@@ -116,7 +118,8 @@ class Primitive:
             if grads[0] is None and all(grad is None for grad in grads):
                 results: tuple[Any, ...] = ()
             elif twice:
-                results = backward(ctx, boundary.restore(ctx.route.op.name, ctx, grads), *grads)
+                saved, grads = boundary.restore(ctx.route.op.name, ctx, grads)
+                results = backward(ctx, saved, *grads)
             else:
                 results = backward_once(ctx.route.op.name, backward, ctx, grads)
             return (*results, *[None] * (self._arity + 1 - len(results)))
@@ -128,7 +131,7 @@ class Primitive:
             return results
 
         def set_up_dispatched(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            set_up(ctx, inputs[:-1], output, ROUTES[inputs[-1].removesuffix(_COMPILED)])
+            set_up(ctx, inputs[:-1], output, ROUTES[inputs[-1].partition("|")[0].removesuffix(_COMPILED)])
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
@@ -140,8 +143,10 @@ class Primitive:
         return tuple(arguments[0].new_empty(0) if result is None else result for result in self.op(*arguments))
 
     def _run_dispatched(self, *arguments: Any) -> Any:
-        key, arguments = arguments[-1], arguments[:-1]
-        route = ROUTES[key.removesuffix(_COMPILED)]
+        (key, _, layouts), arguments = arguments[-1].partition("|"), arguments[:-1]
+        route, count = ROUTES[key.removesuffix(_COMPILED)], self._tensor_count
+        if layouts:
+            arguments = (*boundary.fit_traced(route.op.name, arguments[:count], layouts), *arguments[count:])
         if scope.this_thread.records and key.endswith(_COMPILED):
             first = _unnest(arguments[:1])[0]
             scope.record(scope.Call(route.op.name, route.backend, f"{route.op.describe(route, first)}; compiled"))
@@ -169,7 +174,7 @@ def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, g
 
     The forward must have used `boundary.save`.
     """
-    saved = boundary.restore(op, ctx, grads)
+    saved, grads = boundary.restore(op, ctx, grads)
     if not _grad_enabled():
         return backward(ctx, saved, *grads)
     return _OnceDifferentiable.apply(op, lambda: backward(ctx, saved, *grads), *saved, *grads)

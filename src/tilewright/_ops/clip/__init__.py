@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from tilewright._ops.clip import primitives, reference, sharded
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
+from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.registry import PLAIN_TYPES, Op, Route, is_dtensor
 
 CLIP_IN_PLACE = Op("clip_grad_norm_", __name__, reference.clip_grad_norm_)
@@ -48,7 +49,7 @@ def clip_grad_norm_(
         if not isinstance(parameter, Tensor):
             raise TypeError(f"{op}: each of parameters must be a tensor; got {checks.describe(parameter)}")
         if (grad := parameter.grad) is not None:
-            found[_identity(grad)] = grad
+            found[id(grad)] = grad
     grads = list(found.values())
     check_storage(op, "each gradient", grads)
     for grad in grads:
@@ -59,7 +60,8 @@ def clip_grad_norm_(
     with torch.no_grad():
         shards, has_dtensors = _local(grads)
         groups = _groups(CLIP_IN_PLACE, shards)
-        if len(groups) == 1 and not (groups[0][0].fallback or has_dtensors or error_if_nonfinite):
+        shared = len(_distinct(shards)) < len(shards)
+        if len(groups) == 1 and not (groups[0][0].fallback or has_dtensors or error_if_nonfinite or shared):
             return _clip_in_place(*groups[0], None, p, max_norm)
         norm = _sharded_norm(CLIP_IN_PLACE, grads, p) if has_dtensors else _norm(groups, p)
         if error_if_nonfinite and not norm.isfinite():
@@ -67,6 +69,7 @@ def clip_grad_norm_(
                 f"{op}: the total norm of order {p} is non-finite ({norm.item()}), so it cannot be clipped"
             )
         for route, members in groups:
+            members = _distinct(members) if shared else members
             if route.fallback:
                 for grad in members:
                     grad.copy_(reference.clipped(grad, norm, max_norm))
@@ -107,11 +110,16 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
     return tree_unflatten([leaf if leaf is None else next(remaining) for leaf in leaves], structure), norm
 
 
-def _identity(grad: Tensor) -> Any:
-    """Equal for a gradient and a view of all of it, which would otherwise be scaled twice."""
-    if torch.compiler.is_compiling() or type(grad) not in PLAIN_TYPES or grad.layout is not torch.strided:
-        return id(grad)
-    return (address, grad.numel()) if (address := grad.data_ptr()) and grad.is_contiguous() else id(grad)
+def _distinct(grads: list[Tensor]) -> list[Tensor]:
+    """Autograd may give two parameters one gradient's memory. Each counts in the norm, but it is scaled only once."""
+    if not runs_directly([]):
+        return grads
+
+    def place(grad: Tensor) -> Any:
+        dense = type(grad) in PLAIN_TYPES and grad.layout is torch.strided and grad.is_contiguous()
+        return (address, grad.numel()) if dense and (address := grad.data_ptr()) else id(grad)
+
+    return list({place(grad): grad for grad in grads}.values())
 
 
 def _clip_in_place(route: Route, grads: list[Tensor], norm: Tensor | None, p: float, max_norm: float) -> Tensor:
