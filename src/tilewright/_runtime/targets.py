@@ -53,8 +53,8 @@ TARGETS = {
         Target("sm86", "nvidia", 32, 101376, 82),  # RTX 3090
         Target("sm89", "nvidia", 32, 101376, 128),  # RTX 4090
         Target("sm90", "nvidia", 32, 232448, 132),  # H100
-        Target("sm100", "nvidia", 32, 232448, 148),  # B200
-        Target("sm120", "nvidia", 32, 101376, 170),  # RTX 5090
+        Target("sm100", "nvidia", 32, 232448, 148, "blackwell"),  # B200
+        Target("sm120", "nvidia", 32, 101376, 170, "blackwell"),  # RTX 5090
         Target("gfx90a", "amd", 64, 65536, 104, "cdna"),  # MI210, or half of an MI250
         Target("gfx942", "amd", 64, 65536, 304, "cdna"),  # MI300X
         Target("gfx950", "amd", 64, 163840, 256, "cdna"),  # MI355X
@@ -88,7 +88,9 @@ def target_named(name: str, wave_size: int) -> Target:
     if name in TARGETS:
         return TARGETS[name]
     if name.startswith("sm"):
-        return dataclasses.replace(DEFAULT, name=name, matrix_units=int(name.removeprefix("sm")) >= 80)
+        number = int(name.removeprefix("sm"))
+        family = "blackwell" if 100 <= number < 130 else ""
+        return dataclasses.replace(DEFAULT, name=name, family=family, matrix_units=number >= 80)
     family = "rdna" if name.startswith(("gfx11", "gfx120")) else ""
     without_units = name.startswith(("gfx8", "gfx10")) or (name.startswith("gfx90") and name != "gfx908")
     return dataclasses.replace(
