@@ -75,12 +75,11 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
 def without_spills(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> dict[str, Any]:
     """`constants`, with more registers if ptxas spilled a few values to fit one more program on a multiprocessor.
 
-    Which kernels it does that to changes with each GPU and each Triton. The tiles for sm90 were timed as they come.
+    Which kernels it does that to changes with each GPU and each Triton. Gluon kernels share out their own registers.
     """
-    if not isinstance(kernel, triton.JITFunction) or "maxnreg" in constants:
+    if not isinstance(kernel, triton.JITFunction) or kernel.is_gluon() or "maxnreg" in constants:
         return constants
-    target = triton.runtime.driver.active.get_current_target()
-    if target.backend != "cuda" or target.arch == 90:
+    if triton.runtime.driver.active.get_current_target().backend != "cuda":
         return constants
     options = constants
     while True:
