@@ -73,8 +73,9 @@ def test_projections_that_do_not_fit_give_stocks_error(native, any_blocks, shape
 def test_what_broadcasts_in_stock_gives_stocks_loss(native, any_blocks, shapes):
     (stock, patched), inputs = with_parameters(native.device, shapes), batch(native.device)
     ours, theirs = loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs)
-    for results in (ours, theirs):
-        results.pop("lm_head.bias", None)  # one shift of every logit has no gradient but rounding
+    largest = max(grad.abs().max() for name, grad in theirs.items() if name != "loss")
+    for name in [name for name in theirs if name.endswith("bias")]:  # a sum of many terms, which all but cancel
+        torch.testing.assert_close(ours.pop(name), theirs.pop(name), rtol=1e-4, atol=1e-4 * largest)
     assert_close_to(ours, theirs, 1e-4)
 
 

@@ -95,8 +95,9 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: b
         # Threads read float32 operands from shared memory without conflicts only if they are dense across the depth.
         a = a.mT.contiguous().mT if columns >= _WORTH_TRANSPOSING and a.stride(-1) == 1 else a
         b = b if b.stride(-1) == 1 else b.contiguous()
-    if tile.rows >= 128 and not loads_widely(a, b, out):
+    if tile.rows >= 64 and not loads_widely(a, b, out):
         tile = target.pick(_TILES[a.itemsize])[1]
+        tile = tile._replace(depth=min(tile.depth, 32))  # narrow loads take an address register each
     programs = batch * tile.covering(rows, columns)
     # A few deep tiles are cut along the depth, which fills the device and shortens each chain of roundings.
     parts = 1

@@ -152,6 +152,16 @@ def _load_whole_strips(
     return tl.reshape(pieces.to(tl.float32), (strip.shape[0], STRIP))
 
 
+@triton.jit
+def _load_halves(x: tl.tensor, place: tl.tuple, stride: tl.tensor, width: tl.tensor, STRIP: tl.constexpr) -> tl.tensor:
+    """The same in two loads, which Triton 3.8 too gives to one thread. Codes of whole bytes would be repacked."""
+    row, strip, exists = place
+    column = strip * STRIP + tl.arange(0, STRIP // 2)[None, :]
+    left = tl.load(x + row * stride + column, exists & (column < width), 0.0)
+    right = tl.load(x + row * stride + column + STRIP // 2, exists & (column + STRIP // 2 < width), 0.0)
+    return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (strip.shape[0], STRIP)).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _quantize(
     x: tl.tensor,
@@ -176,7 +186,10 @@ def _quantize(
 ) -> None:
     # From the end, which the search for amax left in the L2 cache.
     place = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, STRIPS, STRIP, JOINED)
-    values = _load_whole_strips(x, place, stride, width, STRIP, PIECE)
+    if BLOCK_ELEMENT is not None and STRIP == 2 * PIECE:
+        values = _load_halves(x, place, stride, width, STRIP)
+    else:
+        values = _load_whole_strips(x, place, stride, width, STRIP, PIECE)
     magnitudes = tl.sum(tl.abs(values), 1, keep_dims=True)  # the cheapest way to find a NaN
     if scale is not None:
         scaled, block_code, _ = _scale_down(values, tl.load(scale), ELEMENT, BLOCK, BLOCK_ELEMENT)
