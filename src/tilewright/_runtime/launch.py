@@ -114,10 +114,8 @@ def binary_of(compiled: Any, arguments: int) -> Binary | None:
         return None
     if metadata.num_ctas != 1 or any(getattr(metadata, field, 0) for field in _SPECIAL_LAUNCH_FIELDS):
         return None
-    ptx, passed = (
-        compiled.asm["ptx"],
-        "".join(map(_passed, _flatten(tuple(compiled.src.signature.values())[:arguments]))),
-    )
+    ptx = compiled.asm["ptx"]
+    passed = "".join(map(_passed, _flatten(tuple(compiled.src.signature.values())[:arguments])))
     boxes = [_box(described) for described in getattr(metadata, "tensordesc_meta", None) or ()]
     parameters = passed.count("1") + sum(1 + 2 * len(box.shape) for box in boxes) + _SCRATCH_POINTERS
     if "?" in passed or passed.count("D") != len(boxes) or _count_parameters(ptx) != parameters:
