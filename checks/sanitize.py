@@ -10,12 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-# The public op allocates its own output, so this calls the kernels themselves.
+# The public op allocates its own output, so this calls the kernels themselves. They refuse a storage that is too short,
+# so this one claims more than was allocated.
 _OVERFLOW = """
 import torch
 from tilewright._ops.rms_norm import RMS_NORM
-x, y = torch.ones(2, 1024, device="{device}"), torch.empty(2, 1024, device="{device}")
-y.untyped_storage().resize_(y.nbytes - 32)
+x, short = torch.ones(2, 1024, device="{device}"), torch.empty(2 * 1024 - 8, device="{device}")
+storage = torch._C._construct_storage_from_data_pointer(short.data_ptr(), x.device, x.nbytes)
+y = x.new_empty(0).set_(storage, 0, x.shape)
 RMS_NORM.choose(x).kernels.rms_norm_forward(x, None, None, y, None, 1e-6, 0.0)
 x.sum().item()
 """
