@@ -3,10 +3,14 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find src -type f -not -name '*.
 EVIDENCE := src/tilewright/_evidence
 # What `make sanitize` builds. Several take semicolons, as in ISAS="portable;avx512".
 ISAS ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
+# The demo runs where it is built, so it needs only this CPU's best instruction set, unless another is asked for.
+DEMO_ISAS := $(if $(TILEWRIGHT_CPU_ISA),all,native)
+# pip is told not to compile every module that it installs, so Python has to keep the bytecode of those that run.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test ratchet budget tritons emulate sanitize sanitize-gpu neon evidence support plot
 
-demo: .venv-demo/installed
+demo: .venv-demo/installed-$(DEMO_ISAS)
 	.venv-demo/bin/tilewright demo $(ARGS)
 
 test: .venv/installed
@@ -71,7 +75,7 @@ plot: .venv/installed
 	.venv/bin/tilewright bench --recorded --hot --plot docs/speed.svg
 
 # The package is installed, not linked, so the tests see what a user gets. The build folder makes it incremental.
-pip_install = PATH="$(abspath $(1))/bin:$$PATH" $(1)/bin/python -m pip install --quiet --no-build-isolation \
+pip_install = PATH="$(abspath $(1))/bin:$$PATH" $(1)/bin/python -m pip install --quiet --no-compile --no-build-isolation \
 	--config-settings=build-dir=build/$(2)
 
 define install
@@ -84,5 +88,6 @@ endef
 .venv/installed: $(SOURCES)
 	$(call install,".[dev]")
 
-.venv-demo/installed: $(SOURCES)
-	$(call install,".[hf]" torch==2.13.0)
+.venv-demo/installed-%: $(SOURCES)
+	rm -f .venv-demo/installed-*
+	$(call install,--config-settings=cmake.define.TILEWRIGHT_ISAS=$* ".[hf]" torch==2.13.0)
