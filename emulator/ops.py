@@ -85,7 +85,7 @@ def check(subject: catalog.Subject, case: Case, dtype: torch.dtype, target: str,
             verdict = accuracy.check_case(subject, case, dtype, "cpu", "triton", expected=expected)
     except Exception as error:
         return Check(*names, (output.first_line(error),), ("triton",), forced=True)
-    worst = max(verdict.comparisons, key=lambda c: c.error / (c.allowed or 1), default=accuracy.Comparison("", 0, 0))
+    worst = verdict.worst
     return Check(*names, tuple(verdict.failures), ("triton",), True, worst.error, worst.allowed)
 
 

@@ -13,7 +13,7 @@ from places import EVERYWHERE
 import tilewright as tw
 from tilewright._ops.quantize import reference
 from tilewright._ops.quantize.formats import NAMES
-from tilewright._tools.accuracy import same_bits
+from tilewright._runtime.comparison import same_bits
 
 ELEMENTS = {
     "fp8_e4m3": ml_dtypes.float8_e4m3fn,

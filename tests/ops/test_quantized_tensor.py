@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright._ops.quantize.formats import NAMES
-from tilewright._tools.accuracy import same_bits
+from tilewright._runtime.comparison import same_bits
 
 # Written once from `fixture_input()` in every format. Never write them again: a new version gets new files.
 FIXTURES = Path(__file__).parents[1] / "fixtures"

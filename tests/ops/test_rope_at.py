@@ -8,7 +8,7 @@ from places import EVERYWHERE
 
 import tilewright as tw
 from tilewright._runtime.cases import call
-from tilewright._tools.accuracy import same_bits
+from tilewright._runtime.comparison import same_bits
 
 
 def unit_pairs(tokens, size, device, dtype=torch.float32):

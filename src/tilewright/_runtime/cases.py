@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from tilewright._runtime.comparison import Compare, rounded_once
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 HALVES = (torch.float16, torch.bfloat16)
 FLOAT32, FLOAT16, BFLOAT16 = ((dtype,) for dtype in FLOATS)
@@ -102,11 +104,11 @@ class Suite:
     """All that is known of how to check and time one op.
 
     `eager` is the op as people write it in plain PyTorch, with the op's signature; the reference by default. It sets
-    the error that is allowed, and the speed to beat. `rounds_intermediates` is for ops with a matrix product.
+    the error that is allowed, and the speed to beat. `compare` judges each output and gradient.
     """
 
     cases: Sequence[Case]
     benchmarks: Sequence[Benchmark] = ()
     eager: Callable[..., Any] | None = None
     peers: Sequence[Peer] = field(default_factory=tuple)
-    rounds_intermediates: bool = False
+    compare: Compare = rounded_once

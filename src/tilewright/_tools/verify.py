@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 
 from tilewright._runtime import cpu, targets
 from tilewright._runtime.cases import FLOATS, Case
+from tilewright._runtime.comparison import Comparison, Expected
 from tilewright._tools import accuracy, catalog, evidence, machine, output, workers
 
 
@@ -79,7 +79,7 @@ def _check_routes(
     dtype: torch.dtype,
     device: str,
     target: str,
-    expected: accuracy.Expected,
+    expected: dict[str, Expected],
     repeat: bool,
 ) -> list[Check]:
     """The op's own choice of back end; then our kernels, if it chose the vendor's."""
@@ -94,18 +94,13 @@ def _check_routes(
                 torch.cuda.synchronize()  # raises if the context is lost, so that the process is replaced
             return Check(*names, (output.first_line(error),), forced=bool(backend))
         backends = tuple(sorted({call.backend for call in verdict.calls}))
-        worst = max(verdict.comparisons, key=_share, default=accuracy.Comparison("", 0.0, 0.0))
+        worst = verdict.worst
         return Check(*names, tuple(verdict.failures), backends, bool(backend), worst.error, worst.allowed)
 
     default = check(None)
     if subject.composed or set(default.backends) <= {ours}:
         return [default]
     return [default, check(ours)]
-
-
-def _share(item: accuracy.Comparison | Check) -> float:
-    """How much of the allowed error was used."""
-    return item.error / item.allowed if item.allowed else math.inf if item.error else 0.0
 
 
 def verify_all(subjects: Sequence[catalog.Subject], names: Sequence[str], *, quick: bool, jobs: int) -> list[Check]:
@@ -151,7 +146,8 @@ def record(folder: Path, checks: Sequence[Check], *, emulator: str = "") -> None
 
 def format_report(checks: Sequence[Check]) -> str:
     def errors(group: list[Check], dtype: str) -> str:
-        worst = max((check for check in group if check.dtype == dtype), key=_share, default=None)
+        found = (Comparison(check.error, check.allowed) for check in group if check.dtype == dtype)
+        worst = max(found, key=lambda comparison: comparison.share, default=None)
         return f"{worst.error:.1e} / {worst.allowed:.1e}" if worst else ""
 
     dtypes = [output.dtype_name(dtype) for dtype in FLOATS]

@@ -23,6 +23,7 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
+from tilewright._runtime.comparison import rounded_intermediates
 from tilewright._runtime.layout import ceil_div
 
 Maker = Callable[[Inputs], Arguments]
@@ -208,7 +209,7 @@ SUITES = {
             Peer("cudnn", functools.partial(peers.sdpa, "CUDNN_ATTENTION")),
             _FLEX,
         ],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
     "attention_varlen": Suite(
         cases=[
@@ -244,7 +245,7 @@ SUITES = {
         ),
         eager=peers.eager_varlen,
         peers=[_FLEX],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
     "paged_attention": Suite(
         cases=[
@@ -267,6 +268,6 @@ SUITES = {
             Benchmark("decode 4x4096, 32/8x128", "cpu", paged((4096,) * 4, 16, (32, 8), 128), 4 * 4096 * 4096),
         ],
         eager=peers.eager_paged,
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
 }

@@ -21,6 +21,7 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
+from tilewright._runtime.comparison import rounded_intermediates
 
 Maker = Callable[[Inputs], Arguments]
 
@@ -123,7 +124,7 @@ SUITES = {
             Case("over 2 GiB", _product(uneven(600000, 256), 2048, 4096), BFLOAT16, "huge"),
         ],
         peers=[Peer("grouped_mm", lambda: _grouped_mm_product)],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
     "grouped_swiglu": Suite(
         cases=[
@@ -146,7 +147,7 @@ SUITES = {
         ),
         eager=_uncompiled(reference.grouped_swiglu),
         peers=[Peer("grouped_mm", lambda: _grouped_mm_swiglu)],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
     "moe_swiglu": Suite(
         cases=[
@@ -167,6 +168,6 @@ SUITES = {
         ),
         eager=_uncompiled(reference.moe_swiglu),
         peers=[Peer("liger", _liger)],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
 }

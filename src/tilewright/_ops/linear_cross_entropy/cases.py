@@ -21,6 +21,7 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
+from tilewright._runtime.comparison import rounded_intermediates
 
 
 def _head(
@@ -118,7 +119,7 @@ SUITES = {
         ],
         benchmarks=[_row("cuda", 16384, 2048, 128256, 3), _row("cpu", 512, 576, 49152, 3, dtype=torch.float32)],
         peers=[Peer("liger", _liger), Peer("torch chunked", _pytorch, ("cpu", "cuda"))],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
     "linear_logprobs": Suite(
         cases=[
@@ -131,6 +132,6 @@ SUITES = {
             _row("cuda", 16384, 2048, 128256, 4, " in GRPO", adapter=_grpo),
         ],
         peers=[Peer("liger", _liger_grpo)],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
 }

@@ -20,6 +20,7 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
+from tilewright._runtime.comparison import rounded_intermediates
 
 
 def _product(rows: int, columns: int, depth: int, **options: Any) -> Callable[[Inputs], Arguments]:
@@ -92,7 +93,7 @@ SUITES = {
         ],
         eager=lambda a, b, precision="ieee": a @ b,
         peers=[Peer("onednn", _onednn, ("cpu",), backward=False)],
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
     "linear": Suite(
         cases=[
@@ -114,6 +115,6 @@ SUITES = {
             _cpu_layer(1, 4096, 11008, torch.bfloat16),
         ],
         eager=_eager_linear,
-        rounds_intermediates=True,
+        compare=rounded_intermediates,
     ),
 }
