@@ -18,7 +18,7 @@ test: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
-	.venv/bin/pytest -q -n auto $(ARGS)
+	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)
 
 # The gates, which docs/gates.md explains.
 

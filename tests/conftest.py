@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -20,7 +21,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# For the workers, and the processes that tests start.
+ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "passive",  # a thread that spins takes its core from another worker
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",  # Inductor would build and run a probe for each instruction set
+}
+
+
 def pytest_configure(config):
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, min(2, torch.get_num_threads() // int(workers))))
 
@@ -29,6 +39,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch.compile and Trainer collect often, and would walk every imported module each time
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,6 @@
-"""Mends Triton's interpreter where it differs from a GPU: bfloat16 and float8, and loop bounds known at run time."""
+"""Mends Triton's interpreter where it differs from a GPU (bfloat16, float8, run-time loop bounds) or wastes time."""
+
+import dataclasses
 
 import ml_dtypes
 import numpy as np
@@ -49,3 +51,20 @@ def install():
     builder.create_dot = lambda self, a, b, *rest: stock_dot(self, widened(a), widened(b), *rest)
     interpreter._patch_lang_tensor = patch_tensor
     np.seterr(all="ignore")  # a GPU overflows, and computes masked lanes, without a word
+    skip_needless_work()
+
+
+def skip_needless_work():
+    stock_patch, patched_modules = interpreter._patch_lang, set()
+
+    def patch_language_once(function):
+        """Triton does it on every call of a jit function, and undoes it for a compiler that this process lacks."""
+        if function.__module__ not in patched_modules:
+            stock_patch(function)
+            patched_modules.add(function.__module__)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_language_once
+    # It repeats each integer operation in 64 bits, for an assertion that it then leaves out.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -20,6 +20,10 @@ OPS = {
     "qwen3_moe": _DENSE | {"moe_swiglu"},
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
+# The longer tests go to one family of each structure.
+every_kind = pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2", "granite", "gpt2", "qwen3_moe"]
+)
 
 
 @every_family
@@ -48,7 +52,7 @@ def test_generated_tokens(native, family):
     torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
 
 
-@every_family
+@every_kind
 def test_a_training_run_follows_stock(native, family):
     def train(model, clip):
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
@@ -64,7 +68,7 @@ def test_a_training_run_follows_stock(native, family):
     torch.testing.assert_close(train(patched, tw.clip_grad_norm_), expected, rtol=1e-3, atol=0)
 
 
-@every_family
+@every_kind
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_keeps_the_stock_dtypes_and_accuracy(native, family, autocast):
     # With every expert chosen, rounding cannot change a token's route.
