@@ -52,6 +52,17 @@ def test_generated_tokens(native, family):
     torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt2"])  # whose stock code reads values
+@pytest.mark.parametrize("training", [True, False])
+def test_the_meta_device_gives_stocks_shapes_and_dtypes(family, training):
+    def layouts(model):
+        results = loss_and_gradients(model.train(training), inputs) | {"logits": model(inputs["input_ids"]).logits}
+        return {name: (result.shape, result.dtype, result.is_meta) for name, result in results.items()}
+
+    (stock, patched), inputs = twins(family, "meta", torch.bfloat16), batch("meta")
+    assert layouts(patched) == layouts(stock)
+
+
 @every_kind
 def test_a_training_run_follows_stock(native, family):
     def train(model, clip):

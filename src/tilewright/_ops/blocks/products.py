@@ -49,7 +49,7 @@ def ready(op: str, x: Tensor, projections: Sequence[Projection], *others: Tensor
         return None
     check_storage(op, "each input and parameter", tensors)
     dtype = product_dtype(x)
-    if dtype == x.dtype and not torch.is_autocast_enabled(x.device.type):
+    if dtype == x.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
         return parameters if all(tensor is None or tensor.dtype == dtype for tensor in parameters) else None
     return [tensor if tensor is None else tensor.to(dtype) for tensor in parameters]
 
