@@ -1,0 +1,17 @@
+"""Which instruction sets CMake builds."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tilewright._runtime import cpu
+
+cmake = pytest.importorskip("cmake")
+
+
+def test_native_is_the_instruction_set_that_a_full_build_would_run(tmp_path):
+    options = ["-DTILEWRIGHT_ISAS=native", "-DTILEWRIGHT_KERNEL_SERVER=ON"]  # the server needs no Python headers
+    program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+    subprocess.run([program, "-S", Path(__file__).parents[1], "-B", tmp_path, *options], check=True)
+    assert [path.stem for path in tmp_path.glob("CMakeFiles/kernels_*.dir")] == [f"kernels_{cpu.USABLE_ISAS[-1]}"]
