@@ -1,4 +1,4 @@
-"""Every registered case, on every back end that this machine has, against float64."""
+"""Every case of every op and block, on every back end that this machine has, against float64."""
 
 import functools
 
@@ -6,14 +6,20 @@ import pytest
 from places import EVERYWHERE, INTERPRETER
 
 from tilewright._runtime.registry import OPS
+from tilewright._tools import catalog
 from tilewright._tools.accuracy import check_case, expect
 
+SUBJECTS = catalog.subjects()
+
+
 # A case's back ends are listed together, and its float64 run takes longer than they do.
-expected_of = functools.lru_cache(1)(expect)
+@functools.lru_cache(1)
+def expected_of(name, case, dtype, device):
+    return expect(SUBJECTS[name], case, dtype, device)
 
 
 def table():
-    for op in OPS.values():
+    for op in SUBJECTS.values():
         for case in op.suite.cases:
             for dtype in case.dtypes:
                 for where in EVERYWHERE:
@@ -24,14 +30,15 @@ def table():
 
 @pytest.mark.parametrize(("op", "case", "dtype", "where"), list(table()))
 def test_matches_float64(op, case, dtype, where, two_threads):
-    options = {"repeat": where != INTERPRETER, "expected": expected_of(op, case, dtype, where.device)}
+    options = {"repeat": where != INTERPRETER, "expected": expected_of(op.name, case, dtype, where.device)}
     with where.entered():
         verdict = check_case(op, case, dtype, where.device, where.backend, **options)
     assert not verdict.failures
 
 
-@pytest.mark.parametrize("op", [op for op in OPS.values() if op.vendor_part], ids=lambda op: op.name)
-def test_matches_float64_around_the_vendors_part(op, native):
+@pytest.mark.parametrize("name", [name for name, op in SUBJECTS.items() if op.composed or OPS[name].vendor_part])
+def test_matches_float64_where_a_part_may_be_the_vendors(name, native):
+    op = SUBJECTS[name]
     for case in (case for case in op.suite.cases if case.size != "huge"):
         for dtype in case.dtypes:
-            assert not check_case(op, case, dtype, native.device, None).failures, (case.name, dtype)
+            assert not check_case(op, case, dtype, native.device, None, repeat=op.composed).failures, (case.name, dtype)

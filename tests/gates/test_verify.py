@@ -4,12 +4,12 @@ import os
 
 import pytest
 import torch
-from places import NATIVE
 
+from tilewright._ops.blocks import cases as block_cases
+from tilewright._ops.blocks import gate
 from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu
-from tilewright._tools import catalog, evidence, workers
-from tilewright._tools.accuracy import check_case
+from tilewright._tools import evidence, workers
 
 VERIFY = ("verify", "rms_norm", "--device", "cpu", "--jobs", 1)
 
@@ -53,6 +53,22 @@ def test_a_wrong_kernel_fails(command, one_case, monkeypatch, kernel, spoil, com
     assert complaint in printed
 
 
+@pytest.mark.parametrize(
+    ("name", "planted", "complaint"),
+    [
+        ("ready", lambda *_: None, "[llama, float32]: gave [], expected"),
+        ("parameter_gradients", lambda op, dy, x, weight, wanted: [0 * weight, None], "gradient 2: error"),
+    ],
+)
+def test_a_block_that_declines_or_is_wrong_fails(command, monkeypatch, name, planted, complaint):
+    suite = block_cases.BLOCKS[gate.gate_and_project]
+    monkeypatch.setitem(block_cases.BLOCKS, gate.gate_and_project, dataclasses.replace(suite, cases=suite.cases[:1]))
+    monkeypatch.setattr(gate, name, planted)
+    status, printed = command("verify", "gate_and_project", *VERIFY[2:])
+    assert status == 1
+    assert complaint in printed
+
+
 def test_a_failure_is_recorded_and_reported_in_strict_json(command, one_case, monkeypatch, tmp_path):
     plant(monkeypatch, "rms_norm_forward", lambda *a: a[3].fill_(torch.nan))
     status, printed = command(*VERIFY, "--json", "--record", tmp_path)
@@ -76,18 +92,3 @@ def test_a_dying_process_costs_only_its_own_task():
     assert isinstance(results[1], int)
     assert results[1] != os.getpid()
     assert results[2] == workers.Crash("ZeroDivisionError: division by zero")
-
-
-@pytest.mark.parametrize(
-    ("subject", "case", "dtype", "where"),
-    [
-        pytest.param(subject, case, dtype, where, id=f"{subject.name}-{case.name}-{dtype}-{where}".replace(" ", "_"))
-        for subject in catalog.subjects().values()
-        for case in subject.suite.cases
-        for dtype in case.dtypes
-        for where in NATIVE
-        if subject.composed and case.size != "huge"
-    ],
-)
-def test_composed_functions_match_float64(subject, case, dtype, where):
-    assert not check_case(subject, case, dtype, where.device, None, repeat=True).failures

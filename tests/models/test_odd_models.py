@@ -13,13 +13,12 @@ from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from tilewright._ops.blocks import swiglu
 
 
 @pytest.fixture(params=[False, True], ids=["two blocks", "one block"])
 def any_blocks(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(swiglu, "_beats_the_vendor", lambda *_: True)
+        monkeypatch.setattr("tilewright._models.mlp.beats_the_vendor", lambda *_: True)
 
 
 def with_parameters(device, shapes, **config):

@@ -7,12 +7,12 @@ import torch
 from places import ON_HOPPER
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, twins
 
-from tilewright._ops.blocks import swiglu
+from tilewright._models import mlp
 
 
 @pytest.fixture
 def everywhere(monkeypatch):
-    monkeypatch.setattr(swiglu, "_beats_the_vendor", lambda *_: True)
+    monkeypatch.setattr(mlp, "beats_the_vendor", lambda *_: True)
 
 
 @pytest.mark.parametrize("frozen", ["nothing", "gate", "up_proj", "down_proj", "norm"])

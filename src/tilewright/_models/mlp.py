@@ -12,7 +12,7 @@ from tilewright._models.swapping import Forward, Role, Settings, with_body
 from tilewright._ops import gated
 from tilewright._ops.blocks.gate import gate_and_project
 from tilewright._ops.blocks.products import Projection, worth_fusing
-from tilewright._ops.blocks.swiglu import norm_and_swiglu
+from tilewright._ops.blocks.swiglu import beats_the_vendor, norm_and_swiglu
 from tilewright._runtime import scope
 
 _ACTIVATIONS = {
@@ -66,7 +66,9 @@ class GatedMLP(Role):
         if self.activation(module) != gated.SILU:
             return None
         down = bare_projections(module, ("down_proj",))
-        return norm_and_swiglu(update, stream, *norm, inputs + down) if down else None
+        if not (down and beats_the_vendor(update, inputs + down)):
+            return None
+        return norm_and_swiglu(update, stream, *norm, inputs + down)
 
     def finish(self, module: Any, projected: Any, residual: Tensor | None = None) -> Tensor:
         """The rest of a `fusable` MLP, from its input projections, plus `residual`."""

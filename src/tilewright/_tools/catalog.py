@@ -1,4 +1,4 @@
-"""Everything that the gates check: each registered op, and each public function that is composed of ops."""
+"""Everything that the gates check: each registered op, and each function or block that is composed of ops."""
 
 import argparse
 import difflib
@@ -41,7 +41,7 @@ def case_modules() -> list[ModuleType]:
 
 
 def subjects() -> dict[str, Subject]:
-    """The ops, then the entries of each `COMPOSED` table in a cases.py. An op with no suite has no cases."""
+    """The ops, then the entries of each `COMPOSED` and `BLOCKS` table. An op with no suite has no cases."""
     found = {}
     for name, op in OPS.items():
         try:
@@ -50,8 +50,10 @@ def subjects() -> dict[str, Subject]:
             suite = Suite(cases=())
         found[name] = Subject(name, op.function, op.reference, suite, op.package)
     for module in case_modules():
-        for name, suite in getattr(module, "COMPOSED", {}).items():
-            function = pkgutil.resolve_name(f"tilewright.{name}")
+        public = getattr(module, "COMPOSED", {}).items()
+        entries = [(name, pkgutil.resolve_name(f"tilewright.{name}"), suite) for name, suite in public]
+        entries += [(block.__name__, block, suite) for block, suite in getattr(module, "BLOCKS", {}).items()]
+        for name, function, suite in entries:
             found[name] = Subject(name, function, suite.eager, suite, str(module.__package__), composed=True)
     return found
 

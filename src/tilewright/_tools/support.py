@@ -87,7 +87,7 @@ def cells(subjects: Iterable[catalog.Subject], records: Sequence[Record]) -> dic
     table = {}
     for subject in subjects:
         names = [name for name, function in public.items() if function is subject.function]
-        for name in names or [subject.name if subject.composed else f"({subject.name})"]:
+        for name in names or [f"({subject.name})"]:
             table[name] = {target: cell(subject, found[subject.name, target], stale) for target in targets}
     return dict(sorted(table.items(), key=lambda row: (row[0].startswith("("), "." in row[0], row[0])))
 

@@ -98,7 +98,7 @@ def _check_routes(
         return Check(*names, tuple(verdict.failures), backends, bool(backend), worst.error, worst.allowed)
 
     default = check(None)
-    if subject.composed or set(default.backends) <= {ours}:
+    if set(default.backends) <= {ours}:
         return [default]
     return [default, check(ours)]
 

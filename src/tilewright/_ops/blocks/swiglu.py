@@ -22,7 +22,7 @@ def norm_and_swiglu(
 
     `projections` are gate, up and down, or [gate | up] and down.
     """
-    if not (_beats_the_vendor(x, projections) and _fit_together(x, projections)):
+    if not _fit_together(x, projections):
         return None
     parameters = ready("grouped_swiglu", x, projections, x, residual, weight)
     if parameters is None or not (norm := choose_norm(x, residual, weight, eps, offset)):
@@ -39,7 +39,8 @@ def _fit_together(x: Tensor, projections: Sequence[Projection]) -> bool:
     return columns == x.shape[-1] and all(fits(each, columns, 2 * width // len(first)) for each in first)
 
 
-def _beats_the_vendor(x: Tensor, projections: Sequence[Projection]) -> bool:
+def beats_the_vendor(x: Tensor, projections: Sequence[Projection]) -> bool:
+    """Whether this block is faster than two with the vendor's products."""
     if not (x.is_cuda and HAS_TRITON and product_dtype(x).itemsize == 2 and x.numel()):
         return False
     kernels = experts.GROUPED_SWIGLU.triton.kernels

@@ -1,0 +1,149 @@
+"""Sample inputs for the blocks. One that declines a call returns no tensor, and so fails its case."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.blocks import reference
+from tilewright._ops.blocks.gate import gate_and_project
+from tilewright._ops.blocks.norm import norm_and_project
+from tilewright._ops.blocks.products import Projection
+from tilewright._ops.blocks.swiglu import norm_and_swiglu
+from tilewright._ops.gated import GELU, GELU_TANH, SILU
+from tilewright._runtime.cases import BFLOAT16, FLOAT32, Adapter, Arguments, Case, Inputs, Suite, call
+from tilewright._runtime.comparison import rounded_intermediates
+
+# A block with a norm declines a float16 residual.
+_WITH_RESIDUAL = FLOAT32 + BFLOAT16
+
+Sample = Callable[[Inputs], Arguments]
+
+
+def _linear(make: Inputs, inputs: int, outputs: int, *, bias: bool = False, **options: Any) -> Projection:
+    weight = make.randn(outputs, inputs, scale=inputs**-0.5, **options)
+    return weight, make.randn(outputs, **options) if bias else None
+
+
+def _normed(
+    shape: tuple[int, ...],
+    outputs: tuple[int, ...],
+    *,
+    adds: bool = False,
+    down_from: int = 0,
+    offset: float = 0.0,
+    bias: bool = False,
+    frozen: tuple[str, ...] = (),
+    master: torch.dtype | None = None,
+) -> Sample:
+    """`down_from` adds an MLP's last projection. `master` is the dtype of the stream and the parameters."""
+
+    def arguments(make: Inputs) -> Arguments:
+        width = shape[-1]
+        x = make.randn(*shape, dtype=None if adds else master)
+        residual = make.randn(*shape, dtype=master) if adds else None
+        weight = make.randn(width, mean=1.0 - offset, scale=0.3, dtype=master, grad="norm" not in frozen)
+        projections = [
+            _linear(make, width, size, bias=bias, dtype=master, grad=f"projection {i}" not in frozen)
+            for i, size in enumerate(outputs)
+        ]
+        if down_from:
+            projections.append(_linear(make, down_from, width, dtype=master, grad="down" not in frozen))
+        return call(x, residual, weight, 1e-6, offset, projections)
+
+    return arguments
+
+
+def _mlp(shape: tuple[int, ...], hidden: int, *, joined: bool = False, **options: Any) -> Sample:
+    return _normed(shape, (2 * hidden,) if joined else (hidden, hidden), adds=True, down_from=hidden, **options)
+
+
+def _gated(
+    shape: tuple[int, ...],
+    outputs: int,
+    activation: int = SILU,
+    *,
+    joined: bool = False,
+    adds: bool = True,
+    master: torch.dtype | None = None,
+    **linear: Any,
+) -> Sample:
+    def arguments(make: Inputs) -> Arguments:
+        *rows, width = shape
+        gate, up = (make.randn(*rows, 2 * width), None) if joined else (make.randn(*shape), make.randn(*shape))
+        projection = _linear(make, width, outputs, dtype=master, **linear)
+        return call(activation, gate, up, projection, make.randn(*rows, outputs, dtype=master) if adds else None)
+
+    return arguments
+
+
+def _using(*, stream: bool = False, normed: bool = False, projected: slice = slice(0)) -> Adapter:
+    """Only these results get a gradient."""
+
+    def adapter(function: Callable[..., Any], *args: Any) -> list[Tensor]:
+        the_stream, the_normed, *all_projected = function(*args)
+        return [the_stream] * stream + [the_normed] * normed + all_projected[projected]
+
+    return adapter
+
+
+def _autocast(function: Callable[..., Any], *args: Any) -> Any:
+    device = next(value for value in args if isinstance(value, Tensor)).device.type
+    with torch.autocast("cpu" if device == "meta" else device, torch.bfloat16):
+        return function(*args)
+
+
+_AS_IN_A_LAYER = _using(stream=True, projected=slice(None))
+_QKV = (64, 32, 32)
+
+BLOCKS = {
+    norm_and_project: Suite(
+        cases=[
+            Case("q, k and v", _normed((2, 9, 64), _QKV), adapter=_AS_IN_A_LAYER),
+            Case("gate and up", _normed((2, 9, 64), (80, 80), adds=True), _WITH_RESIDUAL, adapter=_AS_IN_A_LAYER),
+            Case("every result, odd sizes", _normed((7, 67), (33, 5), adds=True, bias=True), _WITH_RESIDUAL),
+            Case("gemma", _normed((7, 64), (48,), offset=1.0), BFLOAT16),
+            Case("only k is used", _normed((7, 64), _QKV), FLOAT32, adapter=_using(projected=slice(1, 2))),
+            Case("only the norm is used", _normed((7, 64), _QKV), FLOAT32, adapter=_using(normed=True)),
+            Case("only the sum is used", _normed((7, 64), _QKV, adds=True), FLOAT32, adapter=_using(stream=True)),
+            Case("frozen norm and k", _normed((7, 64), _QKV, bias=True, frozen=("norm", "projection 1")), FLOAT32),
+            Case("all frozen", _normed((7, 64), (48,), frozen=("norm", "projection 0")), BFLOAT16),
+            Case("autocast", _normed((7, 64), _QKV, bias=True, master=torch.float32), BFLOAT16, adapter=_autocast),
+            Case(
+                "autocast, added", _normed((7, 64), (48,), adds=True, master=torch.float32), BFLOAT16, adapter=_autocast
+            ),
+            Case("10000 columns", _normed((3, 10000), (16,), adds=True), BFLOAT16, "large"),
+            Case("split row", _normed((2, 140000), (16,), adds=True), FLOAT32, "large"),
+            Case("many tiles", _normed((2, 150, 2048), (256, 64, 64)), size="large", adapter=_AS_IN_A_LAYER),
+            Case("over 2 GiB", _normed((300000, 4096), (4096,), adds=True), BFLOAT16, "huge", _AS_IN_A_LAYER),
+        ],
+        eager=reference.norm_and_project,
+        compare=rounded_intermediates,
+    ),
+    gate_and_project: Suite(
+        cases=[
+            Case("llama", _gated((2, 9, 80), 64)),
+            Case("joined, odd sizes", _gated((7, 37), 67, GELU, joined=True, bias=True)),
+            Case("gemma", _gated((7, 80), 64, GELU_TANH, adds=False), BFLOAT16),
+            Case("frozen", _gated((7, 80), 64, grad=False), BFLOAT16),
+            Case("autocast", _gated((7, 80), 64, master=torch.float32), BFLOAT16, adapter=_autocast),
+            Case("many tiles", _gated((2, 150, 2056), 256), size="large"),
+            Case("over 2 GiB", _gated((150000, 8192), 2048), BFLOAT16, "huge"),
+        ],
+        eager=reference.gate_and_project,
+        compare=rounded_intermediates,
+    ),
+    norm_and_swiglu: Suite(
+        cases=[
+            Case("llama", _mlp((2, 9, 64), 80), _WITH_RESIDUAL),
+            Case("joined", _mlp((7, 64), 40, joined=True, offset=1.0), BFLOAT16),
+            Case("frozen gate and down", _mlp((7, 64), 40, frozen=("projection 0", "down")), FLOAT32),
+            Case("autocast", _mlp((7, 64), 40, master=torch.float32), BFLOAT16, adapter=_autocast),
+            Case("enough rows for Hopper", _mlp((2, 550, 128), 264), _WITH_RESIDUAL, "large"),
+            Case("over 2 GiB", _mlp((150000, 2048), 8192), BFLOAT16, "huge"),
+        ],
+        eager=reference.norm_and_swiglu,
+        compare=rounded_intermediates,
+    ),
+}
