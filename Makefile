@@ -3,7 +3,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find src -type f -not -name '*.
 EVIDENCE := src/tilewright/_evidence
 # What `make sanitize` builds. Several take semicolons, as in ISAS="portable;avx512".
 ISAS ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
-# The demo runs where it is built, so it needs only this CPU's best instruction set, unless another is asked for.
+# The demo runs where it is built, so it skips the instruction sets that it would not use, unless one is asked for.
 DEMO_ISAS := $(if $(TILEWRIGHT_CPU_ISA),all,native)
 # pip is told not to compile every module that it installs, so Python has to keep the bytecode of those that run.
 unexport PYTHONDONTWRITEBYTECODE

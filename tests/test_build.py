@@ -10,8 +10,9 @@ from tilewright._runtime import cpu
 cmake = pytest.importorskip("cmake")
 
 
-def test_native_is_the_instruction_set_that_a_full_build_would_run(tmp_path):
+def test_native_has_the_instruction_set_that_a_full_build_would_run(tmp_path):
     options = ["-DTILEWRIGHT_ISAS=native", "-DTILEWRIGHT_KERNEL_SERVER=ON"]  # the server needs no Python headers
     program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
     subprocess.run([program, "-S", Path(__file__).parents[1], "-B", tmp_path, *options], check=True)
-    assert [path.stem for path in tmp_path.glob("CMakeFiles/kernels_*.dir")] == [f"kernels_{cpu.USABLE_ISAS[-1]}"]
+    built = {path.stem.removeprefix("kernels_") for path in tmp_path.glob("CMakeFiles/kernels_*.dir")}
+    assert built == {"portable", cpu.USABLE_ISAS[-1]}
