@@ -21,16 +21,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# For the workers, and the processes that tests start.
-ENVIRONMENT = {
-    "OMP_WAIT_POLICY": "passive",  # a thread that spins takes its core from another worker
-    "TORCHINDUCTOR_VEC_ISA_OK": "0",  # Inductor would build and run a probe for each instruction set
-}
-
-
 def pytest_configure(config):
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    # The workers inherit this. A thread that spins would take its core from another of them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, min(2, torch.get_num_threads() // int(workers))))
 

@@ -20,10 +20,9 @@ OPS = {
     "qwen3_moe": _DENSE | {"moe_swiglu"},
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
-# The longer tests go to one family of each structure.
-every_kind = pytest.mark.parametrize(
-    "family", ["llama", "qwen2", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2", "granite", "gpt2", "qwen3_moe"]
-)
+# The longer tests go to one family of each structure. These others differ from Llama only in options.
+_LIKE_LLAMA = ("mistral", "qwen3", "smollm3")
+every_kind = pytest.mark.parametrize("family", [family for family in FAMILIES if family not in _LIKE_LLAMA])
 
 
 @every_family
