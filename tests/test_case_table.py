@@ -5,7 +5,6 @@ import functools
 import pytest
 from places import EVERYWHERE, INTERPRETER
 
-from tilewright._runtime.registry import OPS
 from tilewright._tools import catalog
 from tilewright._tools.accuracy import check_case, expect
 
@@ -36,7 +35,7 @@ def test_matches_float64(op, case, dtype, where, two_threads):
     assert not verdict.failures
 
 
-@pytest.mark.parametrize("name", [name for name, op in SUBJECTS.items() if op.composed or OPS[name].vendor_part])
+@pytest.mark.parametrize("name", [name for name, op in SUBJECTS.items() if op.composed or op.has_vendor_part])
 def test_matches_float64_where_a_part_may_be_the_vendors(name, native):
     op = SUBJECTS[name]
     for case in (case for case in op.suite.cases if case.size != "huge"):

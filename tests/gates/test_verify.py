@@ -8,7 +8,7 @@ import torch
 from tilewright._ops.blocks import cases as block_cases
 from tilewright._ops.blocks import gate
 from tilewright._ops.rms_norm import cases
-from tilewright._runtime import cpu
+from tilewright._runtime import cpu, targets
 from tilewright._tools import evidence, workers
 
 VERIFY = ("verify", "rms_norm", "--device", "cpu", "--jobs", 1)
@@ -56,7 +56,7 @@ def test_a_wrong_kernel_fails(command, one_case, monkeypatch, kernel, spoil, com
 @pytest.mark.parametrize(
     ("name", "planted", "complaint"),
     [
-        ("ready", lambda *_: None, "[llama, float32]: gave [], expected"),
+        ("ready", lambda *_: None, "[llama, float32]: ValueError: gate_and_project declined the call"),
         ("parameter_gradients", lambda op, dy, x, weight, wanted: [0 * weight, None], "gradient 2: error"),
     ],
 )
@@ -67,6 +67,16 @@ def test_a_block_that_declines_or_is_wrong_fails(command, monkeypatch, name, pla
     status, printed = command("verify", "gate_and_project", *VERIFY[2:])
     assert status == 1
     assert complaint in printed
+
+
+def test_a_block_may_decline_where_its_op_is_left_to_pytorch(command, monkeypatch):
+    monkeypatch.setattr(targets, "lacks_matrix_units", lambda x: "this device has no matrix units")
+    status, printed = command("verify", "norm_and_swiglu", *VERIFY[2:], "--quick", "--json")
+    assert status == 0
+    assert {(check["forced"], "reference" in check["backends"]) for check in json.loads(printed)["checks"]} == {
+        (False, True),
+        (True, False),
+    }
 
 
 def test_a_failure_is_recorded_and_reported_in_strict_json(command, one_case, monkeypatch, tmp_path):

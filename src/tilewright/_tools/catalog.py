@@ -16,6 +16,7 @@ import tilewright
 from tilewright import _ops
 from tilewright._runtime.cases import Suite
 from tilewright._runtime.registry import OPS
+from tilewright._runtime.scope import explain
 from tilewright._tools import sources
 from tilewright._tools.output import UsageError
 
@@ -32,6 +33,7 @@ class Subject:
     suite: Suite
     package: str
     composed: bool = False
+    has_vendor_part: bool = False
 
 
 @functools.cache
@@ -48,14 +50,31 @@ def subjects() -> dict[str, Subject]:
             suite = op.suite
         except (KeyError, ModuleNotFoundError):
             suite = Suite(cases=())
-        found[name] = Subject(name, op.function, op.reference, suite, op.package)
+        found[name] = Subject(name, op.function, op.reference, suite, op.package, has_vendor_part=bool(op.vendor_part))
     for module in case_modules():
-        public = getattr(module, "COMPOSED", {}).items()
-        entries = [(name, pkgutil.resolve_name(f"tilewright.{name}"), suite) for name, suite in public]
-        entries += [(block.__name__, block, suite) for block, suite in getattr(module, "BLOCKS", {}).items()]
-        for name, function, suite in entries:
-            found[name] = Subject(name, function, suite.eager, suite, str(module.__package__), composed=True)
+        package = str(module.__package__)
+        for name, suite in getattr(module, "COMPOSED", {}).items():
+            function = pkgutil.resolve_name(f"tilewright.{name}")
+            found[name] = Subject(name, function, suite.eager, suite, package, composed=True)
+        for block, suite in getattr(module, "BLOCKS", {}).items():
+            name, function = block.__name__, _insisting(block, suite.eager)
+            found[name] = Subject(name, function, suite.eager, suite, package, composed=True, has_vendor_part=True)
     return found
+
+
+@functools.cache
+def _insisting(block: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
+    """`block`, which may decline a case only on a device where one of its ops is left to PyTorch."""
+
+    def call(*args: Any) -> Any:
+        seen = explain(block, *args)
+        if seen.result is not None:
+            return seen.result
+        if any(each.backend == "reference" for each in seen.calls):
+            return reference(*args)
+        raise ValueError(f"{block.__name__} declined the call")
+
+    return call
 
 
 def public_functions() -> dict[str, Callable[..., Any]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright._runtime import cpu
-from tilewright._runtime.registry import OPS, ROUTES
+from tilewright._runtime.registry import ROUTES
 from tilewright._runtime.targets import TARGETS
 from tilewright._tools import catalog, evidence, output, stored
 from tilewright._tools.evidence import METHODS, Record
@@ -70,7 +70,7 @@ def cell(subject: catalog.Subject, records: Sequence[Record], stale: Collection[
         kinds = {ours if backend in ("cpu", "triton") else backend for backend in best.outcome.backends}
         runs = " + ".join(sorted(kinds)) or "reference"
     else:
-        borrows = f"{subject.name}/vendor" in ROUTES or (subject.name in OPS and OPS[subject.name].vendor_part)
+        borrows = f"{subject.name}/vendor" in ROUTES or subject.has_vendor_part
         runs = f"{ours}?" if borrows else ours
         runs = "reference" if best.outcome.backends == ("reference",) else runs
     failed = any(record.outcome.failed for record in records)

@@ -1,10 +1,11 @@
-"""Sample inputs for the blocks. One that declines a call returns no tensor, and so fails its case."""
+"""Sample inputs for the blocks."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from tilewright._ops.blocks import reference
 from tilewright._ops.blocks.gate import gate_and_project
@@ -12,7 +13,7 @@ from tilewright._ops.blocks.norm import norm_and_project
 from tilewright._ops.blocks.products import Projection
 from tilewright._ops.blocks.swiglu import norm_and_swiglu
 from tilewright._ops.gated import GELU, GELU_TANH, SILU
-from tilewright._runtime.cases import BFLOAT16, FLOAT32, Adapter, Arguments, Case, Inputs, Suite, call
+from tilewright._runtime.cases import BFLOAT16, FLOAT32, HALVES, Adapter, Arguments, Case, Inputs, Suite, call
 from tilewright._runtime.comparison import rounded_intermediates
 
 # A block with a norm declines a float16 residual.
@@ -88,10 +89,29 @@ def _using(*, stream: bool = False, normed: bool = False, projected: slice = sli
     return adapter
 
 
-def _autocast(function: Callable[..., Any], *args: Any) -> Any:
-    device = next(value for value in args if isinstance(value, Tensor)).device.type
-    with torch.autocast("cpu" if device == "meta" else device, torch.bfloat16):
-        return function(*args)
+def _autocast(dtype: torch.dtype) -> Adapter:
+    def adapter(function: Callable[..., Any], *args: Any) -> Any:
+        x = next(value for value in args if isinstance(value, Tensor))
+        if not x.is_meta:
+            with torch.autocast(x.device.type, dtype):
+                return function(*args)
+
+        def cast(value: Any) -> Any:  # meta tensors have no autocast, so the projections are cast here
+            return tree_map_only(Tensor, lambda t: t.to(x.dtype), value) if isinstance(value, list | tuple) else value
+
+        return function(*map(cast, args))
+
+    return adapter
+
+
+def _under_autocast(name: str, arguments: Sample) -> list[Case]:
+    return [Case(f"{name}, autocast", arguments, (dtype,), adapter=_autocast(dtype)) for dtype in HALVES]
+
+
+def _sliced_and_constant(make: Inputs) -> Arguments:
+    """As a first layer's input may be, beside a float32 norm."""
+    x, weight = make.randn(2, 9, 96, grad=False)[:, 1:, 16:80], make.randn(64, dtype=torch.float32)
+    return call(x, None, weight, 1e-6, 0.0, [_linear(make, 64, 48)])
 
 
 _AS_IN_A_LAYER = _using(stream=True, projected=slice(None))
@@ -109,10 +129,9 @@ BLOCKS = {
             Case("only the sum is used", _normed((7, 64), _QKV, adds=True), FLOAT32, adapter=_using(stream=True)),
             Case("frozen norm and k", _normed((7, 64), _QKV, bias=True, frozen=("norm", "projection 1")), FLOAT32),
             Case("all frozen", _normed((7, 64), (48,), frozen=("norm", "projection 0")), BFLOAT16),
-            Case("autocast", _normed((7, 64), _QKV, bias=True, master=torch.float32), BFLOAT16, adapter=_autocast),
-            Case(
-                "autocast, added", _normed((7, 64), (48,), adds=True, master=torch.float32), BFLOAT16, adapter=_autocast
-            ),
+            Case("sliced input with no gradient", _sliced_and_constant, BFLOAT16),
+            *_under_autocast("q, k and v", _normed((7, 64), _QKV, bias=True, master=torch.float32)),
+            *_under_autocast("added", _normed((7, 64), (48,), adds=True, master=torch.float32)),
             Case("10000 columns", _normed((3, 10000), (16,), adds=True), BFLOAT16, "large"),
             Case("split row", _normed((2, 140000), (16,), adds=True), FLOAT32, "large"),
             Case("many tiles", _normed((2, 150, 2048), (256, 64, 64)), size="large", adapter=_AS_IN_A_LAYER),
@@ -127,7 +146,7 @@ BLOCKS = {
             Case("joined, odd sizes", _gated((7, 37), 67, GELU, joined=True, bias=True)),
             Case("gemma", _gated((7, 80), 64, GELU_TANH, adds=False), BFLOAT16),
             Case("frozen", _gated((7, 80), 64, grad=False), BFLOAT16),
-            Case("autocast", _gated((7, 80), 64, master=torch.float32), BFLOAT16, adapter=_autocast),
+            *_under_autocast("llama", _gated((7, 80), 64, master=torch.float32)),
             Case("many tiles", _gated((2, 150, 2056), 256), size="large"),
             Case("over 2 GiB", _gated((150000, 8192), 2048), BFLOAT16, "huge"),
         ],
@@ -137,10 +156,11 @@ BLOCKS = {
     norm_and_swiglu: Suite(
         cases=[
             Case("llama", _mlp((2, 9, 64), 80), _WITH_RESIDUAL),
-            Case("joined", _mlp((7, 64), 40, joined=True, offset=1.0), BFLOAT16),
-            Case("frozen gate and down", _mlp((7, 64), 40, frozen=("projection 0", "down")), FLOAT32),
-            Case("autocast", _mlp((7, 64), 40, master=torch.float32), BFLOAT16, adapter=_autocast),
-            Case("enough rows for Hopper", _mlp((2, 550, 128), 264), _WITH_RESIDUAL, "large"),
+            Case("joined", _mlp((40, 64), 48, joined=True, offset=1.0), BFLOAT16),
+            Case("frozen gate and down", _mlp((40, 64), 48, frozen=("projection 0", "down")), FLOAT32),
+            *_under_autocast("llama", _mlp((40, 64), 48, master=torch.float32)),
+            Case("enough rows for Hopper", _mlp((2, 550, 128), 272), _WITH_RESIDUAL, "large"),
+            Case("joined, for Hopper", _mlp((1100, 128), 272, joined=True), BFLOAT16, "large"),
             Case("over 2 GiB", _mlp((150000, 2048), 8192), BFLOAT16, "huge"),
         ],
         eager=reference.norm_and_swiglu,
