@@ -21,7 +21,8 @@ from tilewright._tools import offline
 launches, x = [], torch.empty(4, 64, device="meta")
 with offline.compiling_for(targets.TARGETS["{target}"], launches.append):
     gpu_math.sum_partials(x, x[0])
-assert launches[0].kernel.metadata.enable_fp_fusion
+    launch.launcher(gpu_math._sum_partials, PARTS=4, BLOCK=64, enable_fp_fusion=False)((1,), x, x[0], 4, 64)
+assert [each.kernel.metadata.enable_fp_fusion for each in launches] == [True, False]
 binary = launch.binary_of(launches[0].kernel, 4)
 print(binary and ("starts early" if binary.starts_early else "waits"))
 """

@@ -52,7 +52,7 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
     The kernel's constants must come after its other parameters. An empty grid launches nothing.
     """
     # Accuracy and registers were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
-    constants["enable_fp_fusion"] = True
+    constants.setdefault("enable_fp_fusion", True)
 
     def fall_back(grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
         device = next((value.device for value in _flatten(arguments) if getattr(value, "is_cuda", False)), None)
