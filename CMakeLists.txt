@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 option(TILEWRIGHT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(TILEWRIGHT_KERNEL_SERVER "Build checks/kernel_server.cpp, for one instruction set, in place of the extension" OFF)
+option(TILEWRIGHT_KERNEL_SERVER "Build gates/kernel_server.cpp, for one instruction set, in place of the extension" OFF)
 
 find_package(OpenMP REQUIRED)
 
@@ -46,7 +46,7 @@ endif()
 
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/src/tilewright)
 file(GLOB native_sources CONFIGURE_DEPENDS ${package}/_native/*.cpp)
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${package}/_ops/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${package}/_kernels/*.cpp ${package}/_ops/*.cpp)
 
 if(TILEWRIGHT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
@@ -61,7 +61,7 @@ endif()
 
 if(TILEWRIGHT_KERNEL_SERVER)
   set(product kernel_server)
-  add_executable(kernel_server checks/kernel_server.cpp ${package}/_native/host.cpp)
+  add_executable(kernel_server gates/kernel_server.cpp ${package}/_native/host.cpp)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
@@ -76,7 +76,7 @@ foreach(isa IN LISTS isas)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_include_directories(kernels_${isa} PRIVATE ${package})
   # Parsing the intrinsics and the standard library takes longer than compiling a small op.
-  target_precompile_headers(kernels_${isa} PRIVATE ${package}/_simd/kernel.h <atomic> <cmath> <vector>)
+  target_precompile_headers(kernels_${isa} PRIVATE ${package}/_kernels/simd/kernel.h <atomic> <cmath> <vector>)
   target_compile_definitions(kernels_${isa} PRIVATE TW_ISA=${isa} TW_ISA_${isa})
   # No contraction: a multiply and an add fuse only where the source says fma, so every path rounds alike.
   target_compile_options(kernels_${isa} PRIVATE ${optimization} -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${flags_${isa}})

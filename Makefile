@@ -16,6 +16,7 @@ demo: .venv-demo/installed-$(DEMO_ISAS)
 test: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror $(shell find src checks -name '*.cpp' -o -name '*.h')
 	.venv/bin/mypy
 	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
 	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)
@@ -46,19 +47,19 @@ sanitize: .venv/installed
 	$(call pip_install,.venv,sanitize) --no-deps --upgrade --target build/sanitize/site \
 		--config-settings=cmake.define.TILEWRIGHT_SANITIZE=ON --config-settings="cmake.define.TILEWRIGHT_ISAS=$(ISAS)" \
 		--config-settings=install.strip=false .
-	PYTHONPATH=build/sanitize/site .venv/bin/python checks/sanitize.py asan $(ARGS)
+	PYTHONPATH=build/sanitize/site .venv/bin/python gates/sanitize.py asan $(ARGS)
 
 # With the Python that has a GPU build of torch, and Tilewright, installed.
 sanitize-gpu:
-	$(PYTHON) checks/sanitize.py memcheck $(OPS)
-	$(PYTHON) checks/sanitize.py racecheck $(OPS)
+	$(PYTHON) gates/sanitize.py memcheck $(OPS)
+	$(PYTHON) gates/sanitize.py racecheck $(OPS)
 
 neon: .venv/installed
 	.venv/bin/cmake -S . -B build/neon --log-level=WARNING -DTILEWRIGHT_KERNEL_SERVER=ON -DTILEWRIGHT_ISAS=neon \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 		-DCMAKE_BUILD_TYPE=Release
 	.venv/bin/cmake --build build/neon --parallel $(shell nproc)
-	QEMU_LD_PREFIX=/usr/aarch64-linux-gnu .venv/bin/python checks/neon.py build/neon/kernel_server $(ARGS)
+	QEMU_LD_PREFIX=/usr/aarch64-linux-gnu .venv/bin/python gates/neon.py build/neon/kernel_server $(ARGS)
 
 # Records all that needs no GPU, for the ops in OPS or for every op.
 evidence: .venv/installed

@@ -76,8 +76,8 @@ def _elsewhere(names: set[str]) -> tuple[set[str], set[str]]:
     unreached = set(names)
     for target in ("sm90", *(name for name, target in TARGETS.items() if target.vendor == "nvidia" and name != "sm90")):
         for subject in catalog.subjects().values():
-            family = subject.package.split(".")[2]
-            if any(name.startswith((f"{family}.", "_runtime.")) for name in unreached):
+            family = subject.package.removeprefix("tilewright.").removeprefix("_ops.").partition(".")[0]
+            if any(name.startswith((f"{family}.", "_kernels.")) for name in unreached):
                 unreached = unreached.difference(*(sample.reach.functions for sample in ops.survey(subject, target)))
     return names - unreached, unreached
 

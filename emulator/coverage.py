@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_leaves
 from triton import JITFunction
 
 import tilewright
-from tilewright._runtime import launch, targets
-from tilewright._runtime.cases import Case, Inputs
+from tilewright._kernels.gpu import launch
+from tilewright._runtime import targets
 from tilewright._runtime.scope import use_backend
+from tilewright._testing.suite import Case, Inputs
 from tilewright._tools import accuracy
 from tilewright._tools.catalog import Subject
 
@@ -33,7 +34,9 @@ def name_of(function: JITFunction) -> str:
 def shipped() -> set[str]:
     """Every `@triton.jit` function, and Gluon's, in the package."""
     found = pkgutil.walk_packages(tilewright.__path__, "tilewright.")
-    modules = [importlib.import_module(module.name) for module in found if ".gpu" in module.name]
+    modules = [
+        importlib.import_module(module.name) for module in found if ".gpu" in module.name or ".hopper" in module.name
+    ]
     return {name_of(value) for module in modules for value in vars(module).values() if _is_ours(value)}
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from emulator import coverage, device
-from tilewright._runtime.cases import Case
 from tilewright._runtime.targets import TARGETS
+from tilewright._testing.suite import Case
 from tilewright._tools import accuracy, budget, catalog, offline, output
 from tilewright._tools.verify import Check
 

@@ -8,8 +8,8 @@ import torch
 
 import tilewright as tw
 from tilewright._runtime import cpu
-from tilewright._runtime.cases import Case
 from tilewright._runtime.registry import OPS
+from tilewright._testing.suite import Case
 from tilewright._tools.accuracy import check_case
 
 

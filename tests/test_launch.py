@@ -15,15 +15,17 @@ pytest.importorskip("triton")
 
 SCRIPT = """
 import torch
-from tilewright._runtime import gpu_math, launch, targets
+from tilewright._kernels.gpu import launch, reductions
+from tilewright._runtime import targets
 from tilewright._tools import offline
 
 launches, x = [], torch.empty(4, 64, device="meta")
 with offline.compiling_for(targets.TARGETS["{target}"], launches.append):
-    gpu_math.sum_partials(x, x[0])
-    launch.launcher(gpu_math._sum_partials, PARTS=4, BLOCK=64, enable_fp_fusion=False)((1,), x, x[0], 4, 64)
+    reductions.sum_partials(x, x[0])
+    unfused = launch.launcher(reductions.tw_sum_partials, SUMS=1, PARTS=4, BLOCK=64, enable_fp_fusion=False)
+    unfused((1,), x, x[0], None, 4, 64)
 assert [each.kernel.metadata.enable_fp_fusion for each in launches] == [True, False]
-binary = launch.binary_of(launches[0].kernel, 4)
+binary = launch.binary_of(launches[0].kernel, 5)
 print(binary and ("starts early" if binary.starts_early else "waits"))
 """
 
@@ -76,12 +78,12 @@ def test_a_launch_is_ordered_within_the_current_context():
 @pytest.mark.gpu
 @on_nvidia
 def test_other_threads_run_while_a_launch_blocks():
-    from tilewright._runtime import gpu_math
-    from tilewright._runtime.launch import launcher
+    from tilewright._kernels.gpu import reductions
+    from tilewright._kernels.gpu.launch import launcher
 
     partials, total = torch.ones(4, 64, device="cuda"), torch.zeros(64, device="cuda")
-    launch = launcher(gpu_math._sum_partials, PARTS=4, BLOCK=64)
-    launch((1,), partials, total, 4, 64)
+    launch = launcher(reductions.tw_sum_partials, SUMS=1, PARTS=4, BLOCK=64)
+    launch((1,), partials, total, None, 4, 64)
     launched, seen, started = [], [], threading.Event()
     other = threading.Thread(target=lambda: started.wait() and seen.append(len(launched)))
     other.start()
@@ -91,7 +93,7 @@ def test_other_threads_run_while_a_launch_blocks():
         torch.cuda._sleep(500_000_000)
         started.set()
         for _ in range(4000):
-            launched.append(launch((1,), partials, total, 4, 64))
+            launched.append(launch((1,), partials, total, None, 4, 64))
     finally:
         sys.setswitchinterval(interval)
     other.join()

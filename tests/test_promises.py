@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from tilewright._runtime.cases import Inputs
-from tilewright._runtime.comparison import same_bits
 from tilewright._runtime.registry import OPS
 from tilewright._runtime.replay import IMPLEMENTATIONS
+from tilewright._testing.comparison import same_bits
+from tilewright._testing.suite import Inputs
 from tilewright._tools.accuracy import run_case
 
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tilewright as tw
-from tilewright._runtime.cases import Inputs
-from tilewright._runtime.comparison import same_bits
 from tilewright._runtime.registry import OPS
 from tilewright._runtime.replay import CALLS_BEFORE_WATCHING, replayable
+from tilewright._testing.comparison import same_bits
+from tilewright._testing.suite import Inputs
 from tilewright._tools.accuracy import run_case
 
 REPLAYABLE = [op for op in OPS.values() if hasattr(op.function, "replays")]

@@ -18,6 +18,7 @@ from tilewright._ops.linear_cross_entropy import linear_cross_entropy
 from tilewright._ops.matmul import linear
 from tilewright._ops.rms_norm import rms_norm
 from tilewright._runtime import checks
+from tilewright._runtime.torch_internals import any_autocast, has_kernel_for
 
 __all__ = ["GroupNorm", "LayerNorm", "LinearCrossEntropyLoss", "RMSNorm", "SwiGLU"]
 
@@ -25,8 +26,7 @@ __all__ = ["GroupNorm", "LayerNorm", "LinearCrossEntropyLoss", "RMSNorm", "SwiGL
 def _autocast_devices(op: str) -> tuple[str, ...]:
     """Where autocast runs PyTorch's `op` in float32. That differs between devices and between releases."""
     keys = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
-    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
-    return tuple(device for device, key in keys.items() if has_rule(f"aten::{op}", key))
+    return tuple(device for device, key in keys.items() if has_kernel_for(f"aten::{op}", key))
 
 
 _WIDENED_ON = {op: _autocast_devices(op) for op in ("rms_norm", "layer_norm", "group_norm")}
@@ -34,7 +34,7 @@ _WIDENED_ON = {op: _autocast_devices(op) for op in ("rms_norm", "layer_norm", "g
 
 def _stock_dtype(op: str, x: Tensor) -> torch.dtype | None:
     """float32 where autocast would widen `x` for PyTorch's `op`; otherwise None, for `x`'s own."""
-    if torch._C._is_any_autocast_enabled() and x.dtype in (torch.float16, torch.bfloat16):
+    if any_autocast() and x.dtype in (torch.float16, torch.bfloat16):
         device = x.device.type
         if device in _WIDENED_ON[op] and torch.is_autocast_enabled(device):
             return torch.float32

@@ -11,10 +11,10 @@ import triton.language as tl
 
 from emulator import device, dispatch, ops
 from emulator.__main__ import coverage_gaps
-from tilewright._runtime.cases import Case, Suite, call
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._runtime.registry import Op
 from tilewright._runtime.targets import target_of
+from tilewright._testing.suite import Case, Suite, call
 from tilewright._tools import catalog
 
 COPY = Op("planted_copy", "tilewright._ops", reference=lambda x, **options: x + 1)

@@ -6,8 +6,8 @@ import types
 import triton
 import triton.language as tl
 
-from tilewright._runtime.cases import FLOAT16, FLOAT32, Case, Suite, call
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._testing.suite import FLOAT16, FLOAT32, Case, Suite, call
 from tilewright._tools import catalog, cli
 
 

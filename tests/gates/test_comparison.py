@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilewright._runtime.cases import BFLOAT16, FLOATS, Case, Suite, call
-from tilewright._runtime.comparison import Comparison, Expected, rounded_intermediates, rounded_once, same_bits
+from tilewright._testing.comparison import Comparison, Expected, rounded_intermediates, rounded_once, same_bits
+from tilewright._testing.suite import BFLOAT16, FLOATS, Case, Suite, call
 from tilewright._tools.accuracy import check_case
 from tilewright._tools.catalog import Subject
 

@@ -9,8 +9,8 @@ import pytest
 
 from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu
-from tilewright._runtime.cases import Benchmark, call
 from tilewright._runtime.registry import OPS
+from tilewright._testing.suite import Benchmark, call
 from tilewright._tools import baselines, bench, measure, ratchet, training
 
 

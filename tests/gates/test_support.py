@@ -97,13 +97,23 @@ def test_each_kind_of_gap_is_found(monkeypatch, tmp_path):
 
 def test_a_digest_covers_what_the_kernels_share():
     def names(op, gpu):
-        found = sources.dependencies(catalog.folder_of(catalog.subjects()[op]), gpu=gpu)
+        found = sources.dependencies(catalog.folder_of(catalog.subjects()[op].package), gpu=gpu)
         return {path.relative_to(sources.PACKAGE).as_posix() for path in found}
 
     on_gpu, on_cpu = names("linear_cross_entropy", True), names("linear_cross_entropy", False)
-    assert on_gpu >= {"_ops/cross_entropy/gpu.py", "_ops/matmul/gpu_pipeline.py", "_runtime/gpu_math.py"}
+    assert on_gpu >= {"_kernels/cross_entropy/gpu.py", "_kernels/product/gpu_pipeline.py", "_kernels/gpu/math.py"}
     assert on_gpu >= {"_runtime/targets.py", "_native/cuda_launcher.cpp"}
-    assert on_cpu >= {"_ops/cross_entropy/cpu.cpp", "_ops/matmul/product.h", "_simd/isa_avx512.h", "_native/host.cpp"}
-    assert not on_gpu & {"_ops/matmul/cpu.cpp", "_simd/vec.h", "_ops/attention/gpu.py", "_ops/matmul/cases.py"}
-    assert not on_cpu & {"_ops/matmul/gpu.py", "_runtime/launch.py"}
+    assert on_cpu >= {
+        "_kernels/cross_entropy/cpu.cpp",
+        "_kernels/product/product.h",
+        "_kernels/simd/isa_avx512.h",
+        "_native/host.cpp",
+    }
+    assert not on_gpu & {
+        "_kernels/product/cpu.cpp",
+        "_kernels/simd/vec.h",
+        "_ops/attention/gpu.py",
+        "_ops/matmul/cases.py",
+    }
+    assert not on_cpu & {"_kernels/product/gpu.py", "_kernels/gpu/launch.py"}
     assert "_ops/losses/functions.h" in names("focal_loss", False)

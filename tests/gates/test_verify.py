@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from tilewright._ops.blocks import cases as block_cases
-from tilewright._ops.blocks import gate
+from tilewright._fused import cases as block_cases
+from tilewright._fused import gate
 from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu, targets
 from tilewright._tools import evidence, workers

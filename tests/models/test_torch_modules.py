@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import tilewright as tw
-from tilewright._ops.matmul.product import prefers_our_linear
+from tilewright._ops.matmul import prefers_our_linear
 
 
 def output_and_gradients(model, x):

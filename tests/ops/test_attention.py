@@ -9,8 +9,8 @@ from places import TRITON, Place
 
 import tilewright as tw
 from tilewright._ops.attention import cases
-from tilewright._runtime.cases import Case, Inputs
 from tilewright._runtime.registry import OPS
+from tilewright._testing.suite import Case, Inputs
 from tilewright._tools.accuracy import check_case
 
 CPU = Place("cpu", "cpu", "cpu")

@@ -9,7 +9,7 @@ from places import GPUS, ON_HOPPER
 
 import tilewright as tw
 from tilewright._ops.attention import cases
-from tilewright._runtime.cases import HALVES
+from tilewright._testing.suite import HALVES
 
 pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 

@@ -11,7 +11,7 @@ from places import GPUS, TRITON, Place
 
 import tilewright as tw
 from tilewright._ops.attention import cases
-from tilewright._runtime.cases import Inputs
+from tilewright._testing.suite import Inputs
 
 CPU = Place("cpu", "cpu", "cpu")
 OPTIONS = {"is_causal": True, "window": (6, None), "softcap": 2.0, "return_lse": True}

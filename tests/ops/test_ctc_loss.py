@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import TRITON
 
-from tilewright._runtime.cases import call
+from tilewright._testing.suite import call
 from tilewright.losses import ctc_loss
 
 

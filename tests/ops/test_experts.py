@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from places import EVERYWHERE, TRITON
 
 import tilewright as tw
-from tilewright._runtime.cases import FLOATS, call
+from tilewright._testing.suite import FLOATS, call
 
 # On a GPU each layout would be a compilation.
 on_cpus = pytest.mark.parametrize("where", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)

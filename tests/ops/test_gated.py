@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright._runtime.cases import FLOATS, call
+from tilewright._testing.suite import FLOATS, call
 
 ACTIVATIONS = {
     "silu_and_mul": F.silu,

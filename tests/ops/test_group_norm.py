@@ -7,7 +7,7 @@ from places import TRITON
 
 import tilewright as tw
 from tilewright._runtime import targets
-from tilewright._runtime.cases import FLOATS, call
+from tilewright._testing.suite import FLOATS, call
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
 

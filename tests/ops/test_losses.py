@@ -10,7 +10,7 @@ from scipy.spatial.distance import jensenshannon
 
 import tilewright as tw
 from tilewright import losses
-from tilewright._runtime.cases import Inputs, call
+from tilewright._testing.suite import Inputs, call
 from tilewright._tools import catalog
 
 INF, NAN = math.inf, math.nan

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from places import EVERYWHERE, NATIVE
 
 import tilewright as tw
-from tilewright._ops.matmul.product import prefers_our_linear, product
-from tilewright._runtime.cases import FLOATS, call
+from tilewright._kernels.product import Epilogue, product
+from tilewright._ops.matmul import prefers_our_linear
+from tilewright._testing.suite import FLOATS, call
 
 # On a GPU each layout would be a compilation.
 on_cpus = pytest.mark.parametrize("where", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)
@@ -130,7 +131,7 @@ def test_product_for_other_ops(native, dtype, wide, accumulate, rows, columns):
     bias = torch.arange(columns, device=native.device).float()
     canvas = torch.full((rows, columns + 3), 5, dtype=torch.float32 if wide else dtype, device=native.device)
     with torch.autocast(native.device, torch.float16):
-        product("test", a, b.T, canvas[:, :columns], accumulate=accumulate, bias=bias)
+        product("test", a, b.T, canvas[:, :columns], Epilogue(bias, accumulate))
     assert torch.equal(canvas[:, :columns].double(), a.double() @ b.double().T + bias + 5 * accumulate)
     assert canvas[:, columns:].eq(5).all()
 

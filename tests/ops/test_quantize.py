@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from places import EVERYWHERE
 
 import tilewright as tw
+from tilewright._kernels.formats import NAMES
 from tilewright._ops.quantize import reference
-from tilewright._ops.quantize.formats import NAMES
-from tilewright._runtime.comparison import same_bits
+from tilewright._testing.comparison import same_bits
 
 ELEMENTS = {
     "fp8_e4m3": ml_dtypes.float8_e4m3fn,

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 import tilewright as tw
-from tilewright._ops.quantize.formats import NAMES
-from tilewright._runtime.comparison import same_bits
+from tilewright._kernels.formats import NAMES
+from tilewright._testing.comparison import same_bits
 
 # Written once from `fixture_input()` in every format. Never write them again: a new version gets new files.
 FIXTURES = Path(__file__).parents[1] / "fixtures"

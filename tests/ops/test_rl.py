@@ -8,7 +8,7 @@ from scipy import stats
 
 import tilewright as tw
 from tilewright import rl
-from tilewright._runtime.cases import call
+from tilewright._testing.suite import call
 
 POLICY_LOSSES = [rl.ppo_policy_loss, rl.grpo_policy_loss, rl.cispo_policy_loss]
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright._runtime.cases import FLOATS, call
+from tilewright._testing.suite import FLOATS, call
 
 
 @given(rows=st.integers(0, 9), width=st.integers(1, 300), skip=st.integers(0, 3), dtype=st.sampled_from(FLOATS))

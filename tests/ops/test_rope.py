@@ -6,7 +6,7 @@ from transformers.models.cohere.modeling_cohere import apply_rotary_pos_emb as c
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb as llama_rope
 
 import tilewright as tw
-from tilewright._runtime.cases import FLOATS, call
+from tilewright._testing.suite import FLOATS, call
 
 
 def inputs(device="cpu"):

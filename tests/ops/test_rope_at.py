@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from places import EVERYWHERE
 
 import tilewright as tw
-from tilewright._runtime.cases import call
-from tilewright._runtime.comparison import same_bits
+from tilewright._testing.comparison import same_bits
+from tilewright._testing.suite import call
 
 
 def unit_pairs(tokens, size, device, dtype=torch.float32):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright import spectral
 from tilewright._ops.spectral.convolution import fast_length
-from tilewright._runtime.cases import call
+from tilewright._testing.suite import call
 
 NORMS = st.sampled_from([None, "backward", "ortho", "forward"])
 

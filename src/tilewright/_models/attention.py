@@ -23,6 +23,7 @@ from tilewright._models.swapping import (
 from tilewright._ops.rope import rope
 from tilewright._runtime import scope
 from tilewright._runtime.targets import lacks_matrix_units
+from tilewright._runtime.torch_internals import any_autocast
 
 _ROTARY, _INTERFACES, _EAGER = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
@@ -103,7 +104,7 @@ def _narrow_head_norms(module: Any) -> dict[str, Forward]:
 
 def _narrowed_again(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the rotated q and k go only to an attention that autocast will narrow them for."""
-    if args or not torch._C._is_any_autocast_enabled() or module.config._attn_implementation != "sdpa":
+    if args or not any_autocast() or module.config._attn_implementation != "sdpa":
         return False
     uncached = kwargs.get("cache") is None and kwargs.get("past_key_values") is None
     return uncached and not (x := kwargs["hidden_states"]).is_meta and torch.is_autocast_enabled(x.device.type)

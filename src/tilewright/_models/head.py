@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright._fused.products import fits
 from tilewright._models.observers import observed_only_by_fsdp, origin, unobserved
 from tilewright._models.outputs import caller_reads_logits, without_logits
 from tilewright._models.projections import is_linear, unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
-from tilewright._ops.blocks.products import fits
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.linear_cross_entropy import linear_cross_entropy
 from tilewright._runtime import scope

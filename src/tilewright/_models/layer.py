@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._fused.norm import norm_and_project
+from tilewright._fused.products import worth_fusing
 from tilewright._models.attention import Attention
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import bypassable
 from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
 from tilewright._models.projections import bare_projections
 from tilewright._models.swapping import Forward, Role, active_role, with_body
-from tilewright._ops.blocks.norm import norm_and_project
-from tilewright._ops.blocks.products import worth_fusing
 from tilewright._ops.rms_norm import add_rms_norm
 from tilewright._runtime import scope
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime.torch_internals import version_of
 
 SHORTEST = 256  # below this there are too few tiles to skip
 
@@ -38,7 +39,7 @@ def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: int | None) -> Pattern
         return None
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
-    version = None if mask.is_inference() else mask._version
+    version = None if mask.is_inference() else version_of(mask)
     entry = _seen.get(mask)
     # A layer that asks again is in a new pass, and not every write to a tensor changes its version.
     if entry is None or entry[0] != version or layer in entry[2]:

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tilewright._fused.gate import gate_and_project
+from tilewright._fused.products import Projection, worth_fusing
+from tilewright._fused.swiglu import beats_the_vendor, norm_and_swiglu
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import forward_origin, unobserved
 from tilewright._models.projections import bare_projections
 from tilewright._models.swapping import Forward, Role, Settings, with_body
 from tilewright._ops import gated
-from tilewright._ops.blocks.gate import gate_and_project
-from tilewright._ops.blocks.products import Projection, worth_fusing
-from tilewright._ops.blocks.swiglu import beats_the_vendor, norm_and_swiglu
 from tilewright._runtime import scope
 
 _ACTIVATIONS = {

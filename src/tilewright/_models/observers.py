@@ -7,13 +7,16 @@ import functools
 import types
 from typing import Any
 
-from torch import nn
-from torch.nn.modules import module as torch_module
-
-from tilewright._runtime.targets import constant_when_compiled
+from tilewright._runtime.torch_internals import (
+    constant_when_compiled,
+    has_forward_hooks,
+    has_global_forward_hooks,
+    has_keyword_hooks,
+    is_call_intercepted,
+    own_forward_hooks,
+)
 
 _DECORATING_PACKAGES = ("transformers", "kernels")  # whose decorators are part of the stock code
-_CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
 
 
 @constant_when_compiled
@@ -47,18 +50,7 @@ def forward_origin(module: Any) -> str:
 
 def _is_wrapped_or_traced(module: Any) -> bool:
     """Whether anything but a forward hook or pre-hook stands between calling the module and its class's `forward`."""
-    kind = type(module)
-    return bool(
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or module._compiled_call_impl is not None
-        or kind.__call__ is not _CALL
-        or kind._call_impl is not _CALL_IMPL
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return "forward" in module.__dict__ or is_call_intercepted(module)
 
 
 def keywords_unseen(module: Any) -> bool:
@@ -66,29 +58,19 @@ def keywords_unseen(module: Any) -> bool:
 
     A plain forward hook, such as those with which transformers collects outputs, is not shown them.
     """
-    return not (
-        module._forward_pre_hooks
-        or module._forward_hooks_with_kwargs
-        or (torch_module._global_forward_hooks and torch_module._global_forward_hooks_with_kwargs)
-        or _is_wrapped_or_traced(module)
-    )
+    return not (has_keyword_hooks(module) or _is_wrapped_or_traced(module))
 
 
 def unobserved(module: Any) -> bool:
     """Whether nobody could tell if the module were not called, given that its class's `forward` is the stock one."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or _is_wrapped_or_traced(module)
-    )
+    return not (has_forward_hooks(module) or _is_wrapped_or_traced(module))
 
 
 def observed_only_by_fsdp(module: Any) -> bool:
     """Whether the module has hooks, all of which `fully_shard` put there."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    hooks = own_forward_hooks(module)
     return (
         bool(hooks)
         and all((getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.") for hook in hooks)
-        and not (torch_module._global_forward_hooks or _is_wrapped_or_traced(module))
+        and not (has_global_forward_hooks() or _is_wrapped_or_traced(module))
     )

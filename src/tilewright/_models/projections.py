@@ -5,20 +5,21 @@ from typing import Any
 
 from torch import nn
 
+from tilewright._fused.products import Projection
 from tilewright._models.observers import forward_origin, unobserved
-from tilewright._ops.blocks.products import Projection
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
+from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp
 
 
 def is_linear(module: Any) -> bool:
     """Whether the `forward` of the module's class is `F.linear` on its weight and bias, and no more."""
     stock = forward_origin(module) == "torch.nn.modules.linear.Linear.forward"
-    return stock and "parametrizations" not in module._modules
+    return stock and "parametrizations" not in children_of(module)
 
 
 def unusable_weight(module: Any, weight: Any) -> str:
     """Why our kernels will not get this weight of `module` as a plain tensor; empty if they will."""
-    gathered_by_fsdp = is_dtensor(weight) and getattr(module, "_is_fsdp_managed_module", False)
+    gathered_by_fsdp = is_dtensor(weight) and is_managed_by_fsdp(module)
     return "" if type(weight) in PLAIN_TYPES or gathered_by_fsdp else f"its weight is a {type(weight).__name__}"
 
 

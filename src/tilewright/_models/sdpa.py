@@ -16,6 +16,7 @@ from tilewright._ops.attention.vendor import steady
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 from tilewright._runtime.targets import lacks_matrix_units
+from tilewright._runtime.torch_internals import stock_sdpa
 
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 
@@ -69,7 +70,7 @@ def _why_stock(q: Tensor, options: dict[str, Any]) -> str:
 
 def _is_sdpa_replaced() -> bool:
     """PyTorch's context parallelism works by replacing this function."""
-    return F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
+    return F.scaled_dot_product_attention is not stock_sdpa
 
 
 def _attend_by_pattern(

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from tilewright import nn
+from tilewright._fused.products import fits
 from tilewright._models.fallback import or_stock
 from tilewright._models.projections import unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings
-from tilewright._ops.blocks.products import fits
-from tilewright._ops.matmul import linear
-from tilewright._ops.matmul.product import prefers_our_linear
+from tilewright._ops.matmul import linear, prefers_our_linear
 from tilewright._runtime.checks import FLOAT_DTYPES
 from tilewright._runtime.registry import PLAIN_TYPES
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "_simd/host.h"
 #include "bindings.h"
+#include "host.h"
 #include "storage.h"
 
 namespace nb = nanobind;
@@ -21,7 +21,9 @@ constexpr const char* kIsaNames[kIsaCount] = {"portable", "neon", "avx2", "avx51
 constexpr size_t kMaxArguments = 48;
 constexpr Index kElementsWorthReleasingTheGil = 1 << 15;
 
-struct Kernel { const KernelEntry* builds[kIsaCount] = {}; };
+struct Kernel {
+  const KernelEntry* builds[kIsaCount] = {};
+};
 
 std::map<std::string, Kernel>& kernels() {
   static std::map<std::string, Kernel> table;
@@ -52,7 +54,8 @@ DType dtype_of(const dlpack::View& view) {
   if (view.code == dlpack::kFloat) return bits == 32 ? DType::f32 : bits == 16 ? DType::f16 : DType::f64;
   if (view.code == dlpack::kBFloat) return DType::bf16;
   if (view.code == dlpack::kBool) return DType::boolean;
-  if (view.code == dlpack::kInt) return bits == 64 ? DType::i64 : bits == 32 ? DType::i32 : bits == 16 ? DType::i16 : DType::i8;
+  if (view.code == dlpack::kInt)
+    return bits == 64 ? DType::i64 : bits == 32 ? DType::i32 : bits == 16 ? DType::i16 : DType::i8;
   if (bits == 8) return DType::u8;
   throw nb::type_error("a CPU kernel got a tensor of an unsupported dtype");
 }
@@ -73,7 +76,8 @@ void call(const Kernel& kernel, nb::args objects) {
   if (logging_launches()) log_launch(nb::find(kernel), objects);
   const KernelEntry& entry = *kernel.builds[active_isa];
   const size_t count = std::strlen(entry.signature);
-  if (objects.size() != count || count > kMaxArguments) fail_value("%s takes %zu arguments, got %zu", entry.name, count, objects.size());
+  if (objects.size() != count || count > kMaxArguments)
+    fail_value("%s takes %zu arguments, got %zu", entry.name, count, objects.size());
 
   Argument arguments[kMaxArguments];
   std::list<std::vector<Tensor>> lists;

@@ -14,7 +14,7 @@ namespace nb = nanobind;
 
 constexpr size_t kMaxArguments = 256, kMaxDescriptors = 12, kMaxRank = 5;
 
-// How a compiled kernel wants a descriptor encoded; `Box` in _runtime/launch.py.
+// How a compiled kernel wants a descriptor encoded; `Box` in _kernels/gpu/launch.py.
 struct Box {
   int element_type, element_size, swizzle;
   std::vector<uint32_t> shape;
@@ -37,8 +37,8 @@ struct Descriptor {
       if (axis) byte_strides[axis - 1] = strides[rank - 1 - axis] * box.element_size;
     }
     const Driver& cuda = driver();
-    cuda.check(cuda.encode_tiled(&map, box.element_type, rank, address, sizes, byte_strides, box_sizes, steps, 0, box.swizzle,
-                                 kPromote128Bytes, 0));
+    cuda.check(cuda.encode_tiled(&map, box.element_type, rank, address, sizes, byte_strides, box_sizes, steps, 0,
+                                 box.swizzle, kPromote128Bytes, 0));
     // Drivers up to CUDA 13.1 set a flag that is unsafe for tensors under 128 KiB. CUTLASS and Triton clear it too.
     int version;
     cuda.check(cuda.version(&version));
@@ -47,7 +47,10 @@ struct Descriptor {
 };
 
 struct Arguments {
-  union Value { int64_t integer; float single; } values[kMaxArguments];
+  union Value {
+    int64_t integer;
+    float single;
+  } values[kMaxArguments];
   Descriptor descriptors[kMaxDescriptors];
   std::string key;
   size_t count = 0, descriptor_count = 0;
@@ -74,7 +77,8 @@ struct Arguments {
     if (PyLong_CheckExact(object)) {
       int overflow;
       const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-      push({value}, static_cast<char>('0' + (value == 1) + 2 * (value % 16 == 0) + 4 * (value != static_cast<int32_t>(value))));
+      push({value},
+           static_cast<char>('0' + (value == 1) + 2 * (value % 16 == 0) + 4 * (value != static_cast<int32_t>(value))));
       understood &= !overflow;
     } else if (PyFloat_CheckExact(object)) {
       push({.single = static_cast<float>(PyFloat_AsDouble(object))}, 'f');
@@ -108,8 +112,10 @@ struct Arguments {
   }
 
   void add_descriptor(nb::handle object, nb::handle box) {
-    static PyObject *const base = PyUnicode_InternFromString("base"), *const shape = PyUnicode_InternFromString("shape"),
-                           *const strides = PyUnicode_InternFromString("strides"), *const layout = PyUnicode_InternFromString("layout"),
+    static PyObject *const base = PyUnicode_InternFromString("base"),
+                           *const shape = PyUnicode_InternFromString("shape"),
+                           *const strides = PyUnicode_InternFromString("strides"),
+                           *const layout = PyUnicode_InternFromString("layout"),
                            *const swizzle = PyUnicode_InternFromString("swizzle_byte_width");
     const dlpack::View view = read(nb::getattr(object, base).ptr());
     Descriptor& descriptor = descriptors[descriptor_count];
@@ -120,7 +126,8 @@ struct Arguments {
     understood &= read_axes(nb::getattr(object, shape), descriptor.shape) == descriptor.rank;
     understood &= read_axes(nb::getattr(object, strides), descriptor.strides) == descriptor.rank;
     push({static_cast<int64_t>(descriptor_count++)}, 'D');
-    key.append({static_cast<char>(descriptor.rank), static_cast<char>(nb::cast<int>(nb::getattr(nb::getattr(object, layout), swizzle)))});
+    key.append({static_cast<char>(descriptor.rank),
+                static_cast<char>(nb::cast<int>(nb::getattr(nb::getattr(object, layout), swizzle)))});
     key.append(reinterpret_cast<const char*>(box_shape), descriptor.rank * sizeof(int64_t));
   }
 

@@ -20,7 +20,9 @@ struct Configuration {
   const Attribute* attributes;
   unsigned attribute_count;
 };
-struct alignas(128) TensorMap { uint64_t words[16]; };
+struct alignas(128) TensorMap {
+  uint64_t words[16];
+};
 
 constexpr Attribute kMayStartEarly{6, {1}};  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 constexpr int kMaxDynamicShared = 8;         // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -49,8 +51,8 @@ class Driver {
   int (*find_kernel)(void**, void*, const char*) = find("cuLibraryGetKernel");
   int (*set_attribute)(int, int, void*, int) = find("cuKernelSetAttribute");
   int (*set_cache)(void*, int, int) = find("cuKernelSetCacheConfig");
-  int (*encode_tiled)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int, int,
-                      int, int) = find("cuTensorMapEncodeTiled");
+  int (*encode_tiled)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+                      const uint32_t*, int, int, int, int) = find("cuTensorMapEncodeTiled");
   int (*current_device)(int*) = find("cuCtxGetDevice");
   int (*push_context)(void*) = find("cuCtxPushCurrent_v2");
   int (*pop_context)(void**) = find("cuCtxPopCurrent_v2");

@@ -1,5 +1,5 @@
-// Launches a compiled Triton kernel straight through the CUDA driver. _runtime/launch.py decides what may come here;
-// anything else goes back to it.
+// Launches a compiled Triton kernel straight through the CUDA driver. _kernels/gpu/launch.py decides what may come
+// here; anything else goes back to it.
 #include <nanobind/stl/string.h>
 
 #include <map>
@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kScratchPointers = 2;  // Triton appends them, and kernels that come here do not use them
 
-// One specialisation on one device; `Binary` in _runtime/launch.py.
+// One specialisation on one device; `Binary` in _kernels/gpu/launch.py.
 struct Loaded {
   void* kernel = nullptr;  // null: always take the fall-back
   void* primary_context = nullptr;
@@ -79,7 +79,8 @@ class Launcher {
       loaded.starts_early = nb::cast<bool>(binary.attr("starts_early"));
       for (nb::handle box : binary.attr("boxes")) {
         loaded.boxes.push_back({nb::cast<int>(box.attr("element_type")), nb::cast<int>(box.attr("element_size")),
-                                nb::cast<int>(box.attr("swizzle")), nb::cast<std::vector<uint32_t>>(box.attr("shape"))});
+                                nb::cast<int>(box.attr("swizzle")),
+                                nb::cast<std::vector<uint32_t>>(box.attr("shape"))});
       }
       if (loaded.passed.size() == arguments.count && loaded.boxes.size() == arguments.descriptor_count) {
         loaded.kernel = load_kernel(binary, loaded.shared_bytes, arguments.device);
@@ -106,8 +107,12 @@ class Launcher {
 
     void* stream;
     if (dlpack::exchange->current_stream(dlpack::kCuda, arguments.device, &stream)) throw nb::python_error();
-    const Configuration configuration{
-        {blocks[0], blocks[1], blocks[2]}, {loaded.threads, 1, 1}, loaded.shared_bytes, stream, &kMayStartEarly, loaded.starts_early};
+    const Configuration configuration{{blocks[0], blocks[1], blocks[2]},
+                                      {loaded.threads, 1, 1},
+                                      loaded.shared_bytes,
+                                      stream,
+                                      &kMayStartEarly,
+                                      loaded.starts_early};
     const nb::gil_scoped_release released;  // a launch blocks while the GPU's queue is full
     driver().check(driver().launch(&configuration, loaded.kernel, parameters, nullptr));
   }
@@ -121,5 +126,7 @@ class Launcher {
 
 void tw::bind_cuda_launcher(nanobind::module_& module) {
   using cuda::Launcher;
-  nanobind::class_<Launcher>(module, "Launcher").def(nanobind::init<nanobind::object, nanobind::object>()).def("__call__", &Launcher::operator());
+  nanobind::class_<Launcher>(module, "Launcher")
+      .def(nanobind::init<nanobind::object, nanobind::object>())
+      .def("__call__", &Launcher::operator());
 }

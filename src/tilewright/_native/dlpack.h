@@ -59,12 +59,15 @@ inline bool try_view(PyObject* tensor, View& view) {
 
 inline void connect(nanobind::handle torch) {
   nanobind::object type = torch.attr("Tensor");
-  if (!nanobind::hasattr(type, "__dlpack_c_exchange_api__")) throw nanobind::import_error("tilewright needs torch 2.11 or newer");
-  exchange = static_cast<const Exchange*>(PyCapsule_GetPointer(type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"));
+  if (!nanobind::hasattr(type, "__dlpack_c_exchange_api__"))
+    throw nanobind::import_error("tilewright needs torch 2.11 or newer");
+  exchange = static_cast<const Exchange*>(
+      PyCapsule_GetPointer(type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"));
   if (!exchange) throw nanobind::python_error();
   if (exchange->major != 1 || !exchange->view) throw nanobind::import_error("tilewright needs a torch with DLPack 1.x");
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
-  parameter_type = reinterpret_cast<PyTypeObject*>(nanobind::object(torch.attr("nn").attr("Parameter")).release().ptr());
+  parameter_type =
+      reinterpret_cast<PyTypeObject*>(nanobind::object(torch.attr("nn").attr("Parameter")).release().ptr());
 }
 
 }  // namespace tw::dlpack

@@ -1,4 +1,4 @@
-#include "_simd/host.h"
+#include "host.h"
 
 #include <pthread.h>
 #include <sys/mman.h>
@@ -69,12 +69,12 @@ void* allocate_aligned(size_t bytes) {
 
 void free_aligned(void* memory) { std::free(memory); }
 
-#define TW_THROW_FORMATTED(Error)                              \
-  char message[512];                                           \
-  va_list values;                                              \
-  va_start(values, format);                                    \
-  std::vsnprintf(message, sizeof message, format, values);     \
-  va_end(values);                                              \
+#define TW_THROW_FORMATTED(Error)                          \
+  char message[512];                                       \
+  va_list values;                                          \
+  va_start(values, format);                                \
+  std::vsnprintf(message, sizeof message, format, values); \
+  va_end(values);                                          \
   throw Error(message)
 
 void fail_index(const char* format, ...) { TW_THROW_FORMATTED(std::out_of_range); }

@@ -16,7 +16,8 @@ bool is_true(nb::handle value) { return PyObject_IsTrue(value.ptr()) == 1; }
 
 class Signer {
  public:
-  Signer(nb::object grad_enabled, nb::tuple vetoes) : grad_enabled_(std::move(grad_enabled)), vetoes_(std::move(vetoes)) {}
+  Signer(nb::object grad_enabled, nb::tuple vetoes)
+      : grad_enabled_(std::move(grad_enabled)), vetoes_(std::move(vetoes)) {}
 
   // Bytes that hold everything about the arguments but their tensors' values and addresses. None if a veto answers
   // true, a gradient is needed, a storage is gone, or an argument is of a kind that we cannot describe.
@@ -69,7 +70,8 @@ class Signer {
     if (!dlpack::try_view(tensor.ptr(), view) || !has_storage(tensor.ptr(), view)) return false;
     const auto misalignment = static_cast<int32_t>(reinterpret_cast<uintptr_t>(view.address()) % 16);
     const int32_t facts[] = {view.device_type, view.device_id, view.code, view.bits, view.ndim, misalignment};
-    return append(key, 'T', facts, 6) && append(key, ':', view.shape, view.ndim) && append(key, ':', view.strides, view.ndim);
+    return append(key, 'T', facts, 6) && append(key, ':', view.shape, view.ndim) &&
+           append(key, ':', view.strides, view.ndim);
   }
 
   nb::object grad_enabled_;
@@ -99,7 +101,9 @@ nb::object watch(nb::handle mode, nb::list log, nb::handle function, nb::tuple a
 
 bool logging_launches() { return launch_log; }
 
-void log_launch(nb::handle kernel, nb::handle arguments) { nb::borrow<nb::list>(launch_log).append(nb::make_tuple(kernel, arguments)); }
+void log_launch(nb::handle kernel, nb::handle arguments) {
+  nb::borrow<nb::list>(launch_log).append(nb::make_tuple(kernel, arguments));
+}
 
 void bind_signature(nb::module_& module) {
   nb::class_<Signer>(module, "Signer").def(nb::init<nb::object, nb::tuple>()).def("__call__", &Signer::operator());

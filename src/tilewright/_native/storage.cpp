@@ -16,7 +16,8 @@ namespace nb = nanobind;
 namespace tw {
 namespace {
 
-// From PyTorch's stable C interface, since DLPack says nothing of the storage. Asking in Python takes five times as long.
+// From PyTorch's stable C interface, since DLPack says nothing of the storage. Asking in Python takes five times as
+// long.
 using Getter = int32_t(void* const* tensor, int64_t* result);
 Getter *storage_bytes, *storage_offset;
 PyObject *implementation_name, *dtype_name, *dispatch_name;
@@ -25,11 +26,14 @@ PyObject *implementation_name, *dtype_name, *dispatch_name;
 bool holds_its_values(nb::handle value) {
   if (dlpack::is_plain(value.ptr())) return true;
   const nb::handle base = reinterpret_cast<PyObject*>(dlpack::tensor_type);
-  return dlpack::is_tensor(value.ptr()) && nb::getattr(value.type(), dispatch_name).is(nb::getattr(base, dispatch_name));
+  return dlpack::is_tensor(value.ptr()) &&
+         nb::getattr(value.type(), dispatch_name).is(nb::getattr(base, dispatch_name));
 }
 
 // False for such a subclass, for a meta or sparse tensor, and for what is no tensor.
-bool read_view(nb::handle value, dlpack::View& view) { return holds_its_values(value) && dlpack::try_view(value.ptr(), view); }
+bool read_view(nb::handle value, dlpack::View& view) {
+  return holds_its_values(value) && dlpack::try_view(value.ptr(), view);
+}
 
 nb::handle first_without_storage(nb::handle value) {
   if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
@@ -58,7 +62,8 @@ class Layouts {
     for (size_t i = 0; i < entries_.size(); ++i) {
       dlpack::View view;
       if (!read_view(tensors[i], view)) continue;
-      entries_[i] = {dtype_of(tensors[i]), view.device_type, view.device_id, view.ndim, is_aligned(view), numbers_.size()};
+      entries_[i] = {dtype_of(tensors[i]), view.device_type, view.device_id, view.ndim,
+                     is_aligned(view),     numbers_.size()};
       numbers_.insert(numbers_.end(), view.shape, view.shape + view.ndim);
       numbers_.insert(numbers_.end(), view.strides, view.strides + view.ndim);
     }
@@ -73,10 +78,13 @@ class Layouts {
       if (!entry.dtype || !holds_its_values(tensor)) continue;
       dlpack::View view;
       if (!dlpack::try_view(tensor.ptr(), view) || !has_storage(tensor.ptr(), view)) return false;
-      if (view.device_type != entry.device_type || view.device_id != entry.device_id || view.ndim != entry.ndim) return false;
+      if (view.device_type != entry.device_type || view.device_id != entry.device_id || view.ndim != entry.ndim)
+        return false;
       const int64_t* shape = numbers_.data() + entry.start;
       if (!dtype_of(tensor).is(entry.dtype) || !std::equal(shape, shape + view.ndim, view.shape)) return false;
-      if (placed && (is_aligned(view) < entry.aligned || !std::equal(view.strides, view.strides + view.ndim, shape + view.ndim))) return false;
+      if (placed &&
+          (is_aligned(view) < entry.aligned || !std::equal(view.strides, view.strides + view.ndim, shape + view.ndim)))
+        return false;
     }
     return true;
   }
@@ -132,7 +140,10 @@ void bind_storage(nb::module_& module, nb::handle torch) {
   dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
 
   module.def("find_freed", &find_freed, nb::arg(), nb::arg().none() = nb::none());
-  nb::class_<Layouts>(module, "Layouts").def(nb::init<nb::tuple>()).def("match", &Layouts::match).def("describe", &Layouts::describe);
+  nb::class_<Layouts>(module, "Layouts")
+      .def(nb::init<nb::tuple>())
+      .def("match", &Layouts::match)
+      .def("describe", &Layouts::describe);
 }
 
 }  // namespace tw

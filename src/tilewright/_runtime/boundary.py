@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewright._C import Layouts, find_freed
+from tilewright._runtime.torch_internals import is_zero_tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -73,9 +74,8 @@ def restore(op: str, ctx: Any, grads: tuple[Any, ...]) -> tuple[tuple[Any, ...],
         return saved, grads
     of_saved, of_results = ctx.layouts
     if not of_results.match(grads, False):
-        # Some of PyTorch's derivatives give zeros that have no memory.
         grads = tuple(
-            grad.new_zeros(grad.shape) if grad is not None and grad._is_zerotensor() else grad for grad in grads
+            grad.new_zeros(grad.shape) if grad is not None and is_zero_tensor(grad) else grad for grad in grads
         )
         for index, grad in enumerate(grads):
             _checked(op, "an incoming gradient", grad, of_results.describe(index))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FLOAT_DTYPES = frozenset((torch.float32, torch.float16, torch.bfloat16, torch.float64))
+KERNEL_DTYPES = frozenset((torch.float32, torch.float16, torch.bfloat16))
+FLOAT_DTYPES = KERNEL_DTYPES | {torch.float64}
 INDEX_DTYPES = frozenset((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
 REDUCTIONS = ("mean", "sum", "none")
 

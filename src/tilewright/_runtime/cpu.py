@@ -33,7 +33,10 @@ def fast_paths_off() -> list[str]:
 def _apply_cap(cap: str) -> None:
     if cap not in ISAS:
         raise ValueError(f"TILEWRIGHT_CPU_ISA must be one of {', '.join(ISAS)}; got {cap!r}")
-    _C.set_isa([isa for isa in USABLE_ISAS if ISAS.index(isa) <= ISAS.index(cap)][-1])
+    allowed = [isa for isa in USABLE_ISAS if ISAS.index(isa) <= ISAS.index(cap)]
+    if not allowed:
+        raise ValueError(f"TILEWRIGHT_CPU_ISA is {cap}, and this build has nothing below {USABLE_ISAS[0]}")
+    _C.set_isa(allowed[-1])
 
 
 if _cap := os.environ.get("TILEWRIGHT_CPU_ISA", "").strip().lower():

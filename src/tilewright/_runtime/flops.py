@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from tilewright._runtime.torch_internals import dispatch_modes
 
 
 def tell_counters(op: Any, flops: Callable[..., int]) -> None:
@@ -11,7 +11,7 @@ def tell_counters(op: Any, flops: Callable[..., int]) -> None:
 
     `register_flop_formula` would have to run at import, and would import Triton for those who never use it.
     """
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in dispatch_modes():
         formulas = getattr(getattr(mode, "counter", None), "flop_registry", None)
         if formulas is not None:
             formulas.setdefault(op.overloadpacket, lambda *arguments, out_val: flops(*arguments[:-1]))

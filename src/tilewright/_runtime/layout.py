@@ -6,8 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-_any_autocast = torch._C._is_any_autocast_enabled
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+from tilewright._runtime.torch_internals import any_autocast, is_alias
 
 
 def unit_stride(x: Tensor) -> Tensor:
@@ -22,7 +21,7 @@ def fresh_like(x: Tensor) -> Tensor:
 
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matrix product takes `x`: autocast's where that is on."""
-    if _any_autocast() and x.dtype is not torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+    if any_autocast() and x.dtype is not torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
 
@@ -61,7 +60,7 @@ def next_power_of_2(n: int) -> int:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if no element is in both. It tells apart the slices of a fused projection, or of a joint cache."""
-    if not (_is_alias(a, b) and a.numel() and b.numel()):
+    if not (is_alias(a, b) and a.numel() and b.numel()):
         return False
     distance = b.storage_offset() - a.storage_offset()
     return a.itemsize != b.itemsize or _stretches_meet(distance, a.shape, a.stride(), b.shape, b.stride())

@@ -17,12 +17,17 @@ from torch.compiler import is_dynamo_compiling
 from tilewright._runtime import boundary, replay, scope
 from tilewright._runtime.flops import tell_counters
 from tilewright._runtime.registry import PLAIN_TYPES, ROUTES, Route
+from tilewright._runtime.torch_internals import (
+    count_dispatch_modes,
+    direct_apply,
+    graph_task,
+    is_alias,
+    jit_tracing,
+    schema_arguments,
+)
 
 _LIBRARY = torch.library.Library("tilewright", "DEF")
 _COMPILED = " compiled"
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracing = torch._C._is_tracing
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _grad_enabled = torch.is_grad_enabled
 
 
@@ -49,7 +54,7 @@ class Primitive:
         self.op = getattr(torch.ops.tilewright, self.name).default
         torch.library.register_fake(self.op, lambda *arguments: body(NO_KERNELS, *arguments[:-1]), lib=_LIBRARY)
 
-        parameters = self.op._schema.arguments
+        parameters = schema_arguments(self.op)
         self._arity = len(parameters) - 1
         self._tensor_count = sum("Tensor" in str(parameter.type) for parameter in parameters)
         self._has_lists = any(str(parameter.type) == "List[Tensor]" for parameter in parameters)
@@ -65,12 +70,12 @@ class Primitive:
     def __call__(self, route: Route, *arguments: Any) -> Any:
         if is_dynamo_compiling():
             return self.op(*arguments, route.key + _COMPILED)
-        if _jit_tracing():
+        if jit_tracing():
             return self._traceable(*arguments, route.key)
-        if _dispatch_modes():
+        if count_dispatch_modes():
             if self._flops:
                 tell_counters(self.op, self._flops)
-            if scope.graph_task() != -1 and not (self._has_lists or self._written):  # a backward may be being traced
+            if graph_task() != -1 and not (self._has_lists or self._written):  # a backward may be being traced
                 return self.op(*arguments, f"{route.key}|{boundary.describe_traced(arguments[: self._tensor_count])}")
             return self.op(*arguments, route.key)
         tensors = arguments[: self._tensor_count]
@@ -92,7 +97,7 @@ class Primitive:
         if (
             not runs_directly(tensors)
             or not out.is_contiguous()
-            or any(_is_alias(out, tensor) and not out.is_set_to(tensor) for tensor in tensors)
+            or any(is_alias(out, tensor) and not out.is_set_to(tensor) for tensor in tensors)
         ):
             return out.copy_(self(route, *arguments))
         increment_version(out)
@@ -135,8 +140,7 @@ class Primitive:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
-        # Function.apply only adds work for torch.func, whose calls take the reference.
-        self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+        self._apply = direct_apply(function)  # calls under torch.func take the reference
         torch.library.register_autograd(self.op, run_backward, setup_context=set_up_dispatched, lib=_LIBRARY)
 
     def _run_without_none(self, *arguments: Any) -> tuple[Tensor, ...]:
@@ -164,7 +168,7 @@ def primitive(
 
 def runs_directly(tensors: list[Tensor]) -> bool:
     """Whether kernels may be called on these tensors with no dispatcher in between."""
-    if is_dynamo_compiling() or _dispatch_modes() or _jit_tracing():
+    if is_dynamo_compiling() or count_dispatch_modes() or jit_tracing():
         return False
     return all(type(tensor) in PLAIN_TYPES and not tensor.is_neg() for tensor in tensors)
 

@@ -10,12 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewright._runtime import boundary, cpu, replay, scope, targets
-from tilewright._runtime.cases import Suite
+from tilewright._runtime.torch_internals import graph_task, pytree, transforms_active
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,7 +23,6 @@ PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-_transforms_active = torch._C._are_functorch_transforms_active
 
 
 class Route:
@@ -38,13 +35,18 @@ class Route:
 
     @functools.cached_property
     def kernels(self) -> Any:
-        """The op's gpu.py, or its cpu.py if it has one, or else the C++ kernels themselves."""
-        module = f"{self.op.package}.{'gpu' if self.backend == 'triton' else 'cpu'}"
-        return importlib.import_module(module) if importlib.util.find_spec(module) else cpu.kernels
+        return kernels_in(self.op.kernel_package, self.backend)
+
+
+@functools.cache
+def kernels_in(package: str, backend: str) -> Any:
+    """The package's gpu.py, or its cpu.py if it has one, or else the C++ kernels themselves."""
+    module = f"{package}.{'gpu' if backend == 'triton' else 'cpu'}"
+    return importlib.import_module(module) if importlib.util.find_spec(module) else cpu.kernels
 
 
 class Op:
-    """A public op. `package` is its folder, which holds gpu.py, cpu.cpp and cases.py.
+    """A public op. `package` is its folder, which holds cases.py, and gpu.py and cpu.cpp unless `kernels` does.
 
     `reference`, `vendor` and `sharded` take the public function's arguments. `sharded` serves DTensors by calling
     the op on their local parts. `replays` makes the function `replayable`. `matrix_units` is for attention and
@@ -58,6 +60,7 @@ class Op:
         package: str,
         reference: Callable[..., Any],
         *,
+        kernels: str = "",
         vendor: Callable[..., Any] | None = None,
         sharded: Callable[..., Any] | None = None,
         replays: bool = False,
@@ -67,6 +70,7 @@ class Op:
         if name in OPS:
             raise ValueError(f"an op named {name} is registered already")
         self.name, self.package, self.reference = name, package, reference
+        self.kernel_package = kernels or package
         self._replays, self.matrix_units, self.vendor_part = replays, matrix_units, vendor_part
         self.cpu, self.triton = Route(self, "cpu"), Route(self, "triton")
         self._reference = Route(self, "reference", reference)
@@ -83,7 +87,8 @@ class Op:
         return function
 
     @property
-    def suite(self) -> Suite:
+    def suite(self) -> Any:
+        """Its `Suite` of cases and benchmarks."""
         return importlib.import_module(f"{self.package}.cases").SUITES[self.name]
 
     def choose(self, *tensors: Tensor | None, unsupported: str = "", prefer_vendor: str = "") -> Route:
@@ -93,8 +98,8 @@ class Op:
         """
         if is_dynamo_compiling():
             return self._decide(tensors, scope.this_thread.backend, unsupported, prefer_vendor)[0]
-        watched = scope.open_scopes or (scope.spans and scope.graph_task() != -1)
-        if not (watched or unsupported or prefer_vendor or _transforms_active() or forward_ad._current_level >= 0):
+        watched = scope.open_scopes or (scope.spans and graph_task() != -1)
+        if not (watched or unsupported or prefer_vendor or transforms_active()):
             for tensor in tensors:
                 if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.dtype is torch.float64):
                     break
@@ -158,14 +163,14 @@ def _obstacle(backend: str, device: str, tensors: tuple[Tensor, ...]) -> str:
     if backend == "cpu":
         reachable = device == "cpu"
     else:
-        reachable = device == "cuda" or (device == "cpu" and _INTERPRETING) or targets.overridden()
+        reachable = device == "cuda" or (device == "cpu" and _INTERPRETING) or targets.override is not None
     if not reachable:
         return f"the tensors are on the {device} device"
     if backend == "triton" and not HAS_TRITON:
         return "Triton is not installed"
     if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
         return "the kernels do not compute in float64"
-    if _transforms_active() or forward_ad._current_level >= 0:
+    if transforms_active():
         return "a torch.func transform or forward-mode differentiation is active"
     return ""
 
@@ -179,10 +184,10 @@ def _call_on_dtensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -
     """Call `function` with each plain tensor taken as replicated over the DTensors' mesh."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    mesh = next(value for value in tree_leaves((args, kwargs)) if isinstance(value, DTensor)).device_mesh
+    mesh = next(value for value in pytree.tree_leaves((args, kwargs)) if isinstance(value, DTensor)).device_mesh
 
     def replicate(tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
 
-    args, kwargs = tree_map_only(Tensor, replicate, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, replicate, (args, kwargs))
     return function(*args, **kwargs)

@@ -12,13 +12,18 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright import _C
 from tilewright._runtime import scope, targets
 from tilewright._runtime.boundary import with_own_code
+from tilewright._runtime.torch_internals import (
+    UncompiledDispatchMode,
+    count_dispatch_modes,
+    graph_task,
+    jit_tracing,
+    transforms_active,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -31,8 +36,7 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty_like.default, _aten.new_empty.default, _aten.empty.memory_format)
-_vetoes = (torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._C._are_functorch_transforms_active)
-_signature = _C.Signer(torch.is_grad_enabled, _vetoes)
+_signature = _C.Signer(torch.is_grad_enabled, (count_dispatch_modes, jit_tracing))
 
 
 def replayable(function: Function) -> Function:
@@ -42,9 +46,9 @@ def replayable(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or scope.open_scopes or (scope.spans and scope.graph_task() != -1):
+        if is_dynamo_compiling() or scope.open_scopes or (scope.spans and graph_task() != -1):
             return function(*args, **kwargs)
-        if targets._override or forward_ad._current_level >= 0:
+        if targets.override or transforms_active():
             return function(*args, **kwargs)
         key = _signature(args, kwargs)
         if replay := replays.get(key):
@@ -80,7 +84,7 @@ def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], 
     return _C.Steps(constants, calls, [places[id(value)] for value in returned]).run
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(UncompiledDispatchMode):
     """Notes what a call allocates and launches, and whether it does anything else."""
 
     def __init__(self) -> None:
@@ -88,10 +92,6 @@ class _Watcher(TorchDispatchMode):
         self._allocated: list[Tensor] = []
         self._launches: list[tuple[Any, tuple[Any, ...]]] = []
         self._did_more = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would import torch.compile
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return _C.watch(self, self._launches, function, args, kwargs)

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-BACKENDS = ("cpu", "triton", "vendor", "reference")
+from tilewright._runtime.torch_internals import graph_task, next_sequence_number, running_sequence_number
 
-graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+BACKENDS = ("cpu", "triton", "vendor", "reference")
 
 
 @dataclass(frozen=True)
@@ -94,23 +93,23 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"use_backend: name must be one of {', '.join(BACKENDS)}; got {name!r}")
-    span = _Span(name, threading.get_ident(), graph_task(), torch.autograd._get_sequence_nr())
+    span = _Span(name, threading.get_ident(), graph_task(), next_sequence_number())
     spans.append(span)
     try:
         with _scope(backend=name, task=span.task):
             yield
     finally:
-        span.end_node = torch.autograd._get_sequence_nr()
+        span.end_node = next_sequence_number()
         if span.end_node == span.first_node and span in spans:
             spans.remove(span)
 
 
 def forced_backend() -> str | None:
-    if graph_task() == this_thread.task or (node := torch._C._current_autograd_node()) is None:
+    if graph_task() == this_thread.task or (number := running_sequence_number()) is None:
         return this_thread.backend
     # A checkpoint is recomputing, maybe after the block ended or on one of autograd's own threads. It has to
     # repeat its forward's choice, and the node that asked for it tells which block that was.
-    number, thread = node._sequence_nr(), threading.current_thread()
+    thread = threading.current_thread()
     on_autograd_thread = isinstance(thread, threading._DummyThread)
     for span in reversed(tuple(spans)):
         if span.first_node <= number < span.end_node and (on_autograd_thread or span.thread == thread.ident):

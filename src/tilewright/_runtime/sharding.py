@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.registry import OPS, is_dtensor
+from tilewright._runtime.torch_internals import is_pending_collective
 
 
 def mesh_of(op: str, *values: Any) -> Any:
@@ -66,9 +67,7 @@ def assemble(part: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence
 
 def arrived(tensor: Any) -> Any:
     """A plain tensor in place of the pending result of a collective, for code that calls kernels directly."""
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return tensor.wait() if is_pending_collective(tensor) else tensor
 
 
 def row_wise(op: str, inputs: int = 1) -> Callable[..., Any]:

@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
+from tilewright._runtime.torch_internals import constant_when_compiled
+
 Tiles = TypeVar("Tiles")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The Tritons that `make tritons` compiles for. Gluon and the direct launch rest on interfaces that still change, so
 # any other runs the portable kernels through Triton's own launcher.
 TRITONS = ("3.6", "3.7", "3.8", "3.9")
 NO_MATRIX_UNITS = "our kernels would use no matrix units on this GPU, and take minutes to compile"
+_OCP_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +30,8 @@ class Target:
     family: str = ""  # targets that share tiles
     matrix_units: bool = True  # that Triton can use
     max_threads: int = 1024
+    wgmma: bool = False  # Hopper's asynchronous matrix instructions, and TMA
+    float8: tuple[torch.dtype, ...] = ()  # to which its own conversion is known to round as ours does
 
     def pick(self, table: Mapping[str, Tiles]) -> Tiles:
         """This target's entry in `table`, else its family's, else its vendor's, else the one under "default"."""
@@ -43,7 +47,12 @@ class Target:
     @property
     def hopper_kernels(self) -> bool:
         """Whether the warp-specialised Gluon kernels run here."""
-        return self.name == "sm90" and not unknown_triton()
+        return self.wgmma and not unknown_triton()
+
+    @property
+    def direct_launch(self) -> bool:
+        """Whether the extension launches kernels through the driver, and not through Triton."""
+        return self.vendor == "nvidia" and not unknown_triton()
 
 
 TARGETS = {
@@ -52,7 +61,7 @@ TARGETS = {
         Target("sm80", "nvidia", 32, 166912, 108),  # A100
         Target("sm86", "nvidia", 32, 101376, 82),  # RTX 3090
         Target("sm89", "nvidia", 32, 101376, 128),  # RTX 4090
-        Target("sm90", "nvidia", 32, 232448, 132),  # H100
+        Target("sm90", "nvidia", 32, 232448, 132, wgmma=True, float8=_OCP_FLOAT8),  # H100
         Target("sm100", "nvidia", 32, 232448, 148, "blackwell"),  # B200
         Target("sm120", "nvidia", 32, 101376, 170, "blackwell"),  # RTX 5090
         Target("gfx90a", "amd", 64, 65536, 104, "cdna"),  # MI210, or half of an MI250
@@ -66,13 +75,7 @@ TARGETS = {
 # For Triton's interpreter, and the limits of a GPU that is not in the table.
 DEFAULT = Target("default", "nvidia", 32, 49152, 4)
 
-_override: Target | None = None
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+override: Target | None = None  # set by use_target
 
 
 @functools.cache
@@ -115,7 +118,7 @@ def device_target(index: int) -> Target:
 
 
 def target_of(tensor: torch.Tensor) -> Target:
-    return _override or device_target(tensor.get_device())
+    return override or device_target(tensor.get_device())
 
 
 def lacks_matrix_units(tensor: torch.Tensor) -> str:
@@ -125,7 +128,7 @@ def lacks_matrix_units(tensor: torch.Tensor) -> str:
 
 @constant_when_compiled
 def _lacks_matrix_units(index: int) -> str:
-    usable = (_override or device_target(index)).matrix_units
+    usable = (override or device_target(index)).matrix_units
     return "" if usable else NO_MATRIX_UNITS
 
 
@@ -135,23 +138,19 @@ def fast_paths_off(target: Target, *, products: bool = True) -> list[str]:
     if target.name not in TARGETS and target is not DEFAULT:
         found.append(f"{target.name} is not in the table of targets, so those tiles are generic and have no budget")
     if why := unknown_triton():
-        if products and target.name == "sm90":
+        if products and target.wgmma:
             found.append(f"the Hopper kernels are off: {why}")
         if target.vendor == "nvidia":
             found.append(f"direct launches are off: {why}")
     return found
 
 
-def overridden() -> bool:
-    return _override is not None
-
-
 @contextmanager
 def use_target(target: Target) -> Iterator[None]:
     """Tile for `target` in every thread, and let the Triton back end take tensors that are on no GPU."""
-    global _override
-    before, _override = _override, target
+    global override
+    before, override = override, target
     try:
         yield
     finally:
-        _override = before
+        override = before

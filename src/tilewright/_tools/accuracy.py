@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from tilewright._runtime.cases import Arguments, Case, Inputs
-from tilewright._runtime.comparison import Comparison, Expected, same_bits
 from tilewright._runtime.registry import Op
 from tilewright._runtime.scope import Call, explain, use_backend
+from tilewright._runtime.torch_internals import pytree
+from tilewright._testing.comparison import Comparison, Expected, same_bits
+from tilewright._testing.suite import Arguments, Case, Inputs
 from tilewright._tools.catalog import Subject
 
 
@@ -43,7 +43,7 @@ def run_case(
     args, kwargs = case.arguments(inputs)
     kept = {f"input {i}": (tensor, tensor.detach().clone()) for i, tensor in enumerate(inputs.tensors)}
     returned = case.adapter(function, *args, **kwargs) if case.adapter else function(*args, **kwargs)
-    outputs = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, Tensor)]
+    outputs = [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, Tensor)]
     results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
 
     roots, grads = [], []

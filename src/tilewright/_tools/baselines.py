@@ -10,7 +10,7 @@ import torch
 
 from tilewright._runtime import cpu
 from tilewright._tools import machine, stored
-from tilewright._tools.rows import Row
+from tilewright._tools.timing import Row
 
 DEFAULT_FOLDER = Path("baselines")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tilewright._runtime.cases import Benchmark
 from tilewright._runtime.registry import OPS, Op
+from tilewright._testing.suite import Benchmark
 from tilewright._tools import baselines, catalog, machine, measure, output, plot, ratchet, training, workers
-from tilewright._tools.rows import OURS, Row, prepare_row, time_row
+from tilewright._tools.timing import OURS, Row, prepare_row, time_row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tilewright._runtime.cases import Case, Inputs
 from tilewright._runtime.targets import TARGETS
+from tilewright._testing.suite import Case, Inputs
 from tilewright._tools import accuracy, catalog, evidence, output, workers
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def compile_sample(target: str, op: str, index: int) -> list[Compiled]:
 
 
 def _judge(launch: Any, target: str, op: str, case: str) -> Compiled:
-    from tilewright._runtime.launch import binary_of
+    from tilewright._kernels.gpu.launch import binary_of
     from tilewright._tools import resources
 
     kernel, source = launch.kernel, launch.kernel.src
@@ -85,6 +85,8 @@ def _judge(launch: Any, target: str, op: str, case: str) -> Compiled:
     passed = sum(not parameter.is_constexpr for parameter in source.fn.params)
     if TARGETS[target].vendor == "nvidia" and binary_of(kernel, passed) is None:
         failures.append("cannot be launched directly")
+    if source.fn.__module__.startswith("tilewright.") and not kernel.name.startswith("tw_"):
+        failures.append("its name does not begin with tw_, so a profile would not show whose it is")
 
     name = f"{source.fn.__module__}.{source.fn.__name__}".removeprefix("tilewright.").removeprefix("_ops.")
     most, excuse = _allowance(target, name) if usage.spilled else (0, "")

@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import tilewright
-from tilewright import _ops
-from tilewright._runtime.cases import Suite
+from tilewright import _fused, _ops
 from tilewright._runtime.registry import OPS
 from tilewright._runtime.scope import explain
+from tilewright._testing.suite import Suite
 from tilewright._tools import sources
 from tilewright._tools.output import UsageError
 
@@ -32,13 +32,17 @@ class Subject:
     reference: Callable[..., Any]
     suite: Suite
     package: str
-    composed: bool = False
+    kernel_package: str = ""  # none for what is composed of other ops
     has_vendor_part: bool = False
+
+    @property
+    def composed(self) -> bool:
+        return not self.kernel_package
 
 
 @functools.cache
 def case_modules() -> list[ModuleType]:
-    found = pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}.")
+    found = (each for layer in (_ops, _fused) for each in pkgutil.walk_packages(layer.__path__, f"{layer.__name__}."))
     return [importlib.import_module(module.name) for module in found if module.name.endswith(".cases")]
 
 
@@ -50,15 +54,17 @@ def subjects() -> dict[str, Subject]:
             suite = op.suite
         except (KeyError, ModuleNotFoundError):
             suite = Suite(cases=())
-        found[name] = Subject(name, op.function, op.reference, suite, op.package, has_vendor_part=bool(op.vendor_part))
+        found[name] = Subject(
+            name, op.function, op.reference, suite, op.package, op.kernel_package, bool(op.vendor_part)
+        )
     for module in case_modules():
         package = str(module.__package__)
         for name, suite in getattr(module, "COMPOSED", {}).items():
             function = pkgutil.resolve_name(f"tilewright.{name}")
-            found[name] = Subject(name, function, suite.eager, suite, package, composed=True)
+            found[name] = Subject(name, function, suite.eager, suite, package)
         for block, suite in getattr(module, "BLOCKS", {}).items():
             name, function = block.__name__, _insisting(block, suite.eager)
-            found[name] = Subject(name, function, suite.eager, suite, package, composed=True, has_vendor_part=True)
+            found[name] = Subject(name, function, suite.eager, suite, package, has_vendor_part=True)
     return found
 
 
@@ -110,9 +116,9 @@ def select(names: Sequence[str]) -> list[Subject]:
     return list({known[name].name: known[name] for name in names}.values())
 
 
-def folder_of(subject: Subject) -> Path:
-    return Path(str(importlib.import_module(subject.package).__file__)).parent
+def folder_of(package: str) -> Path:
+    return Path(str(importlib.import_module(package).__file__)).parent
 
 
 def source_digest(subject: Subject, *, gpu: bool) -> str:
-    return sources.digest(folder_of(subject), gpu=gpu)
+    return sources.digest(folder_of(subject.package), gpu=gpu)

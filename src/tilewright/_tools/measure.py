@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from tilewright._runtime.torch_internals import spin_gpu
+
 Work = Callable[[], object]
 
 
@@ -38,7 +40,7 @@ def _cache_flusher() -> torch.Tensor:
 def _device_seconds(work: Work, lead: float) -> float:
     """One call on a cold L2. The GPU first idles for `lead` seconds, so that it never waits for Python."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(int(lead * 2e9))
+    spin_gpu(int(lead * 2e9))
     _cache_flusher().zero_()
     start.record()
     work()

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright._tools import stored
 from tilewright._tools.output import UsageError
-from tilewright._tools.rows import OURS, Row
+from tilewright._tools.timing import OURS, Row
 
 _FORMATS = (".svg", ".png", ".pdf")
 _STYLES: dict[str, dict[str, Any]] = {

@@ -8,10 +8,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright._runtime.cases import Benchmark
 from tilewright._runtime.registry import Op
+from tilewright._testing.suite import Benchmark
 from tilewright._tools import measure, output
-from tilewright._tools.rows import OURS, Row, peers_of, time_row
+from tilewright._tools.timing import OURS, Row, peers_of, time_row
 
 TRIES = 5
 _DEVICE_MARGIN, _HOST_MARGIN = 0.1, 0.3

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright._runtime.launch import registers_and_spills
+from tilewright._kernels.gpu.launch import registers_and_spills
 from tilewright._runtime.targets import Target
 
 _MATRIX_UNITS = {"v_wmma": "WMMA", "v_mfma": "MFMA", "tcgen05.mma": "tcgen05", "wgmma.mma": "wgmma", "mma.sync": "mma"}

@@ -36,21 +36,20 @@ def _runs_on(path: Path, *, gpu: bool) -> bool:
     if path.name in ("cases.py", "peers.py"):
         return False
     if not gpu:
-        return not path.name.startswith(("gpu", "cuda"))
+        return not path.name.startswith(("gpu", "cuda")) and path.parent.name not in ("gpu", "hopper")
     return not path.name.startswith(("cpu", "host")) and (path.suffix == ".py" or path.parent.name == "_native")
 
 
 @functools.cache
 def _named_by(path: Path, text: str) -> list[Path]:
     named = list(_imports(text) if path.suffix == ".py" else _includes(path, text))
-    # An op's kernels are found by name and not imported, so using any module of an op is using all of it.
-    return named + [
-        file for each in named if each.name.endswith(".py") and _is_op(each) for file in _files_in(each.parent)
-    ]
+    # Kernels are found by name and not imported, so using any module of their folder is using all of it.
+    folders = {each.parent for each in named if each.suffix == ".py" and _holds_kernels(each.parent)}
+    return named + [file for folder in folders for file in _files_in(folder)]
 
 
-def _is_op(path: Path) -> bool:
-    return path.is_relative_to(PACKAGE / "_ops") and (path.parent / "cases.py").exists()
+def _holds_kernels(folder: Path) -> bool:
+    return (folder / "cases.py").exists() or (folder / "cpu.cpp").exists()
 
 
 def _imports(text: str) -> Iterator[Path]:

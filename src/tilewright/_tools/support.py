@@ -150,7 +150,7 @@ def gaps() -> list[str]:
         if not any(case.size == "small" for case in subject.suite.cases):
             found.append(f"{subject.name} has no small case")
         if not subject.composed:
-            files = [path.name for path in catalog.folder_of(subject).iterdir()]
+            files = [path.name for path in catalog.folder_of(subject.kernel_package).iterdir()]
             if "gpu.py" not in files:
                 found.append(f"{subject.name} has no Triton back end (gpu.py)")
             if not any(name == "cpu.py" or name.endswith(".cpp") for name in files):

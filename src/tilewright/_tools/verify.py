@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from tilewright._runtime import cpu, targets
-from tilewright._runtime.cases import FLOATS, Case
-from tilewright._runtime.comparison import Comparison, Expected
+from tilewright._testing.comparison import Comparison, Expected
+from tilewright._testing.suite import FLOATS, Case
 from tilewright._tools import accuracy, catalog, evidence, machine, output, workers
 
 

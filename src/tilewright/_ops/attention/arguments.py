@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
+from tilewright._runtime.torch_internals import any_autocast
 
 OPEN = 2**40  # a window's side that no sequence reaches
 
@@ -47,7 +48,7 @@ def operands(form: Form, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
     heads, kv_heads = q_shape[1], k_shape[kv_axes.index("H")]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"{op}: the number of heads of {k_name} must divide q's, {heads}; got {kv_heads}")
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         q, k, v = q.to(product_dtype(q)), k.to(product_dtype(k)), v.to(product_dtype(v))
     if not q.dtype == k.dtype == v.dtype:
         checks.dtype(op, k_name, k, q.dtype)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention import peers
-from tilewright._runtime.cases import (
+from tilewright._runtime.layout import ceil_div
+from tilewright._testing.comparison import rounded_intermediates
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -23,8 +25,6 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
-from tilewright._runtime.comparison import rounded_intermediates
-from tilewright._runtime.layout import ceil_div
 
 Maker = Callable[[Inputs], Arguments]
 

@@ -16,7 +16,8 @@ template <class Body> void with_factor([[maybe_unused]] DType dtype, Body body) 
 // Roughly the multiplications of one unit's forward pass.
 double unit_work(const Problem& problem, const Sequence& sequence) {
   const Index keys = std::min(sequence.k_length, sequence.upper - sequence.lower + 1);
-  return static_cast<double>(sequence.q_length * problem.group + kLanes) * (keys + kLanes) * (problem.width + problem.v_width);
+  return static_cast<double>(sequence.q_length * problem.group + kLanes) * (keys + kLanes) *
+         (problem.width + problem.v_width);
 }
 
 double total_work(const Problem& problem) {
@@ -38,13 +39,15 @@ void run_decode(const Problem& problem, const Results& results) {
     const Unit unit{problem, sequence, 0};
     if (unit.rows() == 0 || !decodes(problem, sequence)) continue;
     const Range seen = unit.keys_of({0, unit.rows()});
-    const Index segments = std::max<Index>(ceil_div(seen.size(), kSegment), 1), size = unit.rows() * partial_pitch(problem);
+    const Index segments = std::max<Index>(ceil_div(seen.size(), kSegment), 1),
+                size = unit.rows() * partial_pitch(problem);
     const Index pieces = segments * std::ssize(problem.sequences);
     const Index heads = std::clamp<Index>(pieces * problem.kv_heads / (4 * thread_count()), 1, problem.kv_heads);
     for (Index segment = 0; segment < segments; ++segment) {
       const Range keys = seen.within({seen.begin + segment * kSegment, seen.begin + (segment + 1) * kSegment});
       for (Index head = 0; head < problem.kv_heads; head += heads) {
-        tasks.push_back({sequence.index, {head, std::min(head + heads, problem.kv_heads)}, keys, segment, segments, floats});
+        tasks.push_back(
+            {sequence.index, {head, std::min(head + heads, problem.kv_heads)}, keys, segment, segments, floats});
       }
     }
     floats += problem.kv_heads * segments * size;
@@ -64,7 +67,8 @@ void run_forward(const Problem& problem, const Results& results) {
   run_decode(problem, results);
 
   const Index all_rows = problem.q.rows();
-  const Index block = std::clamp(all_rows / (4 * thread_count()) / kPanel * kPanel, std::max<Index>(kPanel, 32), kForwardRows);
+  const Index block =
+      std::clamp(all_rows / (4 * thread_count()) / kPanel * kPanel, std::max<Index>(kPanel, 32), kForwardRows);
   std::vector<ForwardTask> tasks;
   Index most_rows = 0;
   for (const Sequence& sequence : problem.sequences) {
@@ -115,19 +119,19 @@ std::vector<BackwardTask> backward_tasks(const Problem& problem, double work) {
 
 // `rules` are the fields of Rules, which a call from Python passes one by one.
 template <class... Fields> struct Entries {
-  static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k, Tensor out,
-                      Tensor lse, Tensor residue, Fields... rules) {
+  static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
+                      Tensor out, Tensor lse, Tensor residue, Fields... rules) {
     run_forward(Problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {rules...}}, {out, lse, residue});
   }
 
-  static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor cu_q, Tensor page_table, Tensor kv_lens, Tensor out,
-                    Tensor lse, Fields... rules) {
+  static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor cu_q, Tensor page_table, Tensor kv_lens,
+                    Tensor out, Tensor lse, Fields... rules) {
     run_forward(Problem{q, k, v, {}, slopes, {}, cu_q, {}, page_table, kv_lens, {rules...}}, {out, lse, {}});
   }
 
   static void backward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
-                       Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue, Tensor dq, Tensor dk, Tensor dv,
-                       Tensor dscores, Tensor dslopes, Fields... rules) {
+                       Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue, Tensor dq, Tensor dk,
+                       Tensor dv, Tensor dscores, Tensor dslopes, Fields... rules) {
     const Problem problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {rules...}};
     const Gradients grads{dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes};
     for (const Tensor& gradient : {dq, dk, dv}) advise_huge_pages(gradient);

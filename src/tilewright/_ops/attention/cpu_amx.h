@@ -8,7 +8,7 @@
 #include <unistd.h>
 #endif
 
-#include "_simd/gemm.h"
+#include "_kernels/simd/gemm.h"
 
 namespace tw::TW_ISA::attention {
 
@@ -70,7 +70,8 @@ template <int sums, int left, int right> TW_INLINE void add_tile_product() {
 
 // Up to 2×2 tiles of sums: a second row of tiles if kTall, and a second column if kWide.
 template <bool kTall, bool kWide>
-TW_INLINE void multiply_square(Left<BFloat16Pair> left, Block<BFloat16Pair> right, Index steps, Block<float> sums, bool add) {
+TW_INLINE void multiply_square(Left<BFloat16Pair> left, Block<BFloat16Pair> right, Index steps, Block<float> sums,
+                               bool add) {
   float* lower = sums.data + kAmxSide * sums.pitch;
   start_tile<0>(sums.data, sums.pitch, add);
   if (kWide) start_tile<1>(sums.data + kAmxSide, sums.pitch, add);
@@ -81,7 +82,8 @@ TW_INLINE void multiply_square(Left<BFloat16Pair> left, Block<BFloat16Pair> righ
     load_tile<6>(right.data + step * right.pitch, right.pitch);
     add_tile_product<0, 4, 6>();
     if (kWide) load_tile<7>(right.data + step * right.pitch + kAmxSide, right.pitch), add_tile_product<1, 4, 7>();
-    if (kTall) load_tile<5>(left.data + kAmxSide * left.row_stride + step, left.row_stride), add_tile_product<2, 5, 6>();
+    if (kTall)
+      load_tile<5>(left.data + kAmxSide * left.row_stride + step, left.row_stride), add_tile_product<2, 5, 6>();
     if (kTall && kWide) add_tile_product<3, 5, 7>();
   }
   store_tile<0>(sums.data, sums.pitch);

@@ -24,7 +24,9 @@ struct BackwardTask {
 // the rounding of the saved output, which long distances would magnify, so it is taken out again.
 struct SlopeSums {
   Vec dscore_distance, dscore, weight_distance;
-  float gradient(int lane, float dlse) const { return (dscore[lane] - dlse) * weight_distance[lane] - dscore_distance[lane]; }
+  float gradient(int lane, float dlse) const {
+    return (dscore[lane] - dlse) * weight_distance[lane] - dscore_distance[lane];
+  }
 };
 
 template <class F> struct Backward {
@@ -57,8 +59,8 @@ template <class F> struct Backward {
         const T* out = reinterpret_cast<T*>(unit.query_row(grads.out, row));
         const T* dout = reinterpret_cast<T*>(unit.query_row(grads.dout, row));
         Vec sum{};
-        for_each_vector(
-            v_width, [=, &sum](Index j, auto lanes) TW_LAMBDA { sum = fma(load(out + j, lanes), load(dout + j, lanes), sum); });
+        for_each_vector(v_width, [=, &sum](Index j, auto lanes)
+                                     TW_LAMBDA { sum = fma(load(out + j, lanes), load(dout + j, lanes), sum); });
         means[i] = reduce_sum(sum) - (grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
         offsets[i] = grads.lse.as<float>()[at];
         if (grads.residue) residues[i] = grads.residue.as<float>()[at];
@@ -70,7 +72,8 @@ template <class F> struct Backward {
   // keys that error neither averages out nor is small beside the gradients.
   void refine_means(const Unit& unit, Range rows) {
     const Range seen = unit.keys_of(rows);
-    for (Index i = 0; i < rows.size(); ++i) means[i] = grads.dlse ? -grads.dlse.as<float>()[unit.statistic(rows.begin + i)] : 0.f;
+    for (Index i = 0; i < rows.size(); ++i)
+      means[i] = grads.dlse ? -grads.dlse.as<float>()[unit.statistic(rows.begin + i)] : 0.f;
     for (Index start = seen.begin / kKeys * kKeys; start < seen.end; start += kKeys) {
       const Range block{start, std::min(start + kKeys, seen.end)};
       pack_keys(unit, block, seen.end - block.end);
@@ -89,7 +92,8 @@ template <class F> struct Backward {
 
   void add_to_means(const Unit& unit, Index lane, Range keys) {
     float* score = scores.data() + lane % kPanel;
-    const float *dweight = dweights.data() + lane % kPanel, factor = scorer.score(unit.sequence, lane, keys, score, nullptr);
+    const float *dweight = dweights.data() + lane % kPanel,
+                factor = scorer.score(unit.sequence, lane, keys, score, nullptr);
     Vec sum{};
     for (Index i = 0; i < keys.size(); ++i) {
       const Vec weight = exp_bounded(load(score + i * kPanel) * factor - load(&offsets[lane]) - load(&residues[lane]));
@@ -117,13 +121,15 @@ template <class F> struct Backward {
   void differentiate(const Unit& unit, Range rows, Index lane, Range keys, Index skipped, bool for_queries) {
     const Index column = lane % kPanel, pitch = weights.pitch;
     const float *score = scores.data() + column, *dweight = dweights.data() + column;
-    const Vec factor = splat(scorer.score(unit.sequence, lane, keys, scores.data() + column, derivatives.data() + column));
+    const Vec factor =
+        splat(scorer.score(unit.sequence, lane, keys, scores.data() + column, derivatives.data() + column));
     const Vec offset = load(&offsets[lane]), residue = load(&residues[lane]), mean = load(&means[lane]);
     F *weight_rows = weights[skipped], *dproduct_rows = dproducts[skipped];
     float* dscore_rows[kLanes];
     const Index stored = !kPlain && grads.dscores && for_queries ? std::min<Index>(kLanes, rows.size() - lane) : 0;
     for (Index i = 0; i < stored; ++i) {
-      dscore_rows[i] = grads.dscores.as<float>() + unit.statistic(rows.begin + lane + i) * problem.k.size(2) + keys.begin;
+      dscore_rows[i] =
+          grads.dscores.as<float>() + unit.statistic(rows.begin + lane + i) * problem.k.size(2) + keys.begin;
     }
     SlopeSums& sums = slope_sums[lane / kLanes];
     store_down(dproducts_down.data() + column, keys.size(), [&, factor, offset, mean](Index i) TW_LAMBDA {
@@ -135,7 +141,8 @@ template <class F> struct Backward {
         for (Index row = 0; row < stored; ++row) dscore_rows[row][i] = dscore[row];
         if (grads.dslopes) {
           const Vec distance = scorer.distance(unit.sequence, lane, keys.begin + i);
-          sums = {fma(dscore, distance, sums.dscore_distance), sums.dscore + dscore, fma(weight, distance, sums.weight_distance)};
+          sums = {fma(dscore, distance, sums.dscore_distance), sums.dscore + dscore,
+                  fma(weight, distance, sums.weight_distance)};
         }
         if (problem.rules.softcap != 0) dscore *= load(&derivatives[column + i * kPanel]);
       }
@@ -172,22 +179,23 @@ template <class F> struct Backward {
         else differentiate<false>(unit, rows, lane, keys, skipped, for_queries);
       }
       if (!for_queries) continue;
-      multiply<F>(k_steps.after(steps_for<F>(skipped)), {dproducts_down.data(), kPanel}, width, panel.size(), steps_for<F>(count),
-                  {dq_columns[0] + first, dq_columns.pitch}, true);
+      multiply<F>(k_steps.after(steps_for<F>(skipped)), {dproducts_down.data(), kPanel}, width, panel.size(),
+                  steps_for<F>(count), {dq_columns[0] + first, dq_columns.pitch}, true);
     }
     return k_steps.data;
   }
 
   // sums[key] += Σ left[key][row] · right[row], where each strip of keys takes only the rows that see it.
-  void add_to_keys(const Unit& unit, Range rows, Range block, const Matrix<F>& left, const Matrix<F>& right, Index columns,
-                   Block<float> sums) const {
+  void add_to_keys(const Unit& unit, Range rows, Range block, const Matrix<F>& left, const Matrix<F>& right,
+                   Index columns, Block<float> sums) const {
     const bool whole = unit.rows_of({block.end - 1, block.end}).begin <= rows.begin &&
                        unit.rows_of({block.begin, block.begin + 1}).end >= rows.end;
     const Index strip = whole ? kKeys : kKeys / 2;
     for (Index first = 0; first < block.size(); first += strip) {
       const Range keys = block.part(first, strip), seeing = widened<F>(unit.rows_of(keys), rows);
       if (seeing.size() == 0) continue;
-      const Index step = (seeing.begin - rows.begin) / kDepthPerStep<F>, steps = steps_for<F>(seeing.end - rows.begin) - step;
+      const Index step = (seeing.begin - rows.begin) / kDepthPerStep<F>,
+                  steps = steps_for<F>(seeing.end - rows.begin) - step;
       multiply<F>({left[first] + step, left.pitch, 1}, {right[step], right.pitch}, keys.size(), columns, steps,
                   {sums.data + first * sums.pitch, sums.pitch}, true);
     }
@@ -204,7 +212,8 @@ template <class F> struct Backward {
     const Matrix<F>& dout_steps = dout_across.of(dout_rows, rows.size(), v_width);
     load_statistics(unit, rows);
     scorer.start(unit, rows);
-    if (problem.q.dtype != DType::f32 && std::min(unit.sequence.q_length, unit.sequence.k_length) <= kShort) refine_means(unit, rows);
+    if (problem.q.dtype != DType::f32 && std::min(unit.sequence.q_length, unit.sequence.k_length) <= kShort)
+      refine_means(unit, rows);
     if (task.for_queries) std::memset(dq_columns[0], 0, width * dq_columns.pitch * sizeof(float));
 
     for (Index first = seen.begin / kKeys * kKeys; first < seen.end; first += kKeys) {
@@ -219,7 +228,8 @@ template <class F> struct Backward {
     unpack_rows(dq_rows, problem.rules.scale, grads.dq.dtype, unit.query_rows(grads.dq), rows, width);
     for (Index i = 0; grads.dslopes && i < rows.size(); ++i) {
       const Index at = unit.statistic(rows.begin + i);
-      grads.dslopes.as<float>()[at] = slope_sums[i / kLanes].gradient(i % kLanes, grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
+      grads.dslopes.as<float>()[at] =
+          slope_sums[i / kLanes].gradient(i % kLanes, grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
     }
   }
 

@@ -124,7 +124,8 @@ struct Decode {
       for (Index head = task.kv_heads.begin; head < task.kv_heads.end; ++head) {
         pack_rows(problem.k.dtype, [&](Index i) { return next.k[i]; }, {0, keys.size()}, problem.width, k_rows);
         pack_rows(problem.v.dtype, [&](Index i) { return next.v[i]; }, {0, keys.size()}, problem.v_width, v_rows);
-        std::memset(k_rows[keys.size()], 0, (round_up(keys.size(), kLanes) - keys.size()) * k_rows.pitch * sizeof(float));
+        std::memset(k_rows[keys.size()], 0,
+                    (round_up(keys.size(), kLanes) - keys.size()) * k_rows.pitch * sizeof(float));
         if (head + 1 < task.kv_heads.end) find_next(unit_of(head + 1), keys);
         else find_next(unit_of(task.kv_heads.begin), block_at(keys.end));
         float* sums = partials + task.result(head, rows * pitch);
@@ -152,13 +153,15 @@ struct Merge {
   void join(const Unit& unit, const DecodeTask& task) const {
     const Index pitch = partial_pitch(problem), stride = unit.rows() * pitch;
     for (Index row = 0; row < unit.rows(); ++row) {
-      const float *first = partials + task.result(unit.kv_head, stride) + row * pitch, *end = first + task.segments * stride;
+      const float *first = partials + task.result(unit.kv_head, stride) + row * pitch,
+                  *end = first + task.segments * stride;
       float peak = -kInfinity, total = 0;
       for (const float* part = first; part < end; part += stride) peak = std::max(peak, part[pitch - 2]);
       std::fill_n(joined[0], joined.pitch, 0.f);
       for (const float* part = first; part < end; part += stride) {
         const Vec share = exp_bounded(part[pitch - 2] - finite_or_zero(splat(peak)));
-        for (Index i = 0; i < problem.v_width; i += kLanes) store(joined[0] + i, fma(load(part + i), share, load(joined[0] + i)));
+        for (Index i = 0; i < problem.v_width; i += kLanes)
+          store(joined[0] + i, fma(load(part + i), share, load(joined[0] + i)));
         total += part[pitch - 1] * share[0];
       }
       unpack_rows(

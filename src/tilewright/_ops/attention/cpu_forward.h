@@ -61,7 +61,8 @@ template <class F> struct Forward {
     };
     F* target = weights.data() + lane % kPanel;
     if (problem.seed) {
-      store_down(target, count, [&](Index i) TW_LAMBDA { return weight(i) * scorer.gains(sequence, lane, keys.begin + i); });
+      store_down(target, count,
+                 [&](Index i) TW_LAMBDA { return weight(i) * scorer.gains(sequence, lane, keys.begin + i); });
     } else {
       store_down(target, count, weight);
     }
@@ -74,7 +75,8 @@ template <class F> struct Forward {
 
   void scale_column(Index lane, Vec factor) const {
     float* at = out_columns[0] + lane;
-    for (Index left = problem.v_width, pitch = out_columns.pitch; left > 0; --left, at += pitch) store(at, load(at) * factor);
+    for (Index left = problem.v_width, pitch = out_columns.pitch; left > 0; --left, at += pitch)
+      store(at, load(at) * factor);
   }
 
   void attend(const Unit& unit, Range rows, Range block, Index ahead) {
@@ -88,8 +90,8 @@ template <class F> struct Forward {
         values = v_columns.of(v_rows, block.size(), problem.v_width);
       }
       const Index skipped = keys.begin - block.begin;
-      multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, keys.size(), panel.size(), depth,
-                  {scores.data(), kPanel}, false);
+      multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, keys.size(),
+                  panel.size(), depth, {scores.data(), kPanel}, false);
       for (Index lane = first; lane < first + panel.size(); lane += kLanes) weigh(unit.sequence, lane, keys);
       multiply<F>(values.after(steps_for<F>(skipped)), {weights.data(), kPanel}, problem.v_width, panel.size(),
                   steps_for<F>(keys.size()), {out_columns[0] + first, out_columns.pitch}, true);

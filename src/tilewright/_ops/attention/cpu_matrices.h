@@ -39,7 +39,8 @@ void unpack_rows(const Matrix<float>& source, float factor, DType dtype, Address
     for (Index i = 0; i < rows.size(); ++i) {
       T* target = reinterpret_cast<T*>(address(rows.begin + i));
       const float* values = source[i];
-      for_each_vector(width, [=](Index j, auto lanes) TW_LAMBDA { store(target + j, load(values + j) * factor, lanes); });
+      for_each_vector(width,
+                      [=](Index j, auto lanes) TW_LAMBDA { store(target + j, load(values + j) * factor, lanes); });
     }
   });
 }
@@ -109,20 +110,22 @@ template <class F> TW_INLINE void store_along(F* row, Index column, Vec values) 
   store(reinterpret_cast<std::conditional_t<kPaired<F>, BFloat16, float>*>(row) + column, values);
 }
 
-template <int Rows, int Vectors, class F> __attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles,
-                                                                                        Index steps, Block<float> sums,
-                                                                                        bool add) {
+template <int Rows, int Vectors, class F>
+__attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles, Index steps, Block<float> sums,
+                                              bool add) {
   const Index pitch = sums.pitch;
   for (float* at = sums.data; tiles > 0; --tiles, left.data += Rows * left.row_stride, at += Rows * pitch) {
     Tile<Rows, Vectors> tile{};
-    tile.add_product(left.data, left.row_stride, left.step_stride, static_cast<const F*>(right.data), right.pitch, steps);
+    tile.add_product(left.data, left.row_stride, left.step_stride, static_cast<const F*>(right.data), right.pitch,
+                     steps);
     if (add) tile.for_each([=](int row, int column, Vec& sum) TW_LAMBDA { sum += load(at + row * pitch + column); });
     tile.for_each([=](int row, int column, Vec sum) TW_LAMBDA { store(at + row * pitch + column, sum); });
   }
 }
 
 template <class F>
-void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
+void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums,
+                         bool add) {
   // A last tile of one or two rows would wait on its own latency, so it shares the rows of the tile before.
   const Index rest = rows % kTileRows + (rows > kTileRows && rows % kTileRows && rows % kTileRows < 3 ? kTileRows : 0);
   const Index middle = rest > kTileRows ? rest / 2 : 0;
@@ -134,7 +137,8 @@ void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns
       const Block<float> target{sums.data + row * sums.pitch + column, sums.pitch};
       with_count<kTileRows>(count, [&]<int Rows>() {
         with_count<kTileVectors>(ceil_div(columns - column, kLanes), [&]<int Vectors>() {
-          multiply_tiles<Rows, Vectors>(strip, Block<F>{right.data + column, right.pitch}, count / Rows, steps, target, add);
+          multiply_tiles<Rows, Vectors>(strip, Block<F>{right.data + column, right.pitch}, count / Rows, steps, target,
+                                        add);
         });
       });
       row += count;

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA::attention {
 
@@ -67,7 +67,8 @@ struct Problem {
     for (long long entry = 0; entry * k.size(2) < length; ++entry) {
       const long long page = index_at(page_table, request * page_table.stride(0) + entry);
       if (page >= 0 && page < pages) continue;
-      fail_index("paged_attention: page_table[%lld, %lld] must be between 0 and %lld; got %lld", request, entry, pages - 1, page);
+      fail_index("paged_attention: page_table[%lld, %lld] must be between 0 and %lld; got %lld", request, entry,
+                 pages - 1, page);
     }
     return length;
   }
@@ -81,7 +82,8 @@ struct Problem {
       const Range queries = cu_q ? Range{index_at(cu_q, i), index_at(cu_q, i + 1)} : Range{0, q.size(2)};
       const Range keys =
           cu_k ? Range{index_at(cu_k, i), index_at(cu_k, i + 1)} : Range{0, kv_lens ? checked_kv_length(i) : k.size(2)};
-      const Index shift = rules.bottom_right * (keys.size() - queries.size()), longest = std::max(keys.size(), queries.size());
+      const Index shift = rules.bottom_right * (keys.size() - queries.size()),
+                  longest = std::max(keys.size(), queries.size());
       found[i] = {cu_q ? 0 : i,
                   i,
                   queries.begin,
@@ -98,7 +100,8 @@ struct Problem {
   // Calls body(head, token) for the rows of `like` that are in no sequence.
   template <class Body> static void for_each_unused(const Tensor& bounds, const Tensor& like, Body body) {
     if (!bounds) return;
-    for (const Range tokens : {Range{0, index_at(bounds, 0)}, Range{index_at(bounds, bounds.size(0) - 1), like.size(2)}}) {
+    for (const Range tokens :
+         {Range{0, index_at(bounds, 0)}, Range{index_at(bounds, bounds.size(0) - 1), like.size(2)}}) {
       for (Index token = tokens.begin; token < tokens.end; ++token) {
         for (Index head = 0; head < like.size(1); ++head) body(head, token);
       }
@@ -146,10 +149,12 @@ struct Unit {
 
   // The keys that any of these rows sees, and the rows that see any of these keys.
   Range keys_of(Range some) const {
-    return Range{query(some.begin) + sequence.lower, query(some.end - 1) + sequence.upper + 1}.within({0, sequence.k_length});
+    return Range{query(some.begin) + sequence.lower, query(some.end - 1) + sequence.upper + 1}.within(
+        {0, sequence.k_length});
   }
   Range rows_of(Range keys) const {
-    return Range{(keys.begin - sequence.upper) * problem.group, (keys.end - sequence.lower) * problem.group}.within({0, rows()});
+    return Range{(keys.begin - sequence.upper) * problem.group, (keys.end - sequence.lower) * problem.group}.within(
+        {0, rows()});
   }
 };
 
@@ -158,7 +163,8 @@ struct Unit {
 template <class Worker, class Task, class... Arguments>
 void share_out(const std::vector<Task>& tasks, double work, const Arguments&... arguments) {
   if (tasks.empty()) return;
-  const double threads = std::min<double>({work / (8 * kElementsPerThread) + 1, 1.0 * thread_count(), 1.0 * tasks.size()});
+  const double threads =
+      std::min<double>({work / (8 * kElementsPerThread) + 1, 1.0 * thread_count(), 1.0 * tasks.size()});
   std::atomic<size_t> next = 0;
   parallel_tasks(static_cast<Index>(threads), [&](Index) {
     Worker worker{arguments...};

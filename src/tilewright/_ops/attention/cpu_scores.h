@@ -66,7 +66,8 @@ template <Index kRows> class Scorer {
       query_[i] = static_cast<int32_t>(unit.query(row));
       if (problem_.slopes) slope_[i] = slope_of(unit, row);
       if (!problem_.seed) continue;
-      const uint32_t head = mix<uint32_t>(index_at(problem_.seed, 0) + unit.sequence.batch * problem_.heads + unit.head(row));
+      const uint32_t head =
+          mix<uint32_t>(index_at(problem_.seed, 0) + unit.sequence.batch * problem_.heads + unit.head(row));
       word_[i] = mix<uint32_t>(head + unit.sequence.q_start + query_[i]);
     }
   }
@@ -112,10 +113,13 @@ template <Index kRows> class Scorer {
       });
     }
     const Ints query = read_bytes<Ints>(query_ + lane);
-    const Ints first = query + static_cast<int32_t>(sequence.lower), last = query + static_cast<int32_t>(sequence.upper);
+    const Ints first = query + static_cast<int32_t>(sequence.lower),
+               last = query + static_cast<int32_t>(sequence.upper);
     const Vec hidden = splat(-kInfinity);
-    change(keys.within({0, first[kLanes - 1]}), [=](Vec score, int32_t key) TW_LAMBDA { return key < first ? hidden : score; });
-    change(keys.within({last[0] + 1, keys.end}), [=](Vec score, int32_t key) TW_LAMBDA { return key > last ? hidden : score; });
+    change(keys.within({0, first[kLanes - 1]}),
+           [=](Vec score, int32_t key) TW_LAMBDA { return key < first ? hidden : score; });
+    change(keys.within({last[0] + 1, keys.end}),
+           [=](Vec score, int32_t key) TW_LAMBDA { return key > last ? hidden : score; });
     return plain ? scale : 1.f;
   }
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tilewright._C import Launcher
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._ops.attention import gpu_backward, gpu_forward, indices
 from tilewright._ops.attention.gpu_plans import find_extents, plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order
 from tilewright._ops.attention.primitives import Rules
 from tilewright._ops.attention.tuning import Tiles, is_aligned, suits_hopper, tiles_for
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.hopper.gluon import Descriptor
 from tilewright._ops.attention import gpu_hopper_backward, gpu_hopper_forward
 from tilewright._ops.attention.gpu_hopper_pipeline import BLOCK, HALF, PACKED_END
 from tilewright._ops.attention.gpu_plans import plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order
 from tilewright._ops.attention.primitives import Rules
-from tilewright._runtime.gpu_gluon import Descriptor
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 

@@ -9,13 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from tilewright._kernels.hopper.ring import Ring, acquire, make_ring, release, stage_of
 from tilewright._ops.attention.gpu_hopper_forward import SIZES
 from tilewright._ops.attention.gpu_hopper_pipeline import (
     BLOCK,
     HALF,
-    Ring,
     Schedule,
-    acquire,
     allocate_ticket,
     allocate_tiles,
     as_left_operand,
@@ -23,11 +22,8 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     fetch_tiles,
     find_work,
     hide_outside,
-    make_ring,
     next_tile,
-    release,
     squash,
-    stage_of,
     start_product,
     statistics_row,
     sums_layout,

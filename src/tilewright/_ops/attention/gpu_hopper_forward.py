@@ -4,11 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from tilewright._kernels.hopper.ring import Ring, acquire, make_ring, release
 from tilewright._ops.attention.gpu_hopper_pipeline import (
     HALF,
-    Ring,
     Schedule,
-    acquire,
     allocate_ticket,
     allocate_tiles,
     as_left_operand,
@@ -16,10 +15,8 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     fetch_tiles,
     find_work,
     hide_outside,
-    make_ring,
     next_tile,
     pass_turn,
-    release,
     squash,
     start_product,
     sums_layout,

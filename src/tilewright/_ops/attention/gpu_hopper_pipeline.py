@@ -11,22 +11,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
+from tilewright._kernels.hopper.gluon import as_box, synchronize, tma_load, tma_store
+from tilewright._kernels.hopper.ring import Ring, await_empty
 from tilewright._ops.attention.gpu_scores import LOG2_E
 from tilewright._ops.attention.gpu_tiles import Tile, divide, locate, reach
-from tilewright._runtime.gpu_gluon import as_box, synchronize, tma_load, tma_store
 
 HALF = gl.constexpr(64)  # the rows of one warp group
 BLOCK = gl.constexpr(128)
 # A packed tensor's rows are addressed back from their sequence's end, which TMA is told lies at this row.
 PACKED_END = gl.constexpr(2**30)
-
-
-class Ring(NamedTuple):
-    """Buffers that are filled and emptied in turn. Users count their own turns."""
-
-    buffers: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    emptied: gl.shared_memory_descriptor
 
 
 class Schedule(NamedTuple):
@@ -54,37 +47,6 @@ def allocate_tiles(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.share
 @gluon.jit
 def allocate_ticket() -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def make_ring(buffers: gl.shared_memory_descriptor, STAGES: gl.constexpr) -> Ring:
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(emptied.index(stage), count=2)
-    return Ring(buffers, filled, emptied)
-
-
-@gluon.jit
-def stage_of(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The stage, and the parity of its barriers."""
-    turn = turn.to(gl.uint32)
-    # Opaque to LLVM, whose loop strength reduction would spend a register on every address made from it.
-    stage = gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [turn % ring.filled.shape[0]], gl.int32, True, 1)
-    return stage, (turn // ring.filled.shape[0] & 1).to(gl.int32)
-
-
-@gluon.jit
-def acquire(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    stage, parity = stage_of(ring, turn)
-    mbarrier.wait(ring.filled.index(stage), parity)
-    return ring.buffers.index(stage)
-
-
-@gluon.jit
-def release(ring: Ring, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring.emptied.index(stage_of(ring, turn)[0]))
 
 
 @gluon.jit
@@ -146,13 +108,13 @@ def tile_count(schedule: Schedule) -> gl.tensor:
 @gluon.jit
 def next_tile(schedule: Schedule, own: Ring, turn: gl.tensor) -> gl.tensor:
     """Waits for the next tile's own rows and returns its number, which is past the last when none is left."""
-    mbarrier.wait(own.filled.index(0), turn & 1)
+    mbarrier.wait(own.full.index(0), turn & 1)
     return gl.max(schedule.ticket.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
 def _post_ticket(schedule: Schedule, own: Ring, turn: gl.tensor, index: gl.tensor) -> None:
-    mbarrier.wait(own.emptied.index(0), turn & 1 ^ 1)
+    mbarrier.wait(own.empty.index(0), turn & 1 ^ 1)
     schedule.ticket.store(gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [1], [0])) + index)
     synchronize()
 
@@ -174,18 +136,17 @@ def fetch_tiles(
     while index < tile_count(schedule):
         tile, _, steps = find_work(schedule, index, STEP, OWNS_KEYS)
         _post_ticket(schedule, own, tiles, index)
-        mbarrier.expect(own.filled.index(0), 2 * len(own_sources) * own_sources[0].block_type.nbytes)
+        mbarrier.expect(own.full.index(0), 2 * len(own_sources) * own_sources[0].block_type.nbytes)
         for i in gl.static_range(2 * len(own_sources)):
             place, row = (tile.batch, tile.head, tile.start, tile.length), tile.first + i % 2 * HALF
-            _fetch(own_sources[i // 2], place, row, own.filled.index(0), own.buffers.index(i))
+            _fetch(own_sources[i // 2], place, row, own.full.index(0), own.buffers.index(i))
 
         first_head = tile.head * schedule.group if OWNS_KEYS else tile.head // schedule.group
         for head in range(first_head, first_head + (schedule.group if OWNS_KEYS else 1)):
             for step in range(steps[0], steps[1]):
                 for i in gl.static_range(2):
-                    stage, parity = stage_of(rings[i], turn)
-                    filled = rings[i].filled.index(stage)
-                    mbarrier.wait(rings[i].emptied.index(stage), parity ^ 1)
+                    stage = await_empty(rings[i], turn)
+                    filled = rings[i].full.index(stage)
                     mbarrier.expect(filled, sources[i].block_type.nbytes + OWNS_KEYS * 4 * STEP)
                     place = (tile.batch, head, tile.other_start, tile.other_length)
                     _fetch(sources[i], place, step * STEP, filled, rings[i].buffers.index(stage))
@@ -198,7 +159,7 @@ def fetch_tiles(
         index = gl.num_programs(0) + gl.atomic_add(schedule.counter, 1, sem="relaxed")
         tiles += 1
     _post_ticket(schedule, own, tiles, index)
-    mbarrier.arrive(own.filled.index(0))
+    mbarrier.arrive(own.full.index(0))
 
 
 @gluon.jit

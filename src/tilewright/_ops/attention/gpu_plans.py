@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._ops.attention.gpu_tiles import PLAN_FIELDS
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 
 _SLOTS = tl.constexpr(256)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright._runtime.gpu_math import aligned
+from tilewright._kernels.gpu.math import aligned
 
 _SECTION_BYTES = 16 << 20  # of keys and values, in the heads that are worked on together
 PLAN_FIELDS = tl.constexpr(8)  # the width of a row of a plan

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tilewright._ops.attention import tuning
 from tilewright._runtime.registry import HAS_TRITON
-from tilewright._runtime.targets import constant_when_compiled, device_target, lacks_matrix_units, unknown_triton
+from tilewright._runtime.targets import device_target, lacks_matrix_units, unknown_triton
+from tilewright._runtime.torch_internals import constant_when_compiled
 
 
 class _Steady(threading.local):
@@ -61,7 +62,7 @@ def necessity(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, align:
 @constant_when_compiled
 def _find_obstacles(device: int, half: bool) -> tuple[bool, str]:
     """Whether this GPU and PyTorch's flags rule out the vendor's fused kernel, and why our Hopper kernels are off."""
-    flags, hopper = torch.backends.cuda, device_target(device).name == "sm90"
+    flags, hopper = torch.backends.cuda, device_target(device).wgmma
     enabled = flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled() if half else flags.mem_efficient_sdp_enabled()
     no_vendor = not (hopper and enabled) or torch.are_deterministic_algorithms_enabled()
     return no_vendor, unknown_triton() if HAS_TRITON else "Triton is not installed"

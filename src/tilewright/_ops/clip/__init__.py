@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tilewright._ops.clip import primitives, reference, sharded
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.registry import PLAIN_TYPES, Op, Route, is_dtensor
+from tilewright._runtime.torch_internals import pytree
 
 CLIP_IN_PLACE = Op("clip_grad_norm_", __name__, reference.clip_grad_norm_)
 CLIP = Op("clip_grad_norm", __name__, reference.clip_grad_norm)
@@ -85,7 +85,7 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
     `grads` is a tensor or any pytree of tensors and Nones. It is not modified, and the result has its structure.
     """
     max_norm, p = _check_numbers(CLIP.name, max_norm, norm_type)
-    leaves, structure = tree_flatten(grads)
+    leaves, structure = pytree.tree_flatten(grads)
     tensors = [leaf for leaf in leaves if leaf is not None]
     check_storage(CLIP.name, "each gradient", tensors)
     for tensor in tensors:
@@ -107,7 +107,7 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
                 by_shard.setdefault(id(member), []).append(result)
         results = [_like(tensor, by_shard[id(shard)].pop()) for tensor, shard in zip(tensors, shards, strict=True)]
     remaining = iter(results)
-    return tree_unflatten([leaf if leaf is None else next(remaining) for leaf in leaves], structure), norm
+    return pytree.tree_unflatten([leaf if leaf is None else next(remaining) for leaf in leaves], structure), norm
 
 
 def _distinct(grads: list[Tensor]) -> list[Tensor]:

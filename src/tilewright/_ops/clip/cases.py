@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.clip import reference
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Suite, call
 
 _SHAPES = ((33, 130), (7,), (), (0, 4), (2, 3, 4096))
 # SmolLM2-135M's parameters, less the last norm.

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tilewright._runtime.torch_internals import pytree
 
 
 def combine(norms: Sequence[Tensor], p: float) -> Tensor:
@@ -45,5 +46,5 @@ def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) ->
 
 
 def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple[Any, Tensor]:
-    norm = total_norm([leaf for leaf in tree_leaves(grads) if leaf is not None], norm_type)
-    return tree_map_only(Tensor, lambda grad: clipped(grad, norm, max_norm), grads), norm
+    norm = total_norm([leaf for leaf in pytree.tree_leaves(grads) if leaf is not None], norm_type)
+    return pytree.tree_map_only(Tensor, lambda grad: clipped(grad, norm, max_norm), grads), norm

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright._ops.clip.reference import combine
+from tilewright._runtime.torch_internals import flatten_mesh
 
 
 def mesh_norms(grads: Sequence[Any], p: float, local_norm: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
@@ -30,6 +31,6 @@ def mesh_norms(grads: Sequence[Any], p: float, local_norm: Callable[[list[Tensor
         # Every copy of a replicated shard joins the sum, so each counts for its share.
         norm = combine([local_norm(shards) / copies ** (1 / p) for copies, shards in by_copies.items()], p)
         gathered = [torch.empty_like(norm) for _ in range(mesh.size())]
-        dist.all_gather(gathered, norm, group=(mesh if mesh.ndim == 1 else mesh._flatten()).get_group())
+        dist.all_gather(gathered, norm, group=(mesh if mesh.ndim == 1 else flatten_mesh(mesh)).get_group())
         norms.append(combine(gathered, p))
     return norms

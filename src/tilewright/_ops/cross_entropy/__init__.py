@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.cross_entropy import reference, rows
-from tilewright._ops.cross_entropy.rows import FORMULA_SCHEMA, STATISTICS, new_rows
+from tilewright._kernels import cross_entropy as rows
+from tilewright._kernels.cross_entropy import FORMULA_SCHEMA, STATISTICS, new_rows
+from tilewright._ops.cross_entropy import reference
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
-CROSS_ENTROPY = Op("cross_entropy", __name__, reference.cross_entropy)
+CROSS_ENTROPY = Op("cross_entropy", __name__, reference.cross_entropy, kernels=rows.__name__)
 
 
 @CROSS_ENTROPY.public

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.cross_entropy import reference
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
 
 
 def targets(make: Inputs, classes: int, *shape: int) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._kernels.product.operands import cast, one_dense_axis
 from tilewright._ops.experts import reference
-from tilewright._ops.matmul.operands import cast, one_dense_axis
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype, unit_stride
 from tilewright._runtime.primitive import NO_KERNELS, primitive

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.experts import reference
-from tilewright._runtime.cases import (
+from tilewright._runtime.torch_internals import grouped_mm
+from tilewright._testing.comparison import rounded_intermediates
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -21,7 +23,6 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
-from tilewright._runtime.comparison import rounded_intermediates
 
 Maker = Callable[[Inputs], Arguments]
 
@@ -78,13 +79,13 @@ def _uncompiled(loop: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _grouped_mm_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, sizes: Tensor) -> Tensor:
     ends = sizes.cumsum(0, dtype=torch.int32)
-    gate = torch._grouped_mm(x, w_gate, ends)
-    gate, up = gate.chunk(2, -1) if w_up is None else (gate, torch._grouped_mm(x, w_up, ends))
-    return torch._grouped_mm(F.silu(gate) * up, w_down, ends)
+    gate = grouped_mm(x, w_gate, ends)
+    gate, up = gate.chunk(2, -1) if w_up is None else (gate, grouped_mm(x, w_up, ends))
+    return grouped_mm(F.silu(gate) * up, w_down, ends)
 
 
 def _grouped_mm_product(x: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-    return torch._grouped_mm(x, weights, sizes.cumsum(0, dtype=torch.int32))
+    return grouped_mm(x, weights, sizes.cumsum(0, dtype=torch.int32))
 
 
 def _liger() -> Callable[..., Any]:

@@ -2,14 +2,15 @@
 #include <numeric>
 #include <vector>
 
-#include "_ops/matmul/product.h"
+#include "_kernels/product/product.h"
+#include "_kernels/simd/activations.h"
 
 namespace tw::TW_ISA {
 namespace {
 
 // A stable counting sort of the (token, choice) pairs. `sizes` starts as zeros.
-void sort_by_expert(const Tensor& ids, const Tensor& weights, const Tensor& sizes, const Tensor& tokens, const Tensor& positions,
-                    const Tensor& scales) {
+void sort_by_expert(const Tensor& ids, const Tensor& weights, const Tensor& sizes, const Tensor& tokens,
+                    const Tensor& positions, const Tensor& scales) {
   const Index *expert = ids.as<Index>(), count = ids.numel(), top_k = ids.size(1);
   Index* size = sizes.as<Index>();
   for (Index choice = 0; choice < count; ++choice) ++size[expert[choice]];
@@ -43,15 +44,20 @@ Operand rows_as_depth(const Tensor& x, const Tensor& tokens, Index first) {
   return {rows.data, 1, rows.line_stride, nullptr, rows.line_index};
 }
 
-void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& weights, const Tensor& out,
-                     bool accumulate) {
+void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& weights,
+                     const Tensor& out, bool accumulate) {
   if (out.stride(0) == out.size(1)) advise_huge_pages(out);
   multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
     return {.left = rows_as_lines(x, tokens, first),
             .right = {item_address(weights, expert), weights.stride(2), weights.stride(1)},
-            .rows = rows, .columns = out.size(1), .depth = x.size(1),
-            .out = item_address(out, first), .out_stride = out.stride(0),
-            .dtype = x.dtype, .out_dtype = out.dtype, .accumulate = accumulate};
+            .rows = rows,
+            .columns = out.size(1),
+            .depth = x.size(1),
+            .out = item_address(out, first),
+            .out_stride = out.stride(0),
+            .dtype = x.dtype,
+            .out_dtype = out.dtype,
+            .epilogue = {.accumulate = accumulate}};
   });
 }
 
@@ -62,9 +68,13 @@ void grouped_weight_gradient(const Tensor& sizes, const Tensor& left, const Tens
   multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
     return {.left = rows_as_depth(left, left_tokens, first),
             .right = rows_as_depth(right, right_tokens, first),
-            .rows = out.size(1), .columns = out.size(2), .depth = rows,
-            .out = item_address(out, expert), .out_stride = out.stride(1),
-            .dtype = left.dtype, .out_dtype = out.dtype};
+            .rows = out.size(1),
+            .columns = out.size(2),
+            .depth = rows,
+            .out = item_address(out, expert),
+            .out_stride = out.stride(1),
+            .dtype = left.dtype,
+            .out_dtype = out.dtype};
   });
 }
 
@@ -81,8 +91,7 @@ void experts_gate(const Tensor& gate_up, const Tensor& hidden) {
   for_each_row(hidden, [&]<class T>(Index row, T* target) {
     const T* source = gate_up.row<T>(row);
     for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
-      const Vec gate = load(source + i, lanes);
-      store(target + i, gate * sigmoid(gate) * load(source + width + i, lanes), lanes);
+      store(target + i, Silu::at(load(source + i, lanes)).value * load(source + width + i, lanes), lanes);
     });
   });
 }
@@ -97,8 +106,9 @@ void experts_gate_backward(const Tensor& dhidden, const Tensor& gate_up, const T
     T* target = dgate_up.row<T>(row);
     const double dscale = sum_vectors(width, [=](Vec sum, Index i, auto lanes) TW_LAMBDA {
       const Vec gate = load(source + i, lanes), up = load(source + width + i, lanes), grad = load(grads + i, lanes);
-      const Vec open = sigmoid(gate), silu = gate * open, scaled = grad * scale;
-      store(target + i, scaled * up * fma(silu, 1.f - open, open), lanes);
+      const auto [silu, slope] = Silu::at(gate);
+      const Vec scaled = grad * scale;
+      store(target + i, scaled * up * slope, lanes);
       store(target + width + i, scaled * silu, lanes);
       store(scaled_hidden + i, silu * up * scale, lanes);
       return fma(grad, silu * up, sum);

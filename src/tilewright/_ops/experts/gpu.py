@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from tilewright._kernels.product.gpu_tiles import suits_hopper
 from tilewright._ops.experts.gpu_plan import Plan
 from tilewright._ops.experts.gpu_routing import Choices, sort_by_expert
 from tilewright._ops.experts.routing import check_ids, checked_sizes
-from tilewright._ops.matmul.gpu_tiles import suits_hopper
 from tilewright._runtime.checks import debugging
 from tilewright._runtime.targets import target_of
 

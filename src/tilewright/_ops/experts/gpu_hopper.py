@@ -11,14 +11,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
+from tilewright._kernels.gpu.activations import swiglu, swiglu_backward
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.hopper.gluon import async_load, synchronize
+from tilewright._kernels.product import gpu_pipeline as pipeline
+from tilewright._kernels.product.gpu_hopper import store_slice
+from tilewright._kernels.product.gpu_pipeline import COLUMNS, SIDE, ragged, right_at, store_square
+from tilewright._kernels.product.gpu_tiles import locate
 from tilewright._ops.experts.gpu_routing import COUNTER, count_tiles, first_sum, group_bounds, locate_in_group
-from tilewright._ops.experts.gpu_swiglu import swiglu, swiglu_backward
-from tilewright._ops.matmul import gpu_pipeline as pipeline
-from tilewright._ops.matmul.gpu_hopper import store_slice
-from tilewright._ops.matmul.gpu_pipeline import COLUMNS, SIDE, ragged, right_at, store_square
-from tilewright._ops.matmul.gpu_tiles import locate
-from tilewright._runtime.gpu_gluon import async_load, synchronize
-from tilewright._runtime.gpu_math import aligned
 
 _GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _SIZES = ["experts", "rows", "columns", "depth", "tiles", "x_stride"]

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.product.gpu_pipeline import COLUMNS, SIDE, Shape, is_dense_along_rows, ragged_squares, squares
 from tilewright._ops.experts import gpu_hopper
 from tilewright._ops.experts.gpu_plan import Plan
 from tilewright._ops.experts.gpu_routing import Choices, gather
-from tilewright._ops.matmul.gpu_pipeline import COLUMNS, SIDE, Shape, is_dense_along_rows, ragged_squares, squares
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 
 ROWS = Shape(stages=4, buffers=2)

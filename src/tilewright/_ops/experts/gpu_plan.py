@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.reductions import sum_partials
+from tilewright._kernels.product.gpu_tiles import loads_widely
+from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_products, gpu_routing
 from tilewright._ops.experts.gpu_routing import Choices
-from tilewright._ops.matmul.gpu_tiles import Tile, loads_widely
-from tilewright._runtime.gpu_math import sum_partials
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
@@ -17,32 +18,44 @@ from tilewright._runtime.targets import target_of
 class _Tiles(NamedTuple):
     """The first three follow one schedule, so they have the same number of rows."""
 
-    product: Tile
-    gate: Tile
-    gate_backward: Tile
-    weight_gradient: Tile
+    product: MatmulTile
+    gate: MatmulTile
+    gate_backward: MatmulTile
+    weight_gradient: MatmulTile
 
 
-def _alike(tile: Tile, weight_gradient: Tile | None = None) -> _Tiles:
+def _alike(tile: MatmulTile, weight_gradient: MatmulTile | None = None) -> _Tiles:
     """The gating kernels hold two values for each of half as many columns."""
     gated = tile._replace(columns=tile.columns // 2)
     return _Tiles(tile, gated, gated, weight_gradient or tile)
 
 
 _LARGE_GROUPS = {
-    "sm90": _alike(Tile(128, 128, 64, 256, 3)),
-    "rdna": _alike(Tile(64, 64, 32, 256, 1)),
-    "amd": _alike(Tile(128, 128, 32, 512, 2)),
-    "default": _alike(Tile(128, 128, 32, 256, 3)),
+    "sm90": _alike(MatmulTile(rows=128, columns=128, depth=64, threads=256, stages=3)),
+    "rdna": _alike(MatmulTile(rows=64, columns=64, depth=32, threads=256, stages=1)),
+    "amd": _alike(MatmulTile(rows=128, columns=128, depth=32, threads=512, stages=2)),
+    "default": _alike(MatmulTile(rows=128, columns=128, depth=32, threads=256, stages=3)),
 }
 # For decoding, where reading the weights is all that takes time.
 _SMALL_GROUPS = {
-    "sm90": _alike(Tile(16, 64, 128, 128, 4), Tile(64, 128, 16, 128, 2)),
-    "rdna": _alike(Tile(16, 64, 32, 128, 1), Tile(64, 64, 16, 256, 1)),
-    "default": _alike(Tile(16, 64, 64, 128, 2), Tile(64, 64, 16, 256, 2)),
+    "sm90": _alike(
+        MatmulTile(rows=16, columns=64, depth=128, threads=128, stages=4),
+        MatmulTile(rows=64, columns=128, depth=16, threads=128, stages=2),
+    ),
+    "rdna": _alike(
+        MatmulTile(rows=16, columns=64, depth=32, threads=128, stages=1),
+        MatmulTile(rows=64, columns=64, depth=16, threads=256, stages=1),
+    ),
+    "default": _alike(
+        MatmulTile(rows=16, columns=64, depth=64, threads=128, stages=2),
+        MatmulTile(rows=64, columns=64, depth=16, threads=256, stages=2),
+    ),
 }
-_UNALIGNED = {"default": _alike(Tile(64, 64, 32, 256, 1))}
-_FLOAT32 = {"amd": _alike(Tile(32, 64, 16, 256, 1)), "default": _alike(Tile(64, 64, 16, 256, 2))}
+_UNALIGNED = {"default": _alike(MatmulTile(rows=64, columns=64, depth=32, threads=256, stages=1))}
+_FLOAT32 = {
+    "amd": _alike(MatmulTile(rows=32, columns=64, depth=16, threads=256, stages=1)),
+    "default": _alike(MatmulTile(rows=64, columns=64, depth=16, threads=256, stages=2)),
+}
 
 
 class Plan:
@@ -62,7 +75,7 @@ class Plan:
     def tile_rows(self) -> int:
         return self.tiles.product.rows
 
-    def _launch(self, kernel: Any, tile: Tile, columns: int, *arguments: Any) -> None:
+    def _launch(self, kernel: Any, tile: MatmulTile, columns: int, *arguments: Any) -> None:
         grid = (self.most_tiles * ceil_div(columns, tile.columns),)
         launcher(kernel, **tile.constants(self.target))(grid, self.schedule, *arguments)
 

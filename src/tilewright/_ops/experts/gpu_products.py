@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from tilewright._kernels.gpu.activations import swiglu, swiglu_backward
+from tilewright._kernels.product.gpu_tiles import add_product, locate, span
 from tilewright._ops.experts.gpu_routing import count_tiles, first_sum, group_bounds, locate_in_group
-from tilewright._ops.experts.gpu_swiglu import swiglu, swiglu_backward
-from tilewright._ops.matmul.gpu_tiles import add_product, locate, span
 
 
 @triton.jit

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._ops.matmul.gpu_tiles import locate, span
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.product.gpu_tiles import locate, span
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 

@@ -8,28 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._runtime.gpu_math import aligned, sigmoid, standard_normal
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.activations import gelu, gelu_tanh, silu
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import alignment, as_rows
 from tilewright._runtime.targets import Target, target_of
 
-_TILES = {"sm90": (1024, 128), "default": (2048, 256)}  # elements and threads
-
-
-@triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation's value and slope."""
-    if ACTIVATION == 0:
-        s = sigmoid(x)
-        slope = s + x * s * (1.0 - s)
-    elif ACTIVATION == 1:
-        s, density = standard_normal(x)
-        slope = s + x * density
-    else:
-        # ½(1 + tanh u) is sigmoid(2u), which cannot overflow.
-        s = sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
-        slope = s + x * s * (1.0 - s) * (1.5957691216 + 0.2140644488 * x * x)
-    return x * s, slope
+_ACTIVATIONS = (silu, gelu, gelu_tanh)
+_TILES = {"sm90": Tile(elements=1024, threads=128), "default": Tile(elements=2048, threads=256)}
 
 
 @triton.jit(do_not_specialize=["dy_gap", "gate_gap", "up_gap", "count", "width"])
@@ -65,7 +52,7 @@ def _gated(
 
     gates = gate + at + row * aligned(gate_gap, ALIGN)
     ups = gates + width if up is None else up + at + row * aligned(up_gap, ALIGN)
-    value, slope = activate(tl.load(gates, inside).to(tl.float32), ACTIVATION)
+    value, slope = ACTIVATION(tl.load(gates, inside).to(tl.float32))
     multiplier = tl.load(ups, inside).to(tl.float32)
     if dy is not None:
         grad = tl.load(dy + at + row * aligned(dy_gap, ALIGN), inside).to(tl.float32)
@@ -79,7 +66,7 @@ def _gated(
 @functools.cache
 def _plan(target: Target, activation: int, multiple: int, dense: bool) -> tuple[Launcher, int]:
     block, threads = target.pick(_TILES)
-    options = {"ACTIVATION": activation, "BLOCK": block, "ALIGN": multiple, "DENSE": dense}
+    options = {"ACTIVATION": _ACTIVATIONS[activation], "BLOCK": block, "ALIGN": multiple, "DENSE": dense}
     return launcher(_gated, **options, num_warps=target.warps(threads)), block
 
 

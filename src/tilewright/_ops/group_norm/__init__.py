@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._kernels.norms import check_options, parameter_gradient, save_with_statistics
 from tilewright._ops.group_norm import reference
 from tilewright._ops.group_norm.reference import memory_format
-from tilewright._ops.layer_norm import check_options, parameter_gradient, save_with_statistics
 from tilewright._runtime import checks
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op

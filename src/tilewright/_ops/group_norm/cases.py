@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright._ops.group_norm import reference
 from tilewright._ops.layer_norm.cases import affine, widened
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
 
 
 def _values(make: Inputs, shape: tuple[int, ...], last: bool, mean: float = 0.5, scale: float = 1.0) -> Tensor:

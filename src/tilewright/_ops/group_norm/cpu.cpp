@@ -1,5 +1,5 @@
 // GroupNorm on dense (N, C, positions) and (N, positions, C) tensors.
-#include "_ops/layer_norm/shared.h"
+#include "_kernels/norms/shared.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -14,14 +14,22 @@ struct Problem {
 
   Problem(const Tensor& output, const Tensor& means, const Tensor& rstds, const Tensor& weight, const Tensor& bias,
           bool channels_last)
-      : samples(output.size(0)), channels(output.size(1)), positions(output.numel() / (samples * channels)),
-        groups(means.size(1)), depth(channels / groups), mean(means.as<float>()), rstd(rstds.as<float>()),
-        affine(weight, bias, channels), streaming(prepare_runs(output, channels_last ? channels : positions)) {}
+      : samples(output.size(0)),
+        channels(output.size(1)),
+        positions(output.numel() / (samples * channels)),
+        groups(means.size(1)),
+        depth(channels / groups),
+        mean(means.as<float>()),
+        rstd(rstds.as<float>()),
+        affine(weight, bias, channels),
+        streaming(prepare_runs(output, channels_last ? channels : positions)) {}
 
   Index group_size() const { return depth * positions; }
 
   // dx = scale · g + slope · (x - mean) + level, where scale is rstd · weight and these two belong to the group.
-  struct Correction { float slope, level; };
+  struct Correction {
+    float slope, level;
+  };
 
   // From the partial sums of g and g · normalised x, in `spans` rows for each sample.
   Correction correction(Index unit, const ParameterPartials& partials, Index spans) const {
@@ -48,19 +56,25 @@ TW_INLINE Vec gradient(Vec incoming, Vec centred, Vec scale, Vec bias, bool silu
 template <class X, bool kSilu> void planes_forward(const Problem& p, const X* x, X* y, float eps) {
   const Index size = p.group_size(), ahead = size <= 4 * kSegment ? size : 0;  // the next group loads under the writes
   const auto start = [=](Index unit) { return x + unit * size; };
-  normalize_runs(p.samples * p.groups, size, p.mean, p.rstd, eps, start, [&](Index unit, Statistics found, Index begin, Index end) {
-    for (Index plane = begin / p.positions, channel = unit % p.groups * p.depth + plane; begin < end; ++plane, ++channel) {
-      const Index stop = std::min(end, (plane + 1) * p.positions);
-      const float weight = p.affine.weights[channel];
-      const Vec scale = splat(found.rstd * weight), bias = splat(p.affine.biases[channel] + found.excess * weight);
-      const auto normalize = [=](Vec value) TW_LAMBDA { return activated(fma(value - found.mean, scale, bias), kSilu); };
-      map_run(y + unit * size + begin, stop - begin, p.streaming, ahead, normalize, start(unit) + begin);
-      begin = stop;
-    }
-  });
+  normalize_runs(p.samples * p.groups, size, p.mean, p.rstd, eps, start,
+                 [&](Index unit, Statistics found, Index begin, Index end) {
+                   for (Index plane = begin / p.positions, channel = unit % p.groups * p.depth + plane; begin < end;
+                        ++plane, ++channel) {
+                     const Index stop = std::min(end, (plane + 1) * p.positions);
+                     const float weight = p.affine.weights[channel];
+                     const Vec scale = splat(found.rstd * weight),
+                               bias = splat(p.affine.biases[channel] + found.excess * weight);
+                     const auto normalize = [=](Vec value) TW_LAMBDA {
+                       return activated(fma(value - found.mean, scale, bias), kSilu);
+                     };
+                     map_run(y + unit * size + begin, stop - begin, p.streaming, ahead, normalize, start(unit) + begin);
+                     begin = stop;
+                   }
+                 });
 }
 
-template <class X, bool kSilu> void planes_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
+template <class X, bool kSilu>
+void planes_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
   const Index units = p.samples * p.groups, size = p.group_size(), spans = ceil_div(p.positions, kSegment);
   const ParameterPartials partials(p.samples * spans, p.channels);
   Buffer<Problem::Correction> corrections(units);
@@ -98,7 +112,8 @@ template <class X, bool kSilu> void planes_backward(const Problem& p, const X* d
       const Piece piece = locate(unit, index);
       const auto result = [=](Vec value, Vec incoming) TW_LAMBDA {
         const Vec centred = value - piece.mean;
-        return fma(gradient(incoming, centred, piece.scale, piece.bias, kSilu), piece.scale, fma(centred, slope, level));
+        return fma(gradient(incoming, centred, piece.scale, piece.bias, kSilu), piece.scale,
+                   fma(centred, slope, level));
       };
       map_run(dx + piece.at, piece.count, p.streaming, ahead, result, x + piece.at, dy + piece.at);
     }
@@ -210,7 +225,8 @@ template <class X, bool kSilu> void channels_last_forward(const Problem& p, cons
   in_two_passes(p.samples, spans, p.positions * channels, measure, merge, write);
 }
 
-template <class X, bool kSilu> void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
+template <class X, bool kSilu>
+void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dweight, Tensor dbias) {
   const Index spans = ceil_div(p.positions, kSpan), channels = p.channels;
   const ParameterPartials partials(p.samples * spans, channels);
   Buffer<Problem::Correction> corrections(p.samples * p.groups);
@@ -235,7 +251,8 @@ template <class X, bool kSilu> void channels_last_backward(const Problem& p, con
     }
   };
   const auto merge = [&](Index sample) {
-    for (Index unit = sample * p.groups; unit < (sample + 1) * p.groups; ++unit) corrections[unit] = p.correction(unit, partials, spans);
+    for (Index unit = sample * p.groups; unit < (sample + 1) * p.groups; ++unit)
+      corrections[unit] = p.correction(unit, partials, spans);
   };
   const auto write = [&](Index sample, Index begin, Index end) {
     const ChannelTerms terms(p, sample, 2);
@@ -259,18 +276,19 @@ template <class X, bool kSilu> void channels_last_backward(const Problem& p, con
   if (dweight || dbias) partials.sum_into(dweight, dbias);
 }
 
-void group_norm_forward(Tensor x, Tensor weight, Tensor bias, Tensor y, Tensor mean, Tensor rstd, bool channels_last, float eps,
-                        bool silu) {
+void group_norm_forward(Tensor x, Tensor weight, Tensor bias, Tensor y, Tensor mean, Tensor rstd, bool channels_last,
+                        float eps, bool silu) {
   const Problem problem(y, mean, rstd, weight, bias, channels_last);
   with_float_type(x.dtype, [&]<class X>(X) {
     with_constant(silu, [&](auto fused) {
-      (channels_last ? channels_last_forward<X, fused()> : planes_forward<X, fused()>)(problem, x.as<X>(), y.as<X>(), eps);
+      (channels_last ? channels_last_forward<X, fused()> : planes_forward<X, fused()>)(problem, x.as<X>(), y.as<X>(),
+                                                                                       eps);
     });
   });
 }
 
-void group_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor weight, Tensor bias, Tensor dx, Tensor dweight,
-                         Tensor dbias, bool channels_last, bool silu) {
+void group_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor weight, Tensor bias, Tensor dx,
+                         Tensor dweight, Tensor dbias, bool channels_last, bool silu) {
   if (dy.dtype != x.dtype) fail_value("group_norm_backward: the gradient must have x's dtype");
   const Problem problem(dx, mean, rstd, weight, bias, channels_last);
   with_float_type(x.dtype, [&]<class X>(X) {

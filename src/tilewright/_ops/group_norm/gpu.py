@@ -4,9 +4,9 @@ from types import ModuleType
 
 from torch import Tensor
 
+from tilewright._kernels.norms.gpu import layer_norm_backward, layer_norm_forward
+from tilewright._kernels.norms.gpu_shared import dense, on_boundary, sum_parameters
 from tilewright._ops.group_norm import gpu_channels_last, gpu_planes, gpu_strips
-from tilewright._ops.layer_norm.gpu import layer_norm_backward, layer_norm_forward
-from tilewright._ops.layer_norm.gpu_shared import dense, on_boundary, sum_parameters
 
 __all__ = ["group_norm_backward", "group_norm_forward", "layer_norm_backward", "layer_norm_forward"]
 

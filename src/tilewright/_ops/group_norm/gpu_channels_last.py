@@ -14,15 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._ops.layer_norm.gpu_shared import (
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.norms.gpu_shared import (
     activated,
     before_activation,
     covering_block,
     load_parameter,
     new_partials,
 )
-from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div
 from tilewright._runtime.targets import Target, target_of
 

@@ -17,7 +17,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._ops.layer_norm.gpu_shared import (
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.norms.gpu_shared import (
     activated,
     before_activation,
     covering_block,
@@ -28,8 +30,6 @@ from tilewright._ops.layer_norm.gpu_shared import (
     run_moments,
     segments_of,
 )
-from tilewright._runtime.gpu_math import aligned
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 

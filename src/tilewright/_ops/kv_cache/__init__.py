@@ -10,6 +10,7 @@ from tilewright._runtime import checks
 from tilewright._runtime.layout import may_overlap
 from tilewright._runtime.primitive import NO_KERNELS, primitive
 from tilewright._runtime.registry import Op
+from tilewright._runtime.torch_internals import base_of
 
 __all__ = ["append_paged_kv"]
 
@@ -38,7 +39,9 @@ def append_paged_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot
     if route.fallback:
         route.fallback(k, v, k_cache, v_cache, slots)
     elif (
-        _MISPLACES_VIEWS and torch.compiler.is_compiling() and (k_cache._base is not None or v_cache._base is not None)
+        _MISPLACES_VIEWS
+        and torch.compiler.is_compiling()
+        and (base_of(k_cache) is not None or base_of(v_cache) is not None)
     ):
         k_copy, v_copy = k_cache.clone(), v_cache.clone()
         append(route, k.detach(), v.detach(), k_copy, v_copy, slots)
@@ -84,6 +87,6 @@ def _fix_offset(cache: Tensor) -> None:
     Inductor takes a mutated view's symbolic offset for 0, and would write the values over the keys.
     """
     offset = cache.storage_offset()
-    if isinstance(offset, torch.SymInt) and cache._base is not None:
-        for symbol in (*cache._base.shape, *cache._base.stride(), offset):
+    if isinstance(offset, torch.SymInt) and (base := base_of(cache)) is not None:
+        for symbol in (*base.shape, *base.stride(), offset):
             int(symbol)

@@ -1,5 +1,5 @@
 // The cache append: a scatter of whole tokens.
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -16,7 +16,8 @@ template <class Raw> void copy_token(const Tensor& tokens, Index token, const Te
   if (dense && tokens.stride(1) == size && cache.stride(2) == size) size *= std::exchange(heads, 1);
   for (Index head = 0; head < heads; ++head, source += tokens.stride(1), target += cache.stride(2)) {
     if (dense) std::memcpy(target, source, size * sizeof(Raw));
-    else for (Index i = 0; i < size; ++i) target[i * target_step] = source[i * source_step];
+    else
+      for (Index i = 0; i < size; ++i) target[i * target_step] = source[i * source_step];
   }
 }
 

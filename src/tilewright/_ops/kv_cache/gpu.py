@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
-_TILES = {"default": (1024, 128)}  # elements and threads
+_TILES = {"default": Tile(elements=1024, threads=128)}
 
 
 @triton.jit

@@ -1,10 +1,12 @@
-"""LayerNorm. Its kernels can cut each row into groups, and so also serve GroupNorm on (N, C)."""
+"""LayerNorm."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilewright._kernels import norms
+from tilewright._kernels.norms import check_options, parameter_gradient, save_with_statistics
 from tilewright._ops.layer_norm import reference
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
@@ -14,7 +16,9 @@ from tilewright._runtime.sharding import row_wise
 
 __all__ = ["layer_norm"]
 
-LAYER_NORM = Op("layer_norm", __name__, reference.layer_norm, sharded=row_wise("layer_norm"), replays=True)
+LAYER_NORM = Op(
+    "layer_norm", __name__, reference.layer_norm, kernels=norms.__name__, sharded=row_wise("layer_norm"), replays=True
+)
 
 
 @LAYER_NORM.public
@@ -39,26 +43,6 @@ def layer_norm(
     if widen and route.backend == "cpu":  # the C++ kernels have one dtype for input and output
         x = x.float()
     return forward(route, x, weight, bias, eps, widen)[0]
-
-
-def check_options(
-    op: str, x: Tensor, channels: int, weight: Tensor | None, bias: Tensor | None, eps: Any, out_dtype: Any
-) -> tuple[float, bool]:
-    """`eps` as a float, and whether a float32 result was asked for."""
-    if weight is not None:
-        checks.shaped(op, "weight", weight, x, (channels,))
-    if bias is not None:
-        checks.shaped(op, "bias", bias, x, (channels,))
-    if out_dtype is not None:
-        checks.one_of(op, "out_dtype", out_dtype, (x.dtype, torch.float32))
-    return checks.number(op, "eps", eps, 0.0), out_dtype is torch.float32
-
-
-def parameter_gradient(parameter: Tensor | None, wanted: bool, x: Tensor) -> Tensor | None:
-    """Room for a parameter's gradient; zeros if `x` is empty, since no kernel will run."""
-    if parameter is None or not wanted:
-        return None
-    return fresh_like(parameter) if x.numel() else parameter.new_zeros(parameter.shape)
 
 
 @primitive(
@@ -100,12 +84,6 @@ def backward(
         dy, x = unit_stride(dy), unit_stride(x)
         kernels.layer_norm_backward(dy, x, mean, rstd, weight, None, dx, dweight, dbias, 1, False)
     return dx, dweight, dbias
-
-
-def save_with_statistics(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    x, weight, bias, *ctx.options = arguments
-    ctx.mark_non_differentiable(*results[1:])
-    return x, *results[1:], weight, bias
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *unused: Any) -> tuple[Any, ...]:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.cross_entropy import rows
-from tilewright._ops.cross_entropy.rows import Formula
+from tilewright._kernels import cross_entropy as rows
+from tilewright._kernels.cross_entropy import Formula
 from tilewright._ops.linear_cross_entropy import reference, sharded
 from tilewright._ops.linear_cross_entropy.primitives import per_token, reduced
 from tilewright._runtime import checks

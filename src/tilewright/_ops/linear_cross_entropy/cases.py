@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from tilewright._ops.cross_entropy.cases import targets
 from tilewright._ops.losses.pointwise.policy import grpo_policy_loss
-from tilewright._runtime.cases import (
+from tilewright._testing.comparison import rounded_intermediates
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -21,7 +22,6 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
-from tilewright._runtime.comparison import rounded_intermediates
 
 
 def _head(

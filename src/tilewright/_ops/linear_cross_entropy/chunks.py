@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from tilewright._ops.cross_entropy.rows import Formula
-from tilewright._ops.matmul.product import product
+from tilewright._kernels.cross_entropy import Formula
+from tilewright._kernels.product import Epilogue, product
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS
 
@@ -66,14 +66,14 @@ def sweep(
     for first in range(0, tokens, step):
         chunk = slice(first, first + step)
         logits = scratch[: tokens - first]
-        product(op, rows[chunk], weight.T, logits, bias=bias)
+        product(op, rows[chunk], weight.T, logits, Epilogue(bias=bias))
         visit(logits, chunk)
         if dinput is not None:
             product(op, logits, weight, dinput.view(tokens, hidden)[chunk])
         if dweight is not None:
-            product(op, logits.T, rows[chunk], dweight, accumulate=first > 0)
+            product(op, logits.T, rows[chunk], dweight, Epilogue(accumulate=first > 0))
         if dbias is not None:
-            product(op, rows.new_ones((1, logits.shape[0])), logits, dbias[None], accumulate=first > 0)
+            product(op, rows.new_ones((1, logits.shape[0])), logits, dbias[None], Epilogue(accumulate=first > 0))
     return sums
 
 

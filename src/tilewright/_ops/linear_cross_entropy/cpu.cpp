@@ -1,5 +1,5 @@
 // The last step of a linear loss's backward. Its row kernels are cross_entropy's.
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA {
 namespace {

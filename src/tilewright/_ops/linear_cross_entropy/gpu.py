@@ -4,14 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._ops.cross_entropy.gpu import cross_entropy_backward, cross_entropy_forward, cross_entropy_reduce
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.cross_entropy.gpu import cross_entropy_backward, cross_entropy_forward, cross_entropy_reduce
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 __all__ = ["cross_entropy_backward", "cross_entropy_forward", "cross_entropy_reduce", "scale_and_round"]
 
-_TILES = {"default": (2048, 256)}  # elements and threads
+_TILES = {"default": Tile(elements=2048, threads=256)}
 
 
 @triton.jit

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.cross_entropy import rows
-from tilewright._ops.cross_entropy.rows import FORMULA_SCHEMA, STATISTICS, Formula, new_rows
+from tilewright._kernels import cross_entropy as rows
+from tilewright._kernels.cross_entropy import FORMULA_SCHEMA, STATISTICS, Formula, new_rows
 from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass
 from tilewright._runtime.primitive import primitive
 

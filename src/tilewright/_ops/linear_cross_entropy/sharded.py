@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.cross_entropy import rows
+from tilewright._kernels import cross_entropy as rows
 from tilewright._ops.linear_cross_entropy.chunks import Head, default_chunk_size
 from tilewright._ops.linear_cross_entropy.vocabulary_shard import ShardLoss, VocabularyShard
 from tilewright._runtime import sharding
 from tilewright._runtime.layout import ceil_div, product_dtype
 from tilewright._runtime.registry import OPS
+from tilewright._runtime.torch_internals import never_compiled
 
 _OP = "linear_cross_entropy"
 
 
-@torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
+@never_compiled
 def linear_cross_entropy(
     input: Any, linear_weight: Any, target: Any, *, linear_bias: Any, weight: Any, reduction: str, **options: Any
 ) -> Tensor:

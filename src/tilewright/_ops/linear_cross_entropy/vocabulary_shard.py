@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewright._ops.cross_entropy import rows
-from tilewright._ops.cross_entropy.rows import STATISTICS, Formula, new_rows
+from tilewright._kernels import cross_entropy as rows
+from tilewright._kernels.cross_entropy import STATISTICS, Formula, new_rows
 from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass
 from tilewright._runtime import boundary
 from tilewright._runtime.primitive import backward_once

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tilewright._runtime import checks
+from tilewright._runtime.torch_internals import functorch_active
 
 _REAL_DTYPES = checks.FLOAT_DTYPES | checks.INDEX_DTYPES | {torch.bool}
 
@@ -85,7 +86,7 @@ def reduce(values: Tensor, reduction: str) -> Tensor:
 
 def readable(values: Tensor) -> bool:
     """Whether Python may look at the values: it costs no synchronisation, or that was asked for."""
-    if is_compiling() or type(values) is not Tensor or torch._C._are_functorch_transforms_active():
+    if is_compiling() or type(values) is not Tensor or functorch_active():
         return False
     return values.is_cpu or (checks.debugging() and not values.is_meta)
 

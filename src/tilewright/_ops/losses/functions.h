@@ -1,7 +1,7 @@
 // Functions that keep the losses accurate at both ends. gpu_shared.py has the same ones.
 #pragma once
 
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA::losses {
 
@@ -23,7 +23,9 @@ TW_INLINE Vec weighted(Vec weight, Vec x) { return weight == 0.f ? Vec{} : weigh
 TW_INLINE Vec nan_unless_finite(Vec x) { return x * 0.f; }
 
 // sigmoid(x), sigmoid(-x), and softplus(±x) - relu(±x). None of them cancels.
-struct Logistic { Vec above, below, tail; };
+struct Logistic {
+  Vec above, below, tail;
+};
 
 TW_INLINE Logistic logistic(Vec x) {
   const Vec odds = exp_bounded(-abs(x)), larger = 1.f / (1.f + odds), smaller = odds * larger;

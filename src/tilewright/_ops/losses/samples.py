@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._runtime.cases import FLOAT32, Arguments, Benchmark, Case, Inputs, call
+from tilewright._testing.suite import FLOAT32, Arguments, Benchmark, Case, Inputs, call
 
 Sample = Callable[[Inputs], Arguments]
 

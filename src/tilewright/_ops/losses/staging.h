@@ -2,7 +2,7 @@
 // not be compiled for each combination.
 #pragma once
 
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA::losses {
 
@@ -10,7 +10,9 @@ constexpr Index kBlock = 256;
 
 enum Reduction { kMean, kSum, kNone };  // in the order of checks.REDUCTIONS
 
-struct alignas(64) Scratch { float values[kBlock]; };
+struct alignas(64) Scratch {
+  float values[kBlock];
+};
 
 template <class T> TW_INLINE void widen_integers(const T* __restrict source, Index count, float* __restrict target) {
   constexpr Index kRun = 64;  // at -O2 the compiler vectorises only a loop of known length
@@ -30,7 +32,8 @@ __attribute__((noinline)) inline const float* stage(const Tensor& source, Index 
     case DType::i32: return widen_integers(source.as<int32_t>() + offset, count, target), target;
     case DType::i16: return widen_integers(source.as<int16_t>() + offset, count, target), target;
     case DType::i8: return widen_integers(source.as<int8_t>() + offset, count, target), target;
-    case DType::u8: case DType::boolean: return widen_integers(source.as<uint8_t>() + offset, count, target), target;
+    case DType::u8:
+    case DType::boolean: return widen_integers(source.as<uint8_t>() + offset, count, target), target;
     default: break;
   }
   with_float_type(source.dtype, [=, &source]<class T>(T) TW_LAMBDA {
@@ -42,7 +45,8 @@ __attribute__((noinline)) inline const float* stage(const Tensor& source, Index 
 #pragma GCC unroll 8
       for (Index j = 0; j < kLine; j += kLanes) store(target + i + j, load(values + i + j));
     }
-    for_each_vector(count - i, [=](Index j, auto lanes) TW_LAMBDA { store(target + i + j, load(values + i + j, lanes)); });
+    for_each_vector(count - i,
+                    [=](Index j, auto lanes) TW_LAMBDA { store(target + i + j, load(values + i + j, lanes)); });
   });
   return target;
 }
@@ -53,7 +57,8 @@ __attribute__((noinline)) inline void unstage(const Tensor& target, Index offset
   const float* source = scratch.values;
   with_float_type(target.dtype, [=, &target]<class T>(T) TW_LAMBDA {
     T* values = target.as<T>() + offset;
-    for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA { store(values + i, load(source + i), lanes); });
+    for_each_vector(count, streaming,
+                    [=](Index i, auto lanes) TW_LAMBDA { store(values + i, load(source + i), lanes); });
   });
 }
 
@@ -68,7 +73,8 @@ class WideRow {
   float* values() const { return reinterpret_cast<float*>(blocks_.data()); }
   void read(const Tensor& source, Index row) { read_at(source, row_offset(source, row)); }
   void read_at(const Tensor& source, Index offset) {
-    for (Index i = 0; i < width_; i += kBlock) stage(source, offset + i, std::min(kBlock, width_ - i), blocks_[i / kBlock]);
+    for (Index i = 0; i < width_; i += kBlock)
+      stage(source, offset + i, std::min(kBlock, width_ - i), blocks_[i / kBlock]);
   }
   void write(const Tensor& target, Index row, bool streaming = false) const {
     const Index offset = row_offset(target, row);

@@ -1,26 +1,27 @@
 """Dense matrix products."""
 
-import math
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from tilewright._kernels import product
+from tilewright._kernels.product.differentiable import multiply
+from tilewright._kernels.product.operands import cast
+from tilewright._kernels.product.vendor import preferred
 from tilewright._ops.matmul import reference, vendor
-from tilewright._ops.matmul.operands import cast, one_dense_axis
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
-from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 from tilewright._runtime.targets import lacks_matrix_units
 
 __all__ = ["linear", "matmul"]
 
-MATMUL = Op("matmul", __name__, reference.matmul, vendor=vendor.matmul, matrix_units=True)
-LINEAR = Op("linear", __name__, reference.linear, vendor=vendor.linear, matrix_units=True)
+MATMUL = Op("matmul", __name__, reference.matmul, kernels=product.__name__, vendor=vendor.matmul, matrix_units=True)
+LINEAR = Op("linear", __name__, reference.linear, kernels=product.__name__, vendor=vendor.linear, matrix_units=True)
 
 # Splitting takes two more launches, and smaller products do not win them back.
 _SMALLEST_SPLIT = 768**3
+# Below this, the time that Python takes outweighs what a faster product saves.
+_SMALLEST_WEIGHT = 128 * 128
 
 
 @MATMUL.public
@@ -39,16 +40,16 @@ def matmul(a: Tensor, b: Tensor, *, precision: str = "ieee") -> Tensor:
     split = precision == "split" and dtype is torch.float32
     large = split and a.is_cuda and b.ndim > 1 and a.numel() * b.shape[-1] >= _SMALLEST_SPLIT
     worth_splitting = large and not lacks_matrix_units(a)
-    route = MATMUL.choose(a, b, prefer_vendor="" if worth_splitting else vendor.preferred(a))
+    route = MATMUL.choose(a, b, prefer_vendor="" if worth_splitting else preferred(a))
     if route.fallback:
         return route.fallback(a, b)
     split = split and route.backend == "triton"
     if b.ndim == 1:
-        return forward(route, a, b.unsqueeze(1), None, False, split).squeeze(-1)
+        return multiply(route, a, b.unsqueeze(1), None, False, split).squeeze(-1)
     if b.ndim == 2:
-        return forward(route, a, b, None, False, split)
+        return multiply(route, a, b, None, False, split)
     rows = a.unsqueeze(0) if a.ndim == 1 else a
-    out = forward(route, rows.expand(*batch, -1, -1), b.expand(*batch, -1, -1), None, False, split)
+    out = multiply(route, rows.expand(*batch, -1, -1), b.expand(*batch, -1, -1), None, False, split)
     return out.squeeze(-2) if a.ndim == 1 else out
 
 
@@ -80,58 +81,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         checks.shaped("linear", "bias", bias, x, (weight.shape[0],))
         bias = bias if bias.dtype is torch.float32 else cast("linear", "bias", bias, dtype)
     x, weight = cast("linear", "x", x, dtype), cast("linear", "weight", weight, dtype)
-    route = LINEAR.choose(x, weight, bias, prefer_vendor=vendor.preferred(x))
+    route = LINEAR.choose(x, weight, bias, prefer_vendor=preferred(x))
     if route.fallback:
         return route.fallback(x, weight, bias)
-    return forward(route, x, weight, bias, True, False)
+    return multiply(route, x, weight, bias, True, False)
 
 
-def _as_matrix(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _as_batch(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-
-
-def _flops(a: Tensor, b: Tensor, bias: Tensor | None, transposed: bool, split: bool) -> int:
-    return 2 * a.numel() * b.shape[-2 if transposed else -1]
-
-
-@primitive("matmul(Tensor a, Tensor b, Tensor? bias, bool transposed, bool split) -> Tensor", flops=_flops)
-def forward(kernels: Any, a: Tensor, b: Tensor, bias: Tensor | None, transposed: bool, split: bool) -> Tensor:
-    """`a @ b + bias`, or with `b.mT` if `transposed`. `b` is one matrix, or has `a`'s batch axes."""
-    b = b.mT if transposed else b
-    out = a.new_empty((*a.shape[:-1], b.shape[-1]))
-    if b.ndim == 2:
-        a, target = _as_matrix(a), _as_matrix(out)
-    else:
-        a, b, target = _as_batch(a), _as_batch(b), _as_batch(out)
-    if split:
-        kernels.split_matmul(one_dense_axis(a), one_dense_axis(b), target)
-    else:
-        kernels.matmul(one_dense_axis(a), one_dense_axis(b), bias, target, False)
-    return out
-
-
-def _save(ctx: Any, arguments: tuple[Any, ...], out: Tensor) -> tuple[Any, ...]:
-    a, b, bias, ctx.transposed, ctx.split = arguments
-    ctx.batched, ctx.bias_dtype = b.ndim > 2, None if bias is None else bias.dtype
-    return a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None
-
-
-def _backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
-    a, b = saved
-    da = None if b is None else forward(ctx.route, dout, b, None, not ctx.transposed, ctx.split)
-    db = dbias = None
-    if a is not None:
-        left, right = (dout, a) if ctx.transposed else (a, dout)
-        if not ctx.batched:
-            left, right = _as_matrix(left), _as_matrix(right)
-        db = forward(ctx.route, left.mT, right, None, False, ctx.split)
-    if ctx.bias_dtype is not None and ctx.needs_input_grad[2]:
-        dbias = _as_matrix(dout).sum(0, dtype=ctx.bias_dtype)
-    return da, db, dbias
-
-
-forward.differentiate(_save, _backward, twice=True)
+def prefers_our_linear(weight: Tensor) -> bool:
+    """Whether `tw.linear` is faster than `F.linear` with this weight, where it lies now."""
+    return (
+        weight.is_cpu
+        and weight.dtype in checks.KERNEL_DTYPES
+        and weight.numel() >= _SMALLEST_WEIGHT
+        and not preferred(weight)
+    )

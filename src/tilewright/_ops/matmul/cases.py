@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._runtime.cases import (
+from tilewright._runtime.torch_internals import onednn_linear
+from tilewright._testing.comparison import rounded_intermediates
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -20,7 +22,6 @@ from tilewright._runtime.cases import (
     Suite,
     call,
 )
-from tilewright._runtime.comparison import rounded_intermediates
 
 
 def _product(rows: int, columns: int, depth: int, **options: Any) -> Callable[[Inputs], Arguments]:
@@ -46,7 +47,7 @@ def _eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _onednn() -> Callable[..., Any]:
-    return lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return lambda a, b: onednn_linear(a, b.T)
 
 
 def _square(name: str, device: Any, size: int, dtype: torch.dtype, precision: str = "ieee", **more: Any) -> Benchmark:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._ops.matmul import vendor
+from tilewright._kernels.product import vendor
 
 
 def exact_dtype(x: Tensor) -> torch.dtype:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._kernels import formats
+from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
 from tilewright._ops.quantize import reference
-from tilewright._ops.quantize.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
 from tilewright._ops.quantize.tensor import QuantizedTensor, check_consistent
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
@@ -15,9 +16,9 @@ from tilewright._runtime.registry import Op
 
 __all__ = ["QuantizedTensor", "dequantize", "fake_quantize", "quantize"]
 
-QUANTIZE = Op("quantize", __name__, reference.quantize)
-DEQUANTIZE = Op("dequantize", __name__, reference.dequantize)
-FAKE_QUANTIZE = Op("fake_quantize", __name__, reference.fake_quantize)
+QUANTIZE = Op("quantize", __name__, reference.quantize, kernels=formats.__name__)
+DEQUANTIZE = Op("dequantize", __name__, reference.dequantize, kernels=formats.__name__)
+FAKE_QUANTIZE = Op("fake_quantize", __name__, reference.fake_quantize, kernels=formats.__name__)
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._kernels.formats import FORMATS
 from tilewright._ops.quantize import reference
-from tilewright._ops.quantize.formats import FORMATS
-from tilewright._runtime.cases import (
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

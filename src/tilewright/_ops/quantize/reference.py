@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._ops.quantize.formats import E4M3, FORMATS, LARGEST_SCALE, NV_BLOCK, SMALLEST_SCALE, Element, Format
+from tilewright._kernels.formats import E4M3, FORMATS, LARGEST_SCALE, NV_BLOCK, SMALLEST_SCALE, Element, Format
 from tilewright._ops.quantize.tensor import QuantizedTensor
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from tilewright._ops.quantize.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
+from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
+from tilewright._runtime.torch_internals import pytree
 
 STORED_VERSION = 1
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._runtime.cases import (
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

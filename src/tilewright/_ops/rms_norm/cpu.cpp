@@ -1,7 +1,7 @@
 // RMSNorm. A row is read from memory once: the first pass leaves it in cache for the second.
 #include <cmath>
 
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -29,7 +29,9 @@ template <class X, class Residual, bool kAdds> struct Source {
   }
 };
 
-float inverse_rms(double squares, Index width, float eps) { return static_cast<float>(1 / std::sqrt(squares / width + eps)); }
+float inverse_rms(double squares, Index width, float eps) {
+  return static_cast<float>(1 / std::sqrt(squares / width + eps));
+}
 
 template <class X, class Residual, bool kAdds> struct Forward {
   using Row = Source<X, Residual, kAdds>;
@@ -63,7 +65,8 @@ template <class X, class Residual, bool kAdds> struct Forward {
     const Index rows = x.rows(), width = x.size(-1);
     if (width <= kWidestWholeRow) {
       return parallel_for(rows, width, [&](Index begin, Index end) {
-        for (Index row = begin; row < end; ++row) write(row, 0, width, inverse_rms(sum_squares(row, 0, width), width, eps));
+        for (Index row = begin; row < end; ++row)
+          write(row, 0, width, inverse_rms(sum_squares(row, 0, width), width, eps));
         finish_streaming();
       });
     }
@@ -71,7 +74,8 @@ template <class X, class Residual, bool kAdds> struct Forward {
     const auto length = [&](Index piece) { return std::min(kSegment, width - piece % segments * kSegment); };
     Buffer<double> squares(rows * segments);
     parallel_for(rows * segments, kSegment, [&](Index begin, Index end) {
-      for (Index piece = begin; piece < end; ++piece) squares[piece] = sum_squares(piece / segments, piece % segments * kSegment, length(piece));
+      for (Index piece = begin; piece < end; ++piece)
+        squares[piece] = sum_squares(piece / segments, piece % segments * kSegment, length(piece));
     });
     for (Index piece = 0; piece < rows * segments; ++piece) {
       if (piece % segments) squares[piece - piece % segments] += squares[piece];
@@ -106,13 +110,14 @@ template <class X, class Grad, bool kAdds> struct Backward {
       const Grad* grad = dy.row<Grad>(row) + first;
       const float* scale = scales + first;
       Vec squares{}, projection{};
-      for_each_vector(std::min(kRun, column + count - first), [=, &squares, &projection](Index i, auto lanes) TW_LAMBDA {
-        source.prefetch(i);
-        prefetch_ahead(grad + i);
-        const Vec value = source.at(i, lanes);
-        squares = fma(value, value, squares);
-        projection = fma(value, load(grad + i, lanes) * load(scale + i, lanes), projection);
-      });
+      for_each_vector(std::min(kRun, column + count - first),
+                      [=, &squares, &projection](Index i, auto lanes) TW_LAMBDA {
+                        source.prefetch(i);
+                        prefetch_ahead(grad + i);
+                        const Vec value = source.at(i, lanes);
+                        squares = fma(value, value, squares);
+                        projection = fma(value, load(grad + i, lanes) * load(scale + i, lanes), projection);
+                      });
       total += {reduce_sum(squares), reduce_sum(projection)};
     }
     return total;
@@ -144,14 +149,16 @@ template <class X, class Grad, bool kAdds> struct Backward {
   void run(const Tensor& dweight) const {
     const Index rows = x.rows(), width = x.size(-1), pitch = round_up(width, 16);
     const bool split = width > kWidestWholeRow;
-    const Index groups = split ? ceil_div(rows, 256) : std::min({rows, ceil_div(rows * width, 1 << 15), std::max<Index>(32, rows / 128)});
+    const Index groups = split ? ceil_div(rows, 256)
+                               : std::min({rows, ceil_div(rows * width, 1 << 15), std::max<Index>(32, rows / 128)});
     const Index segments = split ? ceil_div(width, kSegment) : 1, segment = split ? kSegment : width;
     const auto length = [&](Index piece) { return std::min(segment, width - piece % segments * segment); };
 
     Buffer<RowSums> split_sums(split ? rows * segments : 0);
     if (split) {
       parallel_for(rows * segments, segment, [&](Index begin, Index end) {
-        for (Index piece = begin; piece < end; ++piece) split_sums[piece] = sums(piece / segments, piece % segments * segment, length(piece));
+        for (Index piece = begin; piece < end; ++piece)
+          split_sums[piece] = sums(piece / segments, piece % segments * segment, length(piece));
       });
       for (Index piece = 0; piece < rows * segments; ++piece) {
         if (piece % segments) split_sums[piece - piece % segments] += split_sums[piece];
@@ -199,7 +206,8 @@ void rms_norm_backward(Tensor dy, Tensor dtotal, Tensor x, Tensor residual, Tens
     with_float_type(dy.dtype, [&]<class Grad>(Grad) {
       // x is dy's type or float32, and comes with a residual only where their sum could not be stored.
       if constexpr (std::is_same_v<X, Grad> || std::is_same_v<X, float>) {
-        if (residual) return Backward<X, Grad, true>{dy, dtotal, x, residual, dx, y, scales.data(), eps, streaming}.run(dweight);
+        if (residual)
+          return Backward<X, Grad, true>{dy, dtotal, x, residual, dx, y, scales.data(), eps, streaming}.run(dweight);
         Backward<X, Grad, false>{dy, dtotal, x, residual, dx, y, scales.data(), eps, streaming}.run(dweight);
       } else {
         fail_value("rms_norm_backward: a 16-bit x needs a gradient of its own dtype");

@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.reductions import sum_partials
 from tilewright._ops.rms_norm import gpu_wide
 from tilewright._ops.rms_norm.gpu_wide import load_scale, load_sum
-from tilewright._runtime.gpu_math import aligned, sum_partials
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 

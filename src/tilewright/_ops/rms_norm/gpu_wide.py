@@ -1,14 +1,15 @@
 """RMSNorm in Triton for rows too wide for registers, which are read twice: for their sums, and to write them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._runtime.gpu_math import aligned
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
@@ -18,14 +19,9 @@ _MOST_SEGMENTS = 256
 _RESIDENT_THREADS = 1024  # what a core surely has registers for
 
 
-class _Tile(NamedTuple):
-    block: int
-    threads: int
-
-
-_FORWARD = {"sm90": _Tile(8192, 1024), "default": _Tile(4096, 512)}
-_SUMS = {"default": _Tile(2048, 256)}
-_BACKWARD = {"sm90": _Tile(1024, 128), "default": _Tile(2048, 256)}
+_FORWARD = {"sm90": Tile(elements=8192, threads=1024), "default": Tile(elements=4096, threads=512)}
+_SUMS = {"default": Tile(elements=2048, threads=256)}
+_BACKWARD = {"sm90": Tile(elements=1024, threads=128), "default": Tile(elements=2048, threads=256)}
 
 
 @triton.jit
@@ -188,10 +184,12 @@ def _backward(
         tl.store(partials + tl.program_id(1).to(tl.int64) * width + column, dweight, inside)
 
 
-def _launcher(kernel: Any, table: dict[str, _Tile], x: Tensor, width: int, **constants: int) -> Any:
+def _launcher(kernel: Any, table: dict[str, Tile], x: Tensor, width: int, **constants: int) -> Any:
     target = target_of(x)
     tile = target.pick(table)
-    return launcher(kernel, BLOCK=tile.block, ALIGN=alignment(width), num_warps=target.warps(tile.threads), **constants)
+    return launcher(
+        kernel, BLOCK=tile.elements, ALIGN=alignment(width), num_warps=target.warps(tile.threads), **constants
+    )
 
 
 def _split(width: int) -> tuple[int, int]:
@@ -222,7 +220,7 @@ def row_groups(x: Tensor, rows: int, width: int) -> int:
     """As many groups as fill the device once, since each one adds a row of partial sums."""
     target = target_of(x)
     tile = target.pick(_BACKWARD)
-    return max(1, min(rows, _RESIDENT_THREADS // tile.threads * target.cores // ceil_div(width, tile.block)))
+    return max(1, min(rows, _RESIDENT_THREADS // tile.threads * target.cores // ceil_div(width, tile.elements)))
 
 
 def backward(groups: int, *arguments: Any) -> None:
@@ -231,5 +229,5 @@ def backward(groups: int, *arguments: Any) -> None:
     sums = _sums((dy, x, residual, weight), (dy_stride, x_stride, residual_stride), rows, width, offset)
     segments = sums.shape[1]
     launch = _launcher(_backward, _BACKWARD, x, width, SEGMENTS=next_power_of_2(segments))
-    grid = (ceil_div(width, target_of(x).pick(_BACKWARD).block), groups)
+    grid = (ceil_div(width, target_of(x).pick(_BACKWARD).elements), groups)
     launch(grid, *arguments[:8], sums, *arguments[8:14], segments, eps, offset)

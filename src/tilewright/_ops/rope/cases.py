@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.rope.reference import quarter_turn
-from tilewright._runtime.cases import (
+from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

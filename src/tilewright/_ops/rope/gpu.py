@@ -8,74 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.rotation import load_pairs, rotate_heads
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
-_TILES = {"default": (512, 64)}  # pairs and threads
-
-
-@triton.jit
-def load_pairs(
-    rows: tl.tensor, inside: tl.tensor, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first and the second feature of each pair, for a column of row pointers."""
-    if INTERLEAVED:
-        feature = tl.arange(0, 2 * PAIRS)[None, :]
-        both = tl.load(rows + feature, inside & (feature < 2 * HALF)).to(tl.float32)
-        first, second = tl.split(tl.reshape(both, (rows.shape[0], PAIRS, 2)))
-    else:
-        pair = tl.arange(0, PAIRS)[None, :]
-        first = tl.load(rows + pair, inside & (pair < HALF)).to(tl.float32)
-        second = tl.load(rows + HALF + pair, inside & (pair < HALF)).to(tl.float32)
-    return first, second
-
-
-@triton.jit
-def store_pairs(
-    rows: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    inside: tl.tensor,
-    HALF: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    if INTERLEAVED:
-        feature = tl.arange(0, 2 * first.shape[1])[None, :]
-        tl.store(rows + feature, tl.interleave(first, second), inside & (feature < 2 * HALF))
-    else:
-        pair = tl.arange(0, first.shape[1])[None, :]
-        tl.store(rows + pair, first, inside & (pair < HALF))
-        tl.store(rows + HALF + pair, second, inside & (pair < HALF))
-
-
-@triton.jit
-def rotate_heads(
-    x: tl.tensor,
-    out: tl.tensor,
-    strides: tl.tuple,
-    heads: tl.tensor,
-    batch: tl.tensor,
-    token: tl.tensor,
-    matrix: tl.tuple,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    PAIRS: tl.constexpr,
-    REST: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    for first_head in range(0, heads, HEADS):
-        head = (first_head + tl.arange(0, HEADS)).to(tl.int64)[:, None]
-        source = x + batch * strides[0] + head * strides[1] + token * strides[2]
-        target = out + batch * strides[3] + head * strides[4] + token * strides[5]
-        a, b = load_pairs(source, head < heads, HALF, PAIRS, INTERLEAVED)
-        store_pairs(
-            target, a * matrix[0] + b * matrix[1], a * matrix[2] + b * matrix[3], head < heads, HALF, INTERLEAVED
-        )
-        for skip in range(0, REST, 2 * PAIRS):
-            feature = 2 * HALF + skip + tl.arange(0, 2 * PAIRS)[None, :]
-            inside = (head < heads) & (feature < 2 * HALF + REST)
-            tl.store(target + feature, tl.load(source + feature, inside), inside)
+_TILES = {"default": Tile(elements=512, threads=64)}  # an element is a pair of features
 
 
 @triton.jit(do_not_specialize=["q_heads", "k_heads", "length", "transposed"])

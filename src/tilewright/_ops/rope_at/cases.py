@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
 
 
 def _tokens(tokens: int, q_heads: int, k_heads: int, size: int, **options: Any) -> Callable[[Inputs], Arguments]:

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "_simd/kernel.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -18,11 +18,13 @@ struct Angles {
 };
 
 // Quarter turns a position, laid out as the angles are.
-void fill_rates(double* rates, const Angles& angles, double theta, double scale, double slope, double intercept, double direction) {
+void fill_rates(double* rates, const Angles& angles, double theta, double scale, double slope, double intercept,
+                double direction) {
   const double ratio = std::pow(theta, -2.0 / angles.rotary);
   double turns = 1 / kTau;
   for (Index pair = 0; pair < angles.rotary / 2; ++pair, turns *= ratio) {
-    const double kept = std::clamp(turns * slope + intercept, 0.0, 1.0), rate = direction * 4 * turns * (kept + (1 - kept) / scale);
+    const double kept = std::clamp(turns * slope + intercept, 0.0, 1.0),
+                 rate = direction * 4 * turns * (kept + (1 - kept) / scale);
     if (angles.interleaved) rates[2 * pair] = -rate, rates[2 * pair + 1] = rate;
     else rates[pair] = rate;
   }
@@ -59,12 +61,14 @@ template <class T> TW_INLINE void rotate_head(const T* x, T* out, Index size, co
     for_each_vector(half, [=](Index i, auto lanes) TW_LAMBDA {
       prefetch_ahead(x + 2 * i);
       prefetch_ahead(out + 2 * i);
-      const Vec a = load(x + i, lanes), b = load(x + half + i, lanes), cos = load(angles.cos + i), sin = load(angles.sin + i);
+      const Vec a = load(x + i, lanes), b = load(x + half + i, lanes), cos = load(angles.cos + i),
+                sin = load(angles.sin + i);
       store(out + i, fma(a, cos, -(b * sin)), lanes);
       store(out + half + i, fma(b, cos, a * sin), lanes);
     });
   }
-  if (size > angles.rotary && out != x) std::memcpy(out + angles.rotary, x + angles.rotary, (size - angles.rotary) * sizeof(T));
+  if (size > angles.rotary && out != x)
+    std::memcpy(out + angles.rotary, x + angles.rotary, (size - angles.rotary) * sizeof(T));
 }
 
 void rotate_token(const Tensor& x, const Tensor& out, Index token, const Angles& angles) {
@@ -77,8 +81,8 @@ void rotate_token(const Tensor& x, const Tensor& out, Index token, const Angles&
   });
 }
 
-void rope_at(Tensor q, Tensor k, Tensor q_out, Tensor k_out, Tensor positions, Index rotary, bool interleaved, double theta,
-             double scale, double slope, double intercept, bool backwards) {
+void rope_at(Tensor q, Tensor k, Tensor q_out, Tensor k_out, Tensor positions, Index rotary, bool interleaved,
+             double theta, double scale, double slope, double intercept, bool backwards) {
   if (!rotary) return;
   if (q_out.data != q.data) advise_huge_pages(q_out);
   if (k_out.data != k.data) advise_huge_pages(k_out);
@@ -90,7 +94,8 @@ void rope_at(Tensor q, Tensor k, Tensor q_out, Tensor k_out, Tensor positions, I
     std::fill_n(rates.data(), count, 0.0);
     fill_rates(rates.data(), angles, theta, scale, slope, intercept, backwards ? -1 : 1);
     for (Index token = begin; token < end; ++token) {
-      const Index position = positions.dtype == DType::i64 ? positions.as<int64_t>()[token] : positions.as<int32_t>()[token];
+      const Index position =
+          positions.dtype == DType::i64 ? positions.as<int64_t>()[token] : positions.as<int32_t>()[token];
       fill_angles(angles, rates.data(), count, static_cast<double>(position));
       rotate_token(q, q_out, token, angles);
       rotate_token(k, k_out, token, angles);

@@ -12,12 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._ops.rope.gpu import rotate_heads
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.rotation import rotate_heads
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
-_TILES = {"default": (512, 64)}  # pairs and threads
+_TILES = {"default": Tile(elements=512, threads=64)}  # an element is a pair of features
 _PROGRAMS_PER_CORE = 64
 
 

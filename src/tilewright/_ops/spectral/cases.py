@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.spectral import reference
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Suite, call
 
 Maker = Callable[[Inputs], Arguments]
 

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "_simd/gemm_pack.h"
-#include "_simd/kernel.h"
+#include "_kernels/simd/gemm_pack.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -22,7 +22,9 @@ template <class Body> void for_each_span(Index rows, Index width, Body body) {
   });
 }
 
-TW_INLINE Vec reversed(Vec v, Full) { return shuffle(v, v, [](int lane) constexpr { return kLanes - 1 - lane; }, kEveryLane); }
+TW_INLINE Vec reversed(Vec v, Full) {
+  return shuffle(v, v, [](int lane) constexpr { return kLanes - 1 - lane; }, kEveryLane);
+}
 TW_INLINE Vec reversed(Vec v, Partial lanes) {
   Vec result{};
   for (int lane = 0; lane < lanes.count; ++lane) result[lane] = v[lanes.count - 1 - lane];
@@ -39,16 +41,21 @@ template <class T> TW_INLINE void store_backwards(T* last, Vec value, auto lanes
   store(last + 1 - lane_count(lanes), reversed(value, lanes), lanes);
 }
 
-struct Pairs { Vec even, odd; };
+struct Pairs {
+  Vec even, odd;
+};
 
 template <class T> TW_INLINE Pairs load_pairs(const T* source, auto lanes) {
-  const Vec low = load_up_to(source, 2 * lane_count(lanes)), high = load_up_to(source + kLanes, 2 * lane_count(lanes) - kLanes);
-  return {shuffle(low, high, [](int lane) constexpr { return 2 * lane; }, kEveryLane),
+  const Vec low = load_up_to(source, 2 * lane_count(lanes)),
+            high = load_up_to(source + kLanes, 2 * lane_count(lanes) - kLanes);
+  return {shuffle(
+              low, high, [](int lane) constexpr { return 2 * lane; }, kEveryLane),
           shuffle(low, high, [](int lane) constexpr { return 2 * lane + 1; }, kEveryLane)};
 }
 template <class T> TW_INLINE void store_pairs(T* target, Vec even, Vec odd, auto lanes) {
   const Vec halves[] = {interleave<1, kLanes, false>(even, odd), interleave<1, kLanes, true>(even, odd)};
-  for_each_vector(2 * lane_count(lanes), [&](Index i, auto stored) TW_LAMBDA { store(target + i, halves[i / kLanes], stored); });
+  for_each_vector(2 * lane_count(lanes),
+                  [&](Index i, auto stored) TW_LAMBDA { store(target + i, halves[i / kLanes], stored); });
 }
 
 void spectral_frame(Tensor x, Tensor window, Tensor result, Index hop, Index offset, bool reflect, float scale) {
@@ -65,7 +72,8 @@ void spectral_frame(Tensor x, Tensor window, Tensor result, Index hop, Index off
       };
       const Index shift = row % frames * hop - offset;
       const Index first = std::clamp(-shift, begin, end), last = std::clamp(length - shift, first, end);
-      for_each_vector(last - first, [=](Index i, auto lanes) TW_LAMBDA { put(first + i, load(source + shift + first + i, lanes), lanes); });
+      for_each_vector(last - first, [=](Index i, auto lanes)
+                                        TW_LAMBDA { put(first + i, load(source + shift + first + i, lanes), lanes); });
       const auto outside = [&](Index from, Index to, Index mirror) {
         if (!reflect) return std::fill(target + from, target + to, 0.f);
         for_each_vector(to - from, [=](Index i, auto lanes) TW_LAMBDA {
@@ -78,7 +86,8 @@ void spectral_frame(Tensor x, Tensor window, Tensor result, Index hop, Index off
   });
 }
 
-void spectral_overlap_add(Tensor frames, Tensor window, Tensor divisor, Tensor result, Index hop, Index offset, float scale) {
+void spectral_overlap_add(Tensor frames, Tensor window, Tensor divisor, Tensor result, Index hop, Index offset,
+                          float scale) {
   const Index length = result.size(-1), count = frames.size(-2), size = frames.size(-1);
   advise_huge_pages(result);
   for_each_span(result.rows(), length, [&](Index row, Index begin, Index end) {
@@ -89,16 +98,20 @@ void spectral_overlap_add(Tensor frames, Tensor window, Tensor divisor, Tensor r
       const Index shift = frame * hop - offset, first = std::max(begin, shift);
       const float* source = frames.as<float>() + (row * count + frame) * size + first - shift;
       const float* weights = window ? window.as<float>() + first - shift : nullptr;
-      for_each_vector(std::min(end, shift + size) - first, [=, sum = sums + first - begin](Index i, auto lanes) TW_LAMBDA {
-        store(sum + i, fma(load(source + i, lanes), weights ? load(weights + i, lanes) : splat(1.f), load(sum + i, lanes)), lanes);
-      });
+      for_each_vector(
+          std::min(end, shift + size) - first, [=, sum = sums + first - begin](Index i, auto lanes) TW_LAMBDA {
+            store(sum + i,
+                  fma(load(source + i, lanes), weights ? load(weights + i, lanes) : splat(1.f), load(sum + i, lanes)),
+                  lanes);
+          });
     }
     const float* divisors = divisor ? divisor.as<float>() + begin : nullptr;
     with_float_type(result.dtype, [&]<class Y>(Y) {
-      for_each_vector(end - begin, [=, sum = +sums, target = result.as<Y>() + row * length + begin](Index i, auto lanes) TW_LAMBDA {
-        const Vec value = load(sum + i, lanes) * scale;
-        store(target + i, divisors ? value / load(divisors + i, lanes) : value, lanes);
-      });
+      for_each_vector(end - begin,
+                      [=, sum = +sums, target = result.as<Y>() + row * length + begin](Index i, auto lanes) TW_LAMBDA {
+                        const Vec value = load(sum + i, lanes) * scale;
+                        store(target + i, divisors ? value / load(divisors + i, lanes) : value, lanes);
+                      });
     });
   });
 }
@@ -109,7 +122,8 @@ void spectral_multiply(Tensor a, Tensor b, Tensor result, Index a_repeats, Index
   const Vec signs = (lane_numbers() & 1) == (conjugate ? 0 : 1) ? splat(1.f) : splat(-1.f);
   advise_huge_pages(result);
   for_each_span(result.rows(), width, [&](Index row, Index begin, Index end) {
-    const float *left = a.row<float>(row / a_repeats % a.size(0)) + begin, *right = b.row<float>(row / b_repeats % b.size(0)) + begin;
+    const float *left = a.row<float>(row / a_repeats % a.size(0)) + begin,
+                *right = b.row<float>(row / b_repeats % b.size(0)) + begin;
     for_each_vector(end - begin, [=, target = result.as<float>() + row * width + begin](Index i, auto lanes) TW_LAMBDA {
       const Vec u = load(left + i, lanes), v = load(right + i, lanes);
       const Vec real = shuffle(v, v, [](int lane) constexpr { return lane & ~1; }, kEveryLane);
@@ -145,20 +159,23 @@ void dct_unfold(Tensor folded, Tensor y) {
       const float* source = folded.row<float>(row);
       Y* target = y.as<Y>() + row * n;
       for_each_vector(std::min(end, n / 2) - begin, [=](Index i, auto lanes) TW_LAMBDA {
-        store_pairs(target + 2 * (begin + i), load(source + begin + i, lanes), load_backwards(source + n - 1 - begin - i, lanes), lanes);
+        store_pairs(target + 2 * (begin + i), load(source + begin + i, lanes),
+                    load_backwards(source + n - 1 - begin - i, lanes), lanes);
       });
       if (end > n / 2) store_one(target + n - 1, source[n / 2]);
     });
   });
 }
 
-// `scale` times the cosine and sine of πk / 2n, for k from 1 to n / 2. The angle is at most π/4, where Taylor's series are short.
+// `scale` times the cosine and sine of πk / 2n, for k from 1 to n / 2. The angle is at most π/4, where Taylor's series
+// are short.
 struct Rotations {
   Buffer<float> cosines, sines;
   Rotations(Index n, float scale) : cosines(n / 2), sines(n / 2) {
     const float step = static_cast<float>(std::numbers::pi / (2 * n));
     for_each_vector(n / 2, [=, c = cosines.data(), s = sines.data()](Index i, auto lanes) TW_LAMBDA {
-      const Vec angle = (__builtin_convertvector(lane_numbers(), Vec) + static_cast<float>(i + 1)) * step, square = angle * angle;
+      const Vec angle = (__builtin_convertvector(lane_numbers(), Vec) + static_cast<float>(i + 1)) * step,
+                square = angle * angle;
       store(c + i, polynomial(square, -1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -0.5f, 1.f) * scale, lanes);
       store(s + i, polynomial(square, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1.f) * angle * scale, lanes);
     });

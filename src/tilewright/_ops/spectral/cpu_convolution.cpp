@@ -7,15 +7,17 @@
 #include <cmath>
 #include <numbers>
 
-#include "_simd/gemm_pack.h"
-#include "_simd/kernel.h"
+#include "_kernels/simd/gemm_pack.h"
+#include "_kernels/simd/kernel.h"
 
 namespace tw::TW_ISA {
 namespace {
 
 constexpr Index kMostPoints = 1 << 16;
 
-struct Complex { Vec re, im; };
+struct Complex {
+  Vec re, im;
+};
 
 struct Points {
   float *re, *im;
@@ -128,11 +130,13 @@ template <bool kFilters> void transform(Points table, Index node, Points z, Poin
   }
   if (__builtin_ctzll(size / kLanes) % 2) {
     sweep([=](auto& a, auto& b, auto& c, auto& d) TW_LAMBDA { split(a, c, w.root), split(b, d, w.root); });
-    for (Index i = 0; i < 2; ++i) transform<kFilters>(table, 2 * node + i, z.from(i * half), filter.from(i * half), half);
+    for (Index i = 0; i < 2; ++i)
+      transform<kFilters>(table, 2 * node + i, z.from(i * half), filter.from(i * half), half);
     if (kFilters) sweep([=](auto& a, auto& b, auto& c, auto& d) TW_LAMBDA { join(a, c, w.root), join(b, d, w.root); });
   } else {
     sweep([=](auto&... four) TW_LAMBDA { w.forward(four...); });
-    for (Index i = 0; i < 4; ++i) transform<kFilters>(table, 4 * node + i, z.from(i * quarter), filter.from(i * quarter), quarter);
+    for (Index i = 0; i < 4; ++i)
+      transform<kFilters>(table, 4 * node + i, z.from(i * quarter), filter.from(i * quarter), quarter);
     if (kFilters) sweep([=](auto&... four) TW_LAMBDA { w.backward(four...); });
   }
 }
@@ -152,11 +156,13 @@ void read_padded(const Tensor& rows, Index row, Index origin, Index count, float
 
 void write_run(const float* source, Index count, const Tensor& y, Index at) {
   with_float_type(y.dtype, [&]<class Y>(Y) {
-    for_each_vector(count, [=, target = y.as<Y>() + at](Index i, auto lanes) TW_LAMBDA { store(target + i, load(source + i, lanes), lanes); });
+    for_each_vector(count, [=, target = y.as<Y>() + at](Index i, auto lanes)
+                               TW_LAMBDA { store(target + i, load(source + i, lanes), lanes); });
   });
 }
 
-void convolve_in_blocks(Tensor x, Tensor w, Tensor y, Index repeats, Index points, Index origin, Index lead, Index step) {
+void convolve_in_blocks(Tensor x, Tensor w, Tensor y, Index repeats, Index points, Index origin, Index lead,
+                        Index step) {
   if (points > kMostPoints || points < 4 * kLanes) fail_value("convolve_in_blocks: no transform has this many points");
   const Index length = y.size(-1), blocks = ceil_div(length, step), filters = w.size(0), sharing = x.size(0) / filters;
   const Points table = twiddles();
@@ -198,7 +204,8 @@ void convolve_directly(Tensor x, Tensor w, Tensor y, Index repeats, Index start)
         Vec sums[kVectors] = {};
         for (Index tap = 0; tap < taps; ++tap) {
 #pragma GCC unroll 8
-          for (Index v = 0; v < kVectors; ++v) sums[v] = fma(load(newest + i + v * kLanes - tap), splat(filter[tap]), sums[v]);
+          for (Index v = 0; v < kVectors; ++v)
+            sums[v] = fma(load(newest + i + v * kLanes - tap), splat(filter[tap]), sums[v]);
         }
 #pragma GCC unroll 8
         for (Index v = 0; v < kVectors; ++v) store(results.data() + i + v * kLanes, sums[v]);
@@ -217,9 +224,10 @@ void correlate_directly(Tensor dy, Tensor other, Tensor partials) {
       const float* fixed = other.row<float>(task / spans) + first;
       for (Index lag = 0; lag < lags; ++lag) {
         const float* sliding = dy.row<float>(task / spans) + first + lag;
-        partials.as<float>()[task * lags + lag] = static_cast<float>(sum_vectors(count, [=](Vec sum, Index i, auto lanes) TW_LAMBDA {
-          return fma(load(sliding + i, lanes), load(fixed + i, lanes), sum);
-        }));
+        partials.as<float>()[task * lags + lag] =
+            static_cast<float>(sum_vectors(count, [=](Vec sum, Index i, auto lanes) TW_LAMBDA {
+              return fma(load(sliding + i, lanes), load(fixed + i, lanes), sum);
+            }));
       }
     }
   });

@@ -20,8 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._ops.spectral.gpu_tiles import cos_sin, launch_tiles, tile
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 

@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 # Elements and threads. Rows seldom start aligned here, so each thread makes several 4-byte accesses.
-_TILE = {"default": (1024, 128)}
+_TILE = {"default": Tile(elements=1024, threads=128)}
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright._runtime import checks
 from tilewright._runtime.primitive import runs_directly
+from tilewright._runtime.torch_internals import functorch_active
 
 _SMALLEST_ENVELOPE = 1e-11  # PyTorch's
 
@@ -124,7 +125,7 @@ def checked_envelope(envelope: Tensor) -> Tensor:
     """The windows' summed squares, with NaN where they vanish. That raises wherever it is cheap to see."""
     vanishes = envelope.abs() < _SMALLEST_ENVELOPE
     visible = runs_directly([envelope]) and (envelope.is_cpu or (envelope.is_cuda and checks.debugging()))
-    if visible and not torch._C._are_functorch_transforms_active() and vanishes.any():
+    if visible and not functorch_active() and vanishes.any():
         sample = int(vanishes.nonzero()[0])
         raise ValueError(f"istft: window must overlap to cover every sample; got no weight at sample {sample}")
     return envelope.masked_fill(vanishes, math.nan)

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._ops import matmul
+from tilewright._kernels.product import differentiable
 from tilewright._ops.spectral import reference
 from tilewright._ops.spectral.product import SPECTRAL_FILTER, multiply
 from tilewright._ops.spectral.signals import from_pairs, to_pairs
 from tilewright._runtime import scope
 from tilewright._runtime.layout import next_power_of_2
+from tilewright._runtime.registry import OPS
 
 _LARGEST_RADIX = 64
 
@@ -44,7 +45,8 @@ def _dft(backend: str, x: Tensor, sign: int) -> Tensor:
     roots = _roots(sign * digit[:, None] * digit, radix)
     matrix = torch.stack((to_pairs(roots), to_pairs(1j * roots)), 1).flatten(0, 1)  # for the real and imaginary parts
     columns = to_pairs(x.unflatten(-1, (radix, rest)).mT.contiguous())
-    terms = from_pairs(matmul.forward(getattr(matmul.MATMUL, backend), columns, matrix, None, False, False))
+    route = getattr(OPS["matmul"], backend)  # not the public function, which would obey autocast and show in explain
+    terms = from_pairs(differentiable.multiply(route, columns, matrix, None, False, False))
     if rest > 1:
         twiddles = _roots(sign * torch.arange(rest, device=x.device)[:, None] * digit, n)
         terms = _dft(backend, _times(backend, terms, twiddles).mT, sign).mT

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright._runtime import checks
+from tilewright._runtime.torch_internals import any_autocast
 from tilewright.compat.flashinfer import _layouts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,7 +23,7 @@ def inference(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
-            if not torch._C._is_any_autocast_enabled():
+            if not any_autocast():
                 return function(*args, **kwargs)
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 return function(*args, **kwargs)

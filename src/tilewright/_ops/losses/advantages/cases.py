@@ -1,7 +1,7 @@
 """Sample inputs for group advantages."""
 
 from tilewright._ops.losses.samples import mask_of
-from tilewright._runtime.cases import BFLOAT16, FLOAT32, Case, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT32, Case, Suite, call
 
 SUITES = {
     "normalize_group_advantages": Suite(

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._ops.losses.arguments import reduce, widen
 from tilewright._ops.losses.samples import mask_of, sample
-from tilewright._runtime.cases import BFLOAT16, FLOAT32, Case, Inputs, Suite
+from tilewright._testing.suite import BFLOAT16, FLOAT32, Case, Inputs, Suite
 
 
 def _tokens(make: Inputs, *shape: int) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.losses.samples import Sample
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Benchmark, Case, Inputs, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Benchmark, Case, Inputs, Suite, call
 
 
 def _log_probs(make: Inputs, *shape: int) -> Tensor:

@@ -30,14 +30,16 @@ struct Batch {
       within("target_lengths", length(n), targets.size(1));
       for (Index i = 0; i < length(n); ++i) {
         within("targets", labels(n)[i], classes - 1);
-        if (labels(n)[i] == blank) fail_index("ctc_loss: targets must not hold the blank; got %lld", static_cast<long long>(blank));
+        if (labels(n)[i] == blank)
+          fail_index("ctc_loss: targets must not hold the blank; got %lld", static_cast<long long>(blank));
       }
     }
   }
 };
 
 template <class T> void scan(const Batch& batch, Index n, Index direction) {
-  const Index frames = batch.frames(n), length = batch.length(n), pitch = batch.pitch, used = round_up(length + 1, kLanes);
+  const Index frames = batch.frames(n), length = batch.length(n), pitch = batch.pitch,
+              used = round_up(length + 1, kLanes);
   Buffer<Index> columns(used);  // of log_probs: the labels in this direction's order, then the blank
   Buffer<float> may_skip(used), blanks(used), padded_labels(kLanes + used);
   Buffer<T> emitted(used);
@@ -71,14 +73,15 @@ template <class T> void scan(const Batch& batch, Index n, Index direction) {
   std::fill(batch.states(n, direction, frames + 1), batch.states(n, direction + 1, 0), 0.f);
 }
 
-void ctc_loss_forward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, Tensor table, Tensor loss,
-                      Index blank, bool zero_infinity, int reduction) {
+void ctc_loss_forward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, Tensor table,
+                      Tensor loss, Index blank, bool zero_infinity, int reduction) {
   const Batch batch{log_probs, targets, input_lengths, target_lengths, table, blank};
   batch.check();
   advise_huge_pages(table);
   const Index directions = table.size(1);
   with_float_type(log_probs.dtype, [&]<class T>(T) {
-    parallel_tasks(batch.samples * directions, [&](Index task) { scan<T>(batch, task / directions, task % directions); });
+    parallel_tasks(batch.samples * directions,
+                   [&](Index task) { scan<T>(batch, task / directions, task % directions); });
   });
   Buffer<double> losses(batch.samples);
   for (Index n = 0; n < batch.samples; ++n) {
@@ -108,14 +111,16 @@ class FrameGradient {
     // The paths of a frame add up to 1. Making them do so takes out most of the recurrence's rounding error.
     const float log_likelihood = batch_.log_likelihood(n);
     const float share = scale / sum_vectors(padded, [=](Vec sum, Index i, auto) TW_LAMBDA {
-      const Vec probability = exp(load(paths + i) - log_likelihood);
-      store(paths + i, probability);
-      return sum + probability;
-    });
+                          const Vec probability = exp(load(paths + i) - log_likelihood);
+                          store(paths + i, probability);
+                          return sum + probability;
+                        });
     const float poison = share * 0.f;  // NaN where no path exists, as in PyTorch
-    for (Index i = 0; i < batch_.classes; i += kLanes) store(row + i, fma(exp(load(row + i)), splat(scale), splat(poison)));
+    for (Index i = 0; i < batch_.classes; i += kLanes)
+      store(row + i, fma(exp(load(row + i)), splat(scale), splat(poison)));
     for (Index i = 0; i < length; ++i) row[labels[i]] -= share * paths[i];
-    const auto add_blanks = [=](Vec sum, Index i, auto lanes) TW_LAMBDA { return sum + load(paths + length + i, lanes); };
+    const auto add_blanks = [=](Vec sum, Index i, auto lanes)
+                                TW_LAMBDA { return sum + load(paths + length + i, lanes); };
     row[batch_.blank] -= share * sum_vectors(length + 1, add_blanks);
   }
 
@@ -124,8 +129,8 @@ class FrameGradient {
   Buffer<float> paths_;
 };
 
-void ctc_loss_backward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, Tensor table, Tensor grad,
-                       Tensor result, Index blank, bool zero_infinity, int reduction) {
+void ctc_loss_backward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, Tensor table,
+                       Tensor grad, Tensor result, Index blank, bool zero_infinity, int reduction) {
   const Batch batch{log_probs, targets, input_lengths, target_lengths, table, blank};
   batch.check();
   const bool streaming = prepare_output(result);

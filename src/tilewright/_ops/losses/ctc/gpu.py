@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import exp, log1p_unit
+from tilewright._kernels.gpu.reductions import reduce_loss
 from tilewright._ops.losses.ctc.batch import bad_labels
-from tilewright._ops.losses.gpu_shared import MEAN, NONE, exp, log1p_unit, mean_count, total
+from tilewright._ops.losses.gpu_shared import MEAN, NONE, mean_count
 from tilewright._runtime import checks
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
@@ -237,7 +239,7 @@ def ctc_loss_forward(
     options = (blank, zero_infinity, int(reduction == MEAN))
     launch((samples, directions), *tensors, *_sizes(log_probs, targets, table), *options)
     if reduction != NONE:
-        total(losses, samples, loss, mean_count(reduction, samples))
+        reduce_loss(losses, samples, loss, mean_count(reduction, samples))
 
 
 def ctc_loss_backward(

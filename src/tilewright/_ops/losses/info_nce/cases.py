@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.losses.samples import sample, timed
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Case, Inputs, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Case, Inputs, Suite, call
 
 
 def _unit_vectors(make: Inputs, batch: int, count: int, width: int) -> tuple[Tensor, ...]:

@@ -9,7 +9,9 @@ namespace {
 constexpr Index kRun = 64;
 
 // What a run of negatives adds up to, relative to exp(peak).
-struct Run { float peak, sum; };
+struct Run {
+  float peak, sum;
+};
 
 TW_INLINE float dot(const float* a, const float* b, Index padded) {
   return sum_vectors(padded, [=](Vec sum, Index i, auto) TW_LAMBDA { return fma(load(a + i), load(b + i), sum); });
@@ -29,8 +31,8 @@ float exponentiate(const float* scores, Index count, float peak, float* shares) 
   return reduce_sum(sum);
 }
 
-void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor losses, Tensor scores, Tensor summary, Tensor pull,
-                      float scale) {
+void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor losses, Tensor scores, Tensor summary,
+                      Tensor pull, float scale) {
   const Index batch = query.size(0), count = scores.size(1), width = query.size(1), padded = round_up(width, kLanes);
   const Index runs = ceil_div(count, kRun);
   Buffer<Run> parts(batch * runs);
@@ -40,14 +42,17 @@ void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor lo
     Buffer<float> keys(kRun * padded);
     const auto key = [&](Index k) { return keys.data() + k * padded; };
     for (Index task = begin; task < end; ++task) {
-      const Index b = task / runs, first = b * count + task % runs * kRun, length = std::min(kRun, (b + 1) * count - first);
+      const Index b = task / runs, first = b * count + task % runs * kRun,
+                  length = std::min(kRun, (b + 1) * count - first);
       float *own = scores.as<float>() + first, peak = std::numeric_limits<float>::lowest(), shares[kRun];
       query_row.read(query, b);
       with_float_type(negatives.dtype, [&]<class T>(T) TW_LAMBDA {
         for (Index k = 0; k < length; ++k) {
           const T* source = negatives.as<T>() + b * negatives.stride(0) + (first - b * count + k) * negatives.stride(1);
           float* wide = key(k);
-          for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA { prefetch_ahead(source + i), store(wide + i, load(source + i, lanes)); });
+          for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
+            prefetch_ahead(source + i), store(wide + i, load(source + i, lanes));
+          });
           own[k] = dot(query_row.values(), wide, padded) * scale, peak = std::max(peak, own[k]);
         }
       });
@@ -71,7 +76,8 @@ void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor lo
       const double total = others + std::exp(own - peak);
       losses.as<float>()[b] = static_cast<float>(peak - own + std::log(total));
       float* kept = summary.row<float>(b);
-      kept[0] = static_cast<float>(peak), kept[1] = static_cast<float>(1 / total), kept[2] = static_cast<float>(others / total);
+      kept[0] = static_cast<float>(peak), kept[1] = static_cast<float>(1 / total),
+      kept[2] = static_cast<float>(others / total);
       if (!pull) continue;
       std::fill_n(pull_row.values(), padded, 0.f);
       for (Index run = 0; run < runs; ++run) {
@@ -87,13 +93,15 @@ void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor lo
 void write_scaled(const Tensor& target, Index row, const float* values, float factor, bool streaming = false) {
   with_float_type(target.dtype, [&]<class T>(T) TW_LAMBDA {
     T* out = target.as<T>() + row * target.size(-1);
-    for_each_vector(target.size(-1), streaming, [=](Index i, auto lanes) TW_LAMBDA { store(out + i, load(values + i) * factor, lanes); });
+    for_each_vector(target.size(-1), streaming,
+                    [=](Index i, auto lanes) TW_LAMBDA { store(out + i, load(values + i) * factor, lanes); });
   });
 }
 
-void info_nce_backward(Tensor grad, Tensor query, Tensor scores, Tensor summary, Tensor pull, Tensor dquery, Tensor dpositive,
-                       Tensor dnegatives, float scale) {
-  const Index count = dnegatives ? scores.size(1) : 0, width = query.size(1), runs = std::max<Index>(1, ceil_div(count, kRun));
+void info_nce_backward(Tensor grad, Tensor query, Tensor scores, Tensor summary, Tensor pull, Tensor dquery,
+                       Tensor dpositive, Tensor dnegatives, float scale) {
+  const Index count = dnegatives ? scores.size(1) : 0, width = query.size(1),
+              runs = std::max<Index>(1, ceil_div(count, kRun));
   const bool streaming = prepare_output(dnegatives);
   parallel_for(query.size(0) * runs, (std::min(count, kRun) + 2) * width, [&](Index begin, Index end) {
     WideRow query_row(width), pull_row(width);
@@ -103,7 +111,8 @@ void info_nce_backward(Tensor grad, Tensor query, Tensor scores, Tensor summary,
       float shares[kRun];
       query_row.read(query, b);
       exponentiate(scores.row<float>(b) + first, length, kept[0], shares);
-      for (Index k = 0; k < length; ++k) write_scaled(dnegatives, b * count + first + k, q, shares[k] * kept[1] * slope, streaming);
+      for (Index k = 0; k < length; ++k)
+        write_scaled(dnegatives, b * count + first + k, q, shares[k] * kept[1] * slope, streaming);
       if (first) continue;
       write_scaled(dpositive, b, q, -kept[2] * slope);
       if (pull) pull_row.read(pull, b), write_scaled(dquery, b, pull_row.values(), slope);

@@ -6,16 +6,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._ops.losses.gpu_shared import LARGEST, exp
-from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import LARGEST, aligned, exp
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
 # Elements and threads.
-_FORWARD = {"nvidia": (4096, 64), "default": (4096, 256)}
-_MERGE = {"default": (2048, 256)}
-_BACKWARD = {"nvidia": (8192, 256), "default": (2048, 256)}
+_FORWARD = {"nvidia": Tile(elements=4096, threads=64), "default": Tile(elements=4096, threads=256)}
+_MERGE = {"default": Tile(elements=2048, threads=256)}
+_BACKWARD = {"nvidia": Tile(elements=8192, threads=256), "default": Tile(elements=2048, threads=256)}
 
 
 @triton.jit
@@ -156,7 +157,7 @@ def _backward(
             tl.store(dquery + b * width + column, _vector(pull, b, column, width) * slope, column < width)
 
 
-def _tiles(table: dict[str, tuple[int, int]], query: Tensor, *strides: int) -> dict[str, Any]:
+def _tiles(table: dict[str, Tile], query: Tensor, *strides: int) -> dict[str, Any]:
     target, width = target_of(query), query.shape[1]
     wide_loads = alignment(width, *strides) == 8
     tile, threads = target.pick(table)

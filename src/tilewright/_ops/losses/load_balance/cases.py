@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tilewright._ops.losses.samples import sample, timed
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Case, Inputs, Suite
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Case, Inputs, Suite
 
 
 def _probs(make: Inputs, *shape: int) -> tuple[Tensor, ...]:

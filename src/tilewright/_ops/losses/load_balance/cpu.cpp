@@ -26,7 +26,8 @@ void load_balance_loss(Tensor probs, Tensor assignment, Tensor losses, Tensor sl
   const int64_t* chosen = assignment.as<int64_t>();
   for (Index token = 0; assignment && token < batch * tokens; ++token) {
     const long long expert = chosen[token], last = experts - 1;
-    if (expert < 0 || expert > last) fail_index("load_balance_loss: assignment must be between 0 and %lld; got %lld", last, expert);
+    if (expert < 0 || expert > last)
+      fail_index("load_balance_loss: assignment must be between 0 and %lld; got %lld", last, expert);
   }
   Buffer<float> partials(batch * runs * 2 * pitch);
   parallel_for(batch * runs, kRun * pitch, [&](Index begin, Index end) {

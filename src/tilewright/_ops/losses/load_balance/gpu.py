@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._ops.losses.arguments import check_range
-from tilewright._runtime.gpu_math import aligned, await_earlier_kernels
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
-_TILE = {"nvidia": (2048, 128), "default": (2048, 256)}  # elements, threads
+_TILE = {"nvidia": Tile(elements=2048, threads=128), "default": Tile(elements=2048, threads=256)}
 _RUNS_A_CORE = 6
 _MOST_EXPERTS = 1024  # that a program holds; with more, the top-1 choice is made beforehand
 

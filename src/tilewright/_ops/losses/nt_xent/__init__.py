@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._kernels.product import product
 from tilewright._ops.losses import arguments
 from tilewright._ops.losses.nt_xent import reference
 from tilewright._ops.losses.pointwise import vlb_loss
-from tilewright._ops.matmul.product import product
 from tilewright._ops.rms_norm import rms_norm
 from tilewright._runtime import checks
 from tilewright._runtime.primitive import primitive

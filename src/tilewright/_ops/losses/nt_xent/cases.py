@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewright._ops.losses.arguments import reduce, widen
 from tilewright._ops.losses.samples import sample
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Suite, call
 
 
 def _views(make: Inputs, rows: int, width: int) -> tuple[Tensor, ...]:

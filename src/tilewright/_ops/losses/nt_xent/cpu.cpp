@@ -13,7 +13,11 @@ struct Pairs {
   Buffer<float> classes;  // each row's label, renumbered so that a float holds it
 
   Pairs(const Tensor& products, const Tensor& lengths, const Tensor& labels, float scale)
-      : gram(products.as<float>()), inverse_lengths(lengths.as<float>()), count(labels.numel()), scale(scale), classes(count) {
+      : gram(products.as<float>()),
+        inverse_lengths(lengths.as<float>()),
+        count(labels.numel()),
+        scale(scale),
+        classes(count) {
     const int64_t* given = labels.as<int64_t>();
     Buffer<int64_t> sorted(count);
     int64_t *first = sorted.data(), *end = std::copy_n(given, count, first);
@@ -52,18 +56,21 @@ void nt_xent_rows(Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor los
       const auto add = [=](Vec sum, Index i, auto) TW_LAMBDA { return sum + exp_bounded(load(logits + i) - peak); };
       const double total = sum_vectors(padded, add);
       float* kept = summary.as<float>() + row;
-      losses.as<float>()[row] = number ? static_cast<float>(peak - double{reduce_sum(picked)} / number + std::log(total)) : 0.f;
-      kept[0] = peak, kept[count] = number ? static_cast<float>(1 / total) : 0.f, kept[2 * count] = number ? 1 / number : 0.f;
+      losses.as<float>()[row] =
+          number ? static_cast<float>(peak - double{reduce_sum(picked)} / number + std::log(total)) : 0.f;
+      kept[0] = peak, kept[count] = number ? static_cast<float>(1 / total) : 0.f,
+      kept[2 * count] = number ? 1 / number : 0.f;
     }
   });
 }
 
-void nt_xent_slopes(Tensor grad, Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor summary, Tensor slopes, float scale,
-                    float factor) {
+void nt_xent_slopes(Tensor grad, Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor summary, Tensor slopes,
+                    float scale, float factor) {
   const Pairs pairs(gram, inverse_lengths, labels, scale);
   const Index count = pairs.count;
   Buffer<float> weights(2 * count);
-  const float *classes = pairs.classes.data(), *peaks = summary.as<float>(), *pushes = weights.data(), *pulls = pushes + count;
+  const float *classes = pairs.classes.data(), *peaks = summary.as<float>(), *pushes = weights.data(),
+              *pulls = pushes + count;
   for (Index i = 0; i < 2 * count; ++i) weights[i] = peaks[count + i] * grad.as<float>()[i % count] * factor;
   const bool streaming = prepare_output(slopes);
   parallel_for(count, count, [&](Index begin, Index end) {

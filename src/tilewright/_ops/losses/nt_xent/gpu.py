@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._ops.losses.gpu_shared import LARGEST, exp
-from tilewright._runtime.gpu_math import await_earlier_kernels
-from tilewright._runtime.launch import launcher
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import LARGEST, exp
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 

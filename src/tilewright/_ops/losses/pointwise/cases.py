@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright._ops.losses.arguments import expand_leading, reduce, widen
 from tilewright._ops.losses.pointwise import reference
 from tilewright._ops.losses.samples import ROWS, WIDTH, Sample, basics, mask_of, sample, timed
-from tilewright._runtime.cases import BFLOAT16, FLOAT16, FLOAT32, HALVES, Case, Inputs, Suite, call
+from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, HALVES, Case, Inputs, Suite, call
 
 
 def _terms(make: Inputs, *shape: int) -> tuple[Tensor, ...]:

@@ -65,7 +65,8 @@ class Operands {
   bool has_mask_;
 };
 
-template <auto formula> TW_INLINE auto term_at(std::array<const float*, kSlots> operands, Index i, Constants constants) {
+template <auto formula>
+TW_INLINE auto term_at(std::array<const float*, kSlots> operands, Index i, Constants constants) {
   constexpr int kCount = decltype(formula(nullptr, constants))::kOperands;
   Vec x[kCount];
 #pragma GCC unroll 5
@@ -94,8 +95,8 @@ template <auto formula> struct Values {
 
 template <auto formula> struct Gradients {
   // Training mostly wants the first operand's gradient alone, which has a loop of its own.
-  static void run(const Operands& block, Index count, Constants constants, const float* grad, float scale, Scratch* results,
-                  bool only_first) {
+  static void run(const Operands& block, Index count, Constants constants, const float* grad, float scale,
+                  Scratch* results, bool only_first) {
     const auto operands = block.values;
     const float* mask = block.mask;
     const auto write = [=](int wanted) TW_LAMBDA {
@@ -118,7 +119,8 @@ template <auto formula> struct Gradients {
 // The commonest call needs no staging: a reduction, with no mask, of one or two whole operands of one dtype.
 bool is_plain(TensorList tensors, const Tensor& mask, int reduction) {
   const Tensor &first = tensors[0], &second = tensors[1];
-  return reduction != kNone && !mask && !tensors[2] && (!second || (second.dtype == first.dtype && second.numel() == first.numel()));
+  return reduction != kNone && !mask && !tensors[2] &&
+         (!second || (second.dtype == first.dtype && second.numel() == first.numel()));
 }
 
 // Calls body(term, T{}), where term(i, lanes) is the formula at position `first` + i of a plain call.
@@ -142,7 +144,8 @@ template <auto formula> struct PlainSum {
   static double run(TensorList tensors, Index first, Index count, Constants constants) {
     double total = 0;
     with_plain_terms<formula>(tensors, first, constants, [&](auto term, auto) TW_LAMBDA {
-      total = sum_vectors(count, [=](Vec sum, Index i, auto lanes) TW_LAMBDA { return sum + pad(term(i, lanes).value, lanes, 0.f); });
+      total = sum_vectors(
+          count, [=](Vec sum, Index i, auto lanes) TW_LAMBDA { return sum + pad(term(i, lanes).value, lanes, 0.f); });
     });
     return total;
   }
@@ -188,7 +191,8 @@ void pointwise_loss_forward(TensorList tensors, Tensor mask, Tensor loss, Tensor
     Scratch values;
     for (Index chunk = begin; chunk < end; ++chunk) {
       if (plain) {
-        sums[chunk] = kFormulas<PlainSum>[formula](tensors, chunk * kChunk, std::min(kChunk, total - chunk * kChunk), {c0, c1, c2});
+        sums[chunk] =
+            kFormulas<PlainSum>[formula](tensors, chunk* kChunk, std::min(kChunk, total - chunk* kChunk), {c0, c1, c2});
         continue;
       }
       Vec sum{}, weight{};
@@ -208,12 +212,13 @@ void pointwise_loss_forward(TensorList tensors, Tensor mask, Tensor loss, Tensor
   if (reduction != kNone) *loss.as<float>() = reduce_parts(sums.data(), chunks, reduction, count);
 }
 
-void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Tensor mask, TensorList results, int formula,
-                             int reduction, float c0, float c1, float c2) {
+void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Tensor mask, TensorList results,
+                             int formula, int reduction, float c0, float c1, float c2) {
   const Index total = tensors[0].numel();
   const float scale = divisor ? 1 / *divisor.as<float>() : reduction == kMean ? 1.0 / total : 1;
   const auto compute = kFormulas<Gradients>.at(formula);
-  const bool only_first = std::none_of(results.items + 1, results.items + kSlots, [](const Tensor& result) { return bool(result); });
+  const bool only_first =
+      std::none_of(results.items + 1, results.items + kSlots, [](const Tensor& result) { return bool(result); });
   const bool plain = results[0] && is_plain(tensors, mask, reduction);
   bool streaming[kSlots];
   for (int slot = 0; slot < kSlots; ++slot) streaming[slot] = prepare_output(results[slot]);
@@ -221,7 +226,8 @@ void pointwise_loss_backward(Tensor grad, Tensor divisor, TensorList tensors, Te
     if (plain) {
       const Index first = begin * kBlock, count = std::min(total, end * kBlock) - first;
       const bool streams = streaming[0] && (only_first || streaming[1]);
-      kFormulas<PlainGradient>[formula](tensors, first, count, {c0, c1, c2}, *grad.as<float>() * scale, results, streams);
+      kFormulas<PlainGradient>[formula](tensors, first, count, {c0, c1, c2}, * grad.as<float>()* scale, results,
+                                        streams);
       return finish_streaming();
     }
     Operands block(tensors, mask, total);

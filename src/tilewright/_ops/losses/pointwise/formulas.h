@@ -30,7 +30,8 @@ TW_INLINE Term<2> absolute(const Vec* x, Constants) {
 
 TW_INLINE Term<2> log_cosh(const Vec* x, Constants) {
   const Vec error = x[0] - x[1], size = abs(error), square = error * error;
-  const Vec series = polynomial(square, -0.000301434021f, 0.00179858837f, -0.00657219606f, 0.0221867609f, -0.0833309332f, 0.5f);
+  const Vec series =
+      polynomial(square, -0.000301434021f, 0.00179858837f, -0.00657219606f, 0.0221867609f, -0.0833309332f, 0.5f);
   const Vec far = size - kLog2 + log1p_unit(exp_bounded(-2.f * size));
   return of_error(size < 1.f ? square * series : far, tanh(error));
 }
@@ -56,7 +57,8 @@ TW_INLINE Term<2> difference(const Vec* x, Constants) { return of_error(x[0] - x
 // coef (exp(gap) - gap - 1), by its series near 0, where training keeps it.
 TW_INLINE Term<1> kl_penalty(Vec gap, float coef) {
   if (coef == 0.f) return {Vec{}, {Vec{}}};
-  const Vec series = gap * gap * polynomial(gap, 1 / 40320.f, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f);
+  const Vec series =
+      gap * gap * polynomial(gap, 1 / 40320.f, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f);
   const Vec far = exp(gap) - 1.f;
   const Ints near = abs(gap) < 0.5f;
   return {coef * (near ? series : far - gap), {coef * (near ? series + gap : far)}};
@@ -69,7 +71,8 @@ TW_INLINE Term<5> ppo(const Vec* x, Constants constants) {
   const Vec kept = advantage < 0.f ? max(splat(1 - epsilon), ratio) : min(splat(1 + epsilon), ratio);
   const Vec gain = kept * advantage, pull = abs(kept - ratio) > 0.f ? Vec{} : gain;
   const Term<1> kl = kl_penalty(x[3] - x[0], kl_coef);
-  return {kl.value - gain - entropy_coef * x[4], {-pull - kl.slopes[0], pull, -kept, kl.slopes[0], splat(-entropy_coef)}};
+  return {kl.value - gain - entropy_coef * x[4],
+          {-pull - kl.slopes[0], pull, -kept, kl.slopes[0], splat(-entropy_coef)}};
 }
 
 TW_INLINE Term<4> cispo(const Vec* x, Constants constants) {
@@ -81,7 +84,8 @@ TW_INLINE Term<4> cispo(const Vec* x, Constants constants) {
 
 // Applies the template `Pass` to each formula, in the order of primitives.FORMULAS.
 template <template <auto> class Pass>
-constexpr std::array kFormulas{Pass<squared>::run,  Pass<absolute>::run,   Pass<log_cosh>::run, Pass<huber>::run, Pass<binary>::run,
-                               Pass<identity>::run, Pass<difference>::run, Pass<ppo>::run,      Pass<cispo>::run};
+constexpr std::array kFormulas{Pass<squared>::run,    Pass<absolute>::run, Pass<log_cosh>::run,
+                               Pass<huber>::run,      Pass<binary>::run,   Pass<identity>::run,
+                               Pass<difference>::run, Pass<ppo>::run,      Pass<cispo>::run};
 
 }  // namespace tw::TW_ISA::losses::pointwise

@@ -12,19 +12,27 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._ops.losses.gpu_shared import NONE, mean_count, total, weighted
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.reductions import reduce_loss
+from tilewright._kernels.gpu.tiles import Tile
+from tilewright._ops.losses.gpu_shared import NONE, mean_count, weighted
 from tilewright._ops.losses.pointwise import gpu_formulas
 from tilewright._ops.losses.pointwise.primitives import FORMULAS, SLOTS
-from tilewright._runtime.gpu_math import await_earlier_kernels
-from tilewright._runtime.launch import launcher
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
 
 _SLOTS = tl.constexpr(SLOTS)
 _LINEAR = ("identity", "difference")  # their backward reads no operand, so those need not stay in the cache
 # (elements, threads) of a program: for up to two operands, and for more.
-_FORWARD = {"nvidia": ((4096, 256), (1024, 128)), "default": ((2048, 256), (1024, 256))}
-_BACKWARD = {"nvidia": ((2048, 256), (1024, 256)), "default": ((2048, 256), (1024, 256))}
+_FORWARD = {
+    "nvidia": (Tile(elements=4096, threads=256), Tile(elements=1024, threads=128)),
+    "default": (Tile(elements=2048, threads=256), Tile(elements=1024, threads=256)),
+}
+_BACKWARD = {
+    "nvidia": (Tile(elements=2048, threads=256), Tile(elements=1024, threads=256)),
+    "default": (Tile(elements=2048, threads=256), Tile(elements=1024, threads=256)),
+}
 
 
 @triton.jit
@@ -206,7 +214,7 @@ def pointwise_loss_forward(
     if count:
         launch((tiles,), tuple(operands), mask, _repeats(count, *operands, mask), out, count, int(reduces), constants)
     if reduces:
-        total(out, tiles, loss, mean_count(reduction, count), divisor)
+        reduce_loss(out, tiles, loss, mean_count(reduction, count), divisor)
 
 
 def pointwise_loss_backward(

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tilewright._ops.losses.gpu_shared import LOG_2, exp, log1p_unit, logistic, relu, weighted
-from tilewright._runtime.gpu_math import tanh
+from tilewright._kernels.gpu.math import LOG_2, exp, log1p_unit, tanh
+from tilewright._ops.losses.gpu_shared import logistic, relu, weighted
 
 
 @triton.jit

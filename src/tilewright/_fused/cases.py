@@ -1,0 +1,173 @@
+"""Sample inputs for the blocks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._fused import reference
+from tilewright._fused.gate import gate_and_project
+from tilewright._fused.norm import norm_and_project
+from tilewright._fused.products import Projection
+from tilewright._fused.swiglu import norm_and_swiglu
+from tilewright._ops.gated import GELU, GELU_TANH, SILU
+from tilewright._runtime.torch_internals import pytree
+from tilewright._testing.comparison import rounded_intermediates
+from tilewright._testing.suite import BFLOAT16, FLOAT32, HALVES, Adapter, Arguments, Case, Inputs, Suite, call
+
+# A block with a norm declines a float16 residual.
+_WITH_RESIDUAL = FLOAT32 + BFLOAT16
+
+Sample = Callable[[Inputs], Arguments]
+
+
+def _linear(make: Inputs, inputs: int, outputs: int, *, bias: bool = False, **options: Any) -> Projection:
+    weight = make.randn(outputs, inputs, scale=inputs**-0.5, **options)
+    return weight, make.randn(outputs, **options) if bias else None
+
+
+def _normed(
+    shape: tuple[int, ...],
+    outputs: tuple[int, ...],
+    *,
+    adds: bool = False,
+    down_from: int = 0,
+    offset: float = 0.0,
+    bias: bool = False,
+    frozen: tuple[str, ...] = (),
+    master: torch.dtype | None = None,
+) -> Sample:
+    """`down_from` adds an MLP's last projection. `master` is the dtype of the stream and the parameters."""
+
+    def arguments(make: Inputs) -> Arguments:
+        width = shape[-1]
+        x = make.randn(*shape, dtype=None if adds else master)
+        residual = make.randn(*shape, dtype=master) if adds else None
+        weight = make.randn(width, mean=1.0 - offset, scale=0.3, dtype=master, grad="norm" not in frozen)
+        projections = [
+            _linear(make, width, size, bias=bias, dtype=master, grad=f"projection {i}" not in frozen)
+            for i, size in enumerate(outputs)
+        ]
+        if down_from:
+            projections.append(_linear(make, down_from, width, dtype=master, grad="down" not in frozen))
+        return call(x, residual, weight, 1e-6, offset, projections)
+
+    return arguments
+
+
+def _mlp(shape: tuple[int, ...], hidden: int, *, joined: bool = False, **options: Any) -> Sample:
+    return _normed(shape, (2 * hidden,) if joined else (hidden, hidden), adds=True, down_from=hidden, **options)
+
+
+def _gated(
+    shape: tuple[int, ...],
+    outputs: int,
+    activation: int = SILU,
+    *,
+    joined: bool = False,
+    adds: bool = True,
+    master: torch.dtype | None = None,
+    **linear: Any,
+) -> Sample:
+    def arguments(make: Inputs) -> Arguments:
+        *rows, width = shape
+        gate, up = (make.randn(*rows, 2 * width), None) if joined else (make.randn(*shape), make.randn(*shape))
+        projection = _linear(make, width, outputs, dtype=master, **linear)
+        return call(activation, gate, up, projection, make.randn(*rows, outputs, dtype=master) if adds else None)
+
+    return arguments
+
+
+def _using(*, stream: bool = False, normed: bool = False, projected: slice = slice(0)) -> Adapter:
+    """Only these results get a gradient."""
+
+    def adapter(function: Callable[..., Any], *args: Any) -> list[Tensor]:
+        the_stream, the_normed, *all_projected = function(*args)
+        return [the_stream] * stream + [the_normed] * normed + all_projected[projected]
+
+    return adapter
+
+
+def _autocast(dtype: torch.dtype) -> Adapter:
+    def adapter(function: Callable[..., Any], *args: Any) -> Any:
+        x = next(value for value in args if isinstance(value, Tensor))
+        if not x.is_meta:
+            with torch.autocast(x.device.type, dtype):
+                return function(*args)
+
+        def cast(value: Any) -> Any:  # meta tensors have no autocast, so the projections are cast here
+            return (
+                pytree.tree_map_only(Tensor, lambda t: t.to(x.dtype), value)
+                if isinstance(value, list | tuple)
+                else value
+            )
+
+        return function(*map(cast, args))
+
+    return adapter
+
+
+def _under_autocast(name: str, arguments: Sample) -> list[Case]:
+    return [Case(f"{name}, autocast", arguments, (dtype,), adapter=_autocast(dtype)) for dtype in HALVES]
+
+
+def _sliced_and_constant(make: Inputs) -> Arguments:
+    """As a first layer's input may be, beside a float32 norm."""
+    x, weight = make.randn(2, 9, 96, grad=False)[:, 1:, 16:80], make.randn(64, dtype=torch.float32)
+    return call(x, None, weight, 1e-6, 0.0, [_linear(make, 64, 48)])
+
+
+_AS_IN_A_LAYER = _using(stream=True, projected=slice(None))
+_QKV = (64, 32, 32)
+
+BLOCKS = {
+    norm_and_project: Suite(
+        cases=[
+            Case("q, k and v", _normed((2, 9, 64), _QKV), adapter=_AS_IN_A_LAYER),
+            Case("gate and up", _normed((2, 9, 64), (80, 80), adds=True), _WITH_RESIDUAL, adapter=_AS_IN_A_LAYER),
+            Case("every result, odd sizes", _normed((7, 67), (33, 5), adds=True, bias=True), _WITH_RESIDUAL),
+            Case("gemma", _normed((7, 64), (48,), offset=1.0), BFLOAT16),
+            Case("only k is used", _normed((7, 64), _QKV), FLOAT32, adapter=_using(projected=slice(1, 2))),
+            Case("only the norm is used", _normed((7, 64), _QKV), FLOAT32, adapter=_using(normed=True)),
+            Case("only the sum is used", _normed((7, 64), _QKV, adds=True), FLOAT32, adapter=_using(stream=True)),
+            Case("frozen norm and k", _normed((7, 64), _QKV, bias=True, frozen=("norm", "projection 1")), FLOAT32),
+            Case("all frozen", _normed((7, 64), (48,), frozen=("norm", "projection 0")), BFLOAT16),
+            Case("sliced input with no gradient", _sliced_and_constant, BFLOAT16),
+            *_under_autocast("q, k and v", _normed((7, 64), _QKV, bias=True, master=torch.float32)),
+            *_under_autocast("added", _normed((7, 64), (48,), adds=True, master=torch.float32)),
+            Case("10000 columns", _normed((3, 10000), (16,), adds=True), BFLOAT16, "large"),
+            Case("split row", _normed((2, 140000), (16,), adds=True), FLOAT32, "large"),
+            Case("many tiles", _normed((2, 150, 2048), (256, 64, 64)), size="large", adapter=_AS_IN_A_LAYER),
+            Case("over 2 GiB", _normed((300000, 4096), (4096,), adds=True), BFLOAT16, "huge", _AS_IN_A_LAYER),
+        ],
+        eager=reference.norm_and_project,
+        compare=rounded_intermediates,
+    ),
+    gate_and_project: Suite(
+        cases=[
+            Case("llama", _gated((2, 9, 80), 64)),
+            Case("joined, odd sizes", _gated((7, 37), 67, GELU, joined=True, bias=True)),
+            Case("gemma", _gated((7, 80), 64, GELU_TANH, adds=False), BFLOAT16),
+            Case("frozen", _gated((7, 80), 64, grad=False), BFLOAT16),
+            *_under_autocast("llama", _gated((7, 80), 64, master=torch.float32)),
+            Case("many tiles", _gated((2, 150, 2056), 256), size="large"),
+            Case("over 2 GiB", _gated((150000, 8192), 2048), BFLOAT16, "huge"),
+        ],
+        eager=reference.gate_and_project,
+        compare=rounded_intermediates,
+    ),
+    norm_and_swiglu: Suite(
+        cases=[
+            Case("llama", _mlp((2, 9, 64), 80), _WITH_RESIDUAL),
+            Case("joined", _mlp((40, 64), 48, joined=True, offset=1.0), BFLOAT16),
+            Case("frozen gate and down", _mlp((40, 64), 48, frozen=("projection 0", "down")), FLOAT32),
+            *_under_autocast("llama", _mlp((40, 64), 48, master=torch.float32)),
+            Case("enough rows for Hopper", _mlp((2, 550, 128), 272), _WITH_RESIDUAL, "large"),
+            Case("joined, for Hopper", _mlp((1100, 128), 272, joined=True), BFLOAT16, "large"),
+            Case("over 2 GiB", _mlp((150000, 2048), 8192), BFLOAT16, "huge"),
+        ],
+        eager=reference.norm_and_swiglu,
+        compare=rounded_intermediates,
+    ),
+}

@@ -1,0 +1,1 @@
+"""What ops share: the SIMD headers, the launcher, device functions, formats, products. It imports only `_runtime`."""

@@ -1,0 +1,243 @@
+// Cross-entropy over rows of logits z. With a_c the weight that the target puts on class c, and A their sum:
+//   loss = Σ a_c (logsumexp - z_c) + z_loss · logsumexp²      d loss / d z_c = softmax_c (A + 2 z_loss logsumexp) - a_c
+#include <cmath>
+
+#include "_kernels/simd/kernel.h"
+
+namespace tw::TW_ISA {
+namespace {
+
+struct Statistics {
+  float largest, log_sum, softmax_factor, count;
+};
+
+struct Formula {
+  Index ignore_index;
+  float smoothing, z_loss, softcap, logit_scale;
+};
+
+// The a_c of one row at a time: `peak` at class `index`, plus `spread` on every class if that is not null.
+class Target {
+ public:
+  Target(const Tensor& indices, const Tensor& probabilities, const Tensor& weight, Index classes,
+         const Formula& formula)
+      : indices_(indices),
+        probabilities_(probabilities),
+        weights_(weight.as<float>()),
+        classes_(classes),
+        formula_(formula),
+        buffer_(probabilities || formula.smoothing ? classes : 0),
+        spread(buffer_.data()) {
+    if (spread && !probabilities) fill([](Index, auto) TW_LAMBDA { return Vec{}; });
+  }
+
+  // False for an ignored row.
+  bool move_to(Index row) {
+    if (probabilities_) {
+      with_float_type(probabilities_.dtype, [&]<class P>(P) {
+        fill([source = probabilities_.row<P>(row)](Index i, auto lanes) TW_LAMBDA { return load(source + i, lanes); });
+      });
+      return true;
+    }
+    index = indices_.as<Index>()[row];
+    if (index == formula_.ignore_index) return false;
+    if (index < 0 || index >= classes_)
+      fail_index("cross_entropy: target %ld is out of range", static_cast<long>(index));
+    count = weights_ ? weights_[index] : 1.f;
+    peak = count * (1 - formula_.smoothing);
+    return true;
+  }
+
+ private:
+  void fill(auto probability) {
+    const float kept = 1 - formula_.smoothing, even = formula_.smoothing / classes_;
+    spread_sum = sum_vectors(classes_, [=, this](Vec sum, Index i, auto lanes) TW_LAMBDA {
+      Vec share = pad(probability(i, lanes) * kept + even, lanes, 0.f);
+      if (weights_) share *= load(weights_ + i, lanes);
+      store(spread + i, share, lanes);
+      return sum + share;
+    });
+  }
+
+  const Tensor &indices_, &probabilities_;
+  const float* weights_;
+  Index classes_;
+  Formula formula_;
+  Buffer<float> buffer_;
+
+ public:
+  float* spread;
+  double spread_sum = 0;
+  Index index = -1;
+  float peak = 0, count = 1;
+};
+
+// A row of logits as the loss sees them: scaled, and capped if kCapped.
+template <class T, bool kCapped> struct Logits {
+  const T* data;
+  float scale, softcap;
+
+  struct Point {
+    Vec z, slope;
+  };
+  TW_INLINE Point at(Index i, auto lanes) const {
+    if constexpr (!kCapped) return {load(data + i, lanes) * scale, splat(scale)};
+    const Vec squashed = tanh(load(data + i, lanes) * (scale / softcap));
+    return {squashed * softcap, (1.f - squashed * squashed) * scale};
+  }
+
+  // The map to z rises, so the largest z is that of the largest stored value.
+  float largest(Index classes) const {
+    const float stored = reduce_max(fold_vectors(
+        0, classes, splat(-kInfinity),
+        [this](Vec top, Index i, auto lanes) TW_LAMBDA {
+          prefetch_ahead(data + i);
+          return max(top, pad(load(data + i, lanes), lanes, -kInfinity));
+        },
+        [](Vec a, Vec b) { return max(a, b); }));
+    return Logits<float, kCapped>{&stored, scale, softcap}.at(0, Partial{1}).z[0];
+  }
+};
+
+template <class Row>
+Statistics measure(Row row, Row next, Index classes, const Target& target, float z_loss, float* loss, float* entropy) {
+  const float largest = row.largest(classes);
+  const auto below = [=](Index i, auto lanes) TW_LAMBDA { return row.at(i, lanes).z - largest; };
+  const double sum = sum_vectors(classes, [=](Vec total, Index i, auto lanes) TW_LAMBDA {
+    __builtin_prefetch(next.data + i, 0, 2);  // this pass computes; let memory work meanwhile
+    return total + pad(exp_bounded(below(i, lanes)), lanes, 0.f);
+  });
+  const double log_sum = std::log(sum), log_sum_exp = largest + log_sum, mass = target.peak + target.spread_sum;
+
+  double total = mass * log_sum + z_loss * log_sum_exp * log_sum_exp;
+  if (target.index >= 0) total -= target.peak * below(target.index, Partial{1})[0];
+  if (target.spread) {
+    total -= sum_vectors(classes, [=, spread = target.spread](Vec total, Index i, auto lanes) TW_LAMBDA {
+      return fma(load(spread + i, lanes), pad(below(i, lanes), lanes, 0.f), total);
+    });
+  }
+  *loss = static_cast<float>(total);
+  if (entropy) {
+    *entropy = static_cast<float>(
+        log_sum - sum_vectors(classes, [=](Vec total, Index i, auto lanes) TW_LAMBDA {
+                    const Vec gap = max(splat(-1e30f), pad(below(i, lanes), lanes, 0.f));  // so that 0 log 0 is 0
+                    return fma(exp_bounded(gap), gap, total);
+                  }) / sum);
+  }
+  return {largest, static_cast<float>(log_sum), static_cast<float>(mass + 2 * z_loss * log_sum_exp), target.count};
+}
+
+struct Incoming {
+  float loss, entropy = 0, entropy_value = 0;
+};
+
+// `dlogits` may be the row itself.
+template <class T, bool kCapped>
+void write_gradient(Logits<T, kCapped> row, Index classes, const Target& target, Statistics known, Incoming incoming,
+                    T* dlogits, bool streaming) {
+  const auto gradient = [=, spread = target.spread](Index i, auto lanes, float peak) TW_LAMBDA {
+    const auto point = row.at(i, lanes);
+    const Vec log_prob = point.z - known.largest - known.log_sum;
+    Vec factor = splat(incoming.loss * known.softmax_factor);
+    if (incoming.entropy != 0) factor -= (max(splat(-1e30f), log_prob) + incoming.entropy_value) * incoming.entropy;
+    const Vec share = spread ? load(spread + i, lanes) + peak : splat(peak);
+    return fma(exp_bounded(log_prob), factor, share * -incoming.loss) * point.slope;
+  };
+  const float at_target = target.index < 0 ? 0.f : gradient(target.index, Partial{1}, target.peak)[0];
+  for_each_vector(classes, streaming, [=](Index i, auto lanes) TW_LAMBDA {
+    prefetch_ahead(row.data + i);
+    store(dlogits + i, gradient(i, lanes, 0.f), lanes);
+  });
+  finish_streaming();
+  if (target.index >= 0) store_one(dlogits + target.index, at_target);
+}
+
+template <class Body> void with_logits(const Tensor& logits, const Formula& formula, Body body) {
+  with_float_type(logits.dtype, [&]<class T>(T) {
+    parallel_for(logits.rows(), 4 * logits.size(-1), [&](Index begin, Index end) {
+      const auto rows = [&](auto capped) {
+        return [&](Index row) {
+          return Logits<T, decltype(capped)::value>{logits.row<T>(row), formula.logit_scale, formula.softcap};
+        };
+      };
+      if (formula.softcap) body(T{}, rows(std::true_type{}), begin, end);
+      else body(T{}, rows(std::false_type{}), begin, end);
+    });
+  });
+}
+
+// With `dlogits`, which may be `logits`, each row's gradient times `factor` is written while the row is still cached.
+void cross_entropy_forward(Tensor logits, Tensor indices, Tensor probabilities, Tensor weight, Tensor statistics,
+                           Tensor losses, Tensor entropy, Tensor factor, Tensor dlogits, Index ignore_index,
+                           float smoothing, float z_loss, float softcap, float logit_scale) {
+  const Formula formula{ignore_index, smoothing, z_loss, softcap, logit_scale};
+  const Index classes = logits.size(-1);
+  with_logits(logits, formula, [&]<class T>(T, auto row_of, Index begin, Index end) {
+    Target target(indices, probabilities, weight, classes, formula);
+    for (Index row = begin; row < end; ++row) {
+      Statistics& known = statistics.as<Statistics>()[row];
+      if (!target.move_to(row)) {
+        known = {};
+        losses.as<float>()[row] = 0;
+        if (entropy) entropy.as<float>()[row] = 0;
+        if (dlogits) std::fill_n(dlogits.row<T>(row), classes, T{});
+        continue;
+      }
+      known = measure(row_of(row), row_of(std::min(row + 1, end - 1)), classes, target, z_loss,
+                      losses.as<float>() + row, entropy ? entropy.as<float>() + row : nullptr);
+      if (dlogits)
+        write_gradient(row_of(row), classes, target, known, {factor ? *factor.as<float>() : 1.f}, dlogits.row<T>(row),
+                       false);
+    }
+  });
+}
+
+void cross_entropy_backward(Tensor logits, Tensor indices, Tensor probabilities, Tensor weight, Tensor statistics,
+                            Tensor dlosses, Tensor entropy, Tensor dentropy, Tensor factor, Tensor dlogits,
+                            Tensor dprobabilities, Index ignore_index, float smoothing, float z_loss, float softcap,
+                            float logit_scale) {
+  const Formula formula{ignore_index, smoothing, z_loss, softcap, logit_scale};
+  const Index classes = logits.size(-1);
+  const float multiplier = factor ? *factor.as<float>() : 1.f, *weights = weight.as<float>();
+  const bool streaming = dlogits.data != logits.data && prepare_output(dlogits);
+  with_logits(logits, formula, [&]<class T>(T, auto row_of, Index begin, Index end) {
+    Target target(indices, probabilities, weight, classes, formula);
+    for (Index row = begin; row < end; ++row) {
+      if (!target.move_to(row)) {
+        std::fill_n(dlogits.row<T>(row), classes, T{});
+        continue;
+      }
+      const Statistics known = statistics.as<Statistics>()[row];
+      Incoming incoming{dlosses.as<float>()[row * dlosses.stride(0)] * multiplier};
+      if (dentropy) incoming = {incoming.loss, dentropy.as<float>()[row] * multiplier, entropy.as<float>()[row]};
+      if (dprobabilities) {
+        with_float_type(dprobabilities.dtype, [&, source = row_of(row)]<class P>(P) {
+          for_each_vector(classes, [=, out = dprobabilities.row<P>(row)](Index i, auto lanes) TW_LAMBDA {
+            const Vec grad =
+                (known.largest - source.at(i, lanes).z + known.log_sum) * (incoming.loss * (1 - smoothing));
+            store(out + i, weights ? grad * load(weights + i, lanes) : grad, lanes);
+          });
+        });
+      }
+      write_gradient(row_of(row), classes, target, known, incoming, dlogits.row<T>(row), streaming);
+    }
+  });
+}
+
+void cross_entropy_reduce(Tensor losses, Tensor statistics, Tensor loss, Tensor factor, bool mean) {
+  double total = 0, count = 0;
+  for (Index row = 0; row < statistics.size(0); ++row) {
+    total += losses.as<float>()[row];
+    count += statistics.as<Statistics>()[row].count;
+  }
+  const double share = !mean ? 1 : count == 0 ? 0 : 1 / count;
+  *factor.as<float>() = static_cast<float>(share);
+  *loss.as<float>() = static_cast<float>(total * share);
+}
+
+TW_EXPORT(cross_entropy_forward);
+TW_EXPORT(cross_entropy_backward);
+TW_EXPORT(cross_entropy_reduce);
+
+}  // namespace
+}  // namespace tw::TW_ISA

@@ -1,0 +1,273 @@
+"""Cross-entropy in Triton. cpu.cpp gives the formulas, and a_c there is `share` here."""
+
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned, tanh
+from tilewright._kernels.gpu.reductions import SCALAR_BLOCK, SCALAR_THREADS, sum_with_weights
+from tilewright._kernels.gpu.tiles import Tile
+from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
+from tilewright._runtime.targets import Target, target_of
+
+# Elements of a tile, and threads. The fused pass keeps few rows in flight, so that it finds them again in the L2.
+_FORWARD = {"sm90": Tile(elements=8192, threads=256), "default": Tile(elements=2048, threads=256)}
+_FUSED = {"sm90": Tile(elements=16384, threads=512), "default": Tile(elements=2048, threads=256)}
+_BACKWARD = {"sm90": Tile(elements=4096, threads=256), "default": Tile(elements=2048, threads=256)}
+# Probabilities, smoothing and the cap need more registers an element.
+_WITH_OPTIONS = {"default": Tile(elements=2048, threads=256)}
+
+_LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _row_sum(tile: tl.tensor) -> tl.tensor:
+    return tl.sum(tile, 1)[:, None] if tile.shape[0] > 1 else tl.sum(tile)
+
+
+@triton.jit
+def _capped(stored: tl.tensor, formula: tl.tuple, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The logit that the loss sees, and its slope."""
+    softcap, scale = formula[2], formula[3]
+    if CAPPED:
+        squashed = tanh(stored.to(tl.float32) * (scale / softcap))
+        z, slope = squashed * softcap, (1.0 - squashed * squashed) * scale
+    else:
+        z, slope = stored.to(tl.float32) * scale, scale
+    return z, slope
+
+
+@triton.jit
+def _target(
+    indices: tl.tensor, weight: tl.tensor, row: tl.tensor, rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Whether each row counts, its class (-1 for none), and that class's weight: NaN if it is out of range."""
+    valid = row < rows
+    if indices is not None:
+        index = tl.load(indices + row, valid, 0)
+        valid = valid & (index != ignore_index)
+        known = valid & (index >= 0) & (index < classes)
+        count = tl.where(known, 1.0, tl.where(valid, float("nan"), 0.0))
+        if weight is not None:
+            count *= tl.load(weight + index, known, 0.0)
+        index = tl.where(known, index, -1).to(classes.dtype)
+    else:
+        index, count = tl.full(row.shape, -1, tl.int32), tl.where(valid, 1.0, 0.0)
+    return valid, index, count
+
+
+@triton.jit
+def _spread(
+    probabilities: tl.tensor,
+    weight: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    classes: tl.tensor,
+    smoothing: tl.tensor,
+) -> tl.tensor:
+    """The share that probabilities and smoothing put on each class."""
+    share = tl.where(inside, smoothing / classes, 0.0)
+    if probabilities is not None:
+        share += (1.0 - smoothing) * tl.load(probabilities + row * classes + column, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        share *= tl.load(weight + column, column < classes, 0.0)
+    return share
+
+
+@triton.jit(
+    do_not_specialize=["stride", "dlogits_stride", "dlosses_stride", "rows", "classes", "reach", "ignore_index"]
+)
+def _rows(
+    logits: tl.tensor,
+    indices: tl.tensor,
+    probabilities: tl.tensor,
+    weight: tl.tensor,
+    statistics: tl.tensor,
+    losses: tl.tensor,
+    dlosses: tl.tensor,
+    entropy: tl.tensor,
+    dentropy: tl.tensor,
+    factor: tl.tensor,
+    dlogits: tl.tensor,
+    dprobabilities: tl.tensor,
+    stride: tl.tensor,
+    dlogits_stride: tl.tensor,
+    dlosses_stride: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    reach: tl.tensor,
+    ignore_index: tl.tensor,
+    formula: tl.tuple,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SPREAD: tl.constexpr,
+    CAPPED: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """The forward when there are `losses` to write, the gradient when there are `dlogits`, or one after the other.
+
+    Rows are read and written up to `reach`, which passes `classes` when they are PADDED for aligned access.
+    """
+    smoothing, z_loss = formula[0], formula[1]
+    reach = aligned(reach, ALIGN)
+    blocks = tl.cdiv(reach, BLOCK)
+    if losses is not None:
+        tile, first_block, end_block = tl.program_id(0), 0, blocks
+    else:  # with the statistics known, blocks are independent
+        tile, first_block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+        end_block = first_block + 1
+    row = tile.to(tl.int64) * ROWS
+    if ROWS > 1:  # a lone row stays a scalar, or each thread would load its statistics once an element
+        row = (row + tl.arange(0, ROWS))[:, None]
+    source = logits + row * aligned(stride, ALIGN)
+    valid, index, count = _target(indices, weight, row, rows, classes, ignore_index)
+    peak = count * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
+
+    if losses is not None:
+        picked = _capped(tl.load(source + index, index >= 0, 0.0), formula, CAPPED)[0]
+        largest = tl.full(row.shape, -3e38, tl.float32)
+        total = tl.full(row.shape, 0.0, tl.float32)
+        for block in range(blocks):
+            column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
+            stored = tl.load(
+                source + column,
+                valid & (column < reach),
+                float("-inf"),
+                eviction_policy="evict_last" if dlogits is not None else "",
+            )
+            z = _capped(stored, formula, CAPPED)[0]
+            if CAPPED or PADDED:
+                z = tl.where(column < classes, z, float("-inf"))
+            raised = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
+            total = total * tl.exp2((largest - raised) * _LOG2E) + _row_sum(tl.exp2((z - raised) * _LOG2E))
+            largest = raised
+        log_sum = tl.log(total)
+        loss, mass, surprise = peak * (largest - picked + log_sum), peak, tl.full(row.shape, 0.0, tl.float32)
+        if SPREAD or entropy is not None:
+            for block in range(blocks):
+                column = ((blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
+                z = _capped(tl.load(source + column, valid & (column < reach), 0.0), formula, CAPPED)[0]
+                inside = valid & (column < classes)
+                log_prob = tl.where(inside, z - largest - log_sum, 0.0)
+                if SPREAD:
+                    share = _spread(probabilities, weight, row, column, inside, classes, smoothing)
+                    loss -= _row_sum(share * log_prob)
+                    mass += _row_sum(share)
+                if entropy is not None:
+                    surprise -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
+        pull = z_loss * (largest + log_sum)
+        softmax_factor = mass + 2.0 * pull
+        tl.store(losses + row, tl.where(valid, loss + pull * (largest + log_sum), 0.0), row < rows)
+        tl.store(statistics + 4 * row, tl.where(valid, largest, 0.0), row < rows)
+        tl.store(statistics + 4 * row + 1, tl.where(valid, log_sum, 0.0), row < rows)
+        tl.store(statistics + 4 * row + 2, tl.where(valid, softmax_factor, 0.0), row < rows)
+        tl.store(statistics + 4 * row + 3, count, row < rows)
+        if entropy is not None:
+            tl.store(entropy + row, surprise, row < rows)
+        if dlogits is not None:
+            tl.debug_barrier()  # the gradient may overwrite logits that other threads have just read
+    else:
+        largest = tl.load(statistics + 4 * row, valid, 0.0)
+        log_sum = tl.load(statistics + 4 * row + 1, valid, 0.0)
+        softmax_factor = tl.load(statistics + 4 * row + 2, valid, 0.0)
+
+    if dlogits is not None:
+        multiplier = tl.load(factor) if factor is not None else 1.0
+        incoming = tl.full(row.shape, 1.0, tl.float32) * multiplier
+        if dlosses is not None:
+            incoming *= tl.load(dlosses + row * dlosses_stride, valid, 0.0)
+        for block in range(first_block, end_block):
+            # From the end of the row, which was read last and is the likeliest to be cached.
+            column = ((first_block + end_block - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
+            stored = tl.load(source + column, valid & (column < reach), 0.0, eviction_policy="evict_first")
+            z, slope = _capped(stored, formula, CAPPED)
+            log_prob = z - largest - log_sum
+            on_softmax = incoming * softmax_factor
+            if dentropy is not None:
+                centred = tl.maximum(log_prob, -1e30) + tl.load(entropy + row, valid, 0.0)
+                on_softmax = on_softmax - centred * (tl.load(dentropy + row, valid, 0.0) * multiplier)
+            share = tl.where(column == index, peak, 0.0)
+            if SPREAD:
+                share += _spread(probabilities, weight, row, column, valid & (column < classes), classes, smoothing)
+            gradient = tl.where(valid, (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * share) * slope, 0.0)
+            target = dlogits + row * aligned(dlogits_stride, ALIGN) + column
+            tl.store(target, gradient, (row < rows) & (column < reach), eviction_policy="evict_first")
+            if dprobabilities is not None:
+                on_target = incoming * (smoothing - 1.0) * log_prob
+                if weight is not None:
+                    on_target *= tl.load(weight + column, column < classes, 0.0)
+                tl.store(dprobabilities + row * classes + column, on_target, valid & (column < classes))
+
+
+@triton.jit(do_not_specialize=["rows", "mean"])
+def _reduce(
+    losses: tl.tensor,
+    statistics: tl.tensor,
+    loss: tl.tensor,
+    factor: tl.tensor,
+    rows: tl.tensor,
+    mean: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    total, count = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)
+    share = tl.where(mean == 0, 1.0, tl.where(count == 0.0, 0.0, tl.div_rn(1.0, count)))
+    tl.store(factor, share)
+    tl.store(loss, total * share)
+
+
+@functools.cache
+def _tiles(target: Target, classes: int, forward: bool, backward: bool, plain: bool) -> tuple[int, int, int]:
+    """Rows and columns of a tile, and its warps."""
+    table = _WITH_OPTIONS if not plain else _FUSED if forward and backward else _FORWARD if forward else _BACKWARD
+    elements, threads = target.pick(table)
+    block = min(elements, next_power_of_2(classes))
+    rows = max(1, (2048 if plain else 512) // max(block, 8))
+    return rows, block, target.warps(min(threads, max(128, rows * block // 16)))
+
+
+def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, ...]) -> None:
+    """`tensors` are `_rows`'s, in its order."""
+    logits, _, probabilities, _, statistics, losses, dlosses, entropy, _, _, dlogits, _ = tensors
+    rows, classes = statistics.shape[0], logits.shape[-1]
+    if not rows:
+        return
+    # Logits that get overwritten are our own scratch, whose rows are padded to a multiple of 8.
+    reach = ceil_div(classes, 8) * 8 if dlogits is logits else classes
+    logits, stride = as_rows(logits)
+    dlogits_stride = 0 if dlogits is None else as_rows(dlogits)[1]
+    spread, capped = probabilities is not None or formula[0] > 0, formula[2] > 0
+    plain = not (spread or capped or entropy is not None) and reach % 8 == 0 and logits.itemsize == 2
+    tile_rows, block, warps = _tiles(target_of(logits), reach, losses is not None, dlogits is not None, plain)
+    flags = {
+        "ALIGN": alignment(reach, stride, dlogits_stride),
+        "SPREAD": spread,
+        "CAPPED": capped,
+        "PADDED": reach > classes,
+    }
+    # A product fused into the first step of a sum would leave the lanes that share the sum a last bit apart.
+    launch = launcher(_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not spread)
+    programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(reach, block))
+    strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
+    launch((programs,), logits, *tensors[1:], *strides, rows, classes, reach, ignore_index, formula)
+
+
+def cross_entropy_forward(*arguments: Any) -> None:
+    """Takes the arguments of its namesake in cpu.cpp."""
+    *inputs, losses, entropy, factor, dlogits = arguments[:9]
+    _launch((*inputs, losses, None, entropy, None, factor, dlogits, None), arguments[9], arguments[10:])
+
+
+def cross_entropy_backward(*arguments: Any) -> None:
+    """Takes the arguments of its namesake in cpu.cpp."""
+    _launch((*arguments[:5], None, *arguments[5:11]), arguments[11], arguments[12:])
+
+
+def cross_entropy_reduce(losses: Tensor, statistics: Tensor, loss: Tensor, factor: Tensor, mean: bool) -> None:
+    launch = launcher(_reduce, BLOCK=SCALAR_BLOCK, num_warps=target_of(loss).warps(SCALAR_THREADS))
+    launch((1,), losses, statistics, loss, factor, statistics.shape[0], int(mean))

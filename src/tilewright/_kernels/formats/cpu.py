@@ -1,0 +1,28 @@
+"""Hands a format's row of the table to the C++ kernels."""
+
+import functools
+
+from torch import Tensor
+
+from tilewright._kernels.formats import Format
+from tilewright._runtime.cpu import kernels
+
+
+@functools.cache
+def format_fields(spec: Format) -> tuple[float, ...]:
+    element = spec.element
+    return element.bits, element.mantissa, element.bias, element.largest, element.nan_code, spec.block
+
+
+def quantize(
+    x: Tensor, held_scale: Tensor | None, scale: float, data: Tensor, used_scale: Tensor, blocks: Tensor, spec: Format
+) -> None:
+    kernels.quantize(x, held_scale, scale, spec.amax_divisor, data, used_scale, blocks, *format_fields(spec))
+
+
+def fake_quantize(x: Tensor, held_scale: Tensor | None, scale: float, rounded: Tensor, spec: Format) -> None:
+    kernels.fake_quantize(x, held_scale, scale, spec.amax_divisor, rounded, *format_fields(spec))
+
+
+def dequantize(data: Tensor, scale: Tensor, blocks: Tensor | None, values: Tensor, spec: Format) -> None:
+    kernels.dequantize(data, scale, blocks, values, spec.element.has_infinity, *format_fields(spec))

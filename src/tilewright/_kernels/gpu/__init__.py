@@ -1,0 +1,1 @@
+"""What Triton kernels share, on every GPU."""

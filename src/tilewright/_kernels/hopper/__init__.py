@@ -1,0 +1,1 @@
+"""What the warp-specialised Gluon kernels for Hopper share."""

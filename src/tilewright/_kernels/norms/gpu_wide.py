@@ -1,0 +1,251 @@
+"""LayerNorm in Triton for runs too wide for registers, which are read twice: for their sums, and to write them."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._C import Launcher
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.tiles import Tile
+from tilewright._kernels.norms.gpu_shared import (
+    SEGMENT_SLOTS,
+    activated,
+    before_activation,
+    load_parameter,
+    load_segment_pairs,
+    merge_moments,
+    run_moments,
+    segments_of,
+)
+from tilewright._runtime.layout import alignment, ceil_div
+from tilewright._runtime.targets import target_of
+
+_WIDEST_UNSPLIT = 1 << 17  # up to here a forward program reads its whole run again, out of the L2 cache
+_SHORTEST_SEGMENT = 1 << 15
+
+
+_FORWARD = {"sm90": Tile(elements=8192, threads=1024), "default": Tile(elements=4096, threads=512)}
+_SUMS = {"default": Tile(elements=2048, threads=256)}
+_BACKWARD = {"default": Tile(elements=2048, threads=256)}
+
+
+@triton.jit(do_not_specialize=["x_stride", "groups", "width", "segment", "segments"])
+def _segment_moments(
+    x: tl.tensor,
+    pairs: tl.tensor,
+    x_stride: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    segment: tl.tensor,
+    segments: tl.tensor,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    width, segment = aligned(width, ALIGN), aligned(segment, BLOCK)
+    piece = tl.program_id(0).to(tl.int64)
+    unit, first = piece // segments, piece % segments * segment
+    source = x + unit // groups * aligned(x_stride, ALIGN) + unit % groups * width + first
+    pivot, shift, squares = run_moments(source, tl.minimum(segment, width - first).to(tl.int32), BLOCK)
+    tl.store(pairs + 2 * piece, pivot + shift)
+    tl.store(pairs + 2 * piece + 1, squares)
+
+
+@triton.jit(do_not_specialize=["x_stride", "groups", "width", "segment", "segments"])
+def _forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    pairs: tl.tensor,
+    x_stride: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    segment: tl.tensor,
+    segments: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    width, segment = aligned(width, ALIGN), aligned(segment, BLOCK)
+    piece = tl.program_id(0).to(tl.int64)
+    unit, first = piece // segments, piece % segments * segment
+    channel = unit % groups * width + first
+    source, target = x + unit // groups * aligned(x_stride, ALIGN) + channel, y + unit * width + first
+    count = tl.minimum(segment, width - first).to(tl.int32)
+    if pairs is None:
+        pivot, shift, squares = run_moments(source, count, BLOCK)
+    else:
+        pivot, shift, squares = merge_moments(pairs + 2 * unit * segments, width, segment, segments)
+    rstd = tl.rsqrt(squares / width + eps)
+    tl.store(means + unit, pivot + shift, first == 0)
+    tl.store(rstds + unit, rstd, first == 0)
+    blocks = tl.cdiv(count, BLOCK)
+    for block in range(blocks):
+        # From the end, which was read last and is the likeliest to be cached.
+        column = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        value = tl.load(source + column, column < count, 0.0, eviction_policy="evict_first").to(tl.float32)
+        z = (value - pivot - shift) * rstd * load_parameter(weight, channel + column, column < count, 1.0)
+        z += load_parameter(bias, channel + column, column < count, 0.0)
+        tl.store(target + column, activated(z, SILU), column < count, eviction_policy="evict_first")
+
+
+@triton.jit(do_not_specialize=["dy_stride", "x_stride", "groups", "width", "segment", "segments"])
+def _segment_sums(
+    dy: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    pairs: tl.tensor,
+    drifts: tl.tensor,
+    dy_stride: tl.tensor,
+    x_stride: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    segment: tl.tensor,
+    segments: tl.tensor,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+) -> None:
+    """For one segment of one run: the sums of g · weight, of that times the normalised x, and of the latter alone."""
+    width, x_stride, dy_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(dy_stride, ALIGN)
+    piece = tl.program_id(0).to(tl.int64)
+    unit, first = piece // segments, piece % segments * aligned(segment, BLOCK)
+    row, mean, rstd = unit // groups, tl.load(means + unit), tl.load(rstds + unit)
+    level = tl.zeros((BLOCK,), tl.float32)
+    slope = tl.zeros((BLOCK,), tl.float32)
+    drift = tl.zeros((BLOCK,), tl.float32)
+    for start in range(first, tl.minimum(first + segment, width), BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        channel, inside = unit % groups * width + column, column < width
+        normed = (tl.load(x + row * x_stride + channel, inside, 0.0).to(tl.float32) - mean) * rstd
+        grad = tl.load(dy + row * dy_stride + channel, inside, 0.0).to(tl.float32)
+        scale = load_parameter(weight, channel, inside, 1.0)
+        scaled = scale * before_activation(grad, normed, scale, load_parameter(bias, channel, inside, 0.0), SILU)
+        level += scaled
+        slope += scaled * normed
+        drift += tl.where(inside, normed, 0.0)
+    tl.store(pairs + 2 * piece, tl.sum(level))
+    tl.store(pairs + 2 * piece + 1, tl.sum(slope))
+    if drifts is not None:
+        tl.store(drifts + piece, tl.sum(drift))
+
+
+@triton.jit(do_not_specialize=["dy_stride", "x_stride", "rows", "groups", "width", "segments"])
+def _backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    pairs: tl.tensor,
+    drifts: tl.tensor,
+    dx: tl.tensor,
+    partials: tl.tensor,
+    dy_stride: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    segments: tl.tensor,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SILU: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """One block of columns, down one walker's rows."""
+    width, x_stride, dy_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(dy_stride, ALIGN)
+    blocks, channels = tl.cdiv(width, BLOCK), groups.to(tl.int64) * width
+    group = (tl.program_id(0) // blocks).to(tl.int64)
+    column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    channel, inside = group * width + column, column < width
+    scale, shift = load_parameter(weight, channel, inside, 1.0), load_parameter(bias, channel, inside, 0.0)
+    dweight = tl.zeros((BLOCK,), tl.float32)
+    dbias = tl.zeros((BLOCK,), tl.float32)
+    for step in range(tl.program_id(1), rows, tl.num_programs(1)):
+        row = tl.cast(rows - 1 - step, tl.int64)  # the last rows are still cached from their sums
+        unit = row * groups + group
+        value = tl.load(x + row * x_stride + channel, inside, 0.0).to(tl.float32)
+        grad = tl.load(dy + row * dy_stride + channel, inside, 0.0).to(tl.float32)
+        rstd = tl.load(rstds + unit)
+        normed = (value - tl.load(means + unit)) * rstd
+        if SPLIT:
+            levels, slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
+            level, slope = tl.sum(levels), tl.sum(slopes)
+        else:
+            level, slope = tl.load(pairs + 2 * unit), tl.load(pairs + 2 * unit + 1)
+        if drifts is not None:
+            index = tl.arange(0, SEGMENT_SLOTS if SPLIT else 1)
+            excess = tl.sum(tl.load(drifts + unit * segments + index, index < segments, 0.0)) / width
+            normed, slope = normed - excess, slope - excess * level
+        grad = before_activation(grad, normed, scale, shift, SILU)
+        result = (grad * scale - level / width - normed * (slope / width)) * rstd
+        tl.store(dx + row * channels + channel, result, inside)
+        dweight += grad * normed
+        dbias += grad
+    if partials is not None:
+        tl.store(partials + tl.program_id(1) * 2 * channels + channel, dbias, inside)
+        tl.store(partials + (tl.program_id(1) * 2 + 1) * channels + channel, dweight, inside)
+
+
+def _launcher(kernel: Any, table: dict[str, Tile], x: Tensor, width: int, **flags: bool) -> Launcher:
+    target = target_of(x)
+    block, threads = target.pick(table)
+    return launcher(kernel, BLOCK=block, ALIGN=alignment(width), **flags, num_warps=target.warps(threads))
+
+
+def _split(width: int) -> tuple[int, int]:
+    return segments_of(width, _WIDEST_UNSPLIT if width <= _WIDEST_UNSPLIT else _SHORTEST_SEGMENT)
+
+
+def forward(tensors: tuple[Any, ...], stride: int, rows: int, groups: int, width: int, eps: float, silu: bool) -> None:
+    """`tensors` are those of gpu.py's forward kernel."""
+    x, pairs = tensors[0], None
+    segment, segments = _split(width)
+    grid, sizes = (rows * groups * segments,), (stride, groups, width, segment, segments)
+    if segments > 1:
+        pairs = x.new_empty((*grid, 2), dtype=torch.float32)
+        _launcher(_segment_moments, _SUMS, x, width)(grid, x, pairs, *sizes)
+    _launcher(_forward, _FORWARD, x, width, SILU=silu)(grid, *tensors, pairs, *sizes, eps)
+
+
+def _column_blocks(x: Tensor, groups: int, width: int) -> int:
+    return groups * ceil_div(width, target_of(x).pick(_BACKWARD).elements)
+
+
+def most_walkers(x: Tensor, groups: int, width: int) -> int:
+    """As many as fill the device once, since each one adds a row of partial sums."""
+    return 4 * target_of(x).cores // _column_blocks(x, groups, width)
+
+
+def backward(
+    sources: tuple[Any, ...],
+    dx: Tensor,
+    partials: Tensor | None,
+    strides: tuple[int, int],
+    rows: int,
+    groups: int,
+    width: int,
+    walkers: int,
+    silu: bool,
+) -> None:
+    """`sources` are the inputs of gpu.py's backward kernel."""
+    segment, segments = _split(width)
+    pairs = dx.new_empty((rows * groups * segments, 2), dtype=torch.float32)
+    # They give what rounding took from the saved means. Only float32 data is fine enough to show it.
+    drifts = pairs.new_empty(len(pairs)) if dx.dtype == torch.float32 else None
+    launch = _launcher(_segment_sums, _SUMS, dx, width, SILU=silu)
+    launch((len(pairs),), *sources, pairs, drifts, *strides, groups, width, segment, segments)
+    launch = _launcher(_backward, _BACKWARD, dx, width, SILU=silu, SPLIT=segments > 1)
+    grid = (_column_blocks(dx, groups, width), walkers)
+    launch(grid, *sources, pairs, drifts, dx, partials, *strides, rows, groups, width, segments)

@@ -1,0 +1,65 @@
+"""The one matrix product, for ops and projections to build on. Nothing here is checked or differentiable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._kernels import formats
+from tilewright._kernels.product import vendor
+from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Operand, one_dense_axis
+from tilewright._kernels.product.plans import Plan
+from tilewright._runtime import scope
+from tilewright._runtime.registry import kernels_in
+from tilewright._runtime.torch_internals import FakeTensor
+
+__all__ = ["ACCUMULATE", "STORE", "Epilogue", "Operand", "Plan", "plan", "product"]
+
+
+def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> None:
+    """`out = epilogue(a @ b)` on the fastest exact kernel, whatever autocast says.
+
+    a: (M, K) and b: (K, N), of one dtype and any strides. An `Operand` is rounded to the other's dtype, or else to
+    `out`'s. out: (M, N) with dense rows, of that dtype or float32. On a CPU with AMX, `a @ b` is rounded to bfloat16
+    even for a float32 `out`. `explain` lists a vendor's product as a part of `op`.
+    """
+    if out.is_meta or type(out) is FakeTensor:
+        return
+    left, right, backend, reason = _choose(a, b, out, decode=True)
+    if reason:
+        scope.record_vendor(op, "products", reason)
+        vendor.multiply(left, right, out, epilogue)
+    else:
+        kernels_in(__name__, backend).multiply(left, right, out, epilogue)
+
+
+def plan(a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
+    """What `product` would run: the kernel, its tiles and the reason."""
+    left, right, backend, reason = _choose(a, b, out, decode=False)
+    chosen = Plan("vendor", reason) if reason else kernels_in(__name__, backend).plan(left, right, out, epilogue)
+    if type(a) is Operand or (type(b) is Operand and right is not b):
+        return chosen._replace(reason=f"{chosen.reason}; an operand is expanded first")
+    return chosen
+
+
+def _choose(a: Any, b: Any, out: Tensor, *, decode: bool) -> tuple[Tensor, Any, str, str]:
+    """The operands as the kernel takes them, our back end, and why the vendor's library should serve, if it should."""
+    forced = scope.forced_kernels()
+    backend = "triton" if out.is_cuda or forced == "triton" else "cpu"
+    if type(a) is Operand:
+        a = _expanded(a, out.dtype if type(b) is Operand else b.dtype, backend, decode)
+    if type(b) is Operand:
+        if kernels_in(__name__, backend).DECODES:
+            return one_dense_axis(a), b, backend, ""
+        b = _expanded(b, a.dtype, backend, decode)
+    if not forced and (reason := vendor.serves(a, out)):
+        return a, b, backend, reason
+    return one_dense_axis(a), one_dense_axis(b), backend, ""
+
+
+def _expanded(x: Operand, dtype: torch.dtype, backend: str, decode: bool) -> Tensor:
+    values = x.room(dtype)
+    if decode:
+        rows = values.T if x.transposed else values
+        kernels_in(formats.__name__, backend).dequantize(x.data, x.scale, x.block_scales, rows, x.format)
+    return values

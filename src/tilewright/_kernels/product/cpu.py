@@ -1,0 +1,28 @@
+"""Hands a product to the C++, which plans it for itself."""
+
+import torch
+from torch import Tensor
+
+from tilewright._kernels.formats.cpu import format_fields
+from tilewright._kernels.product.operands import STORE, Epilogue, Operand
+from tilewright._kernels.product.plans import MatmulTile, Plan
+from tilewright._runtime.cpu import kernels
+
+DECODES = True  # whether `b` may be an Operand
+_KERNELS = ("panels", "dot", "axpy")  # in the order of Kernel in product.h
+
+
+def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
+    found, reason = out.new_empty(4, dtype=torch.int64), out.new_zeros(128, dtype=torch.uint8)
+    packed = isinstance(b, Operand)
+    kernels.matmul_plan(a, b.room(a.dtype) if isinstance(b, Operand) else b, out, epilogue.bias, packed, found, reason)
+    kernel, *tile = found.tolist()
+    return Plan(_KERNELS[kernel], bytes(reason.tolist()).rstrip(b"\0").decode(), MatmulTile(*tile))
+
+
+def multiply(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> None:
+    if isinstance(b, Operand):
+        right = b.data, b.scale, b.block_scales, b.transposed, b.format.element.has_infinity, *format_fields(b.format)
+        kernels.matmul_packed(a, out, *epilogue, *right)
+    else:
+        kernels.matmul(a, b, out, *epilogue)

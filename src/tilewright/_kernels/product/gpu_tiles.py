@@ -1,0 +1,90 @@
+"""What the product kernels share: what they can take, the order of tiles, and the inner loop."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._runtime.targets import Target
+
+# Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
+_BAND = tl.constexpr(8)
+# The most float32 products in one running sum, whose error grows with its length.
+_LONGEST_RUN = tl.constexpr(256)
+
+
+def loads_widely(*matrices: Tensor) -> bool:
+    """Whether Triton can prove 16-byte loads. Large tiles run out of registers on narrower ones."""
+    for tensor in matrices:
+        if tensor.data_ptr() % 16:
+            return False
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            if (size if stride == 1 else stride) % 16:
+                return False
+    return True
+
+
+def suits_hopper(target: Target, *matrices: Tensor) -> bool:
+    """Whether gpu_pipeline.py can take these tensors, each of which has a dense axis."""
+    return target.hopper_kernels and all(map(_suits_copy_engine, matrices))
+
+
+def _suits_copy_engine(matrices: Tensor) -> bool:
+    strides, sizes = zip(*sorted(zip(matrices.stride(), matrices.shape, strict=True)), strict=True)
+    return (
+        matrices.itemsize == 2
+        and matrices.data_ptr() % 16 == 0
+        and strides[0] == 1
+        and sizes[0] % 8 == 0
+        and all(stride % 8 == 0 and stride < 2**33 for stride in strides[1:])
+        and all(0 < size < 2**30 for size in sizes)
+    )
+
+
+def batch_strides(matrices: Tensor) -> tuple[int, ...]:
+    """Three strides, for one matrix as for a batch."""
+    return matrices.stride() if matrices.ndim == 3 else (0, *matrices.stride())
+
+
+@triton.jit
+def span(first: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return tl.cast(first, tl.int64) + tl.arange(0, LENGTH)
+
+
+@triton.jit
+def locate(
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which matrix of a batch a tile lies in, and its first row and column, as 64-bit numbers."""
+    down, across = (rows - 1) // ROWS + 1, (columns - 1) // COLUMNS + 1
+    matrix, tile = tile // (down * across), tile % (down * across)
+    top = tile // (_BAND * across) * _BAND
+    height, tile = tl.minimum(down - top, _BAND), tile - top * across
+    return matrix.to(tl.int64), (top + tile % height).to(tl.int64) * ROWS, (tile // height).to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def add_product(
+    sums: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    left_stride: tl.tensor,
+    right_stride: tl.tensor,
+    row_inside: tl.tensor,
+    column_inside: tl.tensor,
+    depth: tl.tensor,
+) -> tl.tensor:
+    """`left` and `right` point at the first tiles of their operands, and the strides are along the depth."""
+    k = tl.arange(0, left.shape[1])
+    IN_RUNS: tl.constexpr = left.dtype.element_ty == tl.float32
+    earlier = tl.zeros_like(sums)
+    for done in range(0, depth, left.shape[1]):
+        if IN_RUNS:
+            if done % _LONGEST_RUN.value == 0:
+                earlier, sums = earlier + sums, tl.zeros_like(sums)
+        inside = k < depth - done
+        left_tile = tl.load(left, row_inside[:, None] & inside[None, :], 0.0)
+        right_tile = tl.load(right, inside[:, None] & column_inside[None, :], 0.0)
+        sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")
+        left += tl.cast(left_stride, tl.int64) * left.shape[1]
+        right += tl.cast(right_stride, tl.int64) * left.shape[1]
+    return earlier + sums if IN_RUNS else sums

@@ -1,0 +1,55 @@
+"""What a product is given: its operands and its epilogue."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._kernels.formats import Format
+from tilewright._runtime import checks
+from tilewright._runtime.layout import product_dtype
+
+
+class Operand(NamedTuple):
+    """A matrix in one of the formats, packed along its rows. A plain tensor is an operand too, in its own dtype."""
+
+    data: Tensor  # bytes, contiguous
+    format: Format
+    scale: Tensor  # one float32
+    block_scales: Tensor | None  # bytes, contiguous
+    width: int  # the elements of a row of `data`
+    transposed: bool = False
+
+    @property
+    def T(self) -> "Operand":
+        return self._replace(transposed=not self.transposed)
+
+    def room(self, dtype: torch.dtype) -> Tensor:
+        """An uninitialised tensor of this operand's shape, dense along the same axis."""
+        values = self.data.new_empty((len(self.data), self.width), dtype=dtype)
+        return values.T if self.transposed else values
+
+
+class Epilogue(NamedTuple):
+    """What is added to the float32 sums before they are rounded."""
+
+    bias: Tensor | None = None  # (N,), of any floating dtype
+    accumulate: bool = False  # what `out` already holds
+
+
+STORE, ACCUMULATE = Epilogue(), Epilogue(accumulate=True)
+
+
+def cast(op: str, name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` in the product's `dtype`, which autocast may have chosen. A float32 parameter may meet any input."""
+    if value.dtype is dtype:
+        return value
+    if value.dtype is not torch.float32 and product_dtype(value) is not dtype:
+        checks.dtype(op, name, value, dtype)
+    return value.to(dtype)
+
+
+def one_dense_axis(matrices: Tensor) -> Tensor:
+    """`matrices` with dense rows or dense columns. The other strides may be anything."""
+    strides = matrices.stride()
+    return matrices if strides[-1] == 1 or strides[-2] == 1 else matrices.contiguous()

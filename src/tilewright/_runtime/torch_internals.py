@@ -1,0 +1,176 @@
+"""Every private name of PyTorch's that the package's Python uses. Look here first when a new torch breaks something."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+pytree = _pytree
+
+# The dispatcher and the compiler.
+
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
+jit_tracing = torch._C._is_tracing
+any_autocast = torch._C._is_any_autocast_enabled
+functorch_active = torch._C._are_functorch_transforms_active
+never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
+
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import torch.compile
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def schema_arguments(op: Any) -> list[Any]:
+    return op._schema.arguments
+
+
+# Autograd.
+
+graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+next_sequence_number = torch.autograd._get_sequence_nr
+
+
+def running_sequence_number() -> int | None:
+    """Of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def transforms_active() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is."""
+    return forward_ad._current_level >= 0 or functorch_active()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python that it runs for torch.func's sake."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+# Tensors.
+
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Some of PyTorch's derivatives give zeros that have no memory."""
+    return tensor._is_zerotensor()
+
+
+# Flags and kernels.
+
+float32_precision = torch._C._get_fp32_precision_getter
+cublas_sums_in_float16 = torch._C._get_cublas_allow_fp16_accumulation
+stock_sdpa = torch._C._nn.scaled_dot_product_attention
+grouped_mm = torch._grouped_mm
+spin_gpu = torch.cuda._sleep
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+# Distributed.
+
+
+def is_pending_collective(tensor: Any) -> bool:
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return isinstance(tensor, AsyncCollectiveTensor)
+
+
+def flatten_mesh(mesh: Any) -> Any:
+    return mesh._flatten()
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+# Modules. The hook tables are read on every call, since nothing tells us when they change.
+
+_CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
+CALL_METHODS = ("__call__", "_call_impl")
+_hook_tables = operator.attrgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_forward_hooks_with_kwargs", "_backward_pre_hooks", "_backward_hooks"
+)
+_global_hook_tables = operator.attrgetter(
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_forward_hooks_with_kwargs",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """With its pre-hooks."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or torch_module._global_forward_hooks)
+
+
+def has_keyword_hooks(module: nn.Module) -> bool:
+    """Whether a forward hook or pre-hook is shown the module's keyword arguments."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks_with_kwargs
+        or (torch_module._global_forward_hooks and torch_module._global_forward_hooks_with_kwargs)
+    )
+
+
+def is_call_intercepted(module: nn.Module) -> bool:
+    """Whether anything but its own forward hooks and pre-hooks, or global forward hooks, runs around `forward`."""
+    kind = type(module)
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or kind.__call__ is not _CALL
+        or kind._call_impl is not _CALL_IMPL
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def hook_counts(modules: Iterable[nn.Module]) -> Hashable:
+    """How many hooks of each kind these modules have, and how many are global."""
+    return tuple(map(len, chain(_global_hook_tables(torch_module), *map(_hook_tables, modules))))

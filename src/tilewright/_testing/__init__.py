@@ -1,0 +1,1 @@
+"""How ops describe their cases, and how results are compared with float64."""
