@@ -16,7 +16,7 @@ demo: .venv-demo/installed-$(DEMO_ISAS)
 test: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror $(shell find src checks -name '*.cpp' -o -name '*.h')
+	.venv/bin/clang-format --dry-run --Werror $(shell find src gates -name '*.cpp' -o -name '*.h')
 	.venv/bin/mypy
 	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
 	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)

@@ -1,4 +1,4 @@
-"""Sample inputs for the blocks."""
+"""Sample inputs and benchmarks for the blocks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._fused import reference
-from tilewright._fused.gate import gate_and_project
-from tilewright._fused.norm import norm_and_project
-from tilewright._fused.products import Projection
-from tilewright._fused.swiglu import norm_and_swiglu
+from tilewright._fused.projection import Dense
+from tilewright._fused.reference import NormParameters
 from tilewright._ops.gated import GELU, GELU_TANH, SILU
 from tilewright._runtime.torch_internals import pytree
 from tilewright._testing.comparison import rounded_intermediates
-from tilewright._testing.suite import BFLOAT16, FLOAT32, HALVES, Adapter, Arguments, Case, Inputs, Suite, call
+from tilewright._testing.suite import (
+    BFLOAT16,
+    FLOAT32,
+    HALVES,
+    Adapter,
+    Arguments,
+    Benchmark,
+    Case,
+    Inputs,
+    Suite,
+    call,
+)
 
 # A block with a norm declines a float16 residual.
 _WITH_RESIDUAL = FLOAT32 + BFLOAT16
@@ -22,9 +30,9 @@ _WITH_RESIDUAL = FLOAT32 + BFLOAT16
 Sample = Callable[[Inputs], Arguments]
 
 
-def _linear(make: Inputs, inputs: int, outputs: int, *, bias: bool = False, **options: Any) -> Projection:
+def _linear(make: Inputs, inputs: int, outputs: int, *, bias: bool = False, **options: Any) -> Dense:
     weight = make.randn(outputs, inputs, scale=inputs**-0.5, **options)
-    return weight, make.randn(outputs, **options) if bias else None
+    return Dense(weight, make.randn(outputs, **options) if bias else None)
 
 
 def _normed(
@@ -51,7 +59,7 @@ def _normed(
         ]
         if down_from:
             projections.append(_linear(make, down_from, width, dtype=master, grad="down" not in frozen))
-        return call(x, residual, weight, 1e-6, offset, projections)
+        return call(x, residual, NormParameters(weight, 1e-6, offset), projections)
 
     return arguments
 
@@ -74,7 +82,7 @@ def _gated(
         *rows, width = shape
         gate, up = (make.randn(*rows, 2 * width), None) if joined else (make.randn(*shape), make.randn(*shape))
         projection = _linear(make, width, outputs, dtype=master, **linear)
-        return call(activation, gate, up, projection, make.randn(*rows, outputs, dtype=master) if adds else None)
+        return call(gate, up, activation, projection, make.randn(*rows, outputs, dtype=master) if adds else None)
 
     return arguments
 
@@ -83,27 +91,20 @@ def _using(*, stream: bool = False, normed: bool = False, projected: slice = sli
     """Only these results get a gradient."""
 
     def adapter(function: Callable[..., Any], *args: Any) -> list[Tensor]:
-        the_stream, the_normed, *all_projected = function(*args)
-        return [the_stream] * stream + [the_normed] * normed + all_projected[projected]
+        result = function(*args)
+        return [result.stream] * stream + [result.normed] * normed + result.projected[projected]
 
     return adapter
 
 
 def _autocast(dtype: torch.dtype) -> Adapter:
-    def adapter(function: Callable[..., Any], *args: Any) -> Any:
-        x = next(value for value in args if isinstance(value, Tensor))
+    def adapter(function: Callable[..., Any], x: Tensor, *others: Any) -> Any:
         if not x.is_meta:
             with torch.autocast(x.device.type, dtype):
-                return function(*args)
-
-        def cast(value: Any) -> Any:  # meta tensors have no autocast, so the projections are cast here
-            return (
-                pytree.tree_map_only(Tensor, lambda t: t.to(x.dtype), value)
-                if isinstance(value, list | tuple)
-                else value
-            )
-
-        return function(*map(cast, args))
+                return function(x, *others)
+        # Meta tensors have no autocast, so the projections are cast here.
+        cast = pytree.tree_map_only(Dense, lambda each: each.prepared(x.dtype, True), others)
+        return function(x, *cast)
 
     return adapter
 
@@ -115,14 +116,19 @@ def _under_autocast(name: str, arguments: Sample) -> list[Case]:
 def _sliced_and_constant(make: Inputs) -> Arguments:
     """As a first layer's input may be, beside a float32 norm."""
     x, weight = make.randn(2, 9, 96, grad=False)[:, 1:, 16:80], make.randn(64, dtype=torch.float32)
-    return call(x, None, weight, 1e-6, 0.0, [_linear(make, 64, 48)])
+    return call(x, None, NormParameters(weight, 1e-6, 0.0), [_linear(make, 64, 48)])
+
+
+def _timed(name: str, arguments: Sample, weights: int, adapter: Adapter | None = None) -> Benchmark:
+    """A 1B model's shapes, for 16,384 tokens. `weights` is the number of them in the projections."""
+    return Benchmark(f"{name} +bwd", "cuda", arguments, flops=6 * 16384 * weights, backward=True, adapter=adapter)
 
 
 _AS_IN_A_LAYER = _using(stream=True, projected=slice(None))
 _QKV = (64, 32, 32)
 
-BLOCKS = {
-    norm_and_project: Suite(
+SUITES = {
+    "norm_and_project": Suite(
         cases=[
             Case("q, k and v", _normed((2, 9, 64), _QKV), adapter=_AS_IN_A_LAYER),
             Case("gate and up", _normed((2, 9, 64), (80, 80), adds=True), _WITH_RESIDUAL, adapter=_AS_IN_A_LAYER),
@@ -141,10 +147,12 @@ BLOCKS = {
             Case("many tiles", _normed((2, 150, 2048), (256, 64, 64)), size="large", adapter=_AS_IN_A_LAYER),
             Case("over 2 GiB", _normed((300000, 4096), (4096,), adds=True), BFLOAT16, "huge", _AS_IN_A_LAYER),
         ],
-        eager=reference.norm_and_project,
+        benchmarks=[
+            _timed("16384x2048 to q, k, v", _normed((16384, 2048), (2048, 512, 512)), 2048 * 3072, _AS_IN_A_LAYER),
+        ],
         compare=rounded_intermediates,
     ),
-    gate_and_project: Suite(
+    "gate_and_project": Suite(
         cases=[
             Case("llama", _gated((2, 9, 80), 64)),
             Case("joined, odd sizes", _gated((7, 37), 67, GELU, joined=True, bias=True)),
@@ -154,10 +162,10 @@ BLOCKS = {
             Case("many tiles", _gated((2, 150, 2056), 256), size="large"),
             Case("over 2 GiB", _gated((150000, 8192), 2048), BFLOAT16, "huge"),
         ],
-        eager=reference.gate_and_project,
+        benchmarks=[_timed("16384x8192 to 2048", _gated((16384, 8192), 2048), 8192 * 2048)],
         compare=rounded_intermediates,
     ),
-    norm_and_swiglu: Suite(
+    "norm_and_swiglu": Suite(
         cases=[
             Case("llama", _mlp((2, 9, 64), 80), _WITH_RESIDUAL),
             Case("joined", _mlp((40, 64), 48, joined=True, offset=1.0), BFLOAT16),
@@ -167,7 +175,7 @@ BLOCKS = {
             Case("joined, for Hopper", _mlp((1100, 128), 272, joined=True), BFLOAT16, "large"),
             Case("over 2 GiB", _mlp((150000, 2048), 8192), BFLOAT16, "huge"),
         ],
-        eager=reference.norm_and_swiglu,
+        benchmarks=[_timed("16384x2048x8192", _mlp((16384, 2048), 8192), 3 * 2048 * 8192)],
         compare=rounded_intermediates,
     ),
 }

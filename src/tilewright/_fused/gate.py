@@ -1,57 +1,70 @@
 """A gated activation and the projection after it."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright._fused.products import Projection, as_matrix, fits, parameter_gradients, project_onto, ready
-from tilewright._kernels.product import product
+from tilewright._fused import reference
+from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, project, run
+from tilewright._fused.projection import Gradients, Projection
 from tilewright._ops import gated
-from tilewright._runtime import boundary
-from tilewright._runtime.primitive import backward_once
+from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import Route
 
+GATE_AND_PROJECT = Block("gate_and_project", reference.gate_and_project)
 
+
+@GATE_AND_PROJECT.fused
 def gate_and_project(
-    activation: int, gate: Tensor, up: Tensor | None, projection: Projection, residual: Tensor | None
+    gate: Tensor, up: Tensor | None, activation: int, projection: Projection, residual: Tensor | None
 ) -> Tensor | None:
-    """`residual + linear(activation(gate) * up)`. Without `up`, `gate` is [gate | up]."""
+    """`residual + projection(activation(gate) * up)`. Without `up`, `gate` is [gate | up]."""
     op = gated.ACTIVATIONS[activation]
-    parameters = ready(op.name, gate, [projection], gate, up, residual)
-    if parameters is None or parameters[0].dtype != gate.dtype or not gate.is_contiguous():
+    prepared = prepare(op.name, [projection], gate, up, residual)
+    if prepared is None or product_dtype(gate) != gate.dtype or not gate.is_contiguous():
         return None
     if up is not None and (up.shape != gate.shape or up.dtype != gate.dtype or not up.is_contiguous()):
         return None
     width, odd = divmod(gate.shape[-1], 2 if up is None else 1)
-    if odd or not fits(projection, width):
-        return None
-    if residual is not None and residual.shape != (*gate.shape[:-1], projection[0].shape[0]):
+    outputs = projection.outputs_for(width)
+    if odd or not outputs or (residual is not None and residual.shape != (*gate.shape[:-1], outputs)):
         return None
     route = op.choose(gate, up)
-    return None if route.fallback else _GateAndProject.apply(route, activation, gate, up, residual, *parameters)
+    if route.fallback:
+        return None
+    return run(_GateAndProject(route, activation, width), _GateInputs(gate, up, residual), prepared)
 
 
-class _GateAndProject(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: Route, activation: int, gate: Tensor, up: Any, residual: Any, *linear: Any) -> Tensor:
-        weight, bias = linear
-        ctx.route, ctx.activation = route, activation
-        result = project_onto(route.op.name, residual, gated.forward(route, gate, up, activation), weight, bias)
-        boundary.save(ctx, (gate, up, weight), result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return backward_once(ctx.route.op.name, _gate_and_project_backward, ctx, (dy,))
+class _GateInputs(NamedTuple):
+    gate: Any
+    up: Any
+    residual: Any
 
 
-def _gate_and_project_backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> Any:
-    gate, up, weight = saved
-    op, wanted, rows = ctx.route.op.name, ctx.needs_input_grad, as_matrix(dy).to(weight.dtype)
-    dhidden = gate.new_empty((*gate.shape[:-1], weight.shape[1]))
-    product(op, rows, weight, as_matrix(dhidden))
-    dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
-    hidden = dhidden if wanted[5] else None  # written over its own gradient
-    ctx.route.kernels.gated_backward(dhidden, gate, up, dgate, dup, hidden, ctx.activation)
-    return None, None, dgate, dup, dy if wanted[4] else None, *parameter_gradients(op, rows, hidden, weight, wanted[5:])
+class _GateAndProject(NamedTuple):
+    route: Route
+    activation: int
+    width: int
+
+    @property
+    def op(self) -> str:
+        return self.route.op.name
+
+    def forward(self, inputs: _GateInputs, projections: Sequence[Projection]) -> Forward:
+        (gate, up, residual), (down,) = inputs, projections
+        result, saved = project(self.op, down, gated.forward(self.route, gate, up, self.activation), residual)
+        return Forward(result, (gate, up), [saved])
+
+    def backward(
+        self, wanted: _GateInputs, kept: Sequence[Any], projections: Sequence[Gradients], grads: Sequence[Tensor]
+    ) -> Backward:
+        (gate, up), (down,), (dresult,) = kept, projections, grads
+        dy, dhidden = as_matrix(dresult).to(gate.dtype), gate.new_empty((*gate.shape[:-1], self.width))
+        down.of_input(dy, matrix := as_matrix(dhidden), False)
+        dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
+        hidden = dhidden if down.reads_input else None  # written over its own gradient
+        self.route.kernels.gated_backward(dhidden, gate, up, dgate, dup, hidden, self.activation)
+        dparameters = down.of_parameters(dy, None if hidden is None else matrix)
+        return Backward(_GateInputs(dgate, dup, dresult if wanted.residual else None), [dparameters])

@@ -1,105 +1,99 @@
 """A residual add, an RMSNorm and the projections after it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright._fused.products import Projection, as_matrix, fits, parameter_gradients, project, ready
-from tilewright._kernels.product import Epilogue, product
+from tilewright._fused import reference
+from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, project, run
+from tilewright._fused.projection import Gradients, Projection
+from tilewright._fused.reference import Normed, NormParameters
 from tilewright._ops import rms_norm
-from tilewright._runtime import boundary
-from tilewright._runtime.layout import fresh_like, unit_stride
-from tilewright._runtime.primitive import backward_once
+from tilewright._runtime.layout import fresh_like, product_dtype, unit_stride
 from tilewright._runtime.registry import Route
 
+NORM_AND_PROJECT = Block("norm_and_project", reference.norm_and_project)
 
+
+@NORM_AND_PROJECT.fused
 def norm_and_project(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, projections: Sequence[Projection]
-) -> tuple[Tensor, ...] | None:
-    """(stream, normed, *projected), where stream is `x + residual` and each projection is taken of its norm."""
-    parameters = ready("rms_norm", x, projections, x, residual, weight)
-    if parameters is None or not all(fits(projection, x.shape[-1]) for projection in projections):
+    x: Tensor, residual: Tensor | None, norm: NormParameters, projections: Sequence[Projection]
+) -> Normed | None:
+    """`x + residual`, its norm, and each projection of that."""
+    prepared = prepare("rms_norm", projections, x, residual, norm.weight)
+    if prepared is None or not all(each.outputs_for(x.shape[-1]) for each in prepared):
         return None
-    if not (norm := choose_norm(x, residual, weight, eps, offset)):
+    if not (derivation := choose_norm(x, residual, norm)):
         return None
-    return _NormAndProject.apply(*norm, x, residual, weight, *parameters)
+    stream, normed, *projected = run(derivation, NormInputs(x, residual, norm.weight), prepared)
+    return Normed(stream, normed, projected)
 
 
-def choose_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
-) -> tuple[Route, Any] | None:
-    """The norm's route and constants, if a block can use its kernels."""
+class NormInputs(NamedTuple):
+    x: Any
+    residual: Any
+    weight: Any
+
+
+class NormAndProject(NamedTuple):
+    route: Route
+    eps: float
+    offset: float
+    dtype: torch.dtype  # of the products
+
+    @property
+    def op(self) -> str:
+        return self.route.op.name
+
+    def normalize(self, inputs: NormInputs) -> tuple[Tensor, Tensor]:
+        """The norm, and the stream that it was taken of."""
+        if inputs.residual is None:
+            return rms_norm.forward(self.route, inputs.x, inputs.weight, self.eps, self.offset), inputs.x
+        return rms_norm.add_forward(self.route, *inputs, self.eps, self.offset)
+
+    def forward(self, inputs: NormInputs, projections: Sequence[Projection]) -> Forward:
+        normed, stream = self.normalize(inputs)
+        op, rounded = self.op, normed.to(self.dtype)
+        projected, saved = zip(*[project(op, each, rounded) for each in projections], strict=True)
+        return Forward((stream, normed, *projected), (stream, inputs.weight), saved)
+
+    def backward(
+        self, wanted: NormInputs, kept: Sequence[Tensor], projections: Sequence[Gradients], grads: Sequence[Any]
+    ) -> Backward:
+        (stream, weight), (dstream, dnormed, *dys) = kept, grads
+        dys = [dy if dy is None else as_matrix(dy) for dy in dys]
+        used = [(each, dy) for each, dy in zip(projections, dys, strict=True) if dy is not None]
+        if dnormed is None and not used:
+            return Backward(NormInputs(dstream, dstream if wanted.residual else None, None), [None] * len(dys))
+
+        total = stream.new_empty(stream.shape, dtype=self.dtype)
+        if dnormed is not None:
+            total.copy_(dnormed)
+        for index, (each, dy) in enumerate(used):
+            each.of_input(dy, as_matrix(total), index > 0 or dnormed is not None)
+
+        # The norm's backward has the row at hand, so it also writes the output that the weights' gradients need.
+        total = total if stream.dtype == torch.float32 else total.to(stream.dtype)
+        normed = torch.empty_like(total) if any(each.reads_input for each, _ in used) else None
+        dx, dweight = fresh_like(stream), fresh_like(weight) if wanted.weight else None
+        sources = (total, dstream if dstream is None else unit_stride(dstream), unit_stride(stream), None, weight)
+        self.route.kernels.rms_norm_backward(*sources, dx, normed, dweight, self.eps, self.offset)
+
+        normed = normed if normed is None else as_matrix(normed.to(self.dtype))
+        return Backward(
+            NormInputs(dx, dx if wanted.residual else None, dweight),
+            [dy if dy is None else each.of_parameters(dy, normed) for each, dy in zip(projections, dys, strict=True)],
+        )
+
+
+def choose_norm(x: Tensor, residual: Tensor | None, norm: NormParameters) -> NormAndProject | None:
+    """None unless a block can use the norm's kernels."""
     # The backward starts from the stored sum, which float16 may have overflowed.
     if residual is not None and (residual.dtype == torch.float16 or residual.shape != x.shape):
         return None
     op = rms_norm.RMS_NORM if residual is None else rms_norm.ADD_RMS_NORM
-    constants = rms_norm.check_arguments(op.name, x, weight, eps, offset)
-    route = op.choose(x, residual, weight)
-    return None if route.fallback else (route, constants)
-
-
-class _NormAndProject(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: Route, constants: Any, x: Tensor, residual: Any, weight: Tensor, *linear: Any) -> Any:
-        if residual is None:
-            normed, stream = rms_norm.forward(route, x, weight, *constants), x
-        else:
-            normed, stream = rms_norm.add_forward(route, x, residual, weight, *constants)
-        ctx.route, ctx.constants, ctx.adds = route, constants, residual is not None
-        ctx.set_materialize_grads(False)
-        op, rounded = route.op.name, normed.to(linear[0].dtype)
-        results = stream, normed, *(project(op, rounded, *linear[i : i + 2]) for i in range(0, len(linear), 2))
-        boundary.save(ctx, (stream, weight, *linear[::2]), results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return backward_once(ctx.route.op.name, _norm_and_project_backward, ctx, grads)
-
-
-def _norm_and_project_backward(ctx: Any, saved: tuple[Tensor, ...], dstream: Any, dnormed: Any, *dys: Any) -> Any:
-    wanted = ctx.needs_input_grad
-    if dnormed is None and all(dy is None for dy in dys):
-        return None, None, dstream, dstream if ctx.adds else None, *[None] * (len(wanted) - 4)
-    dx, *dparameters = norm_gradients(ctx.route, ctx.constants, saved, wanted[4:], dstream, dnormed, dys)
-    return None, None, dx, dx if ctx.adds else None, *dparameters
-
-
-def norm_gradients(
-    route: Route,
-    constants: Any,
-    saved: Sequence[Tensor],
-    wanted: Sequence[bool],
-    dstream: Tensor | None,
-    dnormed: Tensor | None,
-    dys: Sequence[Tensor | None],
-) -> tuple[Tensor | None, ...]:
-    """The stream's gradient, then the `wanted` ones of the norm's weight and each projection's weight and bias.
-
-    `saved` is the stream, the norm's weight and the projections' weights.
-    """
-    stream, weight, *matrices = saved
-    op, dtype = route.op.name, matrices[0].dtype
-    dys = tuple(dy if dy is None else as_matrix(dy) for dy in dys)
-    total, started = stream.new_empty(stream.shape, dtype=dtype), dnormed is not None
-    if dnormed is not None:
-        total.copy_(dnormed)
-    for dy, matrix in zip(dys, matrices, strict=True):
-        if dy is not None:
-            product(op, dy, matrix, as_matrix(total), Epilogue(accumulate=started))
-            started = True
-
-    # The norm's backward has the row at hand, so it also writes the output that the weights' gradients need.
-    total = total if stream.dtype == torch.float32 else total.to(stream.dtype)
-    normed = torch.empty_like(total) if any(wanted[1::2]) else None
-    dx, dweight = fresh_like(stream), fresh_like(weight) if wanted[0] else None
-    inputs = (total, dstream if dstream is None else unit_stride(dstream), unit_stride(stream), None, weight)
-    route.kernels.rms_norm_backward(*inputs, dx, normed, dweight, *constants)
-
-    dlinear: list[Tensor | None] = []
-    normed = normed if normed is None else normed.to(dtype)
-    for i, (dy, matrix) in enumerate(zip(dys, matrices, strict=True)):
-        dlinear += [None, None] if dy is None else parameter_gradients(op, dy, normed, matrix, wanted[1 + 2 * i :])
-    return dx, dweight, *dlinear
+    eps, offset = rms_norm.check_arguments(op.name, x, *norm)
+    route = op.choose(x, residual, norm.weight)
+    return None if route.fallback else NormAndProject(route, eps, offset, product_dtype(x))

@@ -1,39 +1,43 @@
 """The blocks in plain PyTorch, as a transformer layer computes them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewright._fused.products import Projection
+from tilewright._fused.projection import Projection
 from tilewright._ops import gated
-from tilewright._ops.matmul.reference import linear
 from tilewright._ops.rms_norm.reference import rms_norm
-from tilewright._runtime.layout import product_dtype
 
 
-def _project(x: Tensor, projection: Projection) -> Tensor:
-    (weight, bias), dtype = projection, product_dtype(x)
-    return linear(x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype))
+class NormParameters(NamedTuple):
+    weight: Tensor
+    eps: float
+    offset: float
+
+
+class Normed(NamedTuple):
+    stream: Tensor
+    normed: Tensor
+    projected: Sequence[Tensor]
 
 
 def norm_and_project(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, projections: Sequence[Projection]
-) -> tuple[Tensor, ...]:
+    x: Tensor, residual: Tensor | None, norm: NormParameters, projections: Sequence[Projection]
+) -> Normed:
     stream = x if residual is None else x + residual
-    normed = rms_norm(stream, weight, eps, weight_offset=offset).to(x.dtype)
-    return stream, normed, *(_project(normed, projection) for projection in projections)
+    normed = rms_norm(stream, norm.weight, norm.eps, weight_offset=norm.offset).to(x.dtype)
+    return Normed(stream, normed, [each.reference(normed) for each in projections])
 
 
 def gate_and_project(
-    activation: int, gate: Tensor, up: Tensor | None, projection: Projection, residual: Tensor | None
+    gate: Tensor, up: Tensor | None, activation: int, projection: Projection, residual: Tensor | None
 ) -> Tensor:
-    projected = _project(gated.ACTIVATIONS[activation].reference(gate, up), projection)
+    projected = projection.reference(gated.ACTIVATIONS[activation].reference(gate, up))
     return projected if residual is None else residual + projected
 
 
-def norm_and_swiglu(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, projections: Sequence[Projection]
-) -> Tensor:
+def norm_and_swiglu(x: Tensor, residual: Tensor, norm: NormParameters, projections: Sequence[Projection]) -> Tensor:
     *first, down = projections
-    stream, _, gate, *up = norm_and_project(x, residual, weight, eps, offset, first)
-    return gate_and_project(gated.SILU, gate, up[0] if up else None, down, stream)
+    stream, _, (gate, *up) = norm_and_project(x, residual, norm, first)
+    return gate_and_project(gate, up[0] if up else None, gated.SILU, down, stream)

@@ -1,85 +1,96 @@
-"""A whole SwiGLU MLP as one expert, whose kernels gate inside the products and so save two passes over memory."""
+"""A whole SwiGLU MLP as one expert, whose kernels gate inside the products and so save two passes over memory.
+
+Those kernels read the weights themselves, so this block takes only `Dense` projections with no bias.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright._fused.norm import choose_norm, norm_gradients
-from tilewright._fused.products import Projection, as_matrix, fits, parameter_gradients, project_onto, ready
-from tilewright._ops import experts, rms_norm
-from tilewright._runtime import boundary
+from tilewright._fused import reference
+from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, project, run
+from tilewright._fused.norm import NormAndProject, NormInputs, choose_norm
+from tilewright._fused.projection import Dense, DenseGradients, Projection
+from tilewright._fused.reference import NormParameters
+from tilewright._ops import experts
 from tilewright._runtime.layout import product_dtype
-from tilewright._runtime.primitive import backward_once
 from tilewright._runtime.registry import HAS_TRITON, Route
 
+NORM_AND_SWIGLU = Block("norm_and_swiglu", reference.norm_and_swiglu)
 
+
+@NORM_AND_SWIGLU.fused
 def norm_and_swiglu(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, projections: Sequence[Projection]
+    x: Tensor, residual: Tensor, norm: NormParameters, projections: Sequence[Projection]
 ) -> Tensor | None:
     """`h + down(silu(gate(n)) * up(n))`, for `h = x + residual` and its norm `n`.
 
     `projections` are gate, up and down, or [gate | up] and down.
     """
-    if not _fit_together(x, projections):
+    prepared = prepare("grouped_swiglu", projections, x, residual, norm.weight)
+    if prepared is None or not (weights := _weights(prepared)) or not _fit_together(x.shape[-1], prepared):
         return None
-    parameters = ready("grouped_swiglu", x, projections, x, residual, weight)
-    if parameters is None or not (norm := choose_norm(x, residual, weight, eps, offset)):
+    if not (before := choose_norm(x, residual, norm)):
         return None
-    route = experts.GROUPED_SWIGLU.choose(x, *parameters)
-    return None if route.fallback else _NormAndSwiGLU.apply(route, norm, x, residual, weight, *parameters[::2])
-
-
-def _fit_together(x: Tensor, projections: Sequence[Projection]) -> bool:
-    *first, down = projections
-    if down[0].ndim != 2 or any(bias is not None for _, bias in projections):
-        return False
-    columns, width = down[0].shape
-    return columns == x.shape[-1] and all(fits(each, columns, 2 * width // len(first)) for each in first)
+    route = experts.GROUPED_SWIGLU.choose(x, *weights)
+    return (
+        None if route.fallback else run(_NormAndSwiGLU(route, before), NormInputs(x, residual, norm.weight), prepared)
+    )
 
 
 def beats_the_vendor(x: Tensor, projections: Sequence[Projection]) -> bool:
     """Whether this block is faster than two with the vendor's products."""
     if not (x.is_cuda and HAS_TRITON and product_dtype(x).itemsize == 2 and x.numel()):
         return False
-    kernels = experts.GROUPED_SWIGLU.triton.kernels
-    return kernels.suits_dense_mlp(x.numel() // x.shape[-1], [matrix for matrix, _ in projections])
+    weights = _weights(projections)
+    return bool(weights) and experts.GROUPED_SWIGLU.triton.kernels.suits_dense_mlp(x.numel() // x.shape[-1], weights)
 
 
-def _one_group(route: Route, x: Tensor, matrices: Sequence[Tensor]) -> Any:
-    return route.kernels.by_sizes("grouped_swiglu", x.new_full((1,), len(x), dtype=torch.int64), x, tuple(matrices))
+def _weights(projections: Sequence[Projection]) -> list[Tensor]:
+    """Empty unless each projection is a weight and no more."""
+    weights = [each.weight for each in projections if type(each) is Dense and each.bias is None]
+    return weights if len(weights) == len(projections) else []
 
 
-class _NormAndSwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: Route, norm: Any, x: Tensor, residual: Tensor, weight: Tensor, *matrices: Any) -> Any:
-        *first, down = matrices
-        normed, stream = rms_norm.add_forward(norm[0], x, residual, weight, *norm[1])
-        normed = as_matrix(normed).to(down.dtype)
-        w_gate, w_up = (half.T[None] for half in (first if len(first) == 2 else first[0].chunk(2)))
-        hidden, gate_up = (normed.new_empty((len(normed), halves * down.shape[1])) for halves in (1, 2))
-        _one_group(route, normed, (w_gate, w_up)).gate(normed, w_gate, w_up, hidden, gate_up)
-        ctx.route, ctx.norm = route, norm
-        result = project_onto(route.op.name, stream, hidden.view(*x.shape[:-1], -1), down, None)
-        boundary.save(ctx, (gate_up, down, stream, weight, *first), result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return backward_once(ctx.route.op.name, _backward, ctx, (dy,))
+def _fit_together(features: int, projections: Sequence[Projection]) -> bool:
+    *first, down = projections
+    width, odd = divmod((first[0].outputs_for(features) or 0) * len(first), 2)
+    alike = first[-1].outputs_for(features) == first[0].outputs_for(features)
+    return bool(width) and not odd and alike and down.outputs_for(width) == features
 
 
-def _backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> Any:
-    gate_up, down, *before = saved
-    want_weight, *want_first, want_down = ctx.needs_input_grad[4:]
-    rows = as_matrix(dy).to(down.dtype).contiguous()
-    dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(rows), down.shape[1]))
-    _one_group(ctx.route, rows, (down[None],)).gate_backward(rows, down[None], gate_up, dgate_up, hidden, None)
-    ddown = parameter_gradients(ctx.route.op.name, rows, hidden, down, (want_down, False))[0]
-    del hidden
+class _NormAndSwiGLU(NamedTuple):
+    route: Route
+    norm: NormAndProject
 
-    wanted = [want_weight, *(flag for want in want_first for flag in (want, False))]
-    (route, constants), dprojected = ctx.norm, dgate_up.chunk(len(want_first), 1)
-    dx, dweight, *dfirst = norm_gradients(route, constants, before, wanted, dy, None, dprojected)
-    return None, None, dx, dx, dweight, *dfirst[::2], ddown
+    @property
+    def op(self) -> str:
+        return self.route.op.name
+
+    def _one_group(self, x: Tensor, *matrices: Tensor) -> Any:
+        return self.route.kernels.by_sizes(self.op, x.new_full((1,), len(x), dtype=torch.int64), x, matrices)
+
+    def forward(self, inputs: NormInputs, projections: Sequence[Dense]) -> Forward:
+        *first, down = projections
+        normed, stream = self.norm.normalize(inputs)
+        normed, width = as_matrix(normed).to(self.norm.dtype), down.weight.shape[1]
+        halves = [each.weight for each in first] if len(first) == 2 else first[0].weight.chunk(2)
+        w_gate, w_up = (half.T[None] for half in halves)
+        hidden, gate_up = normed.new_empty((len(normed), width)), normed.new_empty((len(normed), 2 * width))
+        self._one_group(normed, w_gate, w_up).gate(normed, w_gate, w_up, hidden, gate_up)
+        result, _ = project(self.op, down, hidden.view(*stream.shape[:-1], -1), stream)
+        return Forward(result, (gate_up, stream, inputs.weight), [each.saved() for each in projections])
+
+    def backward(
+        self, wanted: NormInputs, kept: Sequence[Tensor], projections: Sequence[DenseGradients], grads: Sequence[Tensor]
+    ) -> Backward:
+        (gate_up, *of_norm), (*first, down), (dresult,) = kept, projections, grads
+        dy, w_down = as_matrix(dresult).to(self.norm.dtype).contiguous(), down.weight[None]
+        dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(dy), down.weight.shape[1]))
+        self._one_group(dy, w_down).gate_backward(dy, w_down, gate_up, dgate_up, hidden, None)
+        ddown = down.of_parameters(dy, hidden)
+        del hidden
+        before = self.norm.backward(wanted, of_norm, first, (dresult, None, *dgate_up.chunk(len(first), 1)))
+        return Backward(before.of_inputs, [*before.of_projections, ddown])

@@ -26,7 +26,7 @@ def patch(model: nn.Module, *, logits: str = "auto", skip: Iterable[str] | str =
         raise TypeError(f"patch: skip must be a list of op names; got {checks.describe(skip)}")
     skipped = [skip] if isinstance(skip, str) else list(skip)
     for name in skipped:
-        checks.one_of("patch", "each name in skip", name, sorted(OPS))
+        checks.one_of("patch", "each name in skip", name, sorted(op.name for op in OPS.values() if not op.internal))
     reader = logits_reader(model)
     settings = Settings(frozenset(skipped), logits == "keep" or bool(reader))
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._fused.products import fits
+from tilewright._fused.projection import Dense
 from tilewright._models.observers import observed_only_by_fsdp, origin, unobserved
 from tilewright._models.outputs import caller_reads_logits, without_logits
 from tilewright._models.projections import is_linear, unusable_weight
@@ -124,7 +124,8 @@ def _why_logits(head: Any) -> str:
         return "lm_head is hooked, wrapped or no plain linear layer"
     if why := unusable_weight(head, head.weight):
         return f"lm_head is sharded or quantized: {why}"
-    return "" if fits((head.weight, head.bias), head.weight.shape[-1]) else "lm_head's bias does not match its weight"
+    fits = Dense(head.weight, head.bias).outputs_for(head.weight.shape[-1]) is not None
+    return "" if fits else "lm_head's bias does not match its weight"
 
 
 def _next_token_loss(

@@ -2,18 +2,20 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewright._fused.block import worth_fusing
 from tilewright._fused.norm import norm_and_project
-from tilewright._fused.products import worth_fusing
+from tilewright._fused.reference import NormParameters
 from tilewright._models.attention import Attention
-from tilewright._models.mlp import GatedMLP
-from tilewright._models.norm import bypassable
+from tilewright._models.mlp import GatedMLP, MLPPlan
+from tilewright._models.norm import Norm, bypassable
 from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
-from tilewright._models.projections import bare_projections
+from tilewright._models.projections import Reader, read_projections, readers_of
+from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import Forward, Role, active_role, with_body
 from tilewright._ops.rms_norm import add_rms_norm
 from tilewright._runtime import scope
@@ -38,7 +40,20 @@ class DecoderLayer(Role):
     def expected_names(self) -> frozenset[str]:
         return frozenset(("input_layernorm", "self_attn", self.after_attention, self.mlp_norm, "mlp", self.after_mlp))
 
+    def plan(self, layer: Any) -> "LayerPlan":
+        attention, mlp = child_of(layer, "self_attn"), child_of(layer, "mlp")
+        attention_role, mlp_role = active_role(attention, Attention), active_role(mlp, GatedMLP)
+        takes_projected = attention_role is not None and keywords_unseen(attention)
+        return LayerPlan(
+            norm=bypassable(child_of(layer, "input_layernorm")),
+            attention_inputs=readers_of(attention, attention_role.inputs) if takes_projected else (),
+            mlp_norm=bypassable(child_of(layer, self.mlp_norm)),
+            mlp_is_ours=mlp_role is not None,
+            mlp=mlp_role.plan(mlp) if mlp_role is not None and unobserved(mlp) else None,
+        )
+
     def build(self, stock: Forward) -> Forward:
+        plan_for = settled(self.plan)
         # After self and hidden_states, the named parameters all go on to the attention module.
         named = [p for p in list(inspect.signature(stock).parameters.values())[2:] if p.kind is not p.VAR_KEYWORD]
         defaults = {
@@ -48,11 +63,12 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            stream, attended = attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
+            plan = plan_for(layer)
+            stream, attended = plan.attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
             if (after := _step(layer, self.after_attention)) is not None:
                 attended = after(attended)
             norm = getattr(layer, self.mlp_norm)
-            return feed_forward(norm, layer.mlp, attended, stream, _step(layer, self.after_mlp))
+            return plan.feed_forward(norm, layer.mlp, attended, stream, _step(layer, self.after_mlp))
 
         return with_body(stock, forward)
 
@@ -69,58 +85,66 @@ def _step(layer: Any, name: str) -> Forward | None:
     return None if idle else step
 
 
-def _norm_constants(norm: Any, stream: Tensor) -> tuple[Tensor, float, float] | None:
-    """The norm's weight, eps and offset, if it may be bypassed and would keep the stream's dtype."""
-    role = bypassable(norm)
+def _norm_parameters(role: Norm | None, norm: Any, stream: Tensor) -> NormParameters | None:
+    """If the norm may be bypassed, and would keep the stream's dtype."""
     if role is None:
         return None
-    weight, eps, _ = constants = role.constants(norm)
+    weight, eps, _ = parameters = role.parameters(norm)
     ordinary = weight.shape == stream.shape[-1:] and isinstance(eps, (float, int)) and eps >= 0
-    return constants if ordinary and (weight.dtype == stream.dtype or not role.promotes) else None
+    return parameters if ordinary and (weight.dtype == stream.dtype or not role.promotes) else None
 
 
-def attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
-    fusing = worth_fusing(x)
-    role = fusing and active_role(attention, Attention)
-    if role and keywords_unseen(attention):
-        constants, projections = _norm_constants(norm, x), bare_projections(attention, role.inputs)
-        if constants and projections and (fused := norm_and_project(x, None, *constants, projections)):
-            return fused[0], attention(hidden_states=fused[1], tilewright_projected=fused[2:], **options)[0]
-    if fusing:
-        scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
-    return x, attention(hidden_states=norm(x), **options)[0]
+class LayerPlan(NamedTuple):
+    """Which of a layer's modules may be bypassed. A block still checks its tensors on every call, and may decline."""
 
+    norm: Norm | None
+    attention_inputs: tuple[Reader, ...]
+    mlp_norm: Norm | None
+    mlp_is_ours: bool
+    mlp: MLPPlan | None
 
-def feed_forward(norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
-    """`h + after(mlp(norm(h)))` for `h = stream + update`."""
-    keeps_dtype = torch.promote_types(update.dtype, stream.dtype) == stream.dtype
-    constants = _norm_constants(norm, stream) if keeps_dtype and update.shape == stream.shape else None
-    role = active_role(mlp, GatedMLP)
-    inside_mlp = role is not None and unobserved(mlp) and role.fusable(mlp)
-    projections = constants and inside_mlp and worth_fusing(stream) and bare_projections(mlp, role.inputs)
+    def attend(self, norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
+        if worth_fusing(x):
+            parameters = self.attention_inputs and _norm_parameters(self.norm, norm, x)
+            if parameters and (
+                fused := norm_and_project(x, None, parameters, read_projections(attention, self.attention_inputs))
+            ):
+                attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
+                return fused.stream, attended
+            scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
+        return x, attention(hidden_states=norm(x), **options)[0]
 
-    if (
-        constants
-        and projections
-        and after is None
-        and (whole := role.whole(mlp, update, stream, constants, projections)) is not None
-    ):
-        return whole
-    if constants and projections and (fused := norm_and_project(update, stream, *constants, projections)):
-        stream, normed, *projected = fused
-    else:
-        if role is not None and worth_fusing(stream):
-            scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
-        if constants:
-            weight, eps, offset = constants
-            normed, stream = add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)
+    def feed_forward(self, norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
+        """`h + after(mlp(norm(h)))` for `h = stream + update`."""
+        alike = torch.promote_types(update.dtype, stream.dtype) == stream.dtype and update.shape == stream.shape
+        parameters = _norm_parameters(self.mlp_norm, norm, stream) if alike else None
+        inner, fusing, fused = self.mlp, worth_fusing(stream), None
+        if parameters and fusing and inner and inner.inputs:
+            inputs = read_projections(mlp, inner.inputs)
+            if after is None and (whole := inner.whole(mlp, update, stream, parameters, inputs)) is not None:
+                return whole
+            fused = norm_and_project(update, stream, parameters, inputs)
+
+        if fused:
+            stream, normed, projected = fused
         else:
-            stream = stream + update
-            normed = norm(stream)
-        projected = role.project(mlp, normed) if inside_mlp else []
+            if fusing and self.mlp_is_ours:
+                scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
+            normed, stream = _add_and_normalize(norm, parameters, update, stream)
+            projected = inner.project(mlp, normed) if inner else []
 
-    if inside_mlp and after is None:
-        return role.finish(mlp, projected, stream)
-    update = role.finish(mlp, projected) if inside_mlp else mlp(normed)
-    return stream + (update if after is None else after(update))
+        if inner and after is None:
+            return inner.finish(mlp, projected, stream)
+        update = inner.finish(mlp, projected) if inner else mlp(normed)
+        return stream + (update if after is None else after(update))
+
+
+def _add_and_normalize(
+    norm: Any, parameters: NormParameters | None, update: Tensor, stream: Tensor
+) -> tuple[Tensor, Tensor]:
+    if parameters is None:
+        stream = stream + update
+        return norm(stream), stream
+    weight, eps, offset = parameters
+    return add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)

@@ -1,16 +1,20 @@
 """Gated MLPs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tilewright._fused.block import worth_fusing
 from tilewright._fused.gate import gate_and_project
-from tilewright._fused.products import Projection, worth_fusing
+from tilewright._fused.projection import Projection
+from tilewright._fused.reference import NormParameters
 from tilewright._fused.swiglu import beats_the_vendor, norm_and_swiglu
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import forward_origin, unobserved
-from tilewright._models.projections import bare_projections
+from tilewright._models.projections import Reader, read_projections, readers_of
+from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import Forward, Role, Settings, with_body
 from tilewright._ops import gated
 from tilewright._runtime import scope
@@ -53,46 +57,57 @@ class GatedMLP(Role):
             return f"no kernel has its activation, {type(getattr(module, self.activation_name)).__name__}, as it stands"
         return super().obstacle(module, settings)
 
-    def fusable(self, module: Any) -> bool:
-        return self.activation(module) is not None and unobserved(getattr(module, self.activation_name))
-
-    def project(self, module: Any, x: Tensor) -> list[Tensor]:
-        return [getattr(module, name)(x) for name in self.inputs]
-
-    def whole(
-        self, module: Any, update: Tensor, stream: Tensor, norm: tuple[Tensor, float, float], inputs: list[Projection]
-    ) -> Tensor | None:
-        """`h + mlp(norm(h))` for `h = stream + update` and a `fusable` MLP, where one block is the fastest way."""
-        if self.activation(module) != gated.SILU:
+    def plan(self, module: Any) -> "MLPPlan | None":
+        """None unless nobody could tell that a kernel did the activation's work."""
+        activation = child_of(module, self.activation_name)
+        kernel = activation_of(activation)
+        if kernel is None or not unobserved(activation):
             return None
-        down = bare_projections(module, ("down_proj",))
-        if not (down and beats_the_vendor(update, inputs + down)):
-            return None
-        return norm_and_swiglu(update, stream, *norm, inputs + down)
-
-    def finish(self, module: Any, projected: Any, residual: Tensor | None = None) -> Tensor:
-        """The rest of a `fusable` MLP, from its input projections, plus `residual`."""
-        activation: Any = self.activation(module)
-        gate, up = projected if len(projected) == 2 else (projected[0], None)
-        if worth_fusing(gate) and (down := bare_projections(module, ("down_proj",))):
-            result = gate_and_project(activation, gate, up, down[0], residual)
-            if result is not None:
-                return result
-
-        def stock(gate: Tensor, up: Tensor | None) -> Tensor:
-            gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-            return getattr(module, self.activation_name)(gate) * up
-
-        result = module.down_proj(or_stock(_FUNCTIONS[activation], stock, gate, up))
-        return result if residual is None else residual + result
+        return MLPPlan(self, kernel, readers_of(module, self.inputs), readers_of(module, ("down_proj",)))
 
     def build(self, stock: Forward) -> Forward:
+        plan_for = settled(self.plan)
+
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-            if not self.fusable(module):
+            if (plan := plan_for(module)) is None:
                 scope.note(
                     f"{type(module).__name__} ran stock code, since its activation is hooked, wrapped or replaced"
                 )
                 return stock(module, *args, **kwargs)
-            return self.finish(module, self.project(module, *args, *kwargs.values()))
+            return plan.finish(module, plan.project(module, *args, *kwargs.values()))
 
         return with_body(stock, forward)
+
+
+class MLPPlan(NamedTuple):
+    role: GatedMLP
+    activation: int
+    inputs: tuple[Reader, ...]  # empty where the modules must be called
+    down: tuple[Reader, ...]
+
+    def project(self, module: Any, x: Tensor) -> list[Tensor]:
+        return [getattr(module, name)(x) for name in self.role.inputs]
+
+    def whole(
+        self, module: Any, update: Tensor, stream: Tensor, norm: NormParameters, inputs: list[Projection]
+    ) -> Tensor | None:
+        """`h + mlp(norm(h))` for `h = stream + update`, where one block is the fastest way."""
+        if self.activation != gated.SILU or not self.down:
+            return None
+        projections = inputs + read_projections(module, self.down)
+        return norm_and_swiglu(update, stream, norm, projections) if beats_the_vendor(update, projections) else None
+
+    def finish(self, module: Any, projected: Sequence[Tensor], residual: Tensor | None = None) -> Tensor:
+        """The rest of the MLP, from its input projections, plus `residual`."""
+        gate, up = projected if len(projected) == 2 else (projected[0], None)
+        if self.down and worth_fusing(gate):
+            (down,) = read_projections(module, self.down)
+            if (result := gate_and_project(gate, up, self.activation, down, residual)) is not None:
+                return result
+
+        def stock(gate: Tensor, up: Tensor | None) -> Tensor:
+            gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+            return getattr(module, self.role.activation_name)(gate) * up
+
+        result = module.down_proj(or_stock(_FUNCTIONS[self.activation], stock, gate, up))
+        return result if residual is None else residual + result

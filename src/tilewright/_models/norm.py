@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._fused.reference import NormParameters
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import origin, unobserved
 from tilewright._models.swapping import Forward, Role, Settings, active_role, with_body
@@ -37,12 +38,12 @@ class Norm(Role):
         helper = getattr(type(module), "_norm", None)
         return helper is None or ("_norm" not in module.__dict__ and origin(helper).startswith("transformers.models."))
 
-    def constants(self, module: Any) -> tuple[Tensor, float, float]:
-        return module.weight, getattr(module, self.eps_name), self.offset
+    def parameters(self, module: Any) -> NormParameters:
+        return NormParameters(module.weight, getattr(module, self.eps_name), self.offset)
 
     def normalize(self, module: Any, x: Tensor) -> Tensor:
         """In `x`'s dtype."""
-        weight, eps, offset = self.constants(module)
+        weight, eps, offset = module.weight, getattr(module, self.eps_name), self.offset
         if x.ndim == 4 and x.stride(1) < x.stride(2):  # heads, transposed: keep their layout and spare a copy
             return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=offset).transpose(1, 2)
         return rms_norm(x, weight, eps, weight_offset=offset)

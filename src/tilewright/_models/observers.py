@@ -1,6 +1,6 @@
 """Whether anyone would notice a fusion: hooks on a module, and wrappers on it, its class or its helpers.
 
-These are asked on every call, since any of them can be added or removed at any time.
+Any of them can be added or removed at any time, so these are asked on every call, or through settling.py.
 """
 
 import functools

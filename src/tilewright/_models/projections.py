@@ -1,12 +1,14 @@
-"""Which linear layers a fusion may bypass."""
+"""Which linear layers a fusion may bypass, and the kind of projection that each is."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from tilewright._fused.products import Projection
+from tilewright._fused.projection import Dense, Projection
 from tilewright._models.observers import forward_origin, unobserved
+from tilewright._models.settling import child_of
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp
 
@@ -23,9 +25,30 @@ def unusable_weight(module: Any, weight: Any) -> str:
     return "" if type(weight) in PLAIN_TYPES or gathered_by_fsdp else f"its weight is a {type(weight).__name__}"
 
 
-def bare_projections(owner: nn.Module, names: Sequence[str]) -> list[Projection] | None:
-    """The weights and biases of these children of `owner`, if every one may be bypassed."""
-    layers: list[Any] = [getattr(owner, name) for name in names]
-    if all(is_linear(layer) and unobserved(layer) for layer in layers):
-        return [(layer.weight, layer.bias) for layer in layers]
-    return None
+class Reader(NamedTuple):
+    """How a block gets one child of a module as a `Projection`."""
+
+    name: str
+    read: Callable[[Any], Projection]
+
+
+def _as_dense(layer: Any) -> Dense:
+    return Dense(layer.weight, layer.bias)
+
+
+def _reading(layer: Any) -> Callable[[Any], Projection] | None:
+    """The kind of projection that does all that this layer does, if a fusion may bypass it."""
+    return _as_dense if is_linear(layer) and unobserved(layer) else None
+
+
+def readers_of(owner: nn.Module, names: Sequence[str]) -> tuple[Reader, ...]:
+    """For these children of `owner`; empty unless every one may be bypassed."""
+    if torch.compiler.is_compiling():  # where no block runs
+        return ()
+    found = tuple(Reader(name, read) for name in names if (read := _reading(child_of(owner, name))))
+    return found if len(found) == len(names) else ()
+
+
+def read_projections(owner: nn.Module, readers: Sequence[Reader]) -> list[Projection]:
+    children = children_of(owner)
+    return [read(children[name]) for name, read in readers]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright import nn
-from tilewright._fused.products import fits
+from tilewright._fused.projection import Dense
 from tilewright._models.fallback import or_stock
 from tilewright._models.projections import unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings
@@ -69,7 +69,7 @@ class Linear(Role):
             if type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight):
                 (x,) = (*args, *kwargs.values())
                 weight, bias = weight.T if self.transposed else weight, module.bias
-                fitting = _is_dense(x) and x.ndim and fits((weight, bias), x.shape[-1])
+                fitting = _is_dense(x) and x.ndim and Dense(weight, bias).outputs_for(x.shape[-1])
                 if fitting and (x.dtype is weight.dtype or torch.is_autocast_enabled("cpu")):
                     return linear(x, weight, bias)
             return stock(module, *args, **kwargs)

@@ -54,6 +54,8 @@ class Op:
     vendor's library unless it is forced.
     """
 
+    internal = False  # whether only patched models call it
+
     def __init__(
         self,
         name: str,

@@ -1,4 +1,4 @@
-"""Everything that the gates check: each registered op, and each function or block that is composed of ops."""
+"""Everything that the gates check: each registered op and block, and each function that is composed of ops."""
 
 import argparse
 import difflib
@@ -13,9 +13,8 @@ from types import ModuleType
 from typing import Any
 
 import tilewright
-from tilewright import _fused, _ops
+from tilewright import _ops
 from tilewright._runtime.registry import OPS
-from tilewright._runtime.scope import explain
 from tilewright._testing.suite import Suite
 from tilewright._tools import sources
 from tilewright._tools.output import UsageError
@@ -42,12 +41,12 @@ class Subject:
 
 @functools.cache
 def case_modules() -> list[ModuleType]:
-    found = (each for layer in (_ops, _fused) for each in pkgutil.walk_packages(layer.__path__, f"{layer.__name__}."))
+    found = pkgutil.walk_packages(_ops.__path__, f"{_ops.__name__}.")
     return [importlib.import_module(module.name) for module in found if module.name.endswith(".cases")]
 
 
 def subjects() -> dict[str, Subject]:
-    """The ops, then the entries of each `COMPOSED` and `BLOCKS` table. An op with no suite has no cases."""
+    """The ops, then the entries of each `COMPOSED` table. An op with no suite has no cases."""
     found = {}
     for name, op in OPS.items():
         try:
@@ -62,25 +61,7 @@ def subjects() -> dict[str, Subject]:
         for name, suite in getattr(module, "COMPOSED", {}).items():
             function = pkgutil.resolve_name(f"tilewright.{name}")
             found[name] = Subject(name, function, suite.eager, suite, package)
-        for block, suite in getattr(module, "BLOCKS", {}).items():
-            name, function = block.__name__, _insisting(block, suite.eager)
-            found[name] = Subject(name, function, suite.eager, suite, package, has_vendor_part=True)
     return found
-
-
-@functools.cache
-def _insisting(block: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
-    """`block`, which may decline a case only on a device where one of its ops is left to PyTorch."""
-
-    def call(*args: Any) -> Any:
-        seen = explain(block, *args)
-        if seen.result is not None:
-            return seen.result
-        if any(each.backend == "reference" for each in seen.calls):
-            return reference(*args)
-        raise ValueError(f"{block.__name__} declined the call")
-
-    return call
 
 
 def public_functions() -> dict[str, Callable[..., Any]]:

@@ -1,0 +1,158 @@
+"""What every block shares: its entry in the registry, its checks, and its autograd node."""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.projection import Gradients, Projection, Saved
+from tilewright._runtime import boundary
+from tilewright._runtime.checks import KERNEL_DTYPES
+from tilewright._runtime.layout import product_dtype
+from tilewright._runtime.primitive import backward_once, runs_directly
+from tilewright._runtime.registry import Op
+from tilewright._runtime.torch_internals import direct_apply
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Block(Op):
+    """An op that is made of other ops' kernels. `explain` lists those ops, and `skip` knows only their names."""
+
+    internal = True
+
+    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
+        super().__init__(name, str(__package__), reference, vendor_part="products")
+        self.kernel_package = ""
+
+    def fused(self, attempt: Function) -> Function:
+        """Decorates the function that models call. The registry's takes the reference where that one declines."""
+
+        @functools.wraps(attempt)
+        def call(x: Tensor, *others: Any) -> Any:
+            if (result := attempt(x, *others)) is not None:
+                return result
+            route: Any = self.choose(x, unsupported="the block declined the call")
+            return route.fallback(x, *others)
+
+        self.public(boundary.with_own_code(call))
+        return attempt
+
+
+def worth_fusing(x: Tensor) -> bool:
+    """Whether blocks should serve a call on this hidden state.
+
+    They round less often than their parts, and DPO and GRPO magnify any difference between a policy and a pass without
+    gradients. So only a decoding step does without. Under torch.compile the compiler chooses what to fuse and keep.
+    """
+    return not torch.compiler.is_compiling() and (torch.is_grad_enabled() or (x.ndim > 1 and x.shape[-2] > 1))
+
+
+def prepare(op: str, projections: Sequence[Projection], x: Tensor, *others: Tensor | None) -> list[Any] | None:
+    """The projections for products with `x`, if kernels may be called on all of these. The caller checks shapes."""
+    inputs = [tensor for tensor in (x, *others) if tensor is not None]
+    tensors = inputs + [tensor for each in projections for tensor in each.tensors if tensor is not None]
+    if not (runs_directly(tensors) and x.ndim and x.numel()):
+        return None
+    device = x.device
+    for tensor in tensors:
+        if tensor.device != device or tensor.layout is not torch.strided:
+            return None
+    if not KERNEL_DTYPES.issuperset([tensor.dtype for tensor in inputs]):
+        return None
+    boundary.check_storage(op, "each input and parameter", tensors)
+    dtype, autocast = product_dtype(x), not x.is_meta and torch.is_autocast_enabled(device.type)
+    prepared = [each.prepared(dtype, autocast) for each in projections]
+    return None if any(each is None for each in prepared) else prepared
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def project(op: str, projection: Any, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Saved]:
+    """`residual + projection(x)`, for an `x` of any shape."""
+    accumulate = residual is not None and residual.dtype == x.dtype
+    if residual is not None and accumulate:
+        result = residual.clone(memory_format=torch.contiguous_format)
+    else:
+        result = x.new_empty((*x.shape[:-1], projection.outputs_for(x.shape[-1])))
+    saved = projection.forward(op, as_matrix(x), as_matrix(result), accumulate)
+    return result if residual is None or accumulate else residual + result, saved
+
+
+class Forward(NamedTuple):
+    results: Any
+    kept: tuple[Tensor | None, ...]  # for the block's own part of the backward
+    saved: Sequence[Saved]  # for each projection's
+
+
+class Backward(NamedTuple):
+    of_inputs: Sequence[Tensor | None]
+    of_projections: Sequence[Sequence[Tensor | None] | None]  # None for a projection whose result was not used
+
+
+class Derivation(Protocol):
+    """A block's forward and backward, with the constants of one call. It outlives the call, so it holds no tensor."""
+
+    @property
+    def op(self) -> str: ...
+
+    def forward(self, inputs: Any, projections: Sequence[Any]) -> Forward: ...
+
+    def backward(self, wanted: Any, kept: Sequence[Any], projections: Sequence[Any], grads: Sequence[Any]) -> Backward:
+        """`wanted` is a record like the inputs, `projections` are their `Gradients`, and unused `grads` are None."""
+
+
+def run(derivation: Derivation, inputs: tuple[Tensor | None, ...], projections: Sequence[Projection]) -> Any:
+    """The block's results, as one autograd node. `inputs` is a named tuple."""
+    parameters = [tensor for each in projections for tensor in each.tensors]
+    return _apply((derivation, inputs, projections), *inputs, *parameters)
+
+
+class _Slot(NamedTuple):
+    """A projection's share of the node's arguments, and of its saved tensors."""
+
+    restore: Callable[..., Gradients]
+    arguments: int
+    saved: int
+
+
+class FusedBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> Any:
+        derivation, inputs, projections = call
+        results, kept, saved = derivation.forward(inputs, projections)
+        ctx.derivation, ctx.record, ctx.kept = derivation, type(inputs), len(kept)
+        ctx.slots = [
+            _Slot(left.restore, len(each.tensors), len(left.tensors))
+            for each, left in zip(projections, saved, strict=True)
+        ]
+        ctx.set_materialize_grads(False)
+        boundary.save(ctx, (*kept, *[tensor for left in saved for tensor in left.tensors]), results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        return backward_once(ctx.derivation.op, _backward, ctx, grads)
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    flags, tensors, op = islice(ctx.needs_input_grad, 1, None), iter(saved), ctx.derivation.op
+    wanted, kept = ctx.record._make(islice(flags, len(ctx.record._fields))), tuple(islice(tensors, ctx.kept))
+    projections = [
+        slot.restore(op, tuple(islice(flags, slot.arguments)), *islice(tensors, slot.saved)) for slot in ctx.slots
+    ]
+    of_inputs, of_projections = ctx.derivation.backward(wanted, kept, projections, grads)
+    found = [None, *of_inputs]
+    for slot, gradients in zip(ctx.slots, of_projections, strict=True):
+        found += gradients or [None] * slot.arguments
+    return tuple(found)
+
+
+_apply = direct_apply(FusedBlock)  # under torch.func, blocks decline
