@@ -13,35 +13,37 @@ on_cpus = pytest.mark.parametrize("where", [place for place in EVERYWHERE if pla
 on_triton = pytest.mark.parametrize("where", TRITON, ids=str)
 
 
-def experts(count=3, depth=16, width=32, device="cpu"):
-    shapes = (count, depth, width), (count, depth, width), (count, width, depth)
+def experts(count=3, size_k=16, width=32, device="cpu"):
+    shapes = (count, size_k, width), (count, size_k, width), (count, width, size_k)
     return [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
 
 
-def matrices(make, count, depth, columns, transposed):
+def matrices(make, count, size_k, columns, transposed):
     return (
-        make.randn(count, columns, depth, scale=0.3).mT if transposed else make.randn(count, depth, columns, scale=0.3)
+        make.randn(count, columns, size_k, scale=0.3).mT
+        if transposed
+        else make.randn(count, size_k, columns, scale=0.3)
     )
 
 
 @on_cpus
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=5), st.integers(0, 40), st.integers(0, 40), st.booleans())
-def test_any_group_sizes(where, sizes, depth, columns, transposed):
+def test_any_group_sizes(where, sizes, size_k, columns, transposed):
     def arguments(make):
-        weights = matrices(make, len(sizes), depth, columns, transposed)
-        return call(make.randn(sum(sizes), depth + 1)[:, 1:], weights, make.tensor(sizes, dtype=torch.int16))
+        weights = matrices(make, len(sizes), size_k, columns, transposed)
+        return call(make.randn(sum(sizes), size_k + 1)[:, 1:], weights, make.tensor(sizes, dtype=torch.int16))
 
     where.check("grouped_matmul", arguments)
 
 
 @on_cpus
 @given(*[st.integers(1, most) for most in (30, 3, 5, 40, 40)], st.tuples(*[st.booleans()] * 3), st.sampled_from(FLOATS))
-def test_any_routing(where, tokens, top_k, count, depth, width, flips, dtype):
+def test_any_routing(where, tokens, top_k, count, size_k, width, flips, dtype):
     def arguments(make):
-        shapes = (depth, width), (depth, width), (width, depth + 2)
+        shapes = (size_k, width), (size_k, width), (width, size_k + 2)
         weights = [matrices(make, count, *shape, flip) for shape, flip in zip(shapes, flips, strict=True)]
         ids = make.randint(count, top_k, tokens, dtype=torch.int32).T  # a token may choose an expert twice
-        return call(make.randn(tokens, depth), *weights, ids, make.rand(top_k, tokens).T)
+        return call(make.randn(tokens, size_k), *weights, ids, make.rand(top_k, tokens).T)
 
     where.check("moe_swiglu", arguments, dtype)
 

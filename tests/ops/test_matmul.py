@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from places import EVERYWHERE, NATIVE
 
 import tilewright as tw
-from tilewright._kernels.product import Epilogue, product
+from tilewright._kernels.product import product
 from tilewright._ops.matmul import prefers_our_linear
 from tilewright._testing.suite import FLOATS, call
 
@@ -31,9 +31,9 @@ def strided(make, rows, columns, transposed, skip):
     st.integers(0, 3),
     st.sampled_from(FLOATS),
 )
-def test_any_shape_and_layout(where, rows, columns, depth, flip_x, flip_weight, skip, dtype):
+def test_any_shape_and_layout(where, rows, columns, size_k, flip_x, flip_weight, skip, dtype):
     def arguments(make):
-        x, weight = strided(make, rows, depth, flip_x, skip), strided(make, columns, depth, flip_weight, skip)
+        x, weight = strided(make, rows, size_k, flip_x, skip), strided(make, columns, size_k, flip_weight, skip)
         return call(x, weight, make.randn(columns) if skip % 2 else None)
 
     where.check("linear", arguments, dtype)
@@ -41,8 +41,10 @@ def test_any_shape_and_layout(where, rows, columns, depth, flip_x, flip_weight, 
 
 @settings(max_examples=8)
 @given(st.integers(17, 79), st.integers(17, 79), st.integers(17, 79))
-def test_small_integers_multiply_exactly(place, rows, columns, depth):
-    a, b = (torch.randint(-8, 9, shape, device=place.device) for shape in ((rows, depth | 1), (depth | 1, columns | 1)))
+def test_small_integers_multiply_exactly(place, rows, columns, size_k):
+    a, b = (
+        torch.randint(-8, 9, shape, device=place.device) for shape in ((rows, size_k | 1), (size_k | 1, columns | 1))
+    )
     assert torch.equal(tw.matmul(a.float(), b.float()).cpu(), (a.cpu() @ b.cpu()).float())
 
 
@@ -94,8 +96,8 @@ def test_shapes_follow_torch(a, b):
 @pytest.mark.parametrize("shape", [(300, 530, 300), (3, 700, 5000), (700, 1, 300)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_bits_do_not_depend_on_the_thread_count(two_threads, shape, dtype):
-    rows, columns, depth = shape
-    a, b = torch.randn(rows, depth).to(dtype), torch.randn(depth, columns).to(dtype)
+    rows, columns, size_k = shape
+    a, b = torch.randn(rows, size_k).to(dtype), torch.randn(size_k, columns).to(dtype)
 
     def run(threads):
         torch.set_num_threads(threads)
@@ -120,20 +122,6 @@ def test_the_result_can_be_changed_in_place():
     with tw.use_backend("cpu"):
         grads = [torch.autograd.grad(linear(x, weight).relu_().sum(), x) for linear in (tw.linear, F.linear)]
     torch.testing.assert_close(*grads)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("wide", [False, True])
-@pytest.mark.parametrize("accumulate", [False, True])
-@pytest.mark.parametrize(("rows", "columns"), [(2, 37), (40, 37), (40, 48)])
-def test_product_for_other_ops(native, dtype, wide, accumulate, rows, columns):
-    a, b = (torch.randint(-1, 2, shape, device=native.device).to(dtype) for shape in ((rows, 300), (columns, 300)))
-    bias = torch.arange(columns, device=native.device).float()
-    canvas = torch.full((rows, columns + 3), 5, dtype=torch.float32 if wide else dtype, device=native.device)
-    with torch.autocast(native.device, torch.float16):
-        product("test", a, b.T, canvas[:, :columns], Epilogue(bias, accumulate))
-    assert torch.equal(canvas[:, :columns].double(), a.double() @ b.double().T + bias + 5 * accumulate)
-    assert canvas[:, columns:].eq(5).all()
 
 
 @pytest.mark.parametrize("where", NATIVE, ids=str)

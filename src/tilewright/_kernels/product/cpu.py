@@ -14,8 +14,8 @@ _KERNELS = ("panels", "dot", "axpy")  # in the order of Kernel in product.h
 
 def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
     found, reason = out.new_empty(4, dtype=torch.int64), out.new_zeros(128, dtype=torch.uint8)
-    packed = isinstance(b, Operand)
-    kernels.matmul_plan(a, b.room(a.dtype) if isinstance(b, Operand) else b, out, epilogue.bias, packed, found, reason)
+    dense, transposed = (None, b.transposed) if isinstance(b, Operand) else (b, False)
+    kernels.matmul_plan(a, dense, out, epilogue.bias, transposed, found, reason)
     kernel, *tile = found.tolist()
     return Plan(_KERNELS[kernel], bytes(reason.tolist()).rstrip(b"\0").decode(), MatmulTile(*tile))
 

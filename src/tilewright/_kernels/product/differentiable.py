@@ -40,7 +40,8 @@ def multiply(kernels: Any, a: Tensor, b: Tensor, bias: Tensor | None, transposed
 def _save(ctx: Any, arguments: tuple[Any, ...], out: Tensor) -> tuple[Any, ...]:
     a, b, bias, ctx.transposed, ctx.split = arguments
     ctx.batched, ctx.bias_dtype = b.ndim > 2, None if bias is None else bias.dtype
-    return a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None
+    want_a, want_b, ctx.want_bias = ctx.needs_input_grad[:3]
+    return a if want_b else None, b if want_a else None
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
@@ -52,7 +53,7 @@ def _backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]
         if not ctx.batched:
             left, right = _as_matrix(left), _as_matrix(right)
         db = multiply(ctx.route, left.mT, right, None, False, ctx.split)
-    if ctx.bias_dtype is not None and ctx.needs_input_grad[2]:
+    if ctx.bias_dtype is not None and ctx.want_bias:
         dbias = _as_matrix(dout).sum(0, dtype=ctx.bias_dtype)
     return da, db, dbias
 

@@ -1,12 +1,12 @@
 """A persistent, warp-specialised 16-bit product for Hopper, in Gluon. Dense and grouped kernels are built on it.
 
-One warp group keeps a ring of shared memory full through the copy engine. Each of the others multiplies a 64 × 256
-slice of the tile, and skips a slice that has no rows. All data moves as 64 × 64 squares. A kernel gives `run` a `job`,
-which is a tuple of its arguments, and three functions:
+The producer keeps a ring of shared memory full through TMA. Each of two consumers multiplies 64 rows of a 128 × 256
+tile, unless they lie past the end. All data moves as 64 × 64 subtiles. A kernel gives `run` its own record of
+`params`, and three functions:
 
-    LOCATE(job, tile, SLICES) -> (place, rows, steps)   where a tile is, and its height and depth
-    LOAD(job, place, step, ring, stage)                 starts filling one stage, beginning with `expect`
-    FINISH(job, place, SLICE, sums, ring, counts)       stores a slice's four squares, and returns `counts`
+    LOCATE(params, tile_id) -> tile                       its own record, which has `rows_left` and `k_steps`
+    LOAD(params, tile, step, smem, stage)                 starts filling one stage, beginning with `expect`
+    EPILOGUE(params, tile, CONSUMER, sums, smem, state)   stores a consumer's four subtiles; returns its `ConsumerState`
 """
 
 # Gluon cannot compile the annotations that mypy would need for tuples that grow.
@@ -22,132 +22,132 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 from tilewright._kernels.hopper.gluon import Descriptor, as_box, reinterpret, synchronize, tma_load, tma_store
+from tilewright._kernels.hopper.ring import CONSUMERS, Ring, await_empty, await_full, make_ring, release, stage_of
 
-SIDE = gl.constexpr(64)
-COLUMNS = gl.constexpr(256)
-SQUARE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+SUBTILE = gl.constexpr(64)
+SUBTILES_N = gl.constexpr(4)  # side by side in a tile
+BLOCK_M = gl.constexpr(CONSUMERS.value * SUBTILE.value)
+BLOCK_N = gl.constexpr(SUBTILES_N.value * SUBTILE.value)
+BLOCK_K = SUBTILE
+SUBTILE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
-_SLICE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_CONSUMER_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _BOX, _RAGGED_BOX = gl.NVMMASharedLayout(128, 16, rank=3), gl.NVMMASharedLayout(128, 16, rank=4)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-class Shape(NamedTuple):
-    stages: int
-    buffers: int  # squares that each slice may have on their way out
-    slices: int = 2  # of 64 rows in a tile; `run` starts a warp group for each
+class StageCounts(NamedTuple):
+    mainloop: int  # in the ring
+    epilogue: int  # subtiles that each consumer may have on their way out
 
     def constants(self) -> dict[str, int]:
-        return {"SLICES": self.slices, "STAGES": self.stages, "BUFFERS": self.buffers, "num_warps": 4}
+        return {"STAGES": self.mainloop, "EPILOGUE_STAGES": self.epilogue, "num_warps": 4}
 
 
-def is_dense_along_rows(matrices: Tensor) -> bool:
+class SharedStorage(NamedTuple):
+    left: gl.shared_memory_descriptor  # a subtile for each stage and consumer
+    ring: Ring  # its buffers hold the right operand, and its barriers guard both
+    tile_ids: gl.shared_memory_descriptor  # for the dynamic tile scheduler: the tile that begins at each stage
+    outgoing: Any  # each consumer's buffers for its epilogue
+
+
+class ConsumerState(NamedTuple):
+    turn: gl.tensor  # stages of the ring so far
+    stores: gl.tensor  # subtiles stored so far
+
+
+def is_row_major(matrices: Tensor) -> bool:
     return matrices.stride(-1) == 1
 
 
-def squares(matrices: Tensor) -> Descriptor:
-    """Describes one matrix or a batch to the copy engine, transposed if it is its columns that are dense."""
-    matrices = matrices if is_dense_along_rows(matrices) else matrices.mT
+def describe(matrices: Tensor) -> Descriptor:
+    """One matrix or a batch as subtiles for TMA, transposed if it is column-major."""
+    matrices = matrices if is_row_major(matrices) else matrices.mT
     shape, strides = [1, *matrices.shape][-3:], [matrices.stride(0), *matrices.stride()][-3:]
-    return Descriptor(matrices, shape, strides, [1, SIDE.value, SIDE.value], _BOX)
+    return Descriptor(matrices, shape, strides, [1, SUBTILE.value, SUBTILE.value], _BOX)
 
 
-def ragged_squares(matrix: Tensor) -> Descriptor:
-    """Describes a matrix so that the copy engine's bounds check can stop a square at any row."""
-    plain = create_ragged_descriptor(matrix, [SIDE.value, SIDE.value])
+def describe_ragged(matrix: Tensor) -> Descriptor:
+    """A matrix as subtiles that TMA's bounds check can stop at any row."""
+    plain = create_ragged_descriptor(matrix, [SUBTILE.value, SUBTILE.value])
     return Descriptor(matrix, plain.shape, plain.strides, plain.block_shape, _RAGGED_BOX)
 
 
 @gluon.jit
-def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """The coordinates in `ragged_squares` of a square that stops at row `end`."""
+def ragged_at(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates, for `describe_ragged`, of a subtile that stops at row `end`."""
     return to_ragged_indices(0, end, row) + (column,)
 
 
 @gluon.jit
-def oriented(item: gl.tensor, line: gl.tensor, k: gl.tensor, along: gl.tensor) -> gl.tuple:
-    """The coordinates in `squares` of an operand that is dense along the depth, or else across it."""
-    return item, gl.where(along, line, k), gl.where(along, k, line)
+def operand_at(matrix: gl.tensor, mn: gl.tensor, k: gl.tensor, k_major: gl.tensor) -> gl.tuple:
+    """The coordinates, for `describe`, of a subtile at row `mn` of a left operand or column `mn` of a right one."""
+    return matrix, gl.where(k_major, mn, k), gl.where(k_major, k, mn)
 
 
 @gluon.jit
-def right_at(ring: gl.tuple, item: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tuple:
-    return oriented(item, column, k, ring.right.shape[1] == COLUMNS)
+def right_at(smem: SharedStorage, matrix: gl.tensor, column: gl.tensor, k: gl.tensor) -> gl.tuple:
+    return operand_at(matrix, column, k, smem.ring.buffers.shape[1] == BLOCK_N)
 
 
 @gluon.jit
-def _square(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
-    COUNT: gl.constexpr = buffers.shape[0] * buffers.shape[1] * buffers.shape[2] // (SIDE * SIDE)
-    return reinterpret(buffers, buffers.dtype, [COUNT, SIDE, SIDE], _MATRIX).index(index)
-
-
-class Ring(NamedTuple):
-    left: Any  # a square for each stage and slice
-    right: Any  # four squares for each stage
-    full: Any
-    empty: Any
-    tiles: Any  # the tile that begins at each stage, where tiles are drawn from a counter
-    outgoing: Any  # for each slice
+def expect(smem: SharedStorage, stage: gl.tensor, SUBTILES: gl.constexpr) -> None:
+    mbarrier.expect(smem.ring.full.index(stage), SUBTILES * SUBTILE * SUBTILE * 2)
 
 
 @gluon.jit
-def expect(ring: gl.tuple, stage: gl.tensor, SQUARES: gl.constexpr) -> None:
-    mbarrier.expect(ring.full.index(stage), SQUARES * SIDE * SIDE * 2)
+def left_subtile(smem: SharedStorage, stage: gl.tensor, CONSUMER: gl.constexpr) -> gl.shared_memory_descriptor:
+    return smem.left.index(stage * CONSUMERS + CONSUMER)
 
 
 @gluon.jit
-def left_square(ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr) -> gl.shared_memory_descriptor:
-    return ring.left.index(stage * len(ring.outgoing) + SLICE)
-
-
-@gluon.jit
-def right_square(ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr) -> gl.shared_memory_descriptor:
-    return _square(ring.right, stage * 4 + SQUARE)
+def right_subtile(smem: SharedStorage, stage: gl.tensor, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
+    right = smem.ring.buffers
+    COUNT: gl.constexpr = right.shape[0] * SUBTILES_N
+    return reinterpret(right, right.dtype, [COUNT, SUBTILE, SUBTILE], _MATRIX).index(stage * SUBTILES_N + INDEX)
 
 
 @gluon.jit
 def load_left(
-    source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SLICE: gl.constexpr
+    source: tma.tensor_descriptor, at: gl.tuple, smem: SharedStorage, stage: gl.tensor, CONSUMER: gl.constexpr
 ) -> None:
-    target = as_box(left_square(ring, stage, SLICE), source)
-    tma_load(source, at, ring.full.index(stage), target)
+    target = as_box(left_subtile(smem, stage, CONSUMER), source)
+    tma_load(source, at, smem.ring.full.index(stage), target)
 
 
 @gluon.jit
 def load_right(
-    source: tma.tensor_descriptor, at: gl.tuple, ring: gl.tuple, stage: gl.tensor, SQUARE: gl.constexpr
+    source: tma.tensor_descriptor, at: gl.tuple, smem: SharedStorage, stage: gl.tensor, INDEX: gl.constexpr
 ) -> None:
-    target = as_box(right_square(ring, stage, SQUARE), source)
-    tma_load(source, at, ring.full.index(stage), target)
+    target = as_box(right_subtile(smem, stage, INDEX), source)
+    tma_load(source, at, smem.ring.full.index(stage), target)
 
 
 @gluon.jit
-def await_stage(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
-    """Waits until the stage that follows `count` earlier ones is full, and returns its index."""
-    stage = count % ring.full.shape[0]
-    mbarrier.wait(ring.full.index(stage), count // ring.full.shape[0] & 1)
-    return stage
+def await_stage(smem: SharedStorage, turn: gl.tensor) -> gl.tensor:
+    """For a consumer: waits until this turn's stage is full, and returns it."""
+    return await_full(smem.ring, turn, OPAQUE=False)
 
 
 @gluon.jit
-def release_stage(ring: gl.tuple, count: gl.tensor, wanted: gl.tensor) -> None:
+def release_stage(smem: SharedStorage, turn: gl.tensor, wanted: gl.tensor) -> None:
     synchronize()  # one thread arrives for the whole warp group
-    mbarrier.arrive(ring.empty.index(count % ring.empty.shape[0]), pred=wanted)
+    release(smem.ring, turn, wanted, OPAQUE=False)
 
 
 @gluon.jit
-def store_square(
+def store_subtile(
     target: tma.tensor_descriptor,
     at: gl.tuple,
     value: gl.tensor,
-    ring: gl.tuple,
-    SLICE: gl.constexpr,
-    stored: gl.tensor,
+    smem: SharedStorage,
+    CONSUMER: gl.constexpr,
+    stores: gl.tensor,
 ) -> gl.tensor:
-    """Sends a square on its way, after `stored` earlier ones; returns the new count."""
-    buffers = ring.outgoing[SLICE]
-    index = stored % buffers.shape[0]
+    """Starts storing a subtile, after `stores` earlier ones; returns the new count."""
+    buffers = smem.outgoing[CONSUMER]
+    index = stores % buffers.shape[0]
     value = value.to(buffers.dtype)
     tma.store_wait(buffers.shape[0] - 1)
     synchronize()
@@ -155,183 +155,196 @@ def store_square(
     hopper.fence_async_shared()
     synchronize()
     tma_store(target, at, as_box(buffers.index(index), target))
-    return stored + 1
+    return stores + 1
 
 
 @gluon.jit
 def _halves(sums: gl.tensor) -> gl.tuple:
-    return gl.split(sums.reshape(SIDE, 2, sums.shape[1] // 2).permute(0, 2, 1))
+    return gl.split(sums.reshape(SUBTILE, 2, sums.shape[1] // 2).permute(0, 2, 1))
 
 
 @gluon.jit
-def _as_squares(sums: gl.tensor) -> gl.tuple:
+def _as_subtiles(sums: gl.tensor) -> gl.tuple:
     halves = _halves(sums)
     quarters, result = _halves(halves[0]) + _halves(halves[1]), ()
-    for i in gl.static_range(4):
-        result += (gl.convert_layout(quarters[i], SQUARE_SUMS, assert_trivial=True),)
+    for i in gl.static_range(SUBTILES_N):
+        result += (gl.convert_layout(quarters[i], SUBTILE_SUMS, assert_trivial=True),)
     return result
 
 
 @gluon.jit
-def _await_room(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
-    stage = count % ring.empty.shape[0]
-    mbarrier.wait(ring.empty.index(stage), (count // ring.empty.shape[0] & 1) ^ 1)
-    return stage
-
-
-@gluon.jit
-def _announce(ring: gl.tuple, count: gl.tensor, tile: gl.tensor) -> None:
-    everywhere = gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) + tile
-    ring.tiles.index(_await_room(ring, count)).store(everywhere)
+def _send_tile_id(smem: SharedStorage, turn: gl.tensor, tile_id: gl.tensor) -> None:
+    """The consumers see it once this turn's stage is full."""
+    everywhere = gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) + tile_id
+    smem.tile_ids.index(await_empty(smem.ring, turn, OPAQUE=False)).store(everywhere)
     synchronize()
 
 
 @gluon.jit
-def _fill(
-    job: gl.tuple,
-    place: gl.tuple,
+def _receive_tile_id(smem: SharedStorage, turn: gl.tensor) -> gl.tensor:
+    return gl.max(smem.tile_ids.index(await_stage(smem, turn)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def _load_steps(
+    params: gl.tuple,
+    tile: gl.tuple,
     first: gl.tensor,
     end: gl.tensor,
-    ring: gl.tuple,
-    count: gl.tensor,
+    smem: SharedStorage,
+    turn: gl.tensor,
     LOAD: gl.constexpr,
 ) -> gl.tensor:
     for step in range(first, end):
-        LOAD(job, place, step, ring, _await_room(ring, count))
-        count += 1
-    return count
+        LOAD(params, tile, step, smem, await_empty(smem.ring, turn, OPAQUE=False))
+        turn += 1
+    return turn
 
 
 @gluon.jit
-def _produce(
-    job: gl.tuple,
-    ring: gl.tuple,
+def _producer(
+    params: gl.tuple,
+    smem: SharedStorage,
     tiles: gl.tensor,
-    counter: gl.tensor,
+    tile_counter: gl.tensor,
     LOCATE: gl.constexpr,
     LOAD: gl.constexpr,
-    EXTRA_STEPS: gl.constexpr,
+    EPILOGUE_LOADS: gl.constexpr,
 ) -> None:
-    count, tile = 0, gl.program_id(0)
-    while tile < tiles:
-        place, _rows, steps = LOCATE(job, tile, len(ring.outgoing))
-        steps += EXTRA_STEPS
-        if counter is None:
-            count = _fill(job, place, 0, steps, ring, count, LOAD)
-            tile += gl.num_programs(0)
+    turn, tile_id = 0, gl.program_id(0)
+    while tile_id < tiles:
+        tile = LOCATE(params, tile_id)
+        steps = tile.k_steps + EPILOGUE_LOADS
+        if tile_counter is None:
+            turn = _load_steps(params, tile, 0, steps, smem, turn, LOAD)
+            tile_id += gl.num_programs(0)
         else:
-            # The next tile is drawn a little early, so that the answer is back when this one ends.
+            # The next tile is claimed a little early, so that the atomic has returned when this one ends.
             early = gl.maximum(steps - 2, 0)
-            count = _fill(job, place, 0, early, ring, count, LOAD)
+            turn = _load_steps(params, tile, 0, early, smem, turn, LOAD)
             thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-            answers = gl.atomic_add(counter + thread, gl.full_like(thread, 1), thread == 0, sem="relaxed")
-            count = _fill(job, place, early, steps, ring, count, LOAD)
-            drawn = gl.max(gl.where(thread == 0, answers, 0), 0)
-            gl.store(counter, 0, drawn == tiles - 1)  # each tile draws once, and the last leaves it fit for reuse
-            tile = gl.num_programs(0) + drawn
-            _announce(ring, count, tile)
-    if counter is not None:
-        mbarrier.arrive(ring.full.index(count % ring.full.shape[0]))  # for the last announcement, which has no loads
+            counts = gl.atomic_add(tile_counter + thread, gl.full_like(thread, 1), thread == 0, sem="relaxed")
+            turn = _load_steps(params, tile, early, steps, smem, turn, LOAD)
+            claimed = gl.max(gl.where(thread == 0, counts, 0), 0)
+            gl.store(tile_counter, 0, claimed == tiles - 1)  # each tile adds one, and the last resets it for reuse
+            tile_id = gl.num_programs(0) + claimed
+            _send_tile_id(smem, turn, tile_id)
+    if tile_counter is not None:  # no loads follow the last id, to mark its stage as full
+        stage, _parity = stage_of(smem.ring, turn, OPAQUE=False)
+        mbarrier.arrive(smem.ring.full.index(stage))
 
 
 @gluon.jit
-def _announced(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
-    return gl.max(ring.tiles.index(await_stage(ring, count)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+def _mainloop(
+    smem: SharedStorage,
+    turn: gl.tensor,
+    k_steps: gl.tensor,
+    initial_sum: gl.tensor,
+    CONSUMER: gl.constexpr,
+    LEFT_K_MAJOR: gl.constexpr,
+    GATHERS: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """A consumer's sums, and its next turn. One wgmma stays in flight, so each step releases the stage before it."""
+    PREVIOUS: gl.constexpr = smem.ring.empty.shape[0] - 1
+    sums = hopper.warpgroup_mma_init(gl.full([SUBTILE, BLOCK_N], 0.0, gl.float32, _CONSUMER_SUMS) + initial_sum)
+    for step in range(k_steps):
+        stage = await_stage(smem, turn)
+        if GATHERS:  # threads wrote the left operand, and wgmma reads through the async proxy
+            hopper.fence_async_shared()
+        left, right = left_subtile(smem, stage, CONSUMER), smem.ring.buffers.index(stage)
+        if not LEFT_K_MAJOR:
+            left = left.permute((1, 0))
+        if right.shape[0] == BLOCK_N:
+            right = right.permute((1, 0))
+        sums = hopper.warpgroup_mma(left, right, sums, is_async=True)
+        sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(sums,)))
+        release_stage(smem, turn + PREVIOUS, step > 0)
+        turn += 1
+    total = hopper.warpgroup_mma_wait(0, deps=(sums,))
+    release_stage(smem, turn + PREVIOUS, k_steps > 0)
+    return total, turn
 
 
 @gluon.jit
-def _consume(
-    job: gl.tuple,
-    ring: gl.tuple,
+def _consumer(
+    params: gl.tuple,
+    smem: SharedStorage,
     tiles: gl.tensor,
-    first_sum: gl.tensor,
-    SLICE: gl.constexpr,
+    initial_sum: gl.tensor,
+    CONSUMER: gl.constexpr,
     LOCATE: gl.constexpr,
-    FINISH: gl.constexpr,
-    EXTRA_STEPS: gl.constexpr,
-    DRAWN: gl.constexpr,
-    LEFT_ALONG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    EPILOGUE_LOADS: gl.constexpr,
+    DYNAMIC: gl.constexpr,
+    LEFT_K_MAJOR: gl.constexpr,
     GATHERS: gl.constexpr,
 ) -> None:
-    count, stored, tile = 0, 0, gl.program_id(0)
-    while tile < tiles:
-        place, rows, steps = LOCATE(job, tile, len(ring.outgoing))
-        if rows > SLICE * SIDE:
-            sums = hopper.warpgroup_mma_init(gl.full([SIDE, COLUMNS], 0.0, gl.float32, _SLICE_SUMS) + first_sum)
-            for step in range(steps):
-                stage = await_stage(ring, count)
-                if GATHERS:  # threads wrote the left operand, and the matrix units read by another path
-                    hopper.fence_async_shared()
-                left, right = left_square(ring, stage, SLICE), ring.right.index(stage)
-                if not LEFT_ALONG:
-                    left = left.permute((1, 0))
-                if right.shape[0] == COLUMNS:
-                    right = right.permute((1, 0))
-                sums = hopper.warpgroup_mma(left, right, sums, is_async=True)
-                sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(sums,)))
-                release_stage(ring, count + ring.empty.shape[0] - 1, step > 0)
-                count += 1
-            total = hopper.warpgroup_mma_wait(0, deps=(sums,))
-            release_stage(ring, count + ring.empty.shape[0] - 1, steps > 0)
-            count, stored = FINISH(job, place, SLICE, _as_squares(total), ring, (count, stored))
+    turn, stores, tile_id = 0, 0, gl.program_id(0)
+    while tile_id < tiles:
+        tile = LOCATE(params, tile_id)
+        if tile.rows_left > CONSUMER * SUBTILE:
+            sums, turn = _mainloop(smem, turn, tile.k_steps, initial_sum, CONSUMER, LEFT_K_MAJOR, GATHERS)
+            turn, stores = EPILOGUE(params, tile, CONSUMER, _as_subtiles(sums), smem, ConsumerState(turn, stores))
         else:
-            for _step in range(steps + EXTRA_STEPS):
-                await_stage(ring, count)
-                release_stage(ring, count, True)
-                count += 1
-        if DRAWN:
-            tile = _announced(ring, count)
+            for _step in range(tile.k_steps + EPILOGUE_LOADS):
+                await_stage(smem, turn)
+                release_stage(smem, turn, True)
+                turn += 1
+        if DYNAMIC:
+            tile_id = _receive_tile_id(smem, turn)
         else:
-            tile += gl.num_programs(0)
+            tile_id += gl.num_programs(0)
     tma.store_wait(0)
 
 
 @gluon.jit
-def make_ring(
-    DTYPE: gl.constexpr, SLICES: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr, RIGHT_ALONG: gl.constexpr
-) -> gl.tuple:
-    left = gl.allocate_shared_memory(DTYPE, [STAGES * SLICES, SIDE, SIDE], _MATRIX)
+def allocate(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, EPILOGUE_STAGES: gl.constexpr, RIGHT_K_MAJOR: gl.constexpr
+) -> SharedStorage:
+    left = gl.allocate_shared_memory(DTYPE, [STAGES * CONSUMERS, SUBTILE, BLOCK_K], _MATRIX)
     right = gl.allocate_shared_memory(
-        DTYPE, [STAGES, COLUMNS, SIDE] if RIGHT_ALONG else [STAGES, SIDE, COLUMNS], _MATRIX
+        DTYPE, [STAGES, BLOCK_N, BLOCK_K] if RIGHT_K_MAJOR else [STAGES, BLOCK_K, BLOCK_N], _MATRIX
     )
     outgoing = ()
-    for _ in gl.static_range(SLICES):
-        outgoing += (gl.allocate_shared_memory(DTYPE, [BUFFERS, SIDE, SIDE], _MATRIX),)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
-        mbarrier.init(empty.index(stage), SLICES)
+    for _ in gl.static_range(CONSUMERS):
+        outgoing += (gl.allocate_shared_memory(DTYPE, [EPILOGUE_STAGES, SUBTILE, SUBTILE], _MATRIX),)
+    ring = make_ring(right, STAGES)
     hopper.fence_async_shared()
-    return Ring(left, right, full, empty, gl.allocate_shared_memory(gl.int32, [STAGES, 1], _UNSWIZZLED), outgoing)
+    return SharedStorage(left, ring, gl.allocate_shared_memory(gl.int32, [STAGES, 1], _UNSWIZZLED), outgoing)
 
 
 @gluon.jit
 def run(
-    job: gl.tuple,
-    ring: gl.tuple,
+    params: gl.tuple,
+    smem: SharedStorage,
     tiles: gl.tensor,
-    counter: gl.tensor,
-    first_sum: gl.tensor,
     LOCATE: gl.constexpr,
     LOAD: gl.constexpr,
-    FINISH: gl.constexpr,
-    LEFT_ALONG: gl.constexpr = True,
+    EPILOGUE: gl.constexpr,
+    tile_counter: gl.tensor = None,
+    initial_sum: gl.tensor = 0.0,
+    LEFT_K_MAJOR: gl.constexpr = True,
     GATHERS: gl.constexpr = False,
-    EXTRA_STEPS: gl.constexpr = 0,
+    EPILOGUE_LOADS: gl.constexpr = 0,
 ) -> None:
-    """With a `counter`, which holds 0, programs take tiles in order as they come free; every tile then needs a step.
+    """With a `tile_counter`, which holds 0, the tile scheduler is dynamic: programs claim tiles in order as they come
+    free, and every tile needs at least one step. Without one, tiles go round the programs in turn.
 
-    LOAD fills EXTRA_STEPS more stages after each tile, which FINISH awaits and releases.
+    LOAD fills EPILOGUE_LOADS more stages after each tile's mainloop, which EPILOGUE awaits and releases.
     """
-    gl.static_assert(len(ring.outgoing) == 2)
-    DRAWN: gl.constexpr = counter is not None
+    DYNAMIC: gl.constexpr = tile_counter is not None
     gl.warp_specialize(
         [
-            (_consume, (job, ring, tiles, first_sum, 0, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-            (_consume, (job, ring, tiles, first_sum, 1, LOCATE, FINISH, EXTRA_STEPS, DRAWN, LEFT_ALONG, GATHERS)),
-            (_produce, (job, ring, tiles, counter, LOCATE, LOAD, EXTRA_STEPS)),
+            (
+                _consumer,
+                (params, smem, tiles, initial_sum, 0, LOCATE, EPILOGUE, EPILOGUE_LOADS, DYNAMIC, LEFT_K_MAJOR, GATHERS),
+            ),
+            (
+                _consumer,
+                (params, smem, tiles, initial_sum, 1, LOCATE, EPILOGUE, EPILOGUE_LOADS, DYNAMIC, LEFT_K_MAJOR, GATHERS),
+            ),
+            (_producer, (params, smem, tiles, tile_counter, LOCATE, LOAD, EPILOGUE_LOADS)),
         ],
-        [4, 4 if GATHERS else 1],
-        [208, 88] if GATHERS else [224, 56],
+        [4, 4 if GATHERS else 1],  # warps of the second consumer and the producer
+        [208, 88] if GATHERS else [224, 56],  # and their registers
     )

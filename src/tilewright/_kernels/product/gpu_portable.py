@@ -13,8 +13,8 @@ from tilewright._kernels.product.plans import MatmulTile
 from tilewright._runtime.targets import target_of
 
 
-@triton.jit(do_not_specialize=["accumulate", "parts"])
-def tw_matmul(
+@triton.jit(do_not_specialize=["accumulate", "split_k"])
+def tw_matmul_portable(
     a: tl.tensor,
     b: tl.tensor,
     bias: tl.tensor,
@@ -24,30 +24,30 @@ def tw_matmul(
     out_strides: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
-    depth: tl.tensor,
-    parts: tl.tensor,
+    size_k: tl.tensor,
+    split_k: tl.tensor,
     accumulate: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """One tile. With `parts`, each takes a share of the depth and writes its own matrix of `out`."""
-    matrix, first_row, first_column = locate(tl.program_id(0), rows, columns, ROWS, COLUMNS)
-    item, part = matrix // parts, matrix % parts
-    share = tl.cdiv(depth, parts * DEPTH) * DEPTH
-    row, column, k = span(first_row, ROWS), span(first_column, COLUMNS), span(part * share, DEPTH)
+    """One tile. With `split_k`, each split takes a share of K and writes its own matrix of `out`."""
+    matrix, first_row, first_column = locate(tl.program_id(0), rows, columns, BLOCK_M, BLOCK_N)
+    batch, split = matrix // split_k, matrix % split_k
+    share = tl.cdiv(size_k, split_k * BLOCK_K) * BLOCK_K
+    row, column, k = span(first_row, BLOCK_M), span(first_column, BLOCK_N), span(split * share, BLOCK_K)
     sums = add_product(
-        tl.zeros((ROWS, COLUMNS), tl.float32),
-        a + item * a_strides[0] + row[:, None] * a_strides[1] + k[None, :] * a_strides[2],
-        b + item * b_strides[0] + k[:, None] * b_strides[1] + column[None, :] * b_strides[2],
+        tl.zeros((BLOCK_M, BLOCK_N), tl.float32),
+        a + batch * a_strides[0] + row[:, None] * a_strides[1] + k[None, :] * a_strides[2],
+        b + batch * b_strides[0] + k[:, None] * b_strides[1] + column[None, :] * b_strides[2],
         a_strides[2],
         b_strides[1],
         row < rows,
         column < columns,
-        tl.minimum(share, depth - part * share).to(share.dtype),
+        tl.minimum(share, size_k - split * share).to(share.dtype),
     )
     if bias is not None:
-        sums += tl.load(bias + column, (column < columns) & (part == 0), 0.0).to(tl.float32)[None, :]
+        sums += tl.load(bias + column, (column < columns) & (split == 0), 0.0).to(tl.float32)[None, :]
     out += matrix * out_strides[0] + row[:, None] * out_strides[1] + column[None, :]
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     if accumulate:
@@ -55,15 +55,15 @@ def tw_matmul(
     tl.store(out, sums, inside)
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, tile: MatmulTile, parts: int) -> None:
+def multiply(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, tile: MatmulTile, split_k: int) -> None:
     batch, rows, columns = (1, *out.shape)[-3:]
-    sums = out if parts == 1 else out.new_empty((parts, rows, columns), dtype=torch.float32)
+    sums = out if split_k == 1 else out.new_empty((split_k, rows, columns), dtype=torch.float32)
     bias = epilogue.bias if epilogue.bias is None else epilogue.bias.contiguous()
-    launcher(tw_matmul, **tile.constants(target_of(out)))(
-        (batch * tile.covering(rows, columns) * parts,),
+    launcher(tw_matmul_portable, **tile.constants(target_of(out)))(
+        (batch * tile.covering(rows, columns) * split_k,),
         *(a, b, bias, sums),
         *(batch_strides(a), batch_strides(b), batch_strides(sums)[:2]),
-        *(rows, columns, a.shape[-1], parts, int(epilogue.accumulate)),
+        *(rows, columns, a.shape[-1], split_k, int(epilogue.accumulate)),
     )
-    if parts > 1:
-        sum_partials(sums.view(parts, -1), out)
+    if split_k > 1:
+        sum_partials(sums.view(split_k, -1), out)

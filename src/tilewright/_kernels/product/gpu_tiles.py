@@ -1,4 +1,4 @@
-"""What the product kernels share: what they can take, the order of tiles, and the inner loop."""
+"""What the product kernels share: what they can take, the order of tiles, and the mainloop."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from torch import Tensor
 from tilewright._runtime.targets import Target
 
 # Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
-_BAND = tl.constexpr(8)
+_GROUP_M = tl.constexpr(8)
 # The most float32 products in one running sum, whose error grows with its length.
 _LONGEST_RUN = tl.constexpr(256)
 
@@ -25,10 +25,10 @@ def loads_widely(*matrices: Tensor) -> bool:
 
 def suits_hopper(target: Target, *matrices: Tensor) -> bool:
     """Whether gpu_pipeline.py can take these tensors, each of which has a dense axis."""
-    return target.hopper_kernels and all(map(_suits_copy_engine, matrices))
+    return target.hopper_kernels and all(map(_suits_tma, matrices))
 
 
-def _suits_copy_engine(matrices: Tensor) -> bool:
+def _suits_tma(matrices: Tensor) -> bool:
     strides, sizes = zip(*sorted(zip(matrices.stride(), matrices.shape, strict=True)), strict=True)
     return (
         matrices.itemsize == 2
@@ -52,14 +52,14 @@ def span(first: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(
-    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Which matrix of a batch a tile lies in, and its first row and column, as 64-bit numbers."""
-    down, across = (rows - 1) // ROWS + 1, (columns - 1) // COLUMNS + 1
-    matrix, tile = tile // (down * across), tile % (down * across)
-    top = tile // (_BAND * across) * _BAND
-    height, tile = tl.minimum(down - top, _BAND), tile - top * across
-    return matrix.to(tl.int64), (top + tile % height).to(tl.int64) * ROWS, (tile // height).to(tl.int64) * COLUMNS
+    tiles_m, tiles_n = (rows - 1) // BLOCK_M + 1, (columns - 1) // BLOCK_N + 1
+    matrix, tile = tile // (tiles_m * tiles_n), tile % (tiles_m * tiles_n)
+    top = tile // (_GROUP_M * tiles_n) * _GROUP_M
+    height, tile = tl.minimum(tiles_m - top, _GROUP_M), tile - top * tiles_n
+    return matrix.to(tl.int64), (top + tile % height).to(tl.int64) * BLOCK_M, (tile // height).to(tl.int64) * BLOCK_N
 
 
 @triton.jit
@@ -71,17 +71,17 @@ def add_product(
     right_stride: tl.tensor,
     row_inside: tl.tensor,
     column_inside: tl.tensor,
-    depth: tl.tensor,
+    size_k: tl.tensor,
 ) -> tl.tensor:
-    """`left` and `right` point at the first tiles of their operands, and the strides are along the depth."""
+    """`left` and `right` point at the first tiles of their operands, and the strides are along K."""
     k = tl.arange(0, left.shape[1])
     IN_RUNS: tl.constexpr = left.dtype.element_ty == tl.float32
     earlier = tl.zeros_like(sums)
-    for done in range(0, depth, left.shape[1]):
+    for done in range(0, size_k, left.shape[1]):
         if IN_RUNS:
             if done % _LONGEST_RUN.value == 0:
                 earlier, sums = earlier + sums, tl.zeros_like(sums)
-        inside = k < depth - done
+        inside = k < size_k - done
         left_tile = tl.load(left, row_inside[:, None] & inside[None, :], 0.0)
         right_tile = tl.load(right, inside[:, None] & column_inside[None, :], 0.0)
         sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")

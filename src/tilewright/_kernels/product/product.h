@@ -8,19 +8,19 @@
 
 namespace tw::TW_ISA {
 
-// A line is a row of the left operand or a column of the right one; the depth is the axis that is summed over.
+// K is the axis that is summed over, and MN is the other: the left operand's rows or the right one's columns.
 // One of the two strides is 1, or its axis has one element.
 struct Operand {
   const void* data;
-  Index line_stride, depth_stride;
-  // Positions to gather along the axis that is not dense, or null. The right operand's lines are never gathered.
-  const int32_t *line_index = nullptr, *depth_index = nullptr;
+  Index mn_stride, k_stride;
+  // Positions to gather along the axis that is not dense, or null. The right operand's columns are never gathered.
+  const int32_t *mn_index = nullptr, *k_index = nullptr;
   // For a right operand in one of the formats, in place of `data`. It is packed along the axis whose stride is 1.
   const Packed* packed = nullptr;
 
-  template <class T> TW_INLINE const T* at(Index line, Index k) const {
-    return static_cast<const T*>(data) + (line_index ? line_index[line] : line) * line_stride +
-           (depth_index ? depth_index[k] : k) * depth_stride;
+  template <class T> TW_INLINE const T* at(Index mn, Index k) const {
+    return static_cast<const T*>(data) + (mn_index ? mn_index[mn] : mn) * mn_stride +
+           (k_index ? k_index[k] : k) * k_stride;
   }
 };
 
@@ -33,7 +33,7 @@ struct Epilogue {
 // out = epilogue(left · right), summed in float32 and rounded once. The rows of `out` are dense.
 struct Product {
   Operand left, right;
-  Index rows, columns, depth;
+  Index rows, columns, size_k;
   void* out;
   Index out_stride;
   DType dtype, out_dtype;
@@ -42,12 +42,12 @@ struct Product {
 
 enum class Kernel { panels, dot, axpy };
 
-// How a product will run. Its output is cut into `down` × `across` blocks, each of which is one task.
+// How a product will run. Its output is cut into `blocks_m` × `blocks_n` blocks, each of which is one task.
 struct Plan {
   Kernel kernel;
   const char* reason;
-  Index down, across;
-  Index depth;          // that a block sums at a time
+  Index blocks_m, blocks_n;
+  Index block_k;        // how much of K a block sums at a time
   bool sums_in_output;  // and not in scratch memory
 };
 

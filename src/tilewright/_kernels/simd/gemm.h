@@ -1,10 +1,10 @@
 // The register-blocked core of every matrix product. gemm_pack.h lays operands out for it.
 //
 //   using F = Factor<T>;
-//   pack_panels<kTileColumns>(b, b_column_stride, b_row_stride, columns, depth, right);
-//   pack_row(a + row * a_stride, depth, left + row * pitch);  // each row; float32 rows can be read in place
+//   pack_panels<kTileColumns>(b, b_column_stride, b_row_stride, columns, size_k, right);
+//   pack_row(a + row * a_stride, size_k, left + row * pitch);  // each row; float32 rows can be read in place
 //   Tile<kTileRows, kTileVectors> tile{};
-//   tile.add_product(left, pitch, 1, right, kTileColumns, steps_for<F>(depth));
+//   tile.add_product(left, pitch, 1, right, kTileColumns, steps_for<F>(size_k));
 //   tile.for_each([=](int row, int column, Vec sum) TW_LAMBDA { store(c + row * c_stride + column, sum); });
 #pragma once
 
@@ -43,15 +43,15 @@ template <int Rows, int Vectors> struct Tile {
                              Index steps) {
 #pragma GCC unroll 2
     for (; steps > 0; --steps, left += step_stride, right += pitch) {
-      Vec across[Vectors];
+      Vec right_row[Vectors];
 #pragma GCC unroll 16
-      for (int vector = 0; vector < Vectors; ++vector) across[vector] = read_bytes<Vec>(right + vector * kLanes);
+      for (int vector = 0; vector < Vectors; ++vector) right_row[vector] = read_bytes<Vec>(right + vector * kLanes);
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) {
-        const Vec down = broadcast(left + row * row_stride);
+        const Vec factor = broadcast(left + row * row_stride);
 #pragma GCC unroll 16
         for (int vector = 0; vector < Vectors; ++vector) {
-          sums[row][vector] = multiply_add(down, across[vector], sums[row][vector], F{});
+          sums[row][vector] = multiply_add(factor, right_row[vector], sums[row][vector], F{});
         }
       }
     }

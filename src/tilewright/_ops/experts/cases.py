@@ -34,40 +34,42 @@ def uneven(rows: int, experts: int) -> list[int]:
     return (popularity.cumsum(0) * rows).round().long().diff(prepend=torch.zeros(1, device="cpu").long()).tolist()
 
 
-def _matrices(make: Inputs, experts: int, depth: int, columns: int, transposed: bool = False, **options: Any) -> Tensor:
-    shape = (columns, depth) if transposed else (depth, columns)
-    weights = make.randn(experts, *shape, scale=max(depth, 1) ** -0.5, **options)
+def _matrices(
+    make: Inputs, experts: int, size_k: int, columns: int, transposed: bool = False, **options: Any
+) -> Tensor:
+    shape = (columns, size_k) if transposed else (size_k, columns)
+    weights = make.randn(experts, *shape, scale=max(size_k, 1) ** -0.5, **options)
     return weights.mT if transposed else weights
 
 
-def _weights(make: Inputs, experts: int, depth: int, width: int, packed: bool = False, **options: Any) -> Any:
+def _weights(make: Inputs, experts: int, size_k: int, width: int, packed: bool = False, **options: Any) -> Any:
     """With `packed`, views of parameters stored as transformers stores them."""
-    w_gate = _matrices(make, experts, depth, width * (1 + packed), packed, **options)
-    w_up = None if packed else _matrices(make, experts, depth, width, **options)
-    return w_gate, w_up, _matrices(make, experts, width, depth, packed, **options)
+    w_gate = _matrices(make, experts, size_k, width * (1 + packed), packed, **options)
+    w_up = None if packed else _matrices(make, experts, size_k, width, **options)
+    return w_gate, w_up, _matrices(make, experts, width, size_k, packed, **options)
 
 
-def _product(sizes: Sequence[int], depth: int, columns: int, transposed: bool = False) -> Maker:
+def _product(sizes: Sequence[int], size_k: int, columns: int, transposed: bool = False) -> Maker:
     return lambda make: call(
-        make.randn(sum(sizes), depth),
-        _matrices(make, len(sizes), depth, columns, transposed),
+        make.randn(sum(sizes), size_k),
+        _matrices(make, len(sizes), size_k, columns, transposed),
         make.tensor(sizes, dtype=torch.int64),
     )
 
 
-def _grouped(sizes: Sequence[int], depth: int, width: int, **options: Any) -> Maker:
+def _grouped(sizes: Sequence[int], size_k: int, width: int, **options: Any) -> Maker:
     return lambda make: call(
-        make.randn(sum(sizes), depth),
-        *_weights(make, len(sizes), depth, width, **options),
+        make.randn(sum(sizes), size_k),
+        *_weights(make, len(sizes), size_k, width, **options),
         make.tensor(sizes, dtype=torch.int64),
     )
 
 
-def _routed(tokens: int, top_k: int, experts: int, depth: int, width: int, **options: Any) -> Maker:
+def _routed(tokens: int, top_k: int, experts: int, size_k: int, width: int, **options: Any) -> Maker:
     def arguments(make: Inputs) -> Arguments:
         scores, ids = (make.noise(tokens, experts) + 0.2 * make.noise(experts)).topk(top_k)
         routing = make.tensor(ids, dtype=torch.int64), make.tensor(scores.softmax(-1), dtype=torch.float32)
-        return call(make.randn(tokens, depth), *_weights(make, experts, depth, width, **options), *routing)
+        return call(make.randn(tokens, size_k), *_weights(make, experts, size_k, width, **options), *routing)
 
     return arguments
 
@@ -109,9 +111,12 @@ _EXPERT = 3 * 2048 * 768  # the weights of one of Qwen3-30B-A3B's experts
 
 _FEW_SCALARS = (
     48,
-    "outside the product's loop; on an H100, 1.2 to 1.4 times the portable kernels' speed",
+    "outside the mainloop; on an H100, 1.2 to 1.4 times the portable kernels' speed",
 )
-ALLOWED_SPILLS = {("sm90", "gpu_hopper.gate"): _FEW_SCALARS, ("sm90", "gpu_hopper.gate_backward"): _FEW_SCALARS}
+ALLOWED_SPILLS = {
+    ("sm90", "gpu_hopper.tw_experts_gate_hopper"): _FEW_SCALARS,
+    ("sm90", "gpu_hopper.tw_experts_gate_backward_hopper"): _FEW_SCALARS,
+}
 
 SUITES = {
     "grouped_matmul": Suite(
@@ -119,7 +124,7 @@ SUITES = {
             Case("uneven", _product([40, 0, 130, 7], 48, 80), FLOAT32 + BFLOAT16),
             Case("odd widths", _product([3, 0, 14], 21, 9, transposed=True), FLOAT32),
             Case("no rows", _product([0, 0], 48, 80), FLOAT32),
-            Case("no depth", _product([20, 30], 0, 80), FLOAT32),
+            Case("empty K", _product([20, 30], 0, 80), FLOAT32),
             Case("300 experts", _product(uneven(2000, 300), 48, 80), FLOAT32, "large"),
             Case("many tiles", _product([*uneven(2100, 5), 0, 1], 208, 336), HALVES, "large"),
             Case("over 2 GiB", _product(uneven(600000, 256), 2048, 4096), BFLOAT16, "huge"),

@@ -33,26 +33,27 @@ template <class Describe> void multiply_groups(const Tensor& sizes, Describe des
   multiply(products);
 }
 
-// The rows of x from `first` on, or those that `tokens` names from there on, as the lines of an operand.
-Operand rows_as_lines(const Tensor& x, const Tensor& tokens, Index first) {
+// The rows of x from `first` on, or those that `tokens` names from there on, along an operand's MN axis.
+Operand rows_as_mn(const Tensor& x, const Tensor& tokens, Index first) {
   if (tokens) return {x.data, x.stride(0), 1, tokens.as<int32_t>() + first};
   return {item_address(x, first), x.stride(0), 1};
 }
 
-Operand rows_as_depth(const Tensor& x, const Tensor& tokens, Index first) {
-  const Operand rows = rows_as_lines(x, tokens, first);
-  return {rows.data, 1, rows.line_stride, nullptr, rows.line_index};
+// The same rows along its K axis.
+Operand rows_as_k(const Tensor& x, const Tensor& tokens, Index first) {
+  const Operand rows = rows_as_mn(x, tokens, first);
+  return {rows.data, 1, rows.mn_stride, nullptr, rows.mn_index};
 }
 
 void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& weights,
                      const Tensor& out, bool accumulate) {
   if (out.stride(0) == out.size(1)) advise_huge_pages(out);
   multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
-    return {.left = rows_as_lines(x, tokens, first),
+    return {.left = rows_as_mn(x, tokens, first),
             .right = {item_address(weights, expert), weights.stride(2), weights.stride(1)},
             .rows = rows,
             .columns = out.size(1),
-            .depth = x.size(1),
+            .size_k = x.size(1),
             .out = item_address(out, first),
             .out_stride = out.stride(0),
             .dtype = x.dtype,
@@ -66,11 +67,11 @@ void grouped_weight_gradient(const Tensor& sizes, const Tensor& left, const Tens
                              const Tensor& right_tokens, const Tensor& out) {
   advise_huge_pages(out);
   multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
-    return {.left = rows_as_depth(left, left_tokens, first),
-            .right = rows_as_depth(right, right_tokens, first),
+    return {.left = rows_as_k(left, left_tokens, first),
+            .right = rows_as_k(right, right_tokens, first),
             .rows = out.size(1),
             .columns = out.size(2),
-            .depth = rows,
+            .size_k = rows,
             .out = item_address(out, expert),
             .out_stride = out.stride(1),
             .dtype = left.dtype,

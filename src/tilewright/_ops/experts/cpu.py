@@ -10,7 +10,7 @@ from tilewright._runtime.cpu import kernels
 
 
 @dataclass
-class Plan:
+class CpuGroups:
     sizes: Tensor  # (E,) int64
     tokens: Tensor | None = None  # each row's token
     positions: Tensor | None = None  # (T, top_k): each choice's row
@@ -46,14 +46,14 @@ class Plan:
         kernels.experts_combine(rows, self.positions, self.scales if weighted else None, out)
 
 
-def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
-    return Plan(torch.tensor(checked_sizes(op, sizes, x.shape[0]), device="cpu"))
+def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> CpuGroups:
+    return CpuGroups(torch.tensor(checked_sizes(op, sizes, x.shape[0]), device="cpu"))
 
 
-def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> Plan:
+def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> CpuGroups:
     experts, rows = others[0].shape[0], ids.numel()
     check_ids(ids, experts)
     tokens, positions = ids.new_empty(rows, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)
     sizes, scales = ids.new_zeros(experts, dtype=torch.int64), ids.new_empty(rows, dtype=torch.float32)
     kernels.sort_by_expert(ids.long().contiguous(), weights.float().contiguous(), sizes, tokens, positions, scales)
-    return Plan(sizes, tokens, positions, scales)
+    return CpuGroups(sizes, tokens, positions, scales)

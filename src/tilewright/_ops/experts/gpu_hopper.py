@@ -1,11 +1,13 @@
-"""Grouped 16-bit products for Hopper, on the pipeline of matmul/gpu_pipeline.py.
+"""Grouped 16-bit products for Hopper, on the pipeline of _kernels/product/gpu_pipeline.py.
 
-Tiles of rows are drawn from a counter. Those that read the same weights then start together however uneven the groups
-are, and the weights cross from memory to the L2 cache once.
+Tiles of rows come from the dynamic tile scheduler. Those that read the same weights then start together however uneven
+the groups are, and the weights cross from memory to the L2 cache once.
 """
 
 # Gluon cannot compile the annotations that mypy would need for tuples that grow.
 # mypy: disable-error-code="assignment"
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,108 +16,133 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from tilewright._kernels.gpu.activations import swiglu, swiglu_backward
 from tilewright._kernels.gpu.math import aligned
 from tilewright._kernels.hopper.gluon import async_load, synchronize
+from tilewright._kernels.hopper.ring import CONSUMERS
 from tilewright._kernels.product import gpu_pipeline as pipeline
-from tilewright._kernels.product.gpu_hopper import store_slice
-from tilewright._kernels.product.gpu_pipeline import COLUMNS, SIDE, ragged, right_at, store_square
+from tilewright._kernels.product.gpu_hopper import store_epilogue
+from tilewright._kernels.product.gpu_pipeline import (
+    BLOCK_K,
+    BLOCK_M,
+    BLOCK_N,
+    SUBTILE,
+    SUBTILE_SUMS,
+    SUBTILES_N,
+    ConsumerState,
+    SharedStorage,
+    ragged_at,
+    right_at,
+    store_subtile,
+)
 from tilewright._kernels.product.gpu_tiles import locate
-from tilewright._ops.experts.gpu_routing import COUNTER, count_tiles, first_sum, group_bounds, locate_in_group
+from tilewright._ops.experts.gpu_routing import TILE_COUNTER, count_tiles, group_bounds, initial_sum, locate_in_group
 
 _GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_SIZES = ["experts", "rows", "columns", "depth", "tiles", "x_stride"]
+_SIZES = ["experts", "rows", "columns", "size_k", "tiles", "x_stride"]
+
+
+class _GroupedProblem(NamedTuple):
+    schedule: gl.tensor
+    experts: gl.tensor
+    columns: gl.tensor
+    size_k: gl.tensor
+
+
+class _GroupTile(NamedTuple):
+    """Some rows of one expert's group."""
+
+    expert: gl.tensor
+    row: gl.tensor
+    end: gl.tensor  # of the group
+    column: gl.tensor
+    tokens: Any  # if rows are gathered, each consumer's tokens, with -1 past the end
+    rows_left: gl.tensor
+    k_steps: gl.tensor
 
 
 @gluon.jit
-def _locate_rows(job: gl.tuple, tile: gl.tensor, SLICES: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
-    """A job starts with its sizes and its left operand: a descriptor, or (pointer, stride, tokens) to gather from."""
-    schedule, experts, columns, depth = job[0]
-    expert, row, end, column = locate_in_group(tile, schedule, experts, columns, SLICES * SIDE, WIDTH)
+def _locate_rows(
+    problem: _GroupedProblem, tile_id: gl.tensor, tokens: gl.tensor, WIDTH: gl.constexpr, TERMS: gl.constexpr
+) -> _GroupTile:
+    """For tiles of WIDTH columns of the output, which sum TERMS products."""
+    expert, row, end, column = locate_in_group(
+        tile_id, problem.schedule, problem.experts, problem.columns, BLOCK_M, WIDTH
+    )
     row = row.to(gl.int32)
-    tokens = ()
-    if len(job[1]) == 3:
-        for i in gl.static_range(SLICES):
-            at = row + i * SIDE + gl.arange(0, SIDE, gl.SliceLayout(1, _GATHERED))
-            tokens += (gl.load(job[1][2] + at, at < end, -1),)
-    return (expert.to(gl.int32), row, end, column.to(gl.int32), tokens), end - row, gl.cdiv(depth, SIDE)
+    own_tokens = ()
+    if tokens is not None:
+        for i in gl.static_range(CONSUMERS):
+            at = row + i * SUBTILE + gl.arange(0, SUBTILE, gl.SliceLayout(1, _GATHERED))
+            own_tokens += (gl.load(tokens + at, at < end, -1),)
+    k_steps = gl.cdiv(problem.size_k, BLOCK_K) * TERMS
+    return _GroupTile(expert.to(gl.int32), row, end, column.to(gl.int32), own_tokens, end - row, k_steps)
 
 
 @gluon.jit
-def _load_rows(
-    source: gl.tuple, place: gl.tuple, k: gl.tensor, depth: gl.tensor, ring: gl.tuple, stage: gl.tensor
-) -> None:
-    """Loads a stage's left operand, and expects four squares of the right one."""
-    _expert, row, end, _column, tokens = place
-    if len(source) == 3:
-        # Hopper's copy engine cannot gather, so the threads do.
-        along = (aligned(k, SIDE) + gl.arange(0, SIDE, gl.SliceLayout(0, _GATHERED)))[None, :]
-        for i in gl.static_range(len(tokens)):
-            token = tokens[i][:, None]
-            pointers = source[0] + token.to(gl.int64) * aligned(source[1], 8) + along
-            inside = (token >= 0) & (along < aligned(depth, 8))
-            async_load(pipeline.left_square(ring, stage, i), pointers, inside)
-        async_copy.mbarrier_arrive(ring.full.index(stage))
-        synchronize()
-        pipeline.expect(ring, stage, 4)
-    else:
-        pipeline.expect(ring, stage, len(ring.outgoing) + 4)
-        for i in gl.static_range(len(ring.outgoing)):
-            pipeline.load_left(source[0], ragged(row + i * SIDE, end, k), ring, stage, i)
+def _load_rows(x: tma.tensor_descriptor, tile: _GroupTile, k: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
+    """Loads a stage's left operand, and expects the right one."""
+    pipeline.expect(smem, stage, CONSUMERS + SUBTILES_N)
+    for i in gl.static_range(CONSUMERS):
+        pipeline.load_left(x, ragged_at(tile.row + i * SUBTILE, tile.end, k), smem, stage, i)
 
 
 @gluon.jit
 def _load_term(
-    job: gl.tuple,
-    source: gl.tuple,
+    x: tma.tensor_descriptor,
     weights: tma.tensor_descriptor,
-    place: gl.tuple,
+    tile: _GroupTile,
     step: gl.tensor,
-    ring: gl.tuple,
+    smem: SharedStorage,
     stage: gl.tensor,
 ) -> None:
-    _load_rows(source, place, step * SIDE, job[0][3], ring, stage)
-    for i in gl.static_range(4):
-        pipeline.load_right(weights, right_at(ring, place[0], place[3] + i * SIDE, step * SIDE), ring, stage, i)
+    _load_rows(x, tile, step * BLOCK_K, smem, stage)
+    for i in gl.static_range(SUBTILES_N):
+        at = right_at(smem, tile.expert, tile.column + i * SUBTILE, step * BLOCK_K)
+        pipeline.load_right(weights, at, smem, stage, i)
 
 
 @gluon.jit
-def _square_at(place: gl.tuple, SLICE: gl.constexpr, square: gl.tensor) -> gl.tuple:
-    return ragged(place[1] + SLICE * SIDE, place[2], place[3] + square * SIDE)
+def _subtile_at(tile: _GroupTile, CONSUMER: gl.constexpr, index: gl.tensor) -> gl.tuple:
+    return ragged_at(tile.row + CONSUMER * SUBTILE, tile.end, tile.column + index * SUBTILE)
+
+
+class _ProductParams(NamedTuple):
+    problem: _GroupedProblem
+    inputs: Any  # a descriptor for each term
+    weights: Any
+    out: tma.tensor_descriptor
 
 
 @gluon.jit
-def _source(x: tma.tensor_descriptor, tokens: gl.tensor, x_stride: gl.tensor) -> gl.tuple:
-    if tokens is None:
-        return (x,)
-    else:
-        return x, x_stride, tokens
+def _product_locate(params: _ProductParams, tile_id: gl.tensor) -> _GroupTile:
+    return _locate_rows(params.problem, tile_id, None, BLOCK_N, len(params.inputs))
 
 
 @gluon.jit
-def _product_locate(job: gl.tuple, tile: gl.tensor, SLICES: gl.constexpr) -> gl.tuple:
-    place, rows, steps = _locate_rows(job, tile, SLICES, COLUMNS)
-    return place, rows, steps * len(job[1])
+def _product_load(
+    params: _ProductParams, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor
+) -> None:
+    term_steps = gl.cdiv(params.problem.size_k, BLOCK_K)
+    for term in gl.static_range(len(params.inputs)):
+        if (step >= term_steps) == (term == 1):
+            _load_term(params.inputs[term], params.weights[term], tile, step - term * term_steps, smem, stage)
 
 
 @gluon.jit
-def _product_load(job: gl.tuple, place: gl.tuple, step: gl.tensor, ring: gl.tuple, stage: gl.tensor) -> None:
-    sizes, inputs, weights, _out = job
-    steps = gl.cdiv(sizes[3], SIDE)
-    for term in gl.static_range(len(inputs)):
-        if (step >= steps) == (term == 1):
-            _load_term(job, (inputs[term],), weights[term], place, step - term * steps, ring, stage)
-
-
-@gluon.jit
-def _product_finish(
-    job: gl.tuple, place: gl.tuple, SLICE: gl.constexpr, sums: gl.tuple, ring: gl.tuple, counts: gl.tuple
-) -> gl.tuple:
-    count, stored = counts
-    for i in gl.static_range(4):
-        stored = store_square(job[3], _square_at(place, SLICE, i), sums[i], ring, SLICE, stored)
-    return count, stored
+def _product_epilogue(
+    params: _ProductParams,
+    tile: _GroupTile,
+    CONSUMER: gl.constexpr,
+    sums: gl.tuple,
+    smem: SharedStorage,
+    state: ConsumerState,
+) -> ConsumerState:
+    stores = state.stores
+    for i in gl.static_range(SUBTILES_N):
+        stores = store_subtile(params.out, _subtile_at(tile, CONSUMER, i), sums[i], smem, CONSUMER, stores)
+    return ConsumerState(state.turn, stores)
 
 
 @gluon.jit(do_not_specialize=_SIZES)
-def product(
+def tw_experts_product_hopper(
     schedule: gl.tensor,
     x: tma.tensor_descriptor,
     weights: tma.tensor_descriptor,
@@ -124,53 +151,94 @@ def product(
     out: tma.tensor_descriptor,
     experts: gl.tensor,
     columns: gl.tensor,
-    depth: gl.tensor,
-    ALONG: gl.constexpr,
-    SLICES: gl.constexpr,
+    size_k: gl.tensor,
+    WEIGHTS_K_MAJOR: gl.constexpr,
     STAGES: gl.constexpr,
-    BUFFERS: gl.constexpr,
+    EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
     """The sum of one or two inputs times their weights."""
-    ring = pipeline.make_ring(out.dtype, SLICES, STAGES, BUFFERS, ALONG)
+    smem = pipeline.allocate(out.dtype, STAGES, EPILOGUE_STAGES, WEIGHTS_K_MAJOR)
+    problem = _GroupedProblem(schedule, experts, columns, size_k)
     if second_x is None:
-        job = (schedule, experts, columns, depth), (x,), (weights,), out
+        params = _ProductParams(problem, (x,), (weights,), out)
     else:
-        job = (schedule, experts, columns, depth), (x, second_x), (weights, second_weights), out
-    tiles = count_tiles(schedule, columns, COLUMNS)
+        params = _ProductParams(problem, (x, second_x), (weights, second_weights), out)
     pipeline.run(
-        job, ring, tiles, schedule + COUNTER, first_sum(schedule), _product_locate, _product_load, _product_finish
+        params,
+        smem,
+        count_tiles(schedule, columns, BLOCK_N),
+        _product_locate,
+        _product_load,
+        _product_epilogue,
+        tile_counter=schedule + TILE_COUNTER,
+        initial_sum=initial_sum(schedule),
     )
 
 
-@gluon.jit
-def _gate_locate(job: gl.tuple, tile: gl.tensor, SLICES: gl.constexpr) -> gl.tuple:
-    return _locate_rows(job, tile, SLICES, COLUMNS // 2)
+class _GateParams(NamedTuple):
+    problem: _GroupedProblem
+    x: Any  # a descriptor, or with `tokens` a pointer
+    x_stride: gl.tensor
+    tokens: gl.tensor  # or None
+    w_gate: tma.tensor_descriptor
+    w_up: tma.tensor_descriptor
+    hidden: tma.tensor_descriptor
+    gates: tma.tensor_descriptor  # None, as is `ups`, unless they are kept for the backward
+    ups: tma.tensor_descriptor
 
 
 @gluon.jit
-def _gate_load(job: gl.tuple, place: gl.tuple, step: gl.tensor, ring: gl.tuple, stage: gl.tensor) -> None:
-    sizes, source, weights, _outputs = job
-    _load_rows(source, place, step * SIDE, sizes[3], ring, stage)
-    for i in gl.static_range(4):  # gate, up, gate, up
-        at = right_at(ring, place[0], place[3] + i // 2 * SIDE, step * SIDE)
-        pipeline.load_right(weights[i % 2], at, ring, stage, i)
+def _gate_locate(params: _GateParams, tile_id: gl.tensor) -> _GroupTile:
+    return _locate_rows(params.problem, tile_id, params.tokens, BLOCK_N // 2, 1)
 
 
 @gluon.jit
-def _gate_finish(
-    job: gl.tuple, place: gl.tuple, SLICE: gl.constexpr, sums: gl.tuple, ring: gl.tuple, counts: gl.tuple
-) -> gl.tuple:
-    count, stored = counts
-    for i in gl.static_range(2):
-        at = _square_at(place, SLICE, i)
-        for kept in gl.static_range(len(job[3]) - 1):
-            stored = store_square(job[3][1 + kept], at, sums[2 * i + kept], ring, SLICE, stored)
-        stored = store_square(job[3][0], at, swiglu(sums[2 * i], sums[2 * i + 1]), ring, SLICE, stored)
-    return count, stored
+def _gather_rows(params: _GateParams, tile: _GroupTile, k: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
+    """As `_load_rows`. Hopper's TMA cannot gather, so the threads do."""
+    ks = (aligned(k, BLOCK_K) + gl.arange(0, BLOCK_K, gl.SliceLayout(0, _GATHERED)))[None, :]
+    for i in gl.static_range(CONSUMERS):
+        token = tile.tokens[i][:, None]
+        pointers = params.x + token.to(gl.int64) * aligned(params.x_stride, 8) + ks
+        inside = (token >= 0) & (ks < aligned(params.problem.size_k, 8))
+        async_load(pipeline.left_subtile(smem, stage, i), pointers, inside)
+    async_copy.mbarrier_arrive(smem.ring.full.index(stage))
+    synchronize()
+    pipeline.expect(smem, stage, SUBTILES_N)
+
+
+@gluon.jit
+def _gate_load(params: _GateParams, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
+    if params.tokens is None:
+        _load_rows(params.x, tile, step * BLOCK_K, smem, stage)
+    else:
+        _gather_rows(params, tile, step * BLOCK_K, smem, stage)
+    for i in gl.static_range(SUBTILES_N // 2):
+        at = right_at(smem, tile.expert, tile.column + i * SUBTILE, step * BLOCK_K)
+        pipeline.load_right(params.w_gate, at, smem, stage, 2 * i)
+        pipeline.load_right(params.w_up, at, smem, stage, 2 * i + 1)
+
+
+@gluon.jit
+def _gate_epilogue(
+    params: _GateParams,
+    tile: _GroupTile,
+    CONSUMER: gl.constexpr,
+    sums: gl.tuple,
+    smem: SharedStorage,
+    state: ConsumerState,
+) -> ConsumerState:
+    stores = state.stores
+    for i in gl.static_range(SUBTILES_N // 2):
+        at, gates, ups = _subtile_at(tile, CONSUMER, i), sums[2 * i], sums[2 * i + 1]
+        if params.gates is not None:
+            stores = store_subtile(params.gates, at, gates, smem, CONSUMER, stores)
+            stores = store_subtile(params.ups, at, ups, smem, CONSUMER, stores)
+        stores = store_subtile(params.hidden, at, swiglu(gates, ups), smem, CONSUMER, stores)
+    return ConsumerState(state.turn, stores)
 
 
 @gluon.jit(do_not_specialize=_SIZES)
-def gate(
+def tw_experts_gate_hopper(
     schedule: gl.tensor,
     x: tma.tensor_descriptor,
     tokens: gl.tensor,
@@ -182,66 +250,91 @@ def gate(
     ups: tma.tensor_descriptor,
     experts: gl.tensor,
     columns: gl.tensor,
-    depth: gl.tensor,
-    ALONG: gl.constexpr,
-    SLICES: gl.constexpr,
+    size_k: gl.tensor,
+    WEIGHTS_K_MAJOR: gl.constexpr,
     STAGES: gl.constexpr,
-    BUFFERS: gl.constexpr,
+    EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
-    ring = pipeline.make_ring(hidden.dtype, SLICES, STAGES, BUFFERS, ALONG)
-    outputs = (hidden,) if gates is None else (hidden, gates, ups)
-    job = (schedule, experts, columns, depth), _source(x, tokens, x_stride), (w_gate, w_up), outputs
-    tiles = count_tiles(schedule, columns, COLUMNS // 2)
+    """A tile's subtiles are gate, up, gate and up, so it makes half as many columns of `hidden`."""
+    smem = pipeline.allocate(hidden.dtype, STAGES, EPILOGUE_STAGES, WEIGHTS_K_MAJOR)
+    problem = _GroupedProblem(schedule, experts, columns, size_k)
     pipeline.run(
-        job, ring, tiles, schedule + COUNTER, 0.0, _gate_locate, _gate_load, _gate_finish, GATHERS=tokens is not None
+        _GateParams(problem, x, x_stride, tokens, w_gate, w_up, hidden, gates, ups),
+        smem,
+        count_tiles(schedule, columns, BLOCK_N // 2),
+        _gate_locate,
+        _gate_load,
+        _gate_epilogue,
+        tile_counter=schedule + TILE_COUNTER,
+        GATHERS=tokens is not None,
     )
 
 
-@gluon.jit
-def _backward_locate(job: gl.tuple, tile: gl.tensor, SLICES: gl.constexpr) -> gl.tuple:
-    return _locate_rows(job, tile, SLICES, COLUMNS)
+class _GateBackwardParams(NamedTuple):
+    problem: _GroupedProblem
+    dy: tma.tensor_descriptor
+    weights: tma.tensor_descriptor
+    gates: tma.tensor_descriptor
+    ups: tma.tensor_descriptor
+    dgate: tma.tensor_descriptor
+    dup: tma.tensor_descriptor
+    scaled_hidden: tma.tensor_descriptor
+    scales: gl.tensor  # each row's routing weight, or None
+    partial_dscales: gl.tensor  # with `scales`: (subtiles of columns, rows)
+    rows: gl.tensor
 
 
 @gluon.jit
-def _backward_load(job: gl.tuple, place: gl.tuple, step: gl.tensor, ring: gl.tuple, stage: gl.tensor) -> None:
-    sizes, source, weights, saved, _outputs, _routing = job
-    square = step - gl.cdiv(sizes[3], SIDE)
-    if square < 0:
-        _load_term(job, source, weights, place, step, ring, stage)
-    else:  # four more stages bring the forward's gate and up
-        pipeline.expect(ring, stage, 2 * len(ring.outgoing))
-        for i in gl.static_range(len(ring.outgoing)):
-            pipeline.load_left(saved[0], _square_at(place, i, square), ring, stage, i)
-            pipeline.load_right(saved[1], _square_at(place, i, square), ring, stage, i)
+def _gate_backward_locate(params: _GateBackwardParams, tile_id: gl.tensor) -> _GroupTile:
+    return _locate_rows(params.problem, tile_id, None, BLOCK_N, 1)
 
 
 @gluon.jit
-def _backward_finish(
-    job: gl.tuple, place: gl.tuple, SLICE: gl.constexpr, sums: gl.tuple, ring: gl.tuple, counts: gl.tuple
-) -> gl.tuple:
-    count, stored = counts
-    outputs, routing = job[4], job[5]
-    row = place[1] + SLICE * SIDE + gl.arange(0, SIDE, gl.SliceLayout(1, pipeline.SQUARE_SUMS))
-    scale = gl.load(routing[0] + row, row < place[2], 0.0)[:, None] if len(routing) > 0 else 1.0
-    for i in gl.static_range(4):
-        stage = pipeline.await_stage(ring, count)
-        gates = pipeline.left_square(ring, stage, SLICE).load(pipeline.SQUARE_SUMS).to(gl.float32)
-        ups = pipeline.right_square(ring, stage, SLICE).load(pipeline.SQUARE_SUMS).to(gl.float32)
+def _gate_backward_load(
+    params: _GateBackwardParams, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor
+) -> None:
+    subtile = step - tile.k_steps
+    if subtile < 0:
+        _load_term(params.dy, params.weights, tile, step, smem, stage)
+    else:  # for the epilogue, a stage brings each consumer one subtile of the forward's gate and one of its up
+        pipeline.expect(smem, stage, 2 * CONSUMERS)
+        for i in gl.static_range(CONSUMERS):
+            pipeline.load_left(params.gates, _subtile_at(tile, i, subtile), smem, stage, i)
+            pipeline.load_right(params.ups, _subtile_at(tile, i, subtile), smem, stage, i)
+
+
+@gluon.jit
+def _gate_backward_epilogue(
+    params: _GateBackwardParams,
+    tile: _GroupTile,
+    CONSUMER: gl.constexpr,
+    sums: gl.tuple,
+    smem: SharedStorage,
+    state: ConsumerState,
+) -> ConsumerState:
+    turn, stores = state
+    row = tile.row + CONSUMER * SUBTILE + gl.arange(0, SUBTILE, gl.SliceLayout(1, SUBTILE_SUMS))
+    scale = 1.0 if params.scales is None else gl.load(params.scales + row, row < tile.end, 0.0)[:, None]
+    for i in gl.static_range(SUBTILES_N):
+        stage = pipeline.await_stage(smem, turn)
+        gates = pipeline.left_subtile(smem, stage, CONSUMER).load(SUBTILE_SUMS).to(gl.float32)
+        ups = pipeline.right_subtile(smem, stage, CONSUMER).load(SUBTILE_SUMS).to(gl.float32)
         dgate, dup, hidden = swiglu_backward(gates, ups, sums[i] * scale)
-        if len(routing) > 0:
-            partials = routing[1] + (place[3] // SIDE + i).to(gl.int64) * routing[2]
-            gl.store(partials + row, gl.sum(sums[i] * hidden, 1), (row < place[2]) & (place[3] + i * SIDE < job[0][2]))
-        at = _square_at(place, SLICE, i)
-        stored = store_square(outputs[0], at, dgate, ring, SLICE, stored)
-        pipeline.release_stage(ring, count, True)
-        count += 1
-        stored = store_square(outputs[1], at, dup, ring, SLICE, stored)
-        stored = store_square(outputs[2], at, hidden * scale, ring, SLICE, stored)
-    return count, stored
+        if params.scales is not None:
+            partials = params.partial_dscales + (tile.column // SUBTILE + i).to(gl.int64) * params.rows + row
+            dscales = gl.sum(sums[i] * hidden, 1)
+            gl.store(partials, dscales, (row < tile.end) & (tile.column + i * SUBTILE < params.problem.columns))
+        at = _subtile_at(tile, CONSUMER, i)
+        stores = store_subtile(params.dgate, at, dgate, smem, CONSUMER, stores)
+        pipeline.release_stage(smem, turn, True)
+        turn += 1
+        stores = store_subtile(params.dup, at, dup, smem, CONSUMER, stores)
+        stores = store_subtile(params.scaled_hidden, at, hidden * scale, smem, CONSUMER, stores)
+    return ConsumerState(turn, stores)
 
 
 @gluon.jit(do_not_specialize=_SIZES)
-def gate_backward(
+def tw_experts_gate_backward_hopper(
     schedule: gl.tensor,
     dy: tma.tensor_descriptor,
     weights: tma.tensor_descriptor,
@@ -255,42 +348,66 @@ def gate_backward(
     rows: gl.tensor,
     experts: gl.tensor,
     columns: gl.tensor,
-    depth: gl.tensor,
-    ALONG: gl.constexpr,
-    SLICES: gl.constexpr,
+    size_k: gl.tensor,
+    WEIGHTS_K_MAJOR: gl.constexpr,
     STAGES: gl.constexpr,
-    BUFFERS: gl.constexpr,
+    EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
-    ring = pipeline.make_ring(dgate.dtype, SLICES, STAGES, BUFFERS, ALONG)
-    routing = () if scales is None else (scales, partial_dscales, rows)
-    job = (schedule, experts, columns, depth), (dy,), weights, (gates, ups), (dgate, dup, scaled_hidden), routing
-    tiles = count_tiles(schedule, columns, COLUMNS)
+    smem = pipeline.allocate(dgate.dtype, STAGES, EPILOGUE_STAGES, WEIGHTS_K_MAJOR)
+    problem = _GroupedProblem(schedule, experts, columns, size_k)
     pipeline.run(
-        job, ring, tiles, schedule + COUNTER, 0.0, _backward_locate, _backward_load, _backward_finish, EXTRA_STEPS=4
+        _GateBackwardParams(problem, dy, weights, gates, ups, dgate, dup, scaled_hidden, scales, partial_dscales, rows),
+        smem,
+        count_tiles(schedule, columns, BLOCK_N),
+        _gate_backward_locate,
+        _gate_backward_load,
+        _gate_backward_epilogue,
+        tile_counter=schedule + TILE_COUNTER,
+        EPILOGUE_LOADS=SUBTILES_N,
     )
 
 
-@gluon.jit
-def _gradient_locate(job: gl.tuple, tile: gl.tensor, SLICES: gl.constexpr) -> gl.tuple:
-    schedule, rows, columns = job[0]
-    expert, row, column = locate(tile, rows, columns, SLICES * SIDE, COLUMNS)
-    start, end = group_bounds(schedule, expert)
-    place = expert.to(gl.int32), row.to(gl.int32), column.to(gl.int32), start, end
-    return place, rows - place[1], gl.cdiv(end - start, SIDE)
+class _WeightGradientParams(NamedTuple):
+    schedule: gl.tensor
+    rows: gl.tensor
+    columns: gl.tensor
+    left: tma.tensor_descriptor
+    right: tma.tensor_descriptor
+    out: tma.tensor_descriptor
+
+
+class _WeightGradientTile(NamedTuple):
+    matrix: gl.tensor  # the expert
+    row: gl.tensor
+    column: gl.tensor
+    k_start: gl.tensor  # K runs over the expert's group
+    k_end: gl.tensor
+    rows_left: gl.tensor
+    k_steps: gl.tensor
 
 
 @gluon.jit
-def _gradient_load(job: gl.tuple, place: gl.tuple, step: gl.tensor, ring: gl.tuple, stage: gl.tensor) -> None:
-    _expert, row, column, start, end = place
-    pipeline.expect(ring, stage, len(ring.outgoing) + 4)
-    for i in gl.static_range(len(ring.outgoing)):
-        pipeline.load_left(job[1], ragged(start + step * SIDE, end, row + i * SIDE), ring, stage, i)
-    for i in gl.static_range(4):
-        pipeline.load_right(job[2], ragged(start + step * SIDE, end, column + i * SIDE), ring, stage, i)
+def _weight_gradient_locate(params: _WeightGradientParams, tile_id: gl.tensor) -> _WeightGradientTile:
+    expert, row, column = locate(tile_id, params.rows, params.columns, BLOCK_M, BLOCK_N)
+    start, end = group_bounds(params.schedule, expert)
+    expert, row, column = expert.to(gl.int32), row.to(gl.int32), column.to(gl.int32)
+    return _WeightGradientTile(expert, row, column, start, end, params.rows - row, gl.cdiv(end - start, BLOCK_K))
+
+
+@gluon.jit
+def _weight_gradient_load(
+    params: _WeightGradientParams, tile: _WeightGradientTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor
+) -> None:
+    pipeline.expect(smem, stage, CONSUMERS + SUBTILES_N)
+    k = tile.k_start + step * BLOCK_K
+    for i in gl.static_range(CONSUMERS):
+        pipeline.load_left(params.left, ragged_at(k, tile.k_end, tile.row + i * SUBTILE), smem, stage, i)
+    for i in gl.static_range(SUBTILES_N):
+        pipeline.load_right(params.right, ragged_at(k, tile.k_end, tile.column + i * SUBTILE), smem, stage, i)
 
 
 @gluon.jit(do_not_specialize=_SIZES)
-def weight_gradient(
+def tw_experts_weight_gradient_hopper(
     schedule: gl.tensor,
     left: tma.tensor_descriptor,
     right: tma.tensor_descriptor,
@@ -298,10 +415,18 @@ def weight_gradient(
     tiles: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
-    SLICES: gl.constexpr,
     STAGES: gl.constexpr,
-    BUFFERS: gl.constexpr,
+    EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
-    ring = pipeline.make_ring(out.dtype, SLICES, STAGES, BUFFERS, False)
-    job = (schedule, rows, columns), left, right, out
-    pipeline.run(job, ring, tiles, None, first_sum(schedule), _gradient_locate, _gradient_load, store_slice, False)
+    """`left.T @ right` over each expert's group."""
+    smem = pipeline.allocate(out.dtype, STAGES, EPILOGUE_STAGES, RIGHT_K_MAJOR=False)
+    pipeline.run(
+        _WeightGradientParams(schedule, rows, columns, left, right, out),
+        smem,
+        tiles,
+        _weight_gradient_locate,
+        _weight_gradient_load,
+        store_epilogue,
+        initial_sum=initial_sum(schedule),
+        LEFT_K_MAJOR=False,
+    )

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright._kernels.gpu.activations import swiglu, swiglu_backward
 from tilewright._kernels.product.gpu_tiles import add_product, locate, span
-from tilewright._ops.experts.gpu_routing import count_tiles, first_sum, group_bounds, locate_in_group
+from tilewright._ops.experts.gpu_routing import count_tiles, initial_sum, group_bounds, locate_in_group
 
 
 @triton.jit
@@ -17,13 +17,13 @@ def _source_rows(tokens: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _weight_tile(
-    weights: tl.tensor, strides: tl.tuple, expert: tl.tensor, column: tl.tensor, DEPTH: tl.constexpr
+    weights: tl.tensor, strides: tl.tuple, expert: tl.tensor, column: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    return weights + expert * strides[0] + span(0, DEPTH)[:, None] * strides[1] + column[None, :] * strides[2]
+    return weights + expert * strides[0] + span(0, BLOCK_K)[:, None] * strides[1] + column[None, :] * strides[2]
 
 
 @triton.jit(do_not_specialize=["experts"])
-def product(
+def tw_experts_product(
     schedule: tl.tensor,
     inputs: tl.tuple,
     weights: tl.tuple,
@@ -33,28 +33,30 @@ def product(
     second_strides: tl.tuple,
     experts: tl.tensor,
     columns: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    size_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """The sum of one or two inputs times their weights."""
-    if tl.program_id(0) >= count_tiles(schedule, columns, COLUMNS):
+    if tl.program_id(0) >= count_tiles(schedule, columns, BLOCK_N):
         return
-    expert, first_row, end, first_column = locate_in_group(tl.program_id(0), schedule, experts, columns, ROWS, COLUMNS)
-    row, column = span(first_row, ROWS), span(first_column, COLUMNS)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    expert, first_row, end, first_column = locate_in_group(
+        tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
+    )
+    row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for term in tl.static_range(len(inputs)):
         strides = weight_strides if term == 0 else second_strides
-        left = inputs[term] + row[:, None] * input_stride + tl.arange(0, DEPTH)[None, :]
-        right = _weight_tile(weights[term], strides, expert, column, DEPTH)
-        sums = add_product(sums, left, right, 1, strides[1], row < end, column < columns, depth)
+        left = inputs[term] + row[:, None] * input_stride + tl.arange(0, BLOCK_K)[None, :]
+        right = _weight_tile(weights[term], strides, expert, column, BLOCK_K)
+        sums = add_product(sums, left, right, 1, strides[1], row < end, column < columns, size_k)
     inside = (row < end)[:, None] & (column < columns)[None, :]
-    tl.store(out + row[:, None] * columns + column[None, :], sums + first_sum(schedule), inside)
+    tl.store(out + row[:, None] * columns + column[None, :], sums + initial_sum(schedule), inside)
 
 
 @triton.jit(do_not_specialize=["experts"])
-def gate(
+def tw_experts_gate(
     schedule: tl.tensor,
     x: tl.tensor,
     tokens: tl.tensor,
@@ -67,27 +69,29 @@ def gate(
     up_strides: tl.tuple,
     experts: tl.tensor,
     columns: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    size_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) >= count_tiles(schedule, columns, COLUMNS):
+    if tl.program_id(0) >= count_tiles(schedule, columns, BLOCK_N):
         return
-    expert, first_row, end, first_column = locate_in_group(tl.program_id(0), schedule, experts, columns, ROWS, COLUMNS)
-    row, column, k = span(first_row, ROWS), span(first_column, COLUMNS), tl.arange(0, DEPTH)
+    expert, first_row, end, first_column = locate_in_group(
+        tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
+    )
+    row, column, k = span(first_row, BLOCK_M), span(first_column, BLOCK_N), tl.arange(0, BLOCK_K)
     x += _source_rows(tokens, row, end)[:, None] * x_stride + k[None, :]
-    w_gate = _weight_tile(w_gate, gate_strides, expert, column, DEPTH)
-    w_up = _weight_tile(w_up, up_strides, expert, column, DEPTH)
-    gates, ups = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for done in range(0, depth, DEPTH):
-        left = tl.load(x, (row < end)[:, None] & (k < depth - done)[None, :], 0.0)
-        weight_inside = (k < depth - done)[:, None] & (column < columns)[None, :]
+    w_gate = _weight_tile(w_gate, gate_strides, expert, column, BLOCK_K)
+    w_up = _weight_tile(w_up, up_strides, expert, column, BLOCK_K)
+    gates, ups = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for done in range(0, size_k, BLOCK_K):
+        left = tl.load(x, (row < end)[:, None] & (k < size_k - done)[None, :], 0.0)
+        weight_inside = (k < size_k - done)[:, None] & (column < columns)[None, :]
         gates = tl.dot(left, tl.load(w_gate, weight_inside, 0.0), gates, input_precision="ieee")
         ups = tl.dot(left, tl.load(w_up, weight_inside, 0.0), ups, input_precision="ieee")
-        x += DEPTH
-        w_gate += tl.cast(gate_strides[1], tl.int64) * DEPTH
-        w_up += tl.cast(up_strides[1], tl.int64) * DEPTH
+        x += BLOCK_K
+        w_gate += tl.cast(gate_strides[1], tl.int64) * BLOCK_K
+        w_up += tl.cast(up_strides[1], tl.int64) * BLOCK_K
     inside = (row < end)[:, None] & (column < columns)[None, :]
     tl.store(hidden + row[:, None] * columns + column[None, :], swiglu(gates, ups), inside)
     if gate_up is not None:
@@ -97,7 +101,7 @@ def gate(
 
 
 @triton.jit(do_not_specialize=["experts", "rows"])
-def gate_backward(
+def tw_experts_gate_backward(
     schedule: tl.tensor,
     dy: tl.tensor,
     tokens: tl.tensor,
@@ -112,19 +116,21 @@ def gate_backward(
     experts: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    size_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) >= count_tiles(schedule, columns, COLUMNS):
+    if tl.program_id(0) >= count_tiles(schedule, columns, BLOCK_N):
         return
-    expert, first_row, end, first_column = locate_in_group(tl.program_id(0), schedule, experts, columns, ROWS, COLUMNS)
-    row, column = span(first_row, ROWS), span(first_column, COLUMNS)
-    left = dy + _source_rows(tokens, row, end)[:, None] * dy_stride + tl.arange(0, DEPTH)[None, :]
-    right = _weight_tile(weights, weight_strides, expert, column, DEPTH)
-    dhidden = tl.zeros((ROWS, COLUMNS), tl.float32)
-    dhidden = add_product(dhidden, left, right, 1, weight_strides[1], row < end, column < columns, depth)
+    expert, first_row, end, first_column = locate_in_group(
+        tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
+    )
+    row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
+    left = dy + _source_rows(tokens, row, end)[:, None] * dy_stride + tl.arange(0, BLOCK_K)[None, :]
+    right = _weight_tile(weights, weight_strides, expert, column, BLOCK_K)
+    dhidden = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    dhidden = add_product(dhidden, left, right, 1, weight_strides[1], row < end, column < columns, size_k)
 
     inside = (row < end)[:, None] & (column < columns)[None, :]
     gate_at = row[:, None] * 2 * columns + column[None, :]
@@ -136,11 +142,11 @@ def gate_backward(
     tl.store(dgate_up + gate_at + columns, dup, inside)
     tl.store(scaled_hidden + row[:, None] * columns + column[None, :], hidden * scale, inside)
     if scales is not None:
-        tl.store(partial_dscales + first_column // COLUMNS * rows + row, tl.sum(dhidden * hidden, 1), row < end)
+        tl.store(partial_dscales + first_column // BLOCK_N * rows + row, tl.sum(dhidden * hidden, 1), row < end)
 
 
 @triton.jit
-def weight_gradient(
+def tw_experts_weight_gradient(
     schedule: tl.tensor,
     left: tl.tensor,
     left_tokens: tl.tensor,
@@ -151,21 +157,21 @@ def weight_gradient(
     right_stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """One tile of `left.T @ right` over an expert's group."""
-    expert, first_row, first_column = locate(tl.program_id(0), rows, columns, ROWS, COLUMNS)
-    row, column = span(first_row, ROWS)[:, None], span(first_column, COLUMNS)[None, :]
+    expert, first_row, first_column = locate(tl.program_id(0), rows, columns, BLOCK_M, BLOCK_N)
+    row, column = span(first_row, BLOCK_M)[:, None], span(first_column, BLOCK_N)[None, :]
     start, end = group_bounds(schedule, expert)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(start, end, DEPTH):
-        k = span(first, DEPTH)
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(start, end, BLOCK_K):
+        k = span(first, BLOCK_K)
         left_at = _source_rows(left_tokens, k, end)[None, :] * left_stride + row
         right_at = _source_rows(right_tokens, k, end)[:, None] * right_stride + column
         left_tile = tl.load(left + left_at, (k < end)[None, :] & (row < rows), 0.0)
         right_tile = tl.load(right + right_at, (k < end)[:, None] & (column < columns), 0.0)
         sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")
     out += (expert * rows + row) * columns + column
-    tl.store(out, sums + first_sum(schedule), (row < rows) & (column < columns))
+    tl.store(out, sums + initial_sum(schedule), (row < rows) & (column < columns))

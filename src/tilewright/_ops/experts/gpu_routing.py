@@ -12,14 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._kernels.product.gpu_tiles import locate, span
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 # The header: how many tiles of rows there are; what sums start from, as a float32, which is NaN if the sizes were
-# wrong; and a counter from which persistent programs draw their tiles.
-TILE_COUNT, FIRST_SUM, COUNTER, _STARTS = (tl.constexpr(i) for i in range(4))
+# wrong; and the dynamic tile scheduler's counter.
+TILE_COUNT, INITIAL_SUM, TILE_COUNTER, _STARTS = (tl.constexpr(i) for i in range(4))
 _NAN_BITS = tl.constexpr(0x7FC00000)
+
+_SORT_FEW, _SORT_MANY = Tile(elements=512, threads=128), Tile(elements=4096, threads=512)
+_SCHEDULE = Tile(elements=256, threads=128)
+_COMBINE = Tile(elements=1024, threads=128)
+_GATHER = Tile(elements=2048, threads=128)
 
 
 class Choices(NamedTuple):
@@ -39,7 +45,7 @@ def _load_experts(ids: tl.tensor, choice: tl.tensor, count: tl.tensor) -> tuple[
 
 
 @triton.jit(do_not_specialize=["count", "top_k"])
-def _sort(
+def tw_experts_sort(
     ids: tl.tensor,
     weights: tl.tensor,
     sizes: tl.tensor,
@@ -75,19 +81,19 @@ def sort_by_expert(ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, 
     count = ids.numel()
     sizes, tokens = ids.new_empty(experts, dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
     positions, scales = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(count, dtype=torch.float32)
-    block, threads = (512, 128) if count <= 1024 else (4096, 512)
-    launch = launcher(_sort, BLOCK=block, num_warps=target_of(ids).warps(threads))
+    tile = _SORT_FEW if count <= 1024 else _SORT_MANY
+    launch = launcher(tw_experts_sort, BLOCK=tile.elements, num_warps=target_of(ids).warps(tile.threads))
     launch((experts,), ids.contiguous(), weights.contiguous(), sizes, tokens, positions, scales, count, ids.shape[1])
     return sizes, Choices(tokens, positions, scales)
 
 
-@triton.jit(do_not_specialize=["experts", "rows", "tile_rows"])
-def _schedule(
+@triton.jit(do_not_specialize=["experts", "rows", "block_m"])
+def tw_experts_schedule(
     sizes: tl.tensor,
     schedule: tl.tensor,
     experts: tl.tensor,
     rows: tl.tensor,
-    tile_rows: tl.tensor,
+    block_m: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     totals = tl.zeros((BLOCK,), tl.int64)
@@ -102,7 +108,7 @@ def _schedule(
         expert = first + tl.arange(0, BLOCK)
         size = tl.load(sizes + expert, expert < experts, 0).to(tl.int32)
         size = tl.where(valid, size, tl.where(expert == 0, rows, 0))  # so that every row is still written
-        tiles = tl.cdiv(size, tile_rows)
+        tiles = tl.cdiv(size, block_m)
         first_tile = tiles_before + tl.cumsum(tiles, 0) - tiles
         end = rows_before + tl.cumsum(size, 0)
         tl.store(schedule + _STARTS + expert, end - size, expert < experts)
@@ -116,23 +122,25 @@ def _schedule(
         tiles_before += tl.sum(tiles)
     tl.store(schedule + _STARTS + experts, rows)
     tl.store(schedule + TILE_COUNT, tiles_before)
-    tl.store(schedule + FIRST_SUM, tl.where(valid, 0, _NAN_BITS))
-    tl.store(schedule + COUNTER, 0)
+    tl.store(schedule + INITIAL_SUM, tl.where(valid, 0, _NAN_BITS))
+    tl.store(schedule + TILE_COUNTER, 0)
 
 
-def make_schedule(sizes: Tensor, rows: int, tile_rows: int) -> tuple[Tensor, int]:
+def make_schedule(sizes: Tensor, rows: int, block_m: int) -> tuple[Tensor, int]:
     """The schedule, and the most tiles of rows that any sizes could need."""
     experts = sizes.shape[0]
-    most_tiles = min(rows, rows // tile_rows + experts)
+    most_tiles = min(rows, rows // block_m + experts)
     schedule = sizes.new_empty(_STARTS.value + experts + 1 + 4 * most_tiles, dtype=torch.int32)
-    launch = launcher(_schedule, BLOCK=256, num_warps=target_of(sizes).warps(128))
-    launch((1,), sizes.contiguous(), schedule, experts, rows, tile_rows)
+    launch = launcher(
+        tw_experts_schedule, BLOCK=_SCHEDULE.elements, num_warps=target_of(sizes).warps(_SCHEDULE.threads)
+    )
+    launch((1,), sizes.contiguous(), schedule, experts, rows, block_m)
     return schedule, most_tiles
 
 
 @triton.jit
-def first_sum(schedule: tl.tensor) -> tl.tensor:
-    return tl.load(schedule + FIRST_SUM).to(tl.float32, bitcast=True)
+def initial_sum(schedule: tl.tensor) -> tl.tensor:
+    return tl.load(schedule + INITIAL_SUM).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -141,8 +149,8 @@ def group_bounds(schedule: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def count_tiles(schedule: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    return tl.load(schedule + TILE_COUNT) * ((columns - 1) // COLUMNS + 1)
+def count_tiles(schedule: tl.tensor, columns: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return tl.load(schedule + TILE_COUNT) * ((columns - 1) // BLOCK_N + 1)
 
 
 @triton.jit
@@ -151,22 +159,22 @@ def locate_in_group(
     schedule: tl.tensor,
     experts: tl.tensor,
     columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's expert, its first row, the end of its group, and its first column.
 
     Tiles that read the same weights are neighbours in this order, so they run together and share one read of memory.
     """
-    across = (columns - 1) // COLUMNS + 1
-    entry = schedule + _STARTS + experts + 1 + 4 * (tile // across).to(tl.int64)
+    tiles_n = (columns - 1) // BLOCK_N + 1
+    entry = schedule + _STARTS + experts + 1 + 4 * (tile // tiles_n).to(tl.int64)
     expert, first_tile, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    _, row, column = locate(tile - first_tile * across, end - start, columns, ROWS, COLUMNS)
+    _, row, column = locate(tile - first_tile * tiles_n, end - start, columns, BLOCK_M, BLOCK_N)
     return expert.to(tl.int64), start + row, end, column
 
 
 @triton.jit(do_not_specialize=["top_k", "weighted"])
-def _combine(
+def tw_experts_combine(
     rows: tl.tensor,
     positions: tl.tensor,
     scales: tl.tensor,
@@ -193,12 +201,15 @@ def _combine(
 
 def combine(rows: Tensor, choices: Choices, out: Tensor, weighted: bool) -> None:
     (tokens, width), top_k = out.shape, choices.positions.shape[1]
-    launch = launcher(_combine, CHOICES=4, BLOCK=1024, num_warps=target_of(out).warps(128))
-    launch((tokens * ceil_div(width, 1024),), rows, choices.positions, choices.scales, out, width, top_k, int(weighted))
+    launch = launcher(
+        tw_experts_combine, CHOICES=4, BLOCK=_COMBINE.elements, num_warps=target_of(out).warps(_COMBINE.threads)
+    )
+    grid = (tokens * ceil_div(width, _COMBINE.elements),)
+    launch(grid, rows, choices.positions, choices.scales, out, width, top_k, int(weighted))
 
 
 @triton.jit
-def _gather(
+def tw_experts_gather(
     x: tl.tensor, tokens: tl.tensor, out: tl.tensor, x_stride: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -210,6 +221,6 @@ def _gather(
 
 def gather(x: Tensor, tokens: Tensor) -> Tensor:
     out = x.new_empty((tokens.shape[0], x.shape[1]))
-    launch = launcher(_gather, BLOCK=2048, num_warps=target_of(x).warps(128))
+    launch = launcher(tw_experts_gather, BLOCK=_GATHER.elements, num_warps=target_of(x).warps(_GATHER.threads))
     launch((tokens.shape[0],), x, tokens, out, x.stride(0), x.shape[1])
     return out

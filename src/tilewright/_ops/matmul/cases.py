@@ -24,8 +24,8 @@ from tilewright._testing.suite import (
 )
 
 
-def _product(rows: int, columns: int, depth: int, **options: Any) -> Callable[[Inputs], Arguments]:
-    return lambda make: call(make.randn(rows, depth), make.randn(depth, columns), **options)
+def _product(rows: int, columns: int, size_k: int, **options: Any) -> Callable[[Inputs], Arguments]:
+    return lambda make: call(make.randn(rows, size_k), make.randn(size_k, columns), **options)
 
 
 def _shapes(a: tuple[int, ...], b: tuple[int, ...], **options: Any) -> Callable[[Inputs], Arguments]:
@@ -34,10 +34,10 @@ def _shapes(a: tuple[int, ...], b: tuple[int, ...], **options: Any) -> Callable[
 
 def _layer(*shape: int, bias: bool = False, dtype: torch.dtype | None = None) -> Callable[[Inputs], Arguments]:
     """`shape` is that of the input, followed by the number of outputs."""
-    *leading, depth, columns = shape
+    *leading, size_k, columns = shape
     return lambda make: call(
-        make.randn(*leading, depth),
-        make.randn(columns, depth, scale=max(depth, 1) ** -0.5, dtype=dtype),
+        make.randn(*leading, size_k),
+        make.randn(columns, size_k, scale=max(size_k, 1) ** -0.5, dtype=dtype),
         make.randn(columns, dtype=dtype) if bias else None,
     )
 
@@ -55,11 +55,11 @@ def _square(name: str, device: Any, size: int, dtype: torch.dtype, precision: st
     return Benchmark(name, device, arguments, 3 * size**2 * dtype.itemsize, 2 * size**3, dtype=dtype, **more)
 
 
-def _cpu_layer(rows: int, depth: int, columns: int, dtype: torch.dtype, *, backward: bool = False) -> Benchmark:
-    name = f"{rows}x{depth}x{columns} {str(dtype).removeprefix('torch.')}{' +bwd' * backward}"
-    size, passes = (rows * depth + depth * columns + rows * columns) * dtype.itemsize, 3 if backward else 1
-    flops = 2 * rows * depth * columns
-    return Benchmark(name, "cpu", _layer(rows, depth, columns), passes * size, passes * flops, backward, dtype)
+def _cpu_layer(rows: int, size_k: int, columns: int, dtype: torch.dtype, *, backward: bool = False) -> Benchmark:
+    name = f"{rows}x{size_k}x{columns} {str(dtype).removeprefix('torch.')}{' +bwd' * backward}"
+    size, passes = (rows * size_k + size_k * columns + rows * columns) * dtype.itemsize, 3 if backward else 1
+    flops = 2 * rows * size_k * columns
+    return Benchmark(name, "cpu", _layer(rows, size_k, columns), passes * size, passes * flops, backward, dtype)
 
 
 SUITES = {
@@ -70,20 +70,20 @@ SUITES = {
             Case("13x17x9", _product(13, 17, 9), FLOAT32),
             Case("3x8x2", _product(3, 8, 2), FLOAT32),
             Case("65x63x31", _product(65, 63, 31), BFLOAT16),
-            Case("no depth", _product(32, 48, 0), FLOAT32),
+            Case("empty K", _product(32, 48, 0), FLOAT32),
             Case("no rows", _product(0, 48, 32), FLOAT32),
             Case("transposed", lambda make: call(make.randn(96, 80).T, make.randn(48, 96).T), BFLOAT16),
             Case("strided", lambda make: call(make.randn(9, 14)[:, ::2], make.randn(7, 15)[:, ::3]), FLOAT32),
             Case("batches", _shapes((2, 1, 32, 48), (3, 48, 32)), BFLOAT16),
             Case("matrix times vector", _shapes((33, 21), (21,)), FLOAT32),
-            Case("deep", _product(32, 32, 1200), FLOAT32),
-            Case("deep batches", _shapes((2, 9, 1100), (2, 1100, 5)), FLOAT32),
+            Case("long K", _product(32, 32, 1200), FLOAT32),
+            Case("batches with long K", _shapes((2, 9, 1100), (2, 1100, 5)), FLOAT32),
             Case("split", _product(70, 33, 100, precision="split"), FLOAT32),
             Case("split batches", _shapes((2, 20, 35), (2, 35, 9), precision="split"), FLOAT32),
             Case("many blocks", _product(1104, 2064, 528), FLOAT32, "large"),
             Case("many 16-bit blocks", _product(4240, 1040, 80), HALVES, "large"),
             Case("unaligned blocks", _product(1101, 2065, 65), BFLOAT16, "large"),
-            Case("split and deep", _product(130, 150, 9000, precision="split"), FLOAT32, "large"),
+            Case("split with long K", _product(130, 150, 9000, precision="split"), FLOAT32, "large"),
             Case("over 2 GiB", _product(600000, 256, 4096), BFLOAT16, "huge"),
         ],
         benchmarks=[
@@ -106,7 +106,7 @@ SUITES = {
             Case("empty batch", _layer(0, 96, 48, bias=True), BFLOAT16),
             Case("no inputs", _layer(80, 0, 48, bias=True), FLOAT32),
             Case("long rows", _layer(11, 4500, 70, bias=True), FLOAT32, "large"),
-            Case("several slabs", _layer(48, 560, 528, bias=True), BFLOAT16, "large"),
+            Case("several blocks of K", _layer(48, 560, 528, bias=True), BFLOAT16, "large"),
             Case("over 2 GiB", _layer(600000, 256, 4096), BFLOAT16, "huge"),
         ],
         benchmarks=[

@@ -15,8 +15,8 @@ from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 
-class _Tiles(NamedTuple):
-    """The first three follow one schedule, so they have the same number of rows."""
+class _TilesByKernel(NamedTuple):
+    """The first three follow one schedule, so they have the same `block_m`."""
 
     product: MatmulTile
     gate: MatmulTile
@@ -24,41 +24,43 @@ class _Tiles(NamedTuple):
     weight_gradient: MatmulTile
 
 
-def _alike(tile: MatmulTile, weight_gradient: MatmulTile | None = None) -> _Tiles:
+def _alike(tile: MatmulTile, weight_gradient: MatmulTile | None = None) -> _TilesByKernel:
     """The gating kernels hold two values for each of half as many columns."""
-    gated = tile._replace(columns=tile.columns // 2)
-    return _Tiles(tile, gated, gated, weight_gradient or tile)
+    gated = tile._replace(block_n=tile.block_n // 2)
+    return _TilesByKernel(product=tile, gate=gated, gate_backward=gated, weight_gradient=weight_gradient or tile)
 
 
 _LARGE_GROUPS = {
-    "sm90": _alike(MatmulTile(rows=128, columns=128, depth=64, threads=256, stages=3)),
-    "rdna": _alike(MatmulTile(rows=64, columns=64, depth=32, threads=256, stages=1)),
-    "amd": _alike(MatmulTile(rows=128, columns=128, depth=32, threads=512, stages=2)),
-    "default": _alike(MatmulTile(rows=128, columns=128, depth=32, threads=256, stages=3)),
+    "sm90": _alike(MatmulTile(block_m=128, block_n=128, block_k=64, threads=256, stages=3)),
+    "rdna": _alike(MatmulTile(block_m=64, block_n=64, block_k=32, threads=256, stages=1)),
+    "amd": _alike(MatmulTile(block_m=128, block_n=128, block_k=32, threads=512, stages=2)),
+    "default": _alike(MatmulTile(block_m=128, block_n=128, block_k=32, threads=256, stages=3)),
 }
 # For decoding, where reading the weights is all that takes time.
 _SMALL_GROUPS = {
     "sm90": _alike(
-        MatmulTile(rows=16, columns=64, depth=128, threads=128, stages=4),
-        MatmulTile(rows=64, columns=128, depth=16, threads=128, stages=2),
+        MatmulTile(block_m=16, block_n=64, block_k=128, threads=128, stages=4),
+        weight_gradient=MatmulTile(block_m=64, block_n=128, block_k=16, threads=128, stages=2),
     ),
     "rdna": _alike(
-        MatmulTile(rows=16, columns=64, depth=32, threads=128, stages=1),
-        MatmulTile(rows=64, columns=64, depth=16, threads=256, stages=1),
+        MatmulTile(block_m=16, block_n=64, block_k=32, threads=128, stages=1),
+        weight_gradient=MatmulTile(block_m=64, block_n=64, block_k=16, threads=256, stages=1),
     ),
     "default": _alike(
-        MatmulTile(rows=16, columns=64, depth=64, threads=128, stages=2),
-        MatmulTile(rows=64, columns=64, depth=16, threads=256, stages=2),
+        MatmulTile(block_m=16, block_n=64, block_k=64, threads=128, stages=2),
+        weight_gradient=MatmulTile(block_m=64, block_n=64, block_k=16, threads=256, stages=2),
     ),
 }
-_UNALIGNED = {"default": _alike(MatmulTile(rows=64, columns=64, depth=32, threads=256, stages=1))}
+_UNALIGNED = {"default": _alike(MatmulTile(block_m=64, block_n=64, block_k=32, threads=256, stages=1))}
 _FLOAT32 = {
-    "amd": _alike(MatmulTile(rows=32, columns=64, depth=16, threads=256, stages=1)),
-    "default": _alike(MatmulTile(rows=64, columns=64, depth=16, threads=256, stages=2)),
+    "amd": _alike(MatmulTile(block_m=32, block_n=64, block_k=16, threads=256, stages=1)),
+    "default": _alike(MatmulTile(block_m=64, block_n=64, block_k=16, threads=256, stages=2)),
 }
 
 
-class Plan:
+class GpuGroups:
+    """Groups of rows with their schedule, on the portable kernels."""
+
     def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
         self.target, self.experts, self.choices = target_of(sizes), sizes.shape[0], choices
         self.tokens = choices.tokens if choices else None
@@ -70,41 +72,41 @@ class Plan:
         else:
             table = _LARGE_GROUPS if loads_widely(*operands) else _UNALIGNED
         self.tiles = self.target.pick(table)
-        self.schedule, self.most_tiles = gpu_routing.make_schedule(sizes, rows, self.tile_rows())
+        self.schedule, self.most_tiles = gpu_routing.make_schedule(sizes, rows, self.block_m())
 
-    def tile_rows(self) -> int:
-        return self.tiles.product.rows
+    def block_m(self) -> int:
+        return self.tiles.product.block_m
 
     def _launch(self, kernel: Any, tile: MatmulTile, columns: int, *arguments: Any) -> None:
-        grid = (self.most_tiles * ceil_div(columns, tile.columns),)
+        grid = (self.most_tiles * ceil_div(columns, tile.block_n),)
         launcher(kernel, **tile.constants(self.target))(grid, self.schedule, *arguments)
 
     def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
-        _, depth, columns = weights[0].shape
+        _, size_k, columns = weights[0].shape
         strides = inputs[0].stride(0), weights[0].stride(), weights[-1].stride()
-        arguments = inputs, weights, out, *strides, self.experts, columns, depth
-        self._launch(gpu_products.product, self.tiles.product, columns, *arguments)
+        arguments = inputs, weights, out, *strides, self.experts, columns, size_k
+        self._launch(gpu_products.tw_experts_product, self.tiles.product, columns, *arguments)
 
     def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
-        _, depth, columns = w_gate.shape
+        _, size_k, columns = w_gate.shape
         strides = x.stride(0), w_gate.stride(), w_up.stride()
-        arguments = x, self.tokens, w_gate, w_up, hidden, gate_up, *strides, self.experts, columns, depth
-        self._launch(gpu_products.gate, self.tiles.gate, columns, *arguments)
+        arguments = x, self.tokens, w_gate, w_up, hidden, gate_up, *strides, self.experts, columns, size_k
+        self._launch(gpu_products.tw_experts_gate, self.tiles.gate, columns, *arguments)
 
     def gate_backward(
         self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
     ) -> None:
         (rows, columns), tile = hidden.shape, self.tiles.gate_backward
-        partials = self._partial_dscales(hidden, tile.columns)
+        partials = self._partial_dscales(hidden, tile.block_n)
         tensors = dy, self.tokens, self.scales, weights, gate_up, dgate_up, hidden, partials
         scalars = dy.stride(0), weights.stride(), self.experts, rows, columns, dy.shape[1]
-        self._launch(gpu_products.gate_backward, tile, columns, *tensors, *scalars)
+        self._launch(gpu_products.tw_experts_gate_backward, tile, columns, *tensors, *scalars)
         self._total_dscales(partials, dscales)
 
-    def _partial_dscales(self, hidden: Tensor, tile_columns: int) -> Tensor | None:
+    def _partial_dscales(self, hidden: Tensor, block_n: int) -> Tensor | None:
         """Room for each tile of columns' share of the routing weights' gradient."""
         rows, columns = hidden.shape
-        return hidden.new_empty((ceil_div(columns, tile_columns), rows), dtype=torch.float32) if self.choices else None
+        return hidden.new_empty((ceil_div(columns, block_n), rows), dtype=torch.float32) if self.choices else None
 
     def _total_dscales(self, partials: Tensor | None, dscales: Tensor | None) -> None:
         if self.choices and partials is not None and dscales is not None:
@@ -115,7 +117,7 @@ class Plan:
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
         (_, rows, columns), tile = out.shape, self.tiles.weight_gradient
         operands = left, self.tokens if gather_left else None, right, self.tokens if gather_right else None
-        launch = launcher(gpu_products.weight_gradient, **tile.constants(self.target))
+        launch = launcher(gpu_products.tw_experts_weight_gradient, **tile.constants(self.target))
         grid = (self.experts * tile.covering(rows, columns),)
         launch(grid, self.schedule, *operands, out, left.stride(0), right.stride(0), rows, columns)
 

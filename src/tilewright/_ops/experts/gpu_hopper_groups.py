@@ -1,0 +1,84 @@
+"""Launches the grouped products for Hopper."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.hopper.gluon import Descriptor
+from tilewright._kernels.product.gpu_pipeline import (
+    BLOCK_M,
+    BLOCK_N,
+    SUBTILE,
+    StageCounts,
+    describe,
+    describe_ragged,
+    is_row_major,
+)
+from tilewright._ops.experts import gpu_hopper
+from tilewright._ops.experts.gpu_groups import GpuGroups
+from tilewright._ops.experts.gpu_routing import Choices, gather
+from tilewright._runtime.layout import ceil_div
+
+_STAGES = StageCounts(mainloop=4, epilogue=2)
+_WEIGHT_GRADIENT_STAGES = StageCounts(mainloop=3, epilogue=4)  # K is short, so these are bound by their writes
+
+
+def _describe_halves(gate_up: Tensor | None) -> tuple[Descriptor | None, Descriptor | None]:
+    if gate_up is None:
+        return None, None
+    gates, ups = gate_up.chunk(2, 1)
+    return describe_ragged(gates), describe_ragged(ups)
+
+
+class HopperGroups(GpuGroups):
+    def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
+        super().__init__(sizes, rows, operands, choices)
+        self._gathered_from: Tensor | None = None
+        self._gathered: Tensor | None = None
+
+    def block_m(self) -> int:
+        return BLOCK_M.value
+
+    def _run(self, kernel: Any, weights: Tensor, *operands: Any) -> None:
+        """For the kernels that take the schedule, their own operands, and then the sizes of `weights`."""
+        _, size_k, columns = weights.shape
+        launch = launcher(kernel, WEIGHTS_K_MAJOR=not is_row_major(weights), **_STAGES.constants())
+        launch((self.target.cores,), self.schedule, *operands, self.experts, columns, size_k)
+
+    def _by_row(self, x: Tensor) -> Tensor:
+        """A copy of each row's token, for the backward: TMA then feeds every product that reads it."""
+        if self.tokens is None:
+            return x
+        if self._gathered is None or self._gathered_from is not x:
+            self._gathered = self._gathered_from = None  # freed first, so that the new copy can take its memory
+            self._gathered, self._gathered_from = gather(x, self.tokens), x
+        return self._gathered
+
+    def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
+        first = describe_ragged(inputs[0]), describe(weights[0])
+        second = (describe_ragged(inputs[1]), describe(weights[1])) if len(inputs) == 2 else (None, None)
+        self._run(gpu_hopper.tw_experts_product_hopper, weights[0], *first, *second, describe_ragged(out))
+
+    def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
+        source = describe_ragged(x) if self.tokens is None else x, self.tokens, x.stride(0)
+        outputs = describe_ragged(hidden), *_describe_halves(gate_up)
+        self._run(gpu_hopper.tw_experts_gate_hopper, w_gate, *source, describe(w_gate), describe(w_up), *outputs)
+
+    def gate_backward(
+        self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
+    ) -> None:
+        partials = self._partial_dscales(hidden, SUBTILE.value)
+        inputs = describe_ragged(self._by_row(dy)), describe(weights), *_describe_halves(gate_up)
+        outputs = *_describe_halves(dgate_up), describe_ragged(hidden)
+        routing = self.scales, partials, len(hidden)
+        self._run(gpu_hopper.tw_experts_gate_backward_hopper, weights, *inputs, *outputs, *routing)
+        self._total_dscales(partials, dscales)
+
+    def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
+        left, right = self._by_row(left) if gather_left else left, self._by_row(right) if gather_right else right
+        _, rows, columns = out.shape
+        tiles = self.experts * ceil_div(rows, BLOCK_M.value) * ceil_div(columns, BLOCK_N.value)
+        launch = launcher(gpu_hopper.tw_experts_weight_gradient_hopper, **_WEIGHT_GRADIENT_STAGES.constants())
+        operands = describe_ragged(left), describe_ragged(right), describe(out)
+        launch((self.target.cores,), self.schedule, *operands, tiles, rows, columns)
