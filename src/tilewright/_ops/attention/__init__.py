@@ -53,7 +53,7 @@ def attention(
     op = "attention"
     q, k, v = arguments.operands(arguments.PADDED, q, k, v)
     (batch, _, queries, _), keys = q.shape, k.shape[2]
-    scoring = arguments.scoring(op, is_causal, window, scale, softcap)
+    score_options = arguments.score_options(op, is_causal, window, scale, softcap)
     dropout_p = checks.number(op, "dropout_p", dropout_p, 0.0, 1.0)
     if causal_align != "top_left":
         checks.one_of(op, "causal_align", causal_align, ("top_left", "bottom_right"))
@@ -74,8 +74,24 @@ def attention(
         return route.fallback(
             q, k, v, attn_mask, dropout_p, is_causal, scale=scale, causal_align=causal_align, **options
         )
-    context = (attn_mask, alibi_slopes, dropout.draw_seed(q.device) if dropout_p else None, None, None)
-    out, lse, _ = primitives.forward(route, q, k, v, *context, queries, keys, bottom_right, dropout_p, *scoring)
+    seed = dropout.draw_seed(q.device) if dropout_p else None
+    cu_q = cu_k = None
+    out, lse, _ = primitives.forward(
+        route,
+        q,
+        k,
+        v,
+        attn_mask,
+        alibi_slopes,
+        seed,
+        cu_q,
+        cu_k,
+        queries,
+        keys,
+        bottom_right,
+        dropout_p,
+        *score_options,
+    )
     return (out, lse) if return_lse else out
 
 
@@ -110,22 +126,26 @@ def attention_varlen(
     sequences = arguments.boundaries(op, "cu_seqlens_q", cu_seqlens_q, q)
     if arguments.boundaries(op, "cu_seqlens_k", cu_seqlens_k, q) != sequences:
         checks.shape(op, "cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape)
-    longest = checks.integer(op, "max_seqlen_q", max_seqlen_q, 0), checks.integer(op, "max_seqlen_k", max_seqlen_k, 0)
-    scoring = arguments.scoring(op, is_causal, window, scale, softcap)
+    max_q = checks.integer(op, "max_seqlen_q", max_seqlen_q, 0)
+    max_k = checks.integer(op, "max_seqlen_k", max_seqlen_k, 0)
+    score_options = arguments.score_options(op, is_causal, window, scale, softcap)
     dropout_p = checks.number(op, "dropout_p", dropout_p, 0.0, 1.0)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, sequences)
 
     route = ATTENTION_VARLEN.choose(q, k, v, alibi_slopes, unsupported=_unsupported(q, v, q.shape[0], k.shape[0]))
     if route.fallback:
-        indices.check_packed(cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], *longest)
+        indices.check_packed(cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], max_q, max_k)
         options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes}
-        packing = (cu_seqlens_q, cu_seqlens_k, *longest)
+        packing = (cu_seqlens_q, cu_seqlens_k, max_q, max_k)
         return route.fallback(
             q, k, v, *packing, is_causal=is_causal, dropout_p=dropout_p, return_lse=return_lse, **options
         )
-    context = (None, alibi_slopes, dropout.draw_seed(q.device) if dropout_p else None, cu_seqlens_q, cu_seqlens_k)
-    out, lse, _ = primitives.forward(route, q, k, v, *context, *longest, True, dropout_p, *scoring)
+    seed = dropout.draw_seed(q.device) if dropout_p else None
+    mask, bottom_right, cu_q, cu_k = None, True, cu_seqlens_q, cu_seqlens_k
+    out, lse, _ = primitives.forward(
+        route, q, k, v, mask, alibi_slopes, seed, cu_q, cu_k, max_q, max_k, bottom_right, dropout_p, *score_options
+    )
     return (out, lse[0].T.contiguous()) if return_lse else out
 
 
@@ -162,7 +182,7 @@ def paged_attention(
         raise ValueError(f"{op}: page_table must have shape ({requests}, pages); got {tuple(page_table.shape)}")
     checks.indices(op, "kv_lens", kv_lens, q)
     checks.shape(op, "kv_lens", kv_lens, (requests,))
-    scoring = arguments.scoring(op, is_causal, window, scale, softcap)
+    score_options = arguments.score_options(op, is_causal, window, scale, softcap)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, requests)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, alibi_slopes)):
@@ -184,7 +204,7 @@ def paged_attention(
             return_lse=return_lse,
             **options,
         )
-    out, lse = primitives.paged(route, q, k, v, page_table, kv_lens, cu_seqlens_q, alibi_slopes, *scoring)
+    out, lse = primitives.paged(route, q, k, v, page_table, kv_lens, cu_seqlens_q, alibi_slopes, *score_options)
     if not return_lse:
         return out
     return out, lse[..., 0] if cu_seqlens_q is None else lse[0].T.contiguous()

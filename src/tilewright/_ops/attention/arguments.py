@@ -12,7 +12,7 @@ from tilewright._runtime.torch_internals import any_autocast
 OPEN = 2**40  # a window's side that no sequence reaches
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     """How one of the public functions names and lays out its operands."""
 
     op: str
@@ -22,14 +22,28 @@ class Form(NamedTuple):
     kv_axes: tuple[str, ...]
 
 
-PADDED = Form("attention", "k", "v", ("B", "H", "S", "D"), ("B", "H", "S", "D"))
-PACKED = Form("attention_varlen", "k", "v", ("tokens", "H", "D"), ("tokens", "H", "D"))
-PAGED = Form("paged_attention", "k_cache", "v_cache", ("tokens", "H", "D"), ("pages", "page_size", "H", "D"))
+class ScoreOptions(NamedTuple):
+    """The last arguments of each primitive."""
+
+    window_left: int  # how far a query sees each way, with `is_causal` folded in
+    window_right: int
+    scale: float | None
+    softcap: float  # 0 for none
 
 
-def operands(form: Form, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
+_HEADS_FIRST, _TOKENS_FIRST = ("B", "H", "S", "D"), ("tokens", "H", "D")
+PADDED = Signature("attention", k="k", v="v", q_axes=_HEADS_FIRST, kv_axes=_HEADS_FIRST)
+PACKED = Signature("attention_varlen", k="k", v="v", q_axes=_TOKENS_FIRST, kv_axes=_TOKENS_FIRST)
+PAGED = Signature(
+    "paged_attention", k="k_cache", v="v_cache", q_axes=_TOKENS_FIRST, kv_axes=("pages", "page_size", "H", "D")
+)
+_FULL = ScoreOptions(window_left=OPEN, window_right=OPEN, scale=None, softcap=0.0)
+_CAUSAL = _FULL._replace(window_right=0)
+
+
+def operands(signature: Signature, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
     """q, k and v, in the autocast dtype if there is one."""
-    op, k_name, v_name, q_axes, kv_axes = form
+    op, k_name, v_name, q_axes, kv_axes = signature
     checks.floating(op, "q", q)
     checks.floating(op, k_name, k, q)
     checks.floating(op, v_name, v, q)
@@ -70,8 +84,9 @@ def flag(op: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
-def scoring(op: str, is_causal: Any, window: Any, scale: Any, softcap: Any) -> tuple[int, int, float | None, float]:
-    """How far a query sees to its left and right, the scale, and the soft cap or 0."""
+def score_options(op: str, is_causal: Any, window: Any, scale: Any, softcap: Any) -> ScoreOptions:
+    if window is None and scale is None and softcap is None:
+        return _CAUSAL if flag(op, "is_causal", is_causal) else _FULL
     left = right = OPEN
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -80,7 +95,7 @@ def scoring(op: str, is_causal: Any, window: Any, scale: Any, softcap: Any) -> t
     if scale is not None:
         scale = checks.number(op, "scale", scale, -3e38, 3e38)
     softcap = 0.0 if softcap is None else checks.positive(op, "softcap", softcap)
-    return left, 0 if flag(op, "is_causal", is_causal) else right, scale, softcap
+    return ScoreOptions(left, 0 if flag(op, "is_causal", is_causal) else right, scale, softcap)
 
 
 def mask(op: str, value: Any, q: Tensor, keys: int) -> None:

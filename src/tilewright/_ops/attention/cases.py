@@ -34,13 +34,13 @@ def _made(make: Inputs, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def dense(
-    batch: int, heads: tuple[int, int], lengths: tuple[int, int], width: int, v_width: int = 0, **options: Any
+    batch: int, heads: tuple[int, int], lengths: tuple[int, int], head_dim: int, v_head_dim: int = 0, **options: Any
 ) -> Maker:
     """`heads` and `lengths` are the queries' and the keys'. An option may be a function of the `Inputs`."""
 
     def arguments(make: Inputs) -> Arguments:
-        q, k = (make.randn(batch, count, length, width) for count, length in zip(heads, lengths, strict=True))
-        return call(q, k, make.randn(*k.shape[:3], v_width or width), **_made(make, options))
+        q, k = (make.randn(batch, count, length, head_dim) for count, length in zip(heads, lengths, strict=True))
+        return call(q, k, make.randn(*k.shape[:3], v_head_dim or head_dim), **_made(make, options))
 
     return arguments
 
@@ -52,15 +52,15 @@ def _bounds(make: Inputs, lengths: Sequence[int]) -> Tensor:
 def packed(
     lengths: Sequence[int],
     heads: tuple[int, int],
-    width: int,
+    head_dim: int,
     k_lengths: Sequence[int] | None = None,
     padding: int = 0,
     **options: Any,
 ) -> Maker:
     def arguments(make: Inputs) -> Arguments:
         keys, cu_q = k_lengths or lengths, _bounds(make, lengths)
-        q = make.randn(sum(lengths) + padding, heads[0], width)
-        k, v = (make.randn(sum(keys) + padding, heads[1], width) for _ in "kv")
+        q = make.randn(sum(lengths) + padding, heads[0], head_dim)
+        k, v = (make.randn(sum(keys) + padding, heads[1], head_dim) for _ in "kv")
         cu_k = _bounds(make, keys) if k_lengths else cu_q
         return call(q, k, v, cu_q, cu_k, max(lengths, default=0), max(keys, default=0), **_made(make, options))
 
@@ -71,7 +71,7 @@ def paged(
     kv_lens: Sequence[int],
     page_size: int,
     heads: tuple[int, int],
-    width: int,
+    head_dim: int,
     q_lens: Sequence[int] | None = None,
     **options: Any,
 ) -> Maker:
@@ -80,8 +80,8 @@ def paged(
     def arguments(make: Inputs) -> Arguments:
         entries = ceil_div(max(kv_lens, default=0), page_size)
         pages = entries * len(kv_lens)
-        q = make.randn(sum(q_lens) if q_lens else len(kv_lens), heads[0], width, grad=False)
-        k, v = (make.randn(pages, page_size, heads[1], width, grad=False) for _ in "kv")
+        q = make.randn(sum(q_lens) if q_lens else len(kv_lens), heads[0], head_dim, grad=False)
+        k, v = (make.randn(pages, page_size, heads[1], head_dim, grad=False) for _ in "kv")
         lengths = make.tensor(kv_lens, dtype=torch.int32)
         used = torch.arange(entries, device=q.device) * page_size < lengths[:, None]
         table = make.tensor(make.noise(pages).argsort().view(used.shape).where(used, -1), dtype=torch.int32)
@@ -128,21 +128,23 @@ def _slopes(*shape: int, grad: bool = True) -> Callable[[Inputs], Tensor]:
     return lambda make: make.tensor(make.noise(*shape).abs() / 8, dtype=torch.float32, grad=grad)
 
 
-def _rows(name: str, device: Any, arguments: Maker, pairs: int, width: int, **settings: Any) -> list[Benchmark]:
+def _benchmarks(
+    name: str, device: Any, arguments: Maker, pairs: int, head_dim: int, **settings: Any
+) -> list[Benchmark]:
     """Forward, and with backward. `pairs` counts the visible pairs of a query and a key."""
     return [
-        Benchmark(name, device, arguments, flops=4 * pairs * width, **settings),
-        Benchmark(f"{name} +bwd", device, arguments, flops=14 * pairs * width, backward=True, **settings),
+        Benchmark(name, device, arguments, flops=4 * pairs * head_dim, **settings),
+        Benchmark(f"{name} +bwd", device, arguments, flops=14 * pairs * head_dim, backward=True, **settings),
     ]
 
 
-def _causal_rows(device: Any, batch: int, heads: int, length: int, width: int) -> list[Benchmark]:
+def _causal_benchmarks(device: Any, batch: int, heads: int, length: int, head_dim: int) -> list[Benchmark]:
     name, pairs = f"causal {batch}x{heads}x{length}x{width}", batch * heads * length**2 // 2
-    arguments = dense(batch, (heads, heads), (length, length), width, is_causal=True)
+    arguments = dense(batch, (heads, heads), (length, length), head_dim, is_causal=True)
     if device == "cpu":
-        return _rows(name, device, arguments, pairs, width, backend="cpu")
-    own = _rows(f"{name} own kernel", device, arguments, pairs, width, backend="triton", hot=True, **_NOT_FLEX)
-    return own + _rows(name, device, arguments, pairs, width, **_NOT_FLEX)
+        return _benchmarks(name, device, arguments, pairs, head_dim, backend="cpu")
+    own = _benchmarks(f"{name} own kernel", device, arguments, pairs, head_dim, backend="triton", hot=True, **_NOT_FLEX)
+    return own + _benchmarks(name, device, arguments, pairs, head_dim, **_NOT_FLEX)
 
 
 _LONG = functools.partial(dense, 1, (16, 16), (4096, 4096), 128, is_causal=True)
@@ -150,12 +152,14 @@ _DOCUMENTS = (3000, 517, 1200, 4096, 64, 2011, 900, 2500, 333, 1763)
 _FLEX = Peer("flex", peers.flex)
 _NOT_FLEX: dict[str, Any] = {"without": ("flex", "compile")}
 _ONLY_FLEX: dict[str, Any] = {"without": ("flash-2", "cudnn", "compile")}
-_CORNER: dict[str, Any] = {"is_causal": True, "causal_align": "bottom_right"}
+_BOTTOM_RIGHT: dict[str, Any] = {"is_causal": True, "causal_align": "bottom_right"}
 
-_AT_THE_LIMIT = "the sums leave no register for a few values of each tile; measured faster than a tile half the size"
+_AT_THE_LIMIT = (
+    "the accumulators leave no register for a few values of each tile; measured faster than a tile half the size"
+)
 ALLOWED_SPILLS = {
-    ("sm90", "gpu_hopper_backward.query_gradient"): (32, _AT_THE_LIMIT),
-    ("sm90", "gpu_hopper_backward.key_gradients"): (
+    ("sm90", "gpu_hopper_backward.tw_attention_backward_dq_hopper"): (32, _AT_THE_LIMIT),
+    ("sm90", "gpu_hopper_backward.tw_attention_backward_dkdv_hopper"): (
         192,
         "outside the inner loop; measured faster than the portable kernel",
     ),
@@ -168,11 +172,11 @@ SUITES = {
             Case("projected", _projected, BFLOAT16),
             Case("cross", dense(1, (1, 1), (70, 150), 64), BFLOAT16),
             Case("top left", dense(1, (2, 1), (40, 9), 64, is_causal=True), BFLOAT16),
-            Case("blind rows, lse", dense(1, (1, 1), (100, 30), 64, return_lse=True, **_CORNER), BFLOAT16),
+            Case("fully masked rows, lse", dense(1, (1, 1), (100, 30), 64, return_lse=True, **_BOTTOM_RIGHT), BFLOAT16),
             Case("window", dense(1, (1, 1), (200, 230), 64, window=(140, 5)), BFLOAT16),
-            Case("decode", dense(1, (6, 2), (1, 700), 64, **_CORNER), BFLOAT16),
+            Case("decode", dense(1, (6, 2), (1, 700), 64, **_BOTTOM_RIGHT), BFLOAT16),
             Case("boolean mask", dense(2, (2, 1), (20, 70), 32, attn_mask=_padding_mask(2, 20, 70)), FLOAT16),
-            Case("bias", dense(2, (2, 2), (18, 37), 32, attn_mask=_bias(2, 18, 37), **_CORNER), FLOAT32),
+            Case("bias", dense(2, (2, 2), (18, 37), 32, attn_mask=_bias(2, 18, 37), **_BOTTOM_RIGHT), FLOAT32),
             Case(
                 "soft cap, alibi, dropout",
                 dense(2, (2, 1), (33, 40), 40, 24, softcap=2.0, alibi_slopes=_slopes(2, 2), dropout_p=0.3),
@@ -193,15 +197,15 @@ SUITES = {
             Case("over 2 GiB", dense(64, (32, 32), (8192, 8192), 128, is_causal=True), BFLOAT16, "huge"),
         ],
         benchmarks=[
-            *_causal_rows("cuda", 1, 8, 512, 64),
-            *_causal_rows("cuda", 1, 16, 1024, 128),
-            *_causal_rows("cuda", 1, 32, 4096, 128),
-            *_causal_rows("cuda", 4, 32, 8192, 128),
-            *_rows(
+            *_causal_benchmarks("cuda", 1, 8, 512, 64),
+            *_causal_benchmarks("cuda", 1, 16, 1024, 128),
+            *_causal_benchmarks("cuda", 1, 32, 4096, 128),
+            *_causal_benchmarks("cuda", 4, 32, 8192, 128),
+            *_benchmarks(
                 "window 1024 of 1x16x4096x128", "cuda", _LONG(window=(1023, 0)), 16 * 3584 * 1024, 128, **_ONLY_FLEX
             ),
-            *_rows("soft cap 1x16x4096x128", "cuda", _LONG(softcap=50.0), 16 * 4096 * 2048, 128, **_ONLY_FLEX),
-            *_causal_rows("cpu", 1, 16, 1024, 128),
+            *_benchmarks("soft cap 1x16x4096x128", "cuda", _LONG(softcap=50.0), 16 * 4096 * 2048, 128, **_ONLY_FLEX),
+            *_causal_benchmarks("cpu", 1, 16, 1024, 128),
         ],
         eager=peers.eager,
         peers=[
@@ -235,7 +239,7 @@ SUITES = {
             Case("946 tokens", packed((500, 444), (2, 1), 64, padding=2, is_causal=True), BFLOAT16, "large"),
             Case("over 2 GiB", packed((8192,) * 64, (32, 32), 128, is_causal=True), BFLOAT16, "huge"),
         ],
-        benchmarks=_rows(
+        benchmarks=_benchmarks(
             "10 documents, 16384x16x128",
             "cuda",
             packed(_DOCUMENTS, (16, 16), 128, is_causal=True),

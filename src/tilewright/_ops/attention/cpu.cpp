@@ -17,7 +17,7 @@ template <class Body> void with_factor([[maybe_unused]] DType dtype, Body body) 
 double unit_work(const Problem& problem, const Sequence& sequence) {
   const Index keys = std::min(sequence.k_length, sequence.upper - sequence.lower + 1);
   return static_cast<double>(sequence.q_length * problem.group + kLanes) * (keys + kLanes) *
-         (problem.width + problem.v_width);
+         (problem.head_dim + problem.v_head_dim);
 }
 
 double total_work(const Problem& problem) {
@@ -36,26 +36,26 @@ void run_decode(const Problem& problem, const Results& results) {
   Index floats = 0;
   double work = 0;
   for (const Sequence& sequence : problem.sequences) {
-    const Unit unit{problem, sequence, 0};
+    const WorkUnit unit{problem, sequence, 0};
     if (unit.rows() == 0 || !decodes(problem, sequence)) continue;
     const Range seen = unit.keys_of({0, unit.rows()});
-    const Index segments = std::max<Index>(ceil_div(seen.size(), kSegment), 1),
+    const Index splits = std::max<Index>(ceil_div(seen.size(), kSplitKeys), 1),
                 size = unit.rows() * partial_pitch(problem);
-    const Index pieces = segments * std::ssize(problem.sequences);
+    const Index pieces = splits * std::ssize(problem.sequences);
     const Index heads = std::clamp<Index>(pieces * problem.kv_heads / (4 * thread_count()), 1, problem.kv_heads);
-    for (Index segment = 0; segment < segments; ++segment) {
-      const Range keys = seen.within({seen.begin + segment * kSegment, seen.begin + (segment + 1) * kSegment});
+    for (Index split = 0; split < splits; ++split) {
+      const Range keys = seen.within({seen.begin + split * kSplitKeys, seen.begin + (split + 1) * kSplitKeys});
       for (Index head = 0; head < problem.kv_heads; head += heads) {
         tasks.push_back(
-            {sequence.index, {head, std::min(head + heads, problem.kv_heads)}, keys, segment, segments, floats});
+            {sequence.index, {head, std::min(head + heads, problem.kv_heads)}, keys, split, splits, floats});
       }
     }
-    floats += problem.kv_heads * segments * size;
+    floats += problem.kv_heads * splits * size;
     work += unit_work(problem, sequence) * problem.kv_heads;
   }
   const Buffer<float> partials(floats);
-  share_out<Decode>(tasks, work / 2, problem, partials.data());
-  share_out<Merge>(tasks, floats, problem, results, partials.data());
+  run_workers<Decode>(tasks, work / 2, problem, partials.data());
+  run_workers<Combine>(tasks, floats, problem, results, partials.data());
 }
 
 void run_forward(const Problem& problem, const Results& results) {
@@ -83,7 +83,7 @@ void run_forward(const Problem& problem, const Results& results) {
     }
   }
   with_factor(problem.q.dtype,
-              [&]<class F>(F) { share_out<Forward<F>>(tasks, total_work(problem), problem, results, most_rows); });
+              [&]<class F>(F) { run_workers<Forward<F>>(tasks, total_work(problem), problem, results, most_rows); });
 }
 
 // Whole units, longest first, for as long as they leave the threads evenly loaded; then the rest in pieces.
@@ -117,22 +117,22 @@ std::vector<BackwardTask> backward_tasks(const Problem& problem, double work) {
   return tasks;
 }
 
-// `rules` are the fields of Rules, which a call from Python passes one by one.
+// `params` are the fields of Params, which a call from Python passes one by one.
 template <class... Fields> struct Entries {
   static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
-                      Tensor out, Tensor lse, Tensor residue, Fields... rules) {
-    run_forward(Problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {rules...}}, {out, lse, residue});
+                      Tensor out, Tensor lse, Tensor residue, Fields... params) {
+    run_forward(Problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {params...}}, {out, lse, residue});
   }
 
   static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor cu_q, Tensor page_table, Tensor kv_lens,
-                    Tensor out, Tensor lse, Fields... rules) {
-    run_forward(Problem{q, k, v, {}, slopes, {}, cu_q, {}, page_table, kv_lens, {rules...}}, {out, lse, {}});
+                    Tensor out, Tensor lse, Fields... params) {
+    run_forward(Problem{q, k, v, {}, slopes, {}, cu_q, {}, page_table, kv_lens, {params...}}, {out, lse, {}});
   }
 
   static void backward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
                        Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue, Tensor dq, Tensor dk,
-                       Tensor dv, Tensor dscores, Tensor dslopes, Fields... rules) {
-    const Problem problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {rules...}};
+                       Tensor dv, Tensor dscores, Tensor dslopes, Fields... params) {
+    const Problem problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {params...}};
     const Gradients grads{dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes};
     for (const Tensor& gradient : {dq, dk, dv}) advise_huge_pages(gradient);
     Problem::zero_unused(cu_q, dq);
@@ -142,7 +142,7 @@ template <class... Fields> struct Entries {
     const std::vector<BackwardTask> tasks = backward_tasks(problem, work);
     Index most_keys = 0;
     for (const BackwardTask& task : tasks) most_keys = std::max(most_keys, task.for_keys ? task.keys.size() : 0);
-    with_factor(q.dtype, [&]<class F>(F) { share_out<Backward<F>>(tasks, work, problem, grads, most_keys); });
+    with_factor(q.dtype, [&]<class F>(F) { run_workers<Backward<F>>(tasks, work, problem, grads, most_keys); });
   }
 };
 

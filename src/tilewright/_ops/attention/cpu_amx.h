@@ -12,12 +12,12 @@
 
 namespace tw::TW_ISA::attention {
 
-template <class F> struct Left {
+template <class F> struct LeftOperand {
   const F* data;
   Index row_stride, step_stride;
-  Left after(Index steps) const { return {data + steps * step_stride, row_stride, step_stride}; }
+  LeftOperand after(Index steps) const { return {data + steps * step_stride, row_stride, step_stride}; }
 };
-template <class F> struct Block {
+template <class F> struct MatrixView {
   F* data;
   Index pitch;
 };
@@ -70,8 +70,8 @@ template <int sums, int left, int right> TW_INLINE void add_tile_product() {
 
 // Up to 2×2 tiles of sums: a second row of tiles if kTall, and a second column if kWide.
 template <bool kTall, bool kWide>
-TW_INLINE void multiply_square(Left<BFloat16Pair> left, Block<BFloat16Pair> right, Index steps, Block<float> sums,
-                               bool add) {
+TW_INLINE void multiply_2x2_tiles(LeftOperand<BFloat16Pair> left, MatrixView<BFloat16Pair> right, Index steps,
+                                  MatrixView<float> sums, bool add) {
   float* lower = sums.data + kAmxSide * sums.pitch;
   start_tile<0>(sums.data, sums.pitch, add);
   if (kWide) start_tile<1>(sums.data + kAmxSide, sums.pitch, add);
@@ -93,15 +93,15 @@ TW_INLINE void multiply_square(Left<BFloat16Pair> left, Block<BFloat16Pair> righ
 }
 
 // `rows` and `steps` are multiples of kAmxSide, and the left operand's steps are dense.
-inline void multiply_on_amx(Left<BFloat16Pair> left, Block<BFloat16Pair> right, Index rows, Index columns, Index steps,
-                            Block<float> sums, bool add) {
+inline void multiply_on_amx(LeftOperand<BFloat16Pair> left, MatrixView<BFloat16Pair> right, Index rows, Index columns,
+                            Index steps, MatrixView<float> sums, bool add) {
   for (Index row = 0; row < rows; row += 2 * kAmxSide) {
     for (Index column = 0; column < columns; column += 2 * kAmxSide) {
-      with_count<2>((rows - row) / kAmxSide, [&]<int Down>() {
-        with_count<2>(ceil_div(columns - column, kAmxSide), [&]<int Across>() {
-          multiply_square<Down == 2, Across == 2>({left.data + row * left.row_stride, left.row_stride, 1},
-                                                  {right.data + column, right.pitch}, steps,
-                                                  {sums.data + row * sums.pitch + column, sums.pitch}, add);
+      with_count<2>((rows - row) / kAmxSide, [&]<int TileRows>() {
+        with_count<2>(ceil_div(columns - column, kAmxSide), [&]<int TileColumns>() {
+          multiply_2x2_tiles<TileRows == 2, TileColumns == 2>({left.data + row * left.row_stride, left.row_stride, 1},
+                                                              {right.data + column, right.pitch}, steps,
+                                                              {sums.data + row * sums.pitch + column, sums.pitch}, add);
         });
       });
     }

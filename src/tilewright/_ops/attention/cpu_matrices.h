@@ -9,7 +9,7 @@ namespace tw::TW_ISA::attention {
 
 template <class F> constexpr bool kPaired = kDepthPerStep<F> == 2;
 
-// The pitch is an odd number of cache lines, so that a walk down a column uses every cache set.
+// The pitch is an odd number of cache lines, so that reading down a column uses every cache set.
 template <class F> struct Matrix {
   Index pitch;
   Buffer<F> memory;
@@ -53,20 +53,20 @@ template <class F> void transpose_into(const Matrix<F>& source, Index rows, Inde
     for (Index column = 0; column < columns; column += kLanes) {
       const F* from = source[row] + column;
       F* to = target[column] + row;
-      Vec square[kLanes];
+      Vec subtile[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) square[i] = read_bytes<Vec>(from + i * from_pitch);
-      transpose(square);
+      for (int i = 0; i < kLanes; ++i) subtile[i] = read_bytes<Vec>(from + i * from_pitch);
+      transpose(subtile);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) write_bytes(to + i * to_pitch, square[i]);
+      for (int i = 0; i < kLanes; ++i) write_bytes(to + i * to_pitch, subtile[i]);
     }
   }
 }
 
 // Packed rows, ready for a product that sums over them. Floats are so already; pairs are made anew, across rows.
-template <class F> struct Across {
+template <class F> struct PairedRows {
   Matrix<F> pairs;
-  Across(Index rows, Index width) : pairs(kPaired<F> ? steps_for<F>(rows) : 0, width) {}
+  PairedRows(Index rows, Index width) : pairs(kPaired<F> ? steps_for<F>(rows) : 0, width) {}
 
   const Matrix<F>& of(const Matrix<F>& source, [[maybe_unused]] Index rows, [[maybe_unused]] Index width) const {
     if constexpr (!kPaired<F>) return source;
@@ -81,13 +81,13 @@ template <class F> struct Across {
 };
 
 // Packed rows as the left operand of a product that sums over them. AMX wants each column's pairs side by side.
-template <class F> struct Columns {
-  Across<F> across;
+template <class F> struct LeftFromRows {
+  PairedRows<F> paired;
   Matrix<F> transposed;
-  Columns(Index rows, Index width) : across(rows, width), transposed(kPaired<F> ? width : 0, steps_for<F>(rows)) {}
+  LeftFromRows(Index rows, Index width) : paired(rows, width), transposed(kPaired<F> ? width : 0, steps_for<F>(rows)) {}
 
-  Left<F> of(const Matrix<F>& source, Index rows, Index width) const {
-    const Matrix<F>& steps = across.of(source, rows, width);
+  LeftOperand<F> of(const Matrix<F>& source, Index rows, Index width) const {
+    const Matrix<F>& steps = paired.of(source, rows, width);
     if (!kPaired<F> || !has_amx()) return {steps[0], 1, steps.pitch};
     transpose_into(steps, steps_for<F>(rows), width, transposed);
     return {transposed[0], transposed.pitch, 1};
@@ -106,13 +106,13 @@ template <class F> TW_INLINE Vec to_factors(const Vec (&values)[kDepthPerStep<F>
 }
 
 // Stores a vector of values at a column of a row whose factors run along it.
-template <class F> TW_INLINE void store_along(F* row, Index column, Vec values) {
+template <class F> TW_INLINE void store_in_row(F* row, Index column, Vec values) {
   store(reinterpret_cast<std::conditional_t<kPaired<F>, BFloat16, float>*>(row) + column, values);
 }
 
 template <int Rows, int Vectors, class F>
-__attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Index tiles, Index steps, Block<float> sums,
-                                              bool add) {
+__attribute__((noinline)) void multiply_tiles(LeftOperand<F> left, MatrixView<F> right, Index tiles, Index steps,
+                                              MatrixView<float> sums, bool add) {
   const Index pitch = sums.pitch;
   for (float* at = sums.data; tiles > 0; --tiles, left.data += Rows * left.row_stride, at += Rows * pitch) {
     Tile<Rows, Vectors> tile{};
@@ -124,8 +124,8 @@ __attribute__((noinline)) void multiply_tiles(Left<F> left, Block<F> right, Inde
 }
 
 template <class F>
-void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums,
-                         bool add) {
+void multiply_on_vectors(LeftOperand<F> left, MatrixView<F> right, Index rows, Index columns, Index steps,
+                         MatrixView<float> sums, bool add) {
   // A last tile of one or two rows would wait on its own latency, so it shares the rows of the tile before.
   const Index rest = rows % kTileRows + (rows > kTileRows && rows % kTileRows && rows % kTileRows < 3 ? kTileRows : 0);
   const Index middle = rest > kTileRows ? rest / 2 : 0;
@@ -133,12 +133,12 @@ void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns
     Index row = 0;
     for (const Index count : {rows - rest, middle, rest - middle}) {
       if (count == 0) continue;
-      const Left<F> strip{left.data + row * left.row_stride, left.row_stride, left.step_stride};
-      const Block<float> target{sums.data + row * sums.pitch + column, sums.pitch};
+      const LeftOperand<F> left_rows{left.data + row * left.row_stride, left.row_stride, left.step_stride};
+      const MatrixView<float> target{sums.data + row * sums.pitch + column, sums.pitch};
       with_count<kTileRows>(count, [&]<int Rows>() {
         with_count<kTileVectors>(ceil_div(columns - column, kLanes), [&]<int Vectors>() {
-          multiply_tiles<Rows, Vectors>(strip, Block<F>{right.data + column, right.pitch}, count / Rows, steps, target,
-                                        add);
+          multiply_tiles<Rows, Vectors>(left_rows, MatrixView<F>{right.data + column, right.pitch}, count / Rows, steps,
+                                        target, add);
         });
       });
       row += count;
@@ -148,13 +148,14 @@ void multiply_on_vectors(Left<F> left, Block<F> right, Index rows, Index columns
 
 // sums = (sums if add) + left · right, in whole vectors of columns.
 template <class F>
-void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index steps, Block<float> sums, bool add) {
+void multiply(LeftOperand<F> left, MatrixView<F> right, Index rows, Index columns, Index steps, MatrixView<float> sums,
+              bool add) {
 #ifdef TW_AMX
   if constexpr (kPaired<F>) {
     const Index whole_rows = rows / kAmxSide * kAmxSide, whole_steps = steps / kAmxSide * kAmxSide;
     if (has_amx() && whole_rows && whole_steps) {
       multiply_on_amx(left, right, whole_rows, columns, whole_steps, sums, add);
-      const Block<F> rest{right.data + whole_steps * right.pitch, right.pitch};
+      const MatrixView<F> rest{right.data + whole_steps * right.pitch, right.pitch};
       if (steps > whole_steps)
         multiply_on_vectors(left.after(whole_steps), rest, whole_rows, columns, steps - whole_steps, sums, true);
       left.data += whole_rows * left.row_stride, sums.data += whole_rows * sums.pitch, rows -= whole_rows;
@@ -165,7 +166,7 @@ void multiply(Left<F> left, Block<F> right, Index rows, Index columns, Index ste
 }
 
 // The part of `whole` that covers `some`, in multiples of what a product takes at a time, counted from its start.
-template <class F> Range widened(Range some, Range whole) {
+template <class F> Range aligned_cover(Range some, Range whole) {
   const Index multiple = kDepthPerStep<F> * (kPaired<F> && has_amx() ? kAmxSide : 1);
   some = some.within(whole);
   if (some.size() == 0) return some;

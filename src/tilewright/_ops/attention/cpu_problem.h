@@ -8,9 +8,9 @@
 
 namespace tw::TW_ISA::attention {
 
-// As in primitives.py.
-struct Rules {
-  Index max_q, max_k, left, right, bottom_right;
+// AttentionParams in primitives.py.
+struct Params {
+  Index max_q, max_k, window_left, window_right, bottom_right;
   float scale, softcap;
   Index drop_below;
   float keep_gain;
@@ -38,10 +38,10 @@ inline char* row_at(const Tensor& x, Index batch, Index head, Index token) {
   return x.as<char>() + (batch * x.strides[0] + head * x.strides[1] + token * x.strides[2]) * item_size(x.dtype);
 }
 
-inline void check_boundaries(const char* op, char side, const Tensor& bounds, Index tokens, Index longest) {
+inline void check_boundaries(const char* op, char side, const Tensor& cu_seqlens, Index tokens, Index longest) {
   long long before = 0;
-  for (long long i = 0; i < bounds.size(0); ++i) {
-    const long long bound = index_at(bounds, i), most = tokens, claimed = longest;
+  for (long long i = 0; i < cu_seqlens.size(0); ++i) {
+    const long long bound = index_at(cu_seqlens, i), most = tokens, claimed = longest;
     if (bound < before || bound > most) {
       fail_index("%s: cu_seqlens_%c[%lld] must be between %lld and %lld; got %lld", op, side, i, before, most, bound);
     }
@@ -54,13 +54,13 @@ inline void check_boundaries(const char* op, char side, const Tensor& bounds, In
 
 struct Problem {
   Tensor q, k, v, mask, slopes, seed, cu_q, cu_k, page_table, kv_lens;
-  Rules rules;
+  Params params;
   Index heads = q.size(1), kv_heads = k.size(1), group = heads / std::max<Index>(kv_heads, 1);
-  Index width = q.size(3), v_width = v.size(3);
+  Index head_dim = q.size(3), v_head_dim = v.size(3);
   std::vector<Sequence> sequences = find_sequences();
 
   Index checked_kv_length(long long request) const {
-    const long long length = index_at(kv_lens, request), capacity = rules.max_k, pages = k.size(0);
+    const long long length = index_at(kv_lens, request), capacity = params.max_k, pages = k.size(0);
     if (length < 0 || length > capacity) {
       fail_index("paged_attention: kv_lens[%lld] must be between 0 and %lld; got %lld", request, capacity, length);
     }
@@ -75,14 +75,14 @@ struct Problem {
 
   std::vector<Sequence> find_sequences() const {
     const char* op = page_table ? "paged_attention" : "attention_varlen";
-    if (cu_q) check_boundaries(op, 'q', cu_q, q.size(2), rules.max_q);
-    if (cu_k) check_boundaries(op, 'k', cu_k, k.size(2), rules.max_k);
+    if (cu_q) check_boundaries(op, 'q', cu_q, q.size(2), params.max_q);
+    if (cu_k) check_boundaries(op, 'k', cu_k, k.size(2), params.max_k);
     std::vector<Sequence> found(cu_q ? cu_q.size(0) - 1 : q.size(0));
     for (Index i = 0; i < std::ssize(found); ++i) {
       const Range queries = cu_q ? Range{index_at(cu_q, i), index_at(cu_q, i + 1)} : Range{0, q.size(2)};
       const Range keys =
           cu_k ? Range{index_at(cu_k, i), index_at(cu_k, i + 1)} : Range{0, kv_lens ? checked_kv_length(i) : k.size(2)};
-      const Index shift = rules.bottom_right * (keys.size() - queries.size()),
+      const Index shift = params.bottom_right * (keys.size() - queries.size()),
                   longest = std::max(keys.size(), queries.size());
       found[i] = {cu_q ? 0 : i,
                   i,
@@ -91,31 +91,31 @@ struct Problem {
                   keys.begin,
                   keys.size(),
                   shift,
-                  shift - std::min(rules.left, longest),
-                  shift + std::min(rules.right, longest)};
+                  shift - std::min(params.window_left, longest),
+                  shift + std::min(params.window_right, longest)};
     }
     return found;
   }
 
   // Calls body(head, token) for the rows of `like` that are in no sequence.
-  template <class Body> static void for_each_unused(const Tensor& bounds, const Tensor& like, Body body) {
-    if (!bounds) return;
+  template <class Body> static void for_each_unused(const Tensor& cu_seqlens, const Tensor& like, Body body) {
+    if (!cu_seqlens) return;
     for (const Range tokens :
-         {Range{0, index_at(bounds, 0)}, Range{index_at(bounds, bounds.size(0) - 1), like.size(2)}}) {
+         {Range{0, index_at(cu_seqlens, 0)}, Range{index_at(cu_seqlens, cu_seqlens.size(0) - 1), like.size(2)}}) {
       for (Index token = tokens.begin; token < tokens.end; ++token) {
         for (Index head = 0; head < like.size(1); ++head) body(head, token);
       }
     }
   }
 
-  static void zero_unused(const Tensor& bounds, const Tensor& x) {
+  static void zero_unused(const Tensor& cu_seqlens, const Tensor& x) {
     const Index bytes = x.size(3) * item_size(x.dtype);
-    for_each_unused(bounds, x, [&](Index head, Index token) { std::memset(row_at(x, 0, head, token), 0, bytes); });
+    for_each_unused(cu_seqlens, x, [&](Index head, Index token) { std::memset(row_at(x, 0, head, token), 0, bytes); });
   }
 };
 
 // One key head of one sequence. Its rows run over the query heads that share it, then over the queries.
-struct Unit {
+struct WorkUnit {
   const Problem& problem;
   const Sequence& sequence;
   Index kv_head;
@@ -161,7 +161,7 @@ struct Unit {
 // Runs worker.run(task) on each task in order, with one worker and its scratch memory a thread.
 // `work` counts multiplications.
 template <class Worker, class Task, class... Arguments>
-void share_out(const std::vector<Task>& tasks, double work, const Arguments&... arguments) {
+void run_workers(const std::vector<Task>& tasks, double work, const Arguments&... arguments) {
   if (tasks.empty()) return;
   const double threads =
       std::min<double>({work / (8 * kElementsPerThread) + 1, 1.0 * thread_count(), 1.0 * tasks.size()});

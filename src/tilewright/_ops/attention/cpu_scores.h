@@ -10,7 +10,7 @@ constexpr Index kKeys = 96;             // keys packed at a time
 constexpr Index kPanel = kTileColumns;  // rows scored at a time
 
 TW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
-TW_INLINE Vec finite_or_zero(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
+TW_INLINE Vec finite_or_zero(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
 // The hash of dropout.py, on a word or a vector of them.
 template <class Word> TW_INLINE Word mix(Word word) {
@@ -19,13 +19,13 @@ template <class Word> TW_INLINE Word mix(Word word) {
   return word ^ (word >> 16);
 }
 
-inline float slope_of(const Unit& unit, Index row) {
+inline float slope_of(const WorkUnit& unit, Index row) {
   const Tensor& slopes = unit.problem.slopes;
   return slopes ? slopes.as<float>()[unit.sequence.index * slopes.stride(0) + unit.head(row)] : 0.f;
 }
 
 // One row of the mask as terms to add, padded to whole vectors. False if it hides all these keys.
-inline bool load_mask(const Unit& unit, Index row, Range keys, float* terms) {
+inline bool load_mask(const WorkUnit& unit, Index row, Range keys, float* terms) {
   const Tensor& mask = unit.problem.mask;
   const Index stride = mask.stride(3), count = keys.size();
   const char* source = unit.query_row(mask, row) + keys.begin * stride * item_size(mask.dtype);
@@ -45,7 +45,7 @@ inline bool load_mask(const Unit& unit, Index row, Range keys, float* terms) {
   return reduce_sum(to_floats(visible)) != 0;
 }
 
-inline bool sees_any_key(const Unit& unit, Index row) {
+inline bool sees_any_key(const WorkUnit& unit, Index row) {
   const Range seen = unit.keys_of({row, row + 1});
   alignas(64) float terms[kKeys];
   for (Index first = 0; first < seen.size(); first += kKeys) {
@@ -60,7 +60,7 @@ template <Index kRows> class Scorer {
   explicit Scorer(const Problem& problem)
       : problem_(problem), mask_rows_(problem.mask ? kPanel : 0, kKeys), mask_(problem.mask ? kKeys : 0, kPanel) {}
 
-  void start(const Unit& unit, Range rows) {
+  void start(const WorkUnit& unit, Range rows) {
     for (Index i = 0; i < round_up(rows.size(), kLanes); ++i) {
       const Index row = std::min(rows.begin + i, rows.end - 1);
       query_[i] = static_cast<int32_t>(unit.query(row));
@@ -73,7 +73,7 @@ template <Index kRows> class Scorer {
   }
 
   // Readies the mask for a panel. False if none of its rows sees any of these keys.
-  bool reveals(const Unit& unit, Range panel, Range keys) {
+  bool prepare_mask(const WorkUnit& unit, Range panel, Range keys) {
     if (keys.size() == 0 || !problem_.mask) return keys.size() > 0;
     bool any = false;
     for (Index i = 0; i < panel.size(); ++i) any |= load_mask(unit, panel.begin + i, keys, mask_rows_[i]);
@@ -84,7 +84,7 @@ template <Index kRows> class Scorer {
   // Turns one column of a panel's products, for the vector of rows at `lane`, into scores. A row of `scores` and of
   // `derivatives`, the soft cap's, is kPanel long. Returns the factor that the scores still need, which is positive.
   float score(const Sequence& sequence, Index lane, Range keys, float* scores, float* derivatives) const {
-    const float scale = problem_.rules.scale, cap = problem_.rules.softcap;
+    const float scale = problem_.params.scale, cap = problem_.params.softcap;
     const auto change = [=](Range some, auto body) TW_LAMBDA {
       for (Index key = some.begin; key < some.end; ++key) {
         float* at = scores + (key - keys.begin) * kPanel;
@@ -94,9 +94,9 @@ template <Index kRows> class Scorer {
     const bool plain = !problem_.mask && !problem_.slopes && cap == 0 && scale > 1e-30f;
     if (cap != 0) {
       change(keys, [=](Vec product, int32_t key) TW_LAMBDA {
-        const Vec squashed = tanh(product * (scale / cap));
-        if (derivatives) store(derivatives + (key - keys.begin) * kPanel, fma(-squashed, squashed, splat(1.f)));
-        return squashed * cap;
+        const Vec tanh_value = tanh(product * (scale / cap));
+        if (derivatives) store(derivatives + (key - keys.begin) * kPanel, fma(-tanh_value, tanh_value, splat(1.f)));
+        return tanh_value * cap;
       });
     } else if (!plain) {
       change(keys, [=](Vec product, int32_t) TW_LAMBDA { return product * scale; });
@@ -131,7 +131,7 @@ template <Index kRows> class Scorer {
   TW_INLINE Vec gains(const Sequence& sequence, Index lane, Index key) const {
     const uint32_t column = mix<uint32_t>(index_at(problem_.seed, 1) + sequence.k_start + key);
     const Ints bits = (Ints)(mix(read_bytes<Bits>(word_ + lane) ^ column) >> 8);
-    return bits >= static_cast<int32_t>(problem_.rules.drop_below) ? splat(problem_.rules.keep_gain) : Vec{};
+    return bits >= static_cast<int32_t>(problem_.params.drop_below) ? splat(problem_.params.keep_gain) : Vec{};
   }
 
  private:
@@ -143,7 +143,7 @@ template <Index kRows> class Scorer {
 };
 
 // Calls step(i) for each key and stores its results as the right operand of a product that sums over the keys.
-template <class F, class Step> TW_INLINE void store_down(F* column, Index keys, Step step) {
+template <class F, class Step> TW_INLINE void store_column(F* column, Index keys, Step step) {
   Index i = 0;
   for (; i + kDepthPerStep<F> <= keys; i += kDepthPerStep<F>, column += kPanel) {
     if constexpr (kPaired<F>) write_bytes(column, to_factors<F>({step(i), step(i + 1)}));

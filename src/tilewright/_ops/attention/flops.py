@@ -22,9 +22,22 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, slopes: Any, seed: Any, 
 
 
 def backward(
-    dout: Any, dlse: Any, out: Any, lse: Any, residue: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+    dout: Any,
+    dlse: Any,
+    out: Any,
+    lse: Any,
+    residue: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    slopes: Any,
+    seed: Any,
+    cu_q: Any,
+    cu_k: Any,
+    *_: Any,
 ) -> int:
-    return forward(q, k, v, *rest) * (3 * q.shape[-1] + 2 * v.shape[-1]) // (q.shape[-1] + v.shape[-1])
+    return 2 * _pairs(q, k, cu_q, cu_k) * (3 * q.shape[-1] + 2 * v.shape[-1])
 
 
 def paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, kv_lens: Tensor, cu_q: Any, *_: Any) -> int:

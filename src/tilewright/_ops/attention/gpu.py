@@ -9,11 +9,13 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
-from tilewright._ops.attention import gpu_backward, gpu_forward, indices
-from tilewright._ops.attention.gpu_plans import find_extents, plan_tiles
+from tilewright._ops.attention import indices
+from tilewright._ops.attention.gpu_backward import tw_attention_backward_dkdv, tw_attention_backward_dq
+from tilewright._ops.attention.gpu_forward import tw_attention_combine, tw_attention_forward
+from tilewright._ops.attention.gpu_plans import PackedSequences, find_extents, plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order
-from tilewright._ops.attention.primitives import Rules
-from tilewright._ops.attention.tuning import Tiles, is_aligned, suits_hopper, tiles_for
+from tilewright._ops.attention.primitives import AttentionParams
+from tilewright._ops.attention.tuning import AttentionTiling, is_aligned, suits_hopper, tiling_for
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
@@ -32,158 +34,223 @@ def _strided(*tensors: Tensor) -> tuple[list[tuple[Any, ...]], int]:
     return strided, multiple
 
 
-def _terms(q: Tensor, mask: Any, slopes: Any, seed: Any, rules: Rules) -> tuple[tuple[Any, ...], bool]:
-    """What makes a score, as the kernels take it, and whether the scores are plain scaled products."""
-    terms = (
-        rules.scale,
-        rules.softcap or None,
+def _score_mods(
+    q: Tensor, mask: Tensor | None, slopes: Tensor | None, seed: Tensor | None, params: AttentionParams
+) -> tuple[tuple[Any, ...], bool]:
+    """The fields of `Scoring` up to `dropout`, and whether the scores are plain scaled products."""
+    score_mods = (
+        params.scale,
+        params.softcap or None,
         None if slopes is None else (slopes, slopes.stride(0)),
         None if mask is None else (mask, *mask.stride()),
-        None if seed is None else (seed, rules.keep_gain),
+        None if seed is None else (seed, params.keep_gain),
     )
-    return terms, mask is None and slopes is None and not rules.softcap and rules.scale > 1e-30 and q.itemsize == 2
+    plain = mask is None and slopes is None and not params.softcap and params.scale > 1e-30 and q.itemsize == 2
+    return score_mods, plain
 
 
-def _hopper(tensors: tuple[Tensor, ...], context: tuple[Any, ...], rules: Rules) -> Any:
-    """The Hopper kernels, if they can take this call and are worth it. `tensors` starts with q, k and v."""
-    (q, k, v), (mask, slopes, seed, cu_q, _) = tensors[:3], context
+def _takes_hopper(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    cu_q: Tensor | None,
+    params: AttentionParams,
+    *also_read: Tensor,
+) -> bool:
+    """Whether the Hopper kernels can take this call and are worth it."""
     sequences = q.shape[0] if cu_q is None else cu_q.shape[0] - 1
-    if (
-        not suits_hopper(q, v, sequences, min(rules.max_k, k.shape[2], rules.left + rules.right + 1))
-        or any(term is not None for term in (mask, slopes, seed))
-        or rules.scale < 1e-30
-        or not all(is_aligned(x) and x.data_ptr() % 16 == 0 for x in tensors)
-        or not target_of(q).hopper_kernels
-    ):
-        return None
-    from tilewright._ops.attention import gpu_hopper
-
-    return gpu_hopper
+    return (
+        suits_hopper(q, v, sequences, min(params.max_k, k.shape[2], params.window_left + params.window_right + 1))
+        and mask is None
+        and slopes is None
+        and seed is None
+        and params.scale >= 1e-30
+        and all(is_aligned(x) and x.data_ptr() % 16 == 0 for x in (q, k, v, *also_read))
+        and target_of(q).hopper_kernels
+    )
 
 
 @functools.cache
 def _launcher(
-    kernel: Any, target: Target, tiles: Tiles, width: int, v_width: int, align: int, plain: bool, page: int = 0
+    kernel: Any,
+    target: Target,
+    tiling: AttentionTiling,
+    head_dim: int,
+    v_head_dim: int,
+    align: int,
+    plain: bool,
+    page_size: int = 0,
 ) -> Launcher:
-    constants = {"BLOCK": tiles.block, "STEP": tiles.step, "D": width, "DV": v_width, "ALIGN": align, "PLAIN": plain}
-    if kernel is gpu_forward.forward:
-        constants["PAGE"] = page
-    if tiles.chunk and target.vendor == "nvidia":
+    constants = {"BLOCK": tiling.block, "STEP": tiling.step, "CHUNK": tiling.chunk, "D": head_dim, "DV": v_head_dim}
+    if kernel is tw_attention_forward:
+        constants["PAGE"] = page_size
+    if tiling.chunk and target.vendor == "nvidia":
         constants["maxnreg"] = 255  # or ptxas spills a few values to fit one more program
-    return launcher(kernel, **constants, CHUNK=tiles.chunk, num_warps=tiles.warps, num_stages=tiles.stages)
+    return launcher(kernel, **constants, ALIGN=align, PLAIN=plain, num_warps=tiling.warps, num_stages=tiling.stages)
 
 
-def _forward(
-    operands: tuple[Tensor, ...],
-    context: tuple[Any, ...],
-    paging: tuple[Any, ...],
-    results: tuple[Any, ...],
-    rules: Rules,
+def _portable_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    params: AttentionParams,
+    *,
+    slopes: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None = None,
+    mask: Tensor | None = None,
+    seed: Tensor | None = None,
+    residue: Tensor | None = None,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
 ) -> None:
-    (q, k, v), (mask, slopes, seed, cu_q, cu_k), (table, kv_lens), (out, lse, residue) = (
-        operands,
-        context,
-        paging,
-        results,
-    )
-    (batch, heads, queries, width), (pages, kv_heads, keys, v_width) = q.shape, v.shape
-    page = 0
-    if table is not None:
-        page, keys = max(keys, 1), rules.max_k if pages else 0
+    (batch, heads, queries, head_dim), (pages, kv_heads, keys, v_head_dim) = q.shape, v.shape
+    page_size = 0
+    if page_table is not None:
+        page_size, keys = max(keys, 1), params.max_k if pages else 0
     target, group = target_of(q), heads // kv_heads
-    terms, plain = _terms(q, mask, slopes, seed, rules)
+    score_mods, plain = _score_mods(q, mask, slopes, seed, params)
     typical_rows = queries * group // (1 if cu_q is None else max(cu_q.shape[0] - 1, 1))
-    tiles = tiles_for(target, "decode" if typical_rows <= 16 else "forward", max(width, v_width), q.itemsize, plain)
+    tiling = tiling_for(
+        target, "decode" if typical_rows <= 16 else "forward", max(head_dim, v_head_dim), q.itemsize, plain
+    )
 
-    plan, blocks = None, ceil_div(queries * group, tiles.block)
+    plan, blocks = None, ceil_div(queries * group, tiling.block)
     if cu_q is not None:
-        plan = plan_tiles((cu_q, queries, rules.max_q), (cu_k, keys, rules.max_k), group, tiles.block, out, None, lse)
+        packed_q, packed_k = PackedSequences(cu_q, queries, params.max_q), PackedSequences(cu_k, keys, params.max_k)
+        plan = plan_tiles(packed_q, packed_k, group, tiling.block, out, lse=lse)
         blocks = plan.shape[0]
-    order = tile_order(batch, kv_heads, blocks, rules.max_k * (width + v_width) * q.itemsize)
+    order = tile_order(batch, kv_heads, blocks, params.max_k * (head_dim + v_head_dim) * q.itemsize)
     programs = batch * kv_heads * blocks
     if not programs:
         return
-    seen = min(rules.max_k, keys, rules.left + rules.right + 1)
-    parts = min(2 * target.cores // programs, seen // _SHORTEST_SPLIT, 32) if typical_rows <= 256 else 1
+    seen = min(params.max_k, keys, params.window_left + params.window_right + 1)
+    splits = min(2 * target.cores // programs, seen // _SHORTEST_SPLIT, 32) if typical_rows <= 256 else 1
     partials = None
-    if parts > 1:
-        partials = lse.new_empty((programs, parts, tiles.block, max(16, next_power_of_2(v_width)) + 4))
+    if splits > 1:
+        partials = lse.new_empty((programs, splits, tiling.block, max(16, next_power_of_2(v_head_dim)) + 4))
     extents = find_extents(mask) if mask is not None and min(queries, keys) >= _FEWEST_SKIPPED else None
 
-    (*strided, strided_out), align = _strided(q, k, v, out)
-    paging = (table, kv_lens, 0 if table is None else table.stride(0), pages)
-    shared = (strided_out, lse, residue, partials, plan, *order, group, queries)
-    limits = (*rules.limits(queries, keys), rules.drop_below)
-    launch = _launcher(gpu_forward.forward, target, tiles, width, v_width, align, plain, page)
-    launch((programs, max(parts, 1)), *strided, terms, extents, *paging, *limits, keys, *shared)
+    (*qkv, strided_out), align = _strided(q, k, v, out)
+    paging = (page_table, kv_lens, 0 if page_table is None else page_table.stride(0), pages)
+    common = (strided_out, lse, residue, partials, plan, *order, group, queries)
+    limits = (*params.limits(queries, keys), params.drop_below)
+    launch = _launcher(tw_attention_forward, target, tiling, head_dim, v_head_dim, align, plain, page_size)
+    launch((programs, max(splits, 1)), *qkv, score_mods, extents, *paging, *limits, keys, *common)
     if partials is not None:
-        launcher(gpu_forward.merge, BLOCK=tiles.block, DV=v_width, ALIGN=align, num_warps=8)(
-            (programs,), parts, *shared
+        combine = launcher(tw_attention_combine, BLOCK=tiling.block, DV=v_head_dim, ALIGN=align, num_warps=8)
+        combine((programs,), splits, *common)
+
+
+def attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    residue: Tensor | None,
+    *fields: Any,
+) -> None:
+    params = AttentionParams(*fields)
+    if cu_q is not None and cu_k is not None and q.is_cuda:
+        indices.check_packed(cu_q, cu_k, q.shape[2], k.shape[2], params.max_q, params.max_k)
+    if _takes_hopper(q, k, v, mask, slopes, seed, cu_q, params):
+        from tilewright._ops.attention import gpu_hopper
+
+        gpu_hopper.forward(q, k, v, cu_q, cu_k, out, lse, params)
+    elif q.numel():
+        _portable_forward(
+            q, k, v, out, lse, params, slopes=slopes, cu_q=cu_q, cu_k=cu_k, mask=mask, seed=seed, residue=residue
         )
 
 
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-    context, results, rules = rest[:5], rest[5:8], Rules(*rest[8:])
-    cu_q, cu_k = context[3:]
-    if cu_q is not None and q.is_cuda:
-        indices.check_packed(cu_q, cu_k, q.shape[2], k.shape[2], rules.max_q, rules.max_k)
-    if hopper := _hopper((q, k, v), context, rules):
-        hopper.forward(q, k, v, (cu_q, cu_k), *results[:2], rules)
-    elif q.numel():
-        _forward((q, k, v), context, (None, None), results, rules)
-
-
-def attention_paged(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-    slopes, cu_q, table, kv_lens, out, lse = rest[:6]
+def attention_paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor | None,
+    cu_q: Tensor | None,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *fields: Any,
+) -> None:
     if q.is_cuda:
-        indices.check_paged(cu_q, table, kv_lens, q.shape[2], k.shape[0], k.shape[2])
+        indices.check_paged(cu_q, page_table, kv_lens, q.shape[2], k.shape[0], k.shape[2])
     if q.numel():
-        _forward((q, k, v), (None, slopes, None, cu_q, None), (table, kv_lens), (out, lse, None), Rules(*rest[6:]))
+        params = AttentionParams(*fields)
+        _portable_forward(q, k, v, out, lse, params, slopes=slopes, cu_q=cu_q, page_table=page_table, kv_lens=kv_lens)
 
 
-def attention_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-    (mask, slopes, seed, cu_q, cu_k), (dout, dlse, out, lse, residue) = rest[:5], rest[5:10]
-    (dq, dk, dv, dscores, dslopes), rules = rest[10:15], Rules(*rest[15:])
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    residue: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dscores: Tensor | None,
+    dslopes: Tensor | None,
+    *fields: Any,
+) -> None:
+    params = AttentionParams(*fields)
     if not (q.numel() and k.numel()):
         for gradient in (dq, dk, dv):
             gradient.zero_()
         return
-    if hopper := _hopper((q, k, v, dout, out), rest[:5], rules):
-        hopper.backward(q, k, v, (cu_q, cu_k), (dout, dlse, out, lse), (dq, dk, dv), rules)
+    if _takes_hopper(q, k, v, mask, slopes, seed, cu_q, params, dout, out):
+        from tilewright._ops.attention import gpu_hopper
+
+        gpu_hopper.backward(q, k, v, cu_q, cu_k, dout, dlse, out, lse, dq, dk, dv, params)
         return
-    (batch, heads, queries, width), (_, kv_heads, keys, v_width) = q.shape, v.shape
-    target, group, row_bytes = target_of(q), heads // kv_heads, (width + v_width) * q.itemsize
-    terms, plain = _terms(q, mask, slopes, seed, rules)
-    (*strided, strided_out, strided_dq, strided_dk, strided_dv), align = _strided(q, k, v, dout, out, dq, dk, dv)
-    limits = (*rules.limits(queries, keys), rules.drop_below)
-    shared = (*strided, terms, torch.empty_like(lse), residue, torch.empty_like(lse), *limits, group, queries, keys)
-    skips = mask is not None and min(queries, keys) >= _FEWEST_SKIPPED
-    q_side, k_side = (cu_q, queries, rules.max_q), (cu_k, keys, rules.max_k)
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q.shape, v.shape
+    target, group, row_bytes = target_of(q), heads // kv_heads, (head_dim + v_head_dim) * q.itemsize
+    score_mods, plain = _score_mods(q, mask, slopes, seed, params)
+    (*inputs, strided_out, strided_dq, strided_dk, strided_dv), align = _strided(q, k, v, dout, out, dq, dk, dv)
+    offsets, deltas = torch.empty_like(lse), torch.empty_like(lse)
+    limits = (*params.limits(queries, keys), params.drop_below)
+    common = (*inputs, score_mods, offsets, residue, deltas, *limits, group, queries, keys)
+    skipping_mask = mask if min(queries, keys) >= _FEWEST_SKIPPED else None
+    if cu_q is not None:
+        packed_q, packed_k = PackedSequences(cu_q, queries, params.max_q), PackedSequences(cu_k, keys, params.max_k)
 
     # The saved output is rounded to 16 bits, and with few queries or keys that error neither averages out nor is small
     # beside the gradients. The kernel then does without it.
-    short = q.itemsize == 2 and min(rules.max_q, rules.max_k) <= _SHORT
-    tiles = tiles_for(target, "queries", max(width, v_width), q.itemsize, plain and not short)
-    plan = None if cu_q is None else plan_tiles(q_side, k_side, group, tiles.block, dq)
-    blocks = ceil_div(queries * group, tiles.block) if plan is None else plan.shape[0]
-    work = (find_extents(mask) if skips else None, plan, *tile_order(batch, kv_heads, blocks, rules.max_k * row_bytes))
-    launch = _launcher(gpu_backward.query_gradient, target, tiles, width, v_width, align, plain)
-    launch(
-        (batch * kv_heads * blocks,),
-        *shared,
-        *work,
-        None if short else strided_out,
-        lse,
-        dlse,
-        strided_dq,
-        dscores,
-        dslopes,
-    )
+    short = q.itemsize == 2 and min(params.max_q, params.max_k) <= _SHORT
+    tiling = tiling_for(target, "dq", max(head_dim, v_head_dim), q.itemsize, plain and not short)
+    plan = None if cu_q is None else plan_tiles(packed_q, packed_k, group, tiling.block, dq)
+    blocks = ceil_div(queries * group, tiling.block) if plan is None else plan.shape[0]
+    order = tile_order(batch, kv_heads, blocks, params.max_k * row_bytes)
+    extents = None if skipping_mask is None else find_extents(skipping_mask)
+    saved_out, grid = None if short else strided_out, (batch * kv_heads * blocks,)
+    launch = _launcher(tw_attention_backward_dq, target, tiling, head_dim, v_head_dim, align, plain)
+    launch(grid, *common, extents, plan, *order, saved_out, lse, dlse, strided_dq, dscores, dslopes)
 
-    tiles = tiles_for(target, "keys", max(width, v_width), q.itemsize, plain)
-    plan = None if cu_q is None else plan_tiles(k_side, q_side, 1, tiles.block, dk, dv)
-    blocks = ceil_div(keys, tiles.block) if plan is None else plan.shape[0]
-    order = tile_order(batch, kv_heads, blocks, rules.max_q * group * row_bytes)
-    work = (find_extents(mask.mT) if skips else None, plan, *order)
-    launch = _launcher(gpu_backward.key_gradients, target, tiles, width, v_width, align, plain)
-    launch((batch * kv_heads * blocks,), *shared, *work, strided_dk, strided_dv)
+    tiling = tiling_for(target, "dkdv", max(head_dim, v_head_dim), q.itemsize, plain)
+    plan = None if cu_q is None else plan_tiles(packed_k, packed_q, 1, tiling.block, dk, dv)
+    blocks = ceil_div(keys, tiling.block) if plan is None else plan.shape[0]
+    order = tile_order(batch, kv_heads, blocks, params.max_q * group * row_bytes)
+    extents = None if skipping_mask is None else find_extents(skipping_mask.mT)
+    launch = _launcher(tw_attention_backward_dkdv, target, tiling, head_dim, v_head_dim, align, plain)
+    launch((batch * kv_heads * blocks,), *common, extents, plan, *order, strided_dk, strided_dv)

@@ -1,14 +1,16 @@
 """Attention's portable backward: one kernel for the queries' gradient, then one for the keys' and values'.
 
 Each element has one writer, so the bits never depend on the order in which programs run. The first kernel leaves two
-numbers for each query: `offsets`, its LSE ready to subtract, and `means`, the weighted mean of its weights' gradient.
+numbers for each query: `offsets`, its LSE ready to subtract, and `deltas`, the weighted mean of its weights' gradient.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewright._ops.attention.gpu_forward import LIMITS, SIZES, own_rows
-from tilewright._ops.attention.gpu_plans import narrow
+from tilewright._ops.attention.gpu_plans import clip_to_mask
 from tilewright._ops.attention.gpu_scores import (
     LOG2_E,
     Scoring,
@@ -17,17 +19,48 @@ from tilewright._ops.attention.gpu_scores import (
     in_band,
     kept,
     multiply_rows,
-    placement,
     score,
+    sequence_fields,
 )
-from tilewright._ops.attention.gpu_tiles import divide, load_rows, load_side, locate, padded, reach, rows_at, store_rows
+from tilewright._ops.attention.gpu_tiles import (
+    LoadedRows,
+    TileOrder,
+    load_operand,
+    load_rows,
+    locate,
+    padded,
+    rows_at,
+    step_range,
+    store_rows,
+    visible_range,
+)
+
+
+class _RowStatistics(NamedTuple):
+    """For each query of a tile, or pointers to those of all queries."""
+
+    offset: tl.tensor
+    residue: tl.tensor  # the part of the LSE that rounding lost
+    delta: tl.tensor
+
+
+class _DqOperands(NamedTuple):
+    """What stays the same over the steps of a tile of queries."""
+
+    q_tile: LoadedRows
+    dout_tile: LoadedRows
+    k: tl.tuple
+    v: tl.tuple
+    kv_head: tl.tensor
+    head: tl.tensor
+    query: tl.tensor
 
 
 @triton.jit
 def _differentiate(
     products: tl.tensor,
     dweights: tl.tensor,
-    statistics: tl.tuple,
+    statistics: _RowStatistics,
     scoring: Scoring,
     head: tl.tensor,
     query: tl.tensor,
@@ -36,7 +69,7 @@ def _differentiate(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The weights before and after dropout, and the gradient of the scores after and before the soft cap."""
-    offset, residue, mean = statistics
+    offset, residue, delta = statistics
     derivative = 1.0
     if PLAIN:
         weights = tl.exp2(products * (scoring.scale * LOG2_E) - offset)
@@ -47,15 +80,16 @@ def _differentiate(
         weights = tl.exp2((scores - offset - residue) * LOG2_E)
     surviving = weights
     if scoring.dropout is not None:
-        gain = tl.where(kept(scoring, head, query, key), scoring.dropout[1], 0.0)
+        _seed, keep_gain = scoring.dropout
+        gain = tl.where(kept(scoring, head, query, key), keep_gain, 0.0)
         surviving, dweights = weights * gain, dweights * gain
-    dscores = weights * (dweights - mean)
+    dscores = weights * (dweights - delta)
     return weights, surviving, dscores, dscores * derivative
 
 
 @triton.jit
 def _multiply(
-    operands: tl.tuple,
+    operands: _DqOperands,
     scoring: Scoring,
     key: tl.tensor,
     CHUNK: tl.constexpr,
@@ -65,18 +99,18 @@ def _multiply(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile of queries times these keys, the gradient of its weights, and the keys themselves."""
-    q_side, dout_side, k, v, kv_head, _head, _query = operands
+    q_tile, dout_tile, k, v, kv_head, _head, _query = operands
     inside = key < scoring.k_length
-    k_side = load_side(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D, EDGE)
-    v_side = load_side(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV, EDGE)
-    return multiply_rows(q_side, k_side, D, CHUNK), multiply_rows(dout_side, v_side, DV, CHUNK), k_side[0]
+    k_tile = load_operand(rows_at(k, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, D, EDGE)
+    v_tile = load_operand(rows_at(v, scoring.batch, kv_head, scoring.k_start + key, ALIGN), inside, DV, EDGE)
+    return multiply_rows(q_tile, k_tile, D, CHUNK), multiply_rows(dout_tile, v_tile, DV, CHUNK), k_tile.data
 
 
 @triton.jit
-def _query_step(
+def _dq_step(
     state: tl.tuple,
-    operands: tl.tuple,
-    statistics: tl.tuple,
+    operands: _DqOperands,
+    statistics: _RowStatistics,
     scoring: Scoring,
     dscore_rows: tl.tensor,
     first: tl.tensor,
@@ -89,10 +123,10 @@ def _query_step(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     dq, dscore_distance, dscore, weight_distance = state
-    head, query = operands[5], operands[6]
+    head, query = operands.head, operands.query
     key = first + tl.arange(0, STEP)
     inside = key < scoring.k_length
-    products, dweights, k_tile = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, EDGE)
+    products, dweights, k_data = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, EDGE)
     weights, _, dscores, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE
     )
@@ -103,21 +137,21 @@ def _query_step(
         dscore_distance += tl.sum(dscores * apart, 1)
         dscore += tl.sum(dscores, 1)
         weight_distance += tl.sum(weights * apart, 1)
-    return dot(dproducts, k_tile, dq), dscore_distance, dscore, weight_distance
+    return dot(dproducts, k_data, dq), dscore_distance, dscore, weight_distance
 
 
 @triton.jit(do_not_specialize=SIZES + LIMITS)
-def query_gradient(
+def tw_attention_backward_dq(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
     dout: tl.tuple,
-    terms: tl.tuple,
+    score_mods: tl.tuple,
     offsets: tl.tensor,
     residues: tl.tensor,
-    means: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
+    deltas: tl.tensor,
+    window_left: tl.tensor,
+    window_right: tl.tensor,
     bottom_right: tl.tensor,
     drop_below: tl.tensor,
     group: tl.tensor,
@@ -143,73 +177,74 @@ def query_gradient(
     ALIGN: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
-    tile = locate(tl.program_id(0), plan, (kv_heads, all_heads, blocks, section), queries, keys, BLOCK, True)
+    order = TileOrder(kv_heads, all_heads, blocks, section)
+    tile = locate(tl.program_id(0), plan, order, queries, keys, BLOCK, True)
     head, query, last = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
-    limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
-    place = placement(limits, tile, heads, (tile.start, tile.length), (tile.other_start, tile.other_length))
-    scoring = Scoring(*terms, *place)
-    begin, end, whole_begin, whole_end = reach(
+    limits, heads = (window_left, window_right, bottom_right, drop_below), kv_heads * group
+    sequence = sequence_fields(limits, tile, heads, (tile.start, tile.length), (tile.other_start, tile.other_length))
+    scoring = Scoring(*score_mods, *sequence)
+    begin, end, unmasked_begin, unmasked_end = visible_range(
         tile.first // group, last, scoring.lower, scoring.upper, tile.other_length
     )
-    begin, end = narrow(begin, end, extents, tile.batch, head, query, inside)
-    first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
+    begin, end = clip_to_mask(begin, end, extents, tile.batch, head, query, inside)
+    first, stop, unmasked_first, unmasked_stop = step_range(begin, end, unmasked_begin, unmasked_end, STEP)
 
-    q_side = load_side(rows_at(q, tile.batch, head, token, ALIGN), inside, D, True)
-    dout_side = load_side(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV, True)
+    q_tile = load_operand(rows_at(q, tile.batch, head, token, ALIGN), inside, D, True)
+    dout_tile = load_operand(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV, True)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
     offset = tl.load(lse + at, inside, 0.0)
-    blind = offset == float("-inf")
-    lse_gradient = 0.0 if dlse is None else tl.load(dlse + at, inside & ~blind, 0.0)
-    offset = tl.where(blind, 0.0, offset * LOG2_E if PLAIN else offset)
+    fully_masked = offset == float("-inf")
+    lse_gradient = 0.0 if dlse is None else tl.load(dlse + at, inside & ~fully_masked, 0.0)
+    offset = tl.where(fully_masked, 0.0, offset * LOG2_E if PLAIN else offset)
     residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
-    operands = (q_side, dout_side, k, v, tile.head, head[:, None], query[:, None])
+    operands = _DqOperands(q_tile, dout_tile, k, v, tile.head, head[:, None], query[:, None])
     if out is not None:
         out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
-        mean = tl.sum(dout_side[0].to(tl.float32) * out_tile.to(tl.float32), 1)
+        delta = tl.sum(dout_tile.data.to(tl.float32) * out_tile.to(tl.float32), 1)
     else:  # from the weights themselves
-        mean = tl.zeros((BLOCK,), tl.float32)
+        delta = tl.zeros((BLOCK,), tl.float32)
         for start in tl.range(begin, end, 16, num_stages=1):
             key = start + tl.arange(0, 16)
             products, dweights, _ = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, True)
-            known = (offset[:, None], residue, 0.0)
-            shares = _differentiate(
+            known = _RowStatistics(offset[:, None], residue, 0.0)
+            _weights, _surviving, shares, _dproducts = _differentiate(
                 products, dweights, known, scoring, head[:, None], query[:, None], key[None, :], PLAIN, True
-            )[2]
-            mean += tl.sum(shares, 1)
-    mean = tl.where(blind, 0.0, mean - lse_gradient)
-    tl.store(means + at, mean, inside)
+            )
+            delta += tl.sum(shares, 1)
+    delta = tl.where(fully_masked, 0.0, delta - lse_gradient)
+    tl.store(deltas + at, delta, inside)
     tl.store(offsets + at, offset, inside)
 
-    statistics = (offset[:, None], residue, mean[:, None])
+    statistics = _RowStatistics(offset[:, None], residue, delta[:, None])
     rows = None if dscores is None else dscores + at[:, None] * keys
     zeros = tl.zeros((BLOCK,), tl.float32)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), zeros, zeros, zeros)
     skipped = 0
     if PLAIN:
-        for step in range(inner, inner_stop):
-            state = _query_step(
+        for step in range(unmasked_first, unmasked_stop):
+            state = _dq_step(
                 state, operands, statistics, scoring, rows, step * STEP, STEP, CHUNK, D, DV, ALIGN, PLAIN, False
             )
-        skipped = inner_stop - inner
+        skipped = unmasked_stop - unmasked_first
     for i in range(first, stop - skipped):
-        step = tl.where(i < inner, i, i + skipped)
-        state = _query_step(
+        step = tl.where(i < unmasked_first, i, i + skipped)
+        state = _dq_step(
             state, operands, statistics, scoring, rows, step * STEP, STEP, CHUNK, D, DV, ALIGN, PLAIN, True
         )
-    store_rows(rows_at(dq, tile.batch, head, token, ALIGN), state[0] * scoring.scale, inside, D)
+    dq_acc, dscore_distance, dscore, weight_distance = state
+    store_rows(rows_at(dq, tile.batch, head, token, ALIGN), dq_acc * scoring.scale, inside, D)
     if dslopes is not None:
         # The scores' gradients should add up to the LSE's. What they miss by is the rounding of the saved output,
         # which long distances would magnify, so it is taken out again.
-        _, dscore_distance, dscore, weight_distance = state
         tl.store(dslopes + at, (dscore - lse_gradient) * weight_distance - dscore_distance, inside)
 
 
 @triton.jit
-def _key_step(
+def _dkdv_step(
     state: tl.tuple,
     operands: tl.tuple,
-    sources: tl.tuple,
+    sources: _RowStatistics,
     scoring: Scoring,
     head: tl.tensor,
     first: tl.tensor,
@@ -223,37 +258,37 @@ def _key_step(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tiles here are transposed: a row is a key."""
     dk, dv = state
-    k_side, v_side, q, dout, key, queries = operands
+    k_tile, v_tile, q, dout, key, queries = operands
     query = first + tl.arange(0, STEP)
     token, inside = scoring.q_start + query, query < scoring.q_length
-    q_side = load_side(rows_at(q, scoring.batch, head, token, ALIGN), inside, D, EDGE)
-    dout_side = load_side(rows_at(dout, scoring.batch, head, token, ALIGN), inside, DV, EDGE)
+    q_tile = load_operand(rows_at(q, scoring.batch, head, token, ALIGN), inside, D, EDGE)
+    dout_tile = load_operand(rows_at(dout, scoring.batch, head, token, ALIGN), inside, DV, EDGE)
     at = (scoring.batch.to(tl.int64) * scoring.heads + head) * queries + token
-    residue = 0.0 if sources[1] is None else tl.load(sources[1] + at, inside, 0.0)[None, :]
-    statistics = (
-        tl.load(sources[0] + at, inside, 0.0)[None, :],
+    residue = 0.0 if sources.residue is None else tl.load(sources.residue + at, inside, 0.0)[None, :]
+    statistics = _RowStatistics(
+        tl.load(sources.offset + at, inside, 0.0)[None, :],
         residue,
-        tl.load(sources[2] + at, inside, 0.0)[None, :],
+        tl.load(sources.delta + at, inside, 0.0)[None, :],
     )
-    products, dweights = multiply_rows(k_side, q_side, D, CHUNK), multiply_rows(v_side, dout_side, DV, CHUNK)
+    products, dweights = multiply_rows(k_tile, q_tile, D, CHUNK), multiply_rows(v_tile, dout_tile, DV, CHUNK)
     _, weights, _, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query[None, :], key, PLAIN, EDGE
     )
-    return dot(dproducts, q_side[0], dk), dot(weights, dout_side[0], dv)
+    return dot(dproducts, q_tile.data, dk), dot(weights, dout_tile.data, dv)
 
 
 @triton.jit(do_not_specialize=SIZES + LIMITS)
-def key_gradients(
+def tw_attention_backward_dkdv(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
     dout: tl.tuple,
-    terms: tl.tuple,
+    score_mods: tl.tuple,
     offsets: tl.tensor,
     residues: tl.tensor,
-    means: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
+    deltas: tl.tensor,
+    window_left: tl.tensor,
+    window_right: tl.tensor,
     bottom_right: tl.tensor,
     drop_below: tl.tensor,
     group: tl.tensor,
@@ -275,35 +310,41 @@ def key_gradients(
     ALIGN: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
-    tile = locate(tl.program_id(0), plan, (kv_heads, all_heads, blocks, section), keys, queries, BLOCK, False)
+    order = TileOrder(kv_heads, all_heads, blocks, section)
+    tile = locate(tl.program_id(0), plan, order, keys, queries, BLOCK, False)
     key, last = tile.first + tl.arange(0, BLOCK), tl.minimum(tile.first + BLOCK, tile.length) - 1
     inside, token = key < tile.length, tile.start + key
-    limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
-    place = placement(limits, tile, heads, (tile.other_start, tile.other_length), (tile.start, tile.length))
-    scoring = Scoring(*terms, *place)
-    begin, end, whole_begin, whole_end = reach(tile.first, last, -scoring.upper, -scoring.lower, tile.other_length)
+    limits, heads = (window_left, window_right, bottom_right, drop_below), kv_heads * group
+    sequence = sequence_fields(limits, tile, heads, (tile.other_start, tile.other_length), (tile.start, tile.length))
+    scoring = Scoring(*score_mods, *sequence)
+    begin, end, unmasked_begin, unmasked_end = visible_range(
+        tile.first, last, -scoring.upper, -scoring.lower, tile.other_length
+    )
     if extents is not None:
-        seen = narrow(begin, end, extents, tile.batch, tile.head * group, key, inside)
+        seen_begin, seen_end = clip_to_mask(begin, end, extents, tile.batch, tile.head * group, key, inside)
         for member in range(1, group):
-            more = narrow(begin, end, extents, tile.batch, tile.head * group + member, key, inside)
-            seen = tl.minimum(seen[0], more[0]), tl.maximum(seen[1], more[1])
-        begin, end = seen
-    first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
+            head_begin, head_end = clip_to_mask(
+                begin, end, extents, tile.batch, tile.head * group + member, key, inside
+            )
+            seen_begin, seen_end = tl.minimum(seen_begin, head_begin), tl.maximum(seen_end, head_end)
+        begin, end = seen_begin, seen_end
+    first, stop, unmasked_first, unmasked_stop = step_range(begin, end, unmasked_begin, unmasked_end, STEP)
 
-    k_side = load_side(rows_at(k, tile.batch, tile.head, token, ALIGN), inside, D, True)
-    v_side = load_side(rows_at(v, tile.batch, tile.head, token, ALIGN), inside, DV, True)
-    operands, sources = (k_side, v_side, q, dout, key[:, None], queries), (offsets, residues, means)
+    k_tile = load_operand(rows_at(k, tile.batch, tile.head, token, ALIGN), inside, D, True)
+    v_tile = load_operand(rows_at(v, tile.batch, tile.head, token, ALIGN), inside, DV, True)
+    operands, sources = (k_tile, v_tile, q, dout, key[:, None], queries), _RowStatistics(offsets, residues, deltas)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), tl.zeros((BLOCK, padded(DV)), tl.float32))
-    # Each turn of a loop is one step of one of the heads that share these keys.
+    # Each iteration is one step of one of the heads that share these keys.
     skipped = 0
     if PLAIN:
-        for i in range(inner * group, inner_stop * group):
+        for i in range(unmasked_first * group, unmasked_stop * group):
             head, query = tile.head * group + i % group, i // group * STEP
-            state = _key_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, False)
-        skipped = inner_stop - inner
+            state = _dkdv_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, False)
+        skipped = unmasked_stop - unmasked_first
     for i in range(first * group, (stop - skipped) * group):
         head, step = tile.head * group + i % group, i // group
-        query = tl.where(step < inner, step, step + skipped) * STEP
-        state = _key_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, True)
-    store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), state[0] * scoring.scale, inside, D)
-    store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), state[1], inside, DV)
+        query = tl.where(step < unmasked_first, step, step + skipped) * STEP
+        state = _dkdv_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, True)
+    dk_acc, dv_acc = state
+    store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), dk_acc * scoring.scale, inside, D)
+    store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), dv_acc, inside, DV)

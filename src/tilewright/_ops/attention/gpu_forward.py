@@ -1,7 +1,7 @@
 """Attention's portable forward kernel, for padded, packed and paged keys.
 
 A tile's rows run over the heads that share a key head, then over tokens, so those heads share each read of the keys.
-With few tiles, the keys are split between programs and `merge` joins their results.
+With few tiles, the keys are split between programs and a second kernel combines their results.
 
 PLAIN means that the scores are the products times a positive scale. That scale then folds into the exponential, the
 running maximum is in base 2, and only the steps at the band's edges are masked.
@@ -10,7 +10,7 @@ running maximum is in base 2, and only the steps at the band's edges are masked.
 import triton
 import triton.language as tl
 
-from tilewright._ops.attention.gpu_plans import narrow
+from tilewright._ops.attention.gpu_plans import clip_to_mask
 from tilewright._ops.attention.gpu_scores import (
     LN_2,
     LOG2_E,
@@ -19,31 +19,33 @@ from tilewright._ops.attention.gpu_scores import (
     in_band,
     kept,
     multiply_rows,
-    placement,
     score,
     sees_any_key,
+    sequence_fields,
 )
 from tilewright._ops.attention.gpu_tiles import (
-    Tile,
-    divide,
+    TileOrder,
+    WorkTile,
+    load_operand,
     load_rows,
-    load_side,
     locate,
     padded,
-    reach,
     rows_at,
+    step_range,
     store_rows,
+    visible_range,
 )
 
 # Each varies from call to call without changing the best code.
-SIZES = ["kv_heads", "all_heads", "blocks", "section", "group", "queries", "keys"]
-LIMITS = ["left", "right", "bottom_right", "drop_below"]
+_QUERY_SIZES = ["kv_heads", "all_heads", "blocks", "section", "group", "queries"]
+SIZES = [*_QUERY_SIZES, "keys"]
+LIMITS = ["window_left", "window_right", "bottom_right", "drop_below"]
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def own_rows(tile: Tile, group: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def own_rows(tile: WorkTile, group: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The head and the query of each row of a tile, and the tile's last query."""
     row = tile.first + tl.arange(0, BLOCK)
     last = tl.minimum((tile.first + BLOCK - 1) // group, tile.length - 1)
@@ -66,83 +68,91 @@ def _step(
     PLAIN: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    weighted, peak, total = state
-    q_side, k, v, kv_head, head, query = operands
+    """One step of the online softmax, over the keys from `first`."""
+    acc, row_max, row_sum = state
+    q_tile, k, v, kv_head, head, query = operands
     key = first + tl.arange(0, STEP)
     inside = key < scoring.k_length
     if paging is None:
         page, token = scoring.batch, scoring.k_start + key
     else:
-        page = tl.load(paging[0] + key // PAGE, inside, 0)
-        page, token = tl.minimum(tl.maximum(page, 0), paging[1] - 1), key % PAGE
-    products = multiply_rows(q_side, load_side(rows_at(k, page, kv_head, token, ALIGN), inside, D, EDGE), D, CHUNK)
+        request_pages, pages = paging
+        page = tl.load(request_pages + key // PAGE, inside, 0)
+        page, token = tl.minimum(tl.maximum(page, 0), pages - 1), key % PAGE
+    products = multiply_rows(q_tile, load_operand(rows_at(k, page, kv_head, token, ALIGN), inside, D, EDGE), D, CHUNK)
 
     if PLAIN:
         if EDGE:
             products = tl.where(in_band(scoring, query[:, None], key[None, :]), products, float("-inf"))
-        unit = scoring.scale * LOG2_E
-        new_peak = tl.maximum(peak, tl.max(products, 1) * unit)
-        base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        weights, decay = tl.exp2(products * unit - base[:, None]), tl.exp2(peak - base)
+        scale_log2 = scoring.scale * LOG2_E
+        new_max = tl.maximum(row_max, tl.max(products, 1) * scale_log2)
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)
+        weights, rescale = tl.exp2(products * scale_log2 - base[:, None]), tl.exp2(row_max - base)
     else:
-        scores = score(products, scoring, head[:, None], query[:, None], key[None, :])[0]
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        weights, decay = tl.exp2((scores - base[:, None]) * LOG2_E), tl.exp2((peak - base) * LOG2_E)
-    total = total * decay + tl.sum(weights, 1)
+        scores, _derivative = score(products, scoring, head[:, None], query[:, None], key[None, :])
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)
+        weights, rescale = tl.exp2((scores - base[:, None]) * LOG2_E), tl.exp2((row_max - base) * LOG2_E)
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
     if scoring.dropout is not None:
         weights = tl.where(kept(scoring, head[:, None], query[:, None], key[None, :]), weights, 0.0)
     values = load_rows(rows_at(v, page, kv_head, token, ALIGN), inside if EDGE else None, DV)
-    return dot(weights, values, weighted * decay[:, None]), new_peak, total
+    return dot(weights, values, acc * rescale[:, None]), new_max, row_sum
 
 
 @triton.jit
 def _finish(
     state: tl.tuple,
-    results: tl.tuple,
-    tile: Tile,
-    sizes: tl.tuple,
+    out: tl.tuple,
+    lse: tl.tensor,
+    residue: tl.tensor,
+    tile: WorkTile,
+    group: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
     BLOCK: tl.constexpr,
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    weighted, peak, total = state
-    group, heads, queries = sizes
+    acc, row_max, row_sum = state
     head, query, _ = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
-    blind = (total == 0.0) & (peak == float("-inf"))
-    total = tl.where(blind, 1.0, tl.where(total == 0.0, float("nan"), total))
-    store_rows(rows_at(results[0], tile.batch, head, token, ALIGN), weighted * (1.0 / total)[:, None], inside, DV)
+    fully_masked = (row_sum == 0.0) & (row_max == float("-inf"))
+    row_sum = tl.where(fully_masked, 1.0, tl.where(row_sum == 0.0, float("nan"), row_sum))
+    store_rows(rows_at(out, tile.batch, head, token, ALIGN), acc * (1.0 / row_sum)[:, None], inside, DV)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
-    lse = peak + tl.log(total)
-    tl.store(results[1] + at, lse, inside)
-    if results[2] is not None:
-        tl.store(results[2] + at, tl.where(blind, 0.0, (peak - lse) + tl.log(total)), inside)
+    row_lse = row_max + tl.log(row_sum)
+    tl.store(lse + at, row_lse, inside)
+    if residue is not None:
+        tl.store(residue + at, tl.where(fully_masked, 0.0, (row_max - row_lse) + tl.log(row_sum)), inside)
 
 
 @triton.jit
 def _partial_rows(
-    partials: tl.tensor, part: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr, DV: tl.constexpr
+    partials: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr, DV: tl.constexpr
 ) -> tl.tensor:
     """A row holds the weighted sum, then the maximum and the sum of the weights."""
-    return partials + ((tl.program_id(0).to(tl.int64) * parts + part) * BLOCK + tl.arange(0, BLOCK)) * (padded(DV) + 4)
+    return partials + ((tl.program_id(0).to(tl.int64) * splits + split) * BLOCK + tl.arange(0, BLOCK)) * (
+        padded(DV) + 4
+    )
 
 
 @triton.jit(
-    do_not_specialize=[*SIZES, *LIMITS, "table_stride", "pages"], do_not_specialize_on_alignment=["table", "kv_lens"]
+    do_not_specialize=[*SIZES, *LIMITS, "table_stride", "pages"],
+    do_not_specialize_on_alignment=["page_table", "kv_lens"],
 )
-def forward(
+def tw_attention_forward(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    terms: tl.tuple,
+    score_mods: tl.tuple,
     extents: tl.tuple,
-    table: tl.tensor,
+    page_table: tl.tensor,
     kv_lens: tl.tensor,
     table_stride: tl.tensor,
     pages: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
+    window_left: tl.tensor,
+    window_right: tl.tensor,
     bottom_right: tl.tensor,
     drop_below: tl.tensor,
     keys: tl.tensor,
@@ -166,68 +176,73 @@ def forward(
     PAGE: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
-    tile = locate(tl.program_id(0), plan, (kv_heads, all_heads, blocks, section), queries, keys, BLOCK, True)
+    order = TileOrder(kv_heads, all_heads, blocks, section)
+    tile = locate(tl.program_id(0), plan, order, queries, keys, BLOCK, True)
     head, query, last = own_rows(tile, group, BLOCK)
     k_length = tile.other_length
-    if table is not None:
+    if page_table is not None:
         claimed = tl.load(kv_lens + tile.sequence)
-        unsound = (claimed < 0) | (claimed > keys)
-        k_length = tl.where(unsound, 0, claimed).to(tl.int32)
-    paging = None if table is None else (table + tile.sequence.to(tl.int64) * table_stride, pages)
-    limits, heads = (left, right, bottom_right, drop_below), kv_heads * group
-    place = placement(limits, tile, heads, (tile.start, tile.length), (tile.other_start, k_length))
-    scoring = Scoring(*terms, *place)
+        invalid = (claimed < 0) | (claimed > keys)
+        k_length = tl.where(invalid, 0, claimed).to(tl.int32)
+    paging = None if page_table is None else (page_table + tile.sequence.to(tl.int64) * table_stride, pages)
+    limits, heads = (window_left, window_right, bottom_right, drop_below), kv_heads * group
+    sequence = sequence_fields(limits, tile, heads, (tile.start, tile.length), (tile.other_start, k_length))
+    scoring = Scoring(*score_mods, *sequence)
 
-    begin, end, whole_begin, whole_end = reach(tile.first // group, last, scoring.lower, scoring.upper, k_length)
-    begin, end = narrow(begin, end, extents, tile.batch, head, query, query < tile.length)
+    begin, end, unmasked_begin, unmasked_end = visible_range(
+        tile.first // group, last, scoring.lower, scoring.upper, k_length
+    )
+    begin, end = clip_to_mask(begin, end, extents, tile.batch, head, query, query < tile.length)
     if partials is not None:
         share = tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), STEP) + (begin % STEP != 0), tl.num_programs(1)) * STEP
         begin = begin // STEP * STEP + tl.program_id(1) * share
         end = tl.minimum(end, begin + share)
-    first, stop, inner, inner_stop = divide(begin, end, whole_begin, whole_end, STEP)
+    first, stop, unmasked_first, unmasked_stop = step_range(begin, end, unmasked_begin, unmasked_end, STEP)
 
-    q_side = load_side(rows_at(q, tile.batch, head, tile.start + query, ALIGN), query < tile.length, D, True)
-    operands = (q_side, k, v, tile.head, head, query)
-    peak = tl.full((BLOCK,), float("-inf"), tl.float32)
-    state = (tl.zeros((BLOCK, padded(DV)), tl.float32), peak, tl.zeros((BLOCK,), tl.float32))
+    q_tile = load_operand(rows_at(q, tile.batch, head, tile.start + query, ALIGN), query < tile.length, D, True)
+    operands = (q_tile, k, v, tile.head, head, query)
+    row_max = tl.full((BLOCK,), float("-inf"), tl.float32)
+    state = (tl.zeros((BLOCK, padded(DV)), tl.float32), row_max, tl.zeros((BLOCK,), tl.float32))
     skipped = 0
     if PLAIN and BLOCK > 16:
-        for step in range(inner, inner_stop):
+        for step in range(unmasked_first, unmasked_stop):
             state = _step(state, operands, scoring, paging, step * STEP, STEP, CHUNK, D, DV, ALIGN, PAGE, PLAIN, False)
-        skipped = inner_stop - inner
+        skipped = unmasked_stop - unmasked_first
     for i in range(first, stop - skipped):
-        step = tl.where(i < inner, i, i + skipped)
+        step = tl.where(i < unmasked_first, i, i + skipped)
         state = _step(state, operands, scoring, paging, step * STEP, STEP, CHUNK, D, DV, ALIGN, PAGE, PLAIN, True)
 
-    weighted, peak, total = state
+    acc, row_max, row_sum = state
     if PLAIN:
-        peak *= LN_2
-    # A row whose scores are all -inf gets a finite peak, by which `_finish` tells it from one that sees no key.
-    weightless = (total == 0.0) & (query < tile.length)
+        row_max *= LN_2
+    # A row whose scores are all -inf gets a finite maximum, by which `_finish` tells it from one that sees no key.
+    weightless = (row_sum == 0.0) & (query < tile.length)
     if scoring.mask is not None:
         end = tl.where(tl.max(weightless.to(tl.int32)) != 0, end, begin)
-    peak = tl.where(weightless & sees_any_key(scoring, head, query, begin, end), _LOWEST, peak)
+    row_max = tl.where(weightless & sees_any_key(scoring, head, query, begin, end), _LOWEST, row_max)
     if scoring.dropout is not None:
-        weighted *= scoring.dropout[1]
+        _seed, gain = scoring.dropout
+        acc *= gain
     if paging is not None:
         # The loop clamped any page that does not exist.
+        request_pages = paging[0]
         stop_entry = tl.where(end > begin, tl.cdiv(end, PAGE), 0)
         for entry in range(begin // PAGE, stop_entry, 256):
-            page = tl.load(paging[0] + tl.minimum(entry + tl.arange(0, 256), stop_entry - 1))
-            unsound |= tl.max(((page < 0) | (page >= pages)).to(tl.int32)) != 0
-        total = tl.where(unsound, float("nan"), total)
+            page = tl.load(request_pages + tl.minimum(entry + tl.arange(0, 256), stop_entry - 1))
+            invalid |= tl.max(((page < 0) | (page >= pages)).to(tl.int32)) != 0
+        row_sum = tl.where(invalid, float("nan"), row_sum)
     if partials is None:
-        _finish((weighted, peak, total), (out, lse, residue), tile, (group, heads, queries), BLOCK, DV, ALIGN)
+        _finish((acc, row_max, row_sum), out, lse, residue, tile, group, heads, queries, BLOCK, DV, ALIGN)
     else:
         rows = _partial_rows(partials, tl.program_id(1), tl.num_programs(1), BLOCK, DV)
-        store_rows(rows, weighted, query < tile.length, padded(DV))
-        tl.store(rows + padded(DV), peak)
-        tl.store(rows + padded(DV) + 1, total)
+        store_rows(rows, acc, query < tile.length, padded(DV))
+        tl.store(rows + padded(DV), row_max)
+        tl.store(rows + padded(DV) + 1, row_sum)
 
 
-@triton.jit(do_not_specialize=[*SIZES[:-1], "parts"])
-def merge(
-    parts: tl.tensor,
+@triton.jit(do_not_specialize=[*_QUERY_SIZES, "splits"])
+def tw_attention_combine(
+    splits: tl.tensor,
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
@@ -243,16 +258,18 @@ def merge(
     DV: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    tile = locate(tl.program_id(0), plan, (kv_heads, all_heads, blocks, section), queries, queries, BLOCK, True)
-    inside = own_rows(tile, group, BLOCK)[1] < tile.length
-    weighted, total = tl.zeros((BLOCK, padded(DV)), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    peak = tl.full((BLOCK,), float("-inf"), tl.float32)
-    for part in tl.range(parts, loop_unroll_factor=4 if BLOCK == 16 else 1):
-        rows = _partial_rows(partials, part, parts, BLOCK, DV)
-        part_peak = tl.load(rows + padded(DV))
-        new_peak = tl.maximum(peak, part_peak)
-        base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        decay, share = tl.exp(peak - base), tl.exp(part_peak - base)
-        weighted = weighted * decay[:, None] + load_rows(rows, inside, padded(DV)) * share[:, None]
-        total, peak = total * decay + tl.load(rows + padded(DV) + 1) * share, new_peak
-    _finish((weighted, peak, total), (out, lse, residue), tile, (group, kv_heads * group, queries), BLOCK, DV, ALIGN)
+    order = TileOrder(kv_heads, all_heads, blocks, section)
+    tile = locate(tl.program_id(0), plan, order, queries, queries, BLOCK, True)
+    _head, query, _last = own_rows(tile, group, BLOCK)
+    inside = query < tile.length
+    acc, row_sum = tl.zeros((BLOCK, padded(DV)), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    row_max = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for split in tl.range(splits, loop_unroll_factor=4 if BLOCK == 16 else 1):
+        rows = _partial_rows(partials, split, splits, BLOCK, DV)
+        split_max = tl.load(rows + padded(DV))
+        new_max = tl.maximum(row_max, split_max)
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)
+        rescale, share = tl.exp(row_max - base), tl.exp(split_max - base)
+        acc = acc * rescale[:, None] + load_rows(rows, inside, padded(DV)) * share[:, None]
+        row_sum, row_max = row_sum * rescale + tl.load(rows + padded(DV) + 1) * share, new_max
+    _finish((acc, row_max, row_sum), out, lse, residue, tile, group, kv_heads * group, queries, BLOCK, DV, ALIGN)

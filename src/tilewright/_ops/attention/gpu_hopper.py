@@ -9,112 +9,165 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.hopper.gluon import Descriptor
-from tilewright._ops.attention import gpu_hopper_backward, gpu_hopper_forward
+from tilewright._ops.attention.gpu_hopper_backward import (
+    tw_attention_backward_dkdv_hopper,
+    tw_attention_backward_dq_hopper,
+    tw_attention_backward_preprocess_hopper,
+)
+from tilewright._ops.attention.gpu_hopper_forward import tw_attention_forward_hopper
 from tilewright._ops.attention.gpu_hopper_pipeline import BLOCK, HALF, PACKED_END
-from tilewright._ops.attention.gpu_plans import plan_tiles
-from tilewright._ops.attention.gpu_tiles import tile_order
-from tilewright._ops.attention.primitives import Rules
+from tilewright._ops.attention.gpu_plans import PackedSequences, plan_tiles
+from tilewright._ops.attention.gpu_tiles import TileOrder, tile_order
+from tilewright._ops.attention.primitives import AttentionParams
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 
-class Tuning(NamedTuple):
-    step: int
+class HopperAttentionTiling(NamedTuple):
+    step: int  # rows of the other side in each stage of a ring
     stages: int
 
 
+class _TileGrid(NamedTuple):
+    """The tiles of one launch. They divide the queries, or for dK and dV the keys."""
+
+    plan: Tensor | None
+    order: TileOrder
+    group: int  # query heads for each key head
+    length: int  # tokens on the side that is divided
+    other_length: int
+
+
 # By padded head size.
-FORWARD = {64: Tuning(128, 3), 128: Tuning(128, 2)}
-QUERIES = {64: Tuning(128, 3), 128: Tuning(128, 2)}
-KEYS = {64: Tuning(128, 3), 128: Tuning(64, 2)}
-CAPPED = Tuning(64, 4)  # backward with a soft cap holds its derivative too
+_FORWARD = {64: HopperAttentionTiling(step=128, stages=3), 128: HopperAttentionTiling(step=128, stages=2)}
+_DQ = {64: HopperAttentionTiling(step=128, stages=3), 128: HopperAttentionTiling(step=128, stages=2)}
+_DKDV = {64: HopperAttentionTiling(step=128, stages=3), 128: HopperAttentionTiling(step=64, stages=2)}
+_SOFTCAP = HopperAttentionTiling(step=64, stages=4)  # backward with a soft cap holds its derivative too
 
 _layout = functools.cache(NVMMASharedLayout)
 
 
-def _describe(tensors: tuple[Tensor, ...], rows: int, width: int, packed: bool) -> list[Descriptor]:
+def _describe(tensors: tuple[Tensor, ...], rows: int, head_dim: int, packed: bool) -> list[Descriptor]:
     """Descriptors that move `rows` rows of one head.
 
     A packed tensor gets two leading axes that move its rows so that any sequence ends at PACKED_END, where TMA checks
     bounds. The second steps a row at a time; PACKED_END steps of the first wrap around to minus that many rows.
     """
     if not packed:
-        return [Descriptor(x, x.shape, x.stride(), [1, 1, rows, width], _layout(128, 16, 4)) for x in tensors]
+        return [Descriptor(x, x.shape, x.stride(), [1, 1, rows, head_dim], _layout(128, 16, 4)) for x in tensors]
     descriptors: list[Descriptor] = []
     for x in tensors:
         (_, heads, _, size), (_, head, row, _), end = x.shape, x.stride(), PACKED_END.value
         shape, strides = (0x7FFF0000, 0x7FFF0000, heads, end, size), (2**64 // end - row, row, head, row, 1)
-        descriptors.append(Descriptor(x, shape, strides, [1, 1, 1, rows, width], _layout(128, 16, 5)))
+        descriptors.append(Descriptor(x, shape, strides, [1, 1, 1, rows, head_dim], _layout(128, 16, 5)))
     return descriptors
 
 
 def _launch(
-    kernel: Any, tuning: Tuning, operands: tuple[Any, ...], counter: Tensor, work: tuple[Any, ...], rules: Rules
+    kernel: Any,
+    tiling: HopperAttentionTiling,
+    operands: tuple[Any, ...],
+    counter: Tensor,
+    tiles: _TileGrid,
+    params: AttentionParams,
 ) -> None:
-    _, _, all_heads, blocks, _, _, length, other_length = work
-    launch = launcher(kernel, STAGES=tuning.stages, num_warps=4, maxnreg=168)
-    grid = (min(all_heads * blocks, target_of(counter).cores),)
-    launch(grid, *operands, rules.scale, rules.softcap or None, counter, *work, *rules.limits(length, other_length))
+    plan, order, group, length, other_length = tiles
+    launch = launcher(kernel, STAGES=tiling.stages, num_warps=4, maxnreg=168)
+    grid = (min(order.all_heads * order.blocks, target_of(counter).cores),)
+    scheduler = (counter, plan, *order, group, length, other_length, *params.limits(length, other_length))
+    launch(grid, *operands, params.scale, params.softcap or None, *scheduler)
 
 
-def _query_work(q: Tensor, k: Tensor, bounds: tuple[Any, Any], rules: Rules, *results: Any) -> tuple[Any, ...]:
-    (batch, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
+def _query_tiles(
+    q: Tensor,
+    k: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    params: AttentionParams,
+    result: Tensor,
+    lse: Tensor | None = None,
+) -> _TileGrid:
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
     plan, blocks, group = None, ceil_div(queries, BLOCK.value), heads // kv_heads
-    if bounds[0] is not None:
-        plan = plan_tiles((bounds[0], queries, rules.max_q), (bounds[1], keys, rules.max_k), 1, BLOCK.value, *results)
+    if cu_q is not None:
+        packed_q, packed_k = PackedSequences(cu_q, queries, params.max_q), PackedSequences(cu_k, keys, params.max_k)
+        plan = plan_tiles(packed_q, packed_k, 1, BLOCK.value, result, lse=lse)
         blocks = plan.shape[0]
-    return plan, *tile_order(batch, heads, blocks, rules.max_k * width * 4 // group), group, queries, keys
+    order = tile_order(batch, heads, blocks, params.max_k * head_dim * 4 // group)
+    return _TileGrid(plan, order, group, queries, keys)
 
 
-def _key_work(q: Tensor, k: Tensor, bounds: tuple[Any, Any], rules: Rules, *results: Any) -> tuple[Any, ...]:
-    (batch, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
+def _key_tiles(
+    q: Tensor, k: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, params: AttentionParams, dk: Tensor, dv: Tensor
+) -> _TileGrid:
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
     plan, blocks, group = None, ceil_div(keys, BLOCK.value), heads // kv_heads
-    if bounds[0] is not None:
-        plan = plan_tiles((bounds[1], keys, rules.max_k), (bounds[0], queries, rules.max_q), 1, BLOCK.value, *results)
+    if cu_q is not None:
+        packed_q, packed_k = PackedSequences(cu_q, queries, params.max_q), PackedSequences(cu_k, keys, params.max_k)
+        plan = plan_tiles(packed_k, packed_q, 1, BLOCK.value, dk, dv)
         blocks = plan.shape[0]
-    return plan, *tile_order(batch, kv_heads, blocks, rules.max_q * width * 4 * group), group, keys, queries
+    order = tile_order(batch, kv_heads, blocks, params.max_q * head_dim * 4 * group)
+    return _TileGrid(plan, order, group, keys, queries)
 
 
-def _padded_width(q: Tensor, v: Tensor) -> int:
+def _padded_head_dim(q: Tensor, v: Tensor) -> int:
     return 64 if max(q.shape[3], v.shape[3]) <= 64 else 128
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, bounds: tuple[Any, Any], out: Tensor, lse: Tensor, rules: Rules) -> None:
-    width, packed = _padded_width(q, v), bounds[0] is not None
-    tuning = FORWARD[width]
-    own, result = _describe((q, out), HALF.value, width, packed)
-    operands = (own, *_describe((k, v), tuning.step, width, packed), result, lse)
-    work = _query_work(q, k, bounds, rules, out, None, lse)
-    _launch(gpu_hopper_forward.forward, tuning, operands, lse.new_zeros(1, dtype=torch.int32), work, rules)
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    params: AttentionParams,
+) -> None:
+    head_dim, packed = _padded_head_dim(q, v), cu_q is not None
+    tiling = _FORWARD[head_dim]
+    q_desc, out_desc = _describe((q, out), HALF.value, head_dim, packed)
+    k_desc, v_desc = _describe((k, v), tiling.step, head_dim, packed)
+    tiles = _query_tiles(q, k, cu_q, cu_k, params, out, lse)
+    counter = lse.new_zeros(1, dtype=torch.int32)
+    _launch(tw_attention_forward_hopper, tiling, (q_desc, k_desc, v_desc, out_desc, lse), counter, tiles, params)
 
 
 def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bounds: tuple[Any, Any],
-    saved: tuple[Any, ...],
-    grads: tuple[Tensor, ...],
-    rules: Rules,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    params: AttentionParams,
 ) -> None:
-    (dout, dlse, out, lse), (dq, dk, dv) = saved, grads
-    width, packed = _padded_width(q, v), bounds[0] is not None
-    work = _query_work(q, k, bounds, rules, dq)
-    plan, heads, all_heads, blocks = work[:4]
-    statistics, counters = lse.new_empty(2 * all_heads * blocks * BLOCK.value), lse.new_empty(8, dtype=torch.int32)
-    rows = ((x, *x.stride()[:3]) for x in (out, dout))
-    prepare = launcher(gpu_hopper_backward.prepare, DV=v.shape[3], num_warps=8)
-    prepare((all_heads * blocks,), statistics, counters, *rows, lse, dlse, plan, heads, all_heads, blocks, q.shape[2])
+    head_dim, packed = _padded_head_dim(q, v), cu_q is not None
+    tiles = _query_tiles(q, k, cu_q, cu_k, params, dq)
+    heads, all_heads, query_blocks, _ = tiles.order
+    statistics = lse.new_empty(2 * all_heads * query_blocks * BLOCK.value)
+    counters = lse.new_empty(8, dtype=torch.int32)  # a tile counter for each kernel, 16 bytes apart
+    strided = ((x, *x.stride()[:3]) for x in (out, dout))
+    sizes = (heads, all_heads, query_blocks, tiles.length)
+    preprocess = launcher(tw_attention_backward_preprocess_hopper, DV=v.shape[3], num_warps=8)
+    preprocess((all_heads * query_blocks,), statistics, counters, *strided, lse, dlse, tiles.plan, *sizes)
 
-    tuning = CAPPED if rules.softcap else QUERIES[width]
-    *own, result = _describe((q, dout, dq), HALF.value, width, packed)
-    operands = (*own, *_describe((k, v), tuning.step, width, packed), result, statistics)
-    _launch(gpu_hopper_backward.query_gradient, tuning, operands, counters, work, rules)
+    tiling = _SOFTCAP if params.softcap else _DQ[head_dim]
+    q_desc, dout_desc, dq_desc = _describe((q, dout, dq), HALF.value, head_dim, packed)
+    k_desc, v_desc = _describe((k, v), tiling.step, head_dim, packed)
+    dq_operands = (q_desc, dout_desc, k_desc, v_desc, dq_desc, statistics)
+    _launch(tw_attention_backward_dq_hopper, tiling, dq_operands, counters, tiles, params)
 
-    tuning = CAPPED if rules.softcap and width == 64 else KEYS[width]
-    own, results = (_describe(pair, HALF.value, width, packed) for pair in ((k, v), (dk, dv)))
-    columns = Descriptor(statistics, list(statistics.shape), [1], [tuning.step], _layout(0, 32, 1))
-    operands = (*own, *_describe((q, dout), tuning.step, width, packed), *results, columns, blocks)
-    _launch(
-        gpu_hopper_backward.key_gradients, tuning, operands, counters[4:], _key_work(q, k, bounds, rules, dk, dv), rules
-    )
+    tiling = _SOFTCAP if params.softcap and head_dim == 64 else _DKDV[head_dim]
+    k_desc, v_desc, dk_desc, dv_desc = _describe((k, v, dk, dv), HALF.value, head_dim, packed)
+    q_desc, dout_desc = _describe((q, dout), tiling.step, head_dim, packed)
+    statistics_desc = Descriptor(statistics, list(statistics.shape), [1], [tiling.step], _layout(0, 32, 1))
+    dkdv_operands = (k_desc, v_desc, q_desc, dout_desc, dk_desc, dv_desc, statistics_desc, query_blocks)
+    tiles = _key_tiles(q, k, cu_q, cu_k, params, dk, dv)
+    _launch(tw_attention_backward_dkdv_hopper, tiling, dkdv_operands, counters[4:], tiles, params)

@@ -7,112 +7,127 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from tilewright._kernels.hopper.ring import Ring, acquire, make_ring, release
 from tilewright._ops.attention.gpu_hopper_pipeline import (
     HALF,
-    Schedule,
-    allocate_ticket,
+    AttentionScheduler,
+    Scaling,
+    TileWork,
+    accumulator_layout,
+    allocate_tile_index,
     allocate_tiles,
+    apply_band_mask,
+    apply_softcap,
     as_left_operand,
-    await_writes,
-    fetch_tiles,
+    await_stores,
     find_work,
-    hide_outside,
     next_tile,
-    pass_turn,
-    squash,
+    pingpong_arrive,
+    pingpong_wait,
+    producer,
     start_product,
-    sums_layout,
-    take_turn,
+    store_half,
     tile_count,
-    write_half,
-    zero_sums,
+    zero_accumulator,
 )
 from tilewright._ops.attention.gpu_scores import LN_2
+from tilewright._ops.attention.gpu_tiles import TileOrder
 
-SIZES = ["heads", "all_heads", "blocks", "section", "group", "length", "other_length", "left", "right", "bottom_right"]
+SIZES = [
+    "heads",
+    "all_heads",
+    "blocks",
+    "section",
+    "group",
+    "length",
+    "other_length",
+    "window_left",
+    "window_right",
+    "bottom_right",
+]
 
 
 @gluon.jit
-def _weigh(
-    products: gl.tensor, running: gl.tuple, terms: gl.tuple, work: gl.tuple, half: gl.tensor, step: gl.tensor
+def _online_softmax(
+    products: gl.tensor, running: gl.tuple, scaling: Scaling, work: TileWork, half: gl.tensor, step: gl.tensor
 ) -> gl.tuple:
-    """One step of the running softmax: the weights, the factor for the earlier steps, and the new maximum and sum."""
-    peak, total = running
-    values, unit = squash(products, terms[0], terms[1])
-    values = hide_outside(values, work, half, step, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(values, 1) * unit)
-    base = gl.where(new_peak == float("-inf"), 0.0, new_peak)
-    weights, decay = gl.exp2(values * unit - base[:, None]), gl.exp2(peak - base)
-    return weights, decay, (new_peak, total * decay + gl.sum(weights, 1))
+    """One step of the online softmax: the weights, the factor for the earlier steps, and the new maximum and sum."""
+    row_max, row_sum = running
+    values, scale_log2 = apply_softcap(products, scaling.scale, scaling.softcap)
+    values = apply_band_mask(values, work, half, step, float("-inf"))
+    new_max = gl.maximum(row_max, gl.max(values, 1) * scale_log2)
+    base = gl.where(new_max == float("-inf"), 0.0, new_max)
+    weights, rescale = gl.exp2(values * scale_log2 - base[:, None]), gl.exp2(row_max - base)
+    return weights, rescale, (new_max, row_sum * rescale + gl.sum(weights, 1))
 
 
 @gluon.jit
-def _attend(
-    schedule: Schedule, own: Ring, rings: gl.tuple, terms: gl.tuple, results: gl.tuple, half: gl.constexpr
+def _consumer(
+    scheduler: AttentionScheduler, own: Ring, rings: gl.tuple, scaling: Scaling, results: gl.tuple, half: gl.constexpr
 ) -> None:
     keys, values = rings
     out, staging, lse = results
     STEP: gl.constexpr = keys.buffers.shape[1]
-    WIDTH: gl.constexpr = keys.buffers.shape[2]
-    rows: gl.constexpr = gl.SliceLayout(1, sums_layout(STEP))
-    out_rows: gl.constexpr = gl.SliceLayout(1, sums_layout(WIDTH))
+    HEAD_DIM: gl.constexpr = keys.buffers.shape[2]
+    rows: gl.constexpr = gl.SliceLayout(1, accumulator_layout(STEP))
+    out_rows: gl.constexpr = gl.SliceLayout(1, accumulator_layout(HEAD_DIM))
     q = own.buffers.index(half)
     if half == 1:
-        pass_turn(half)
+        pingpong_arrive(half)
     tiles, turn = 0, 0
-    index = next_tile(schedule, own, tiles)
-    while index < tile_count(schedule):
-        work = find_work(schedule, index, STEP, False)
-        tile, first, stop = work[0], work[2][0], work[2][1]
+    index = next_tile(scheduler, own, tiles)
+    while index < tile_count(scheduler):
+        work = find_work(scheduler, index, STEP, False)
+        tile, first, stop = work.tile, work.first, work.stop
         k = acquire(keys, turn)
-        take_turn(half)
+        pingpong_wait(half)
         products = start_product(q, k)
-        pass_turn(half)
+        pingpong_arrive(half)
         products = warpgroup_mma_wait(0, [products])
         release(keys, turn)
         running = (gl.full([HALF], float("-inf"), gl.float32, rows), gl.zeros([HALF], gl.float32, rows))
-        weights, decay, running = _weigh(products, running, terms, work, half, first)
+        weights, rescale, running = _online_softmax(products, running, scaling, work, half, first)
         left = as_left_operand(weights, values.buffers)
-        weighted = zero_sums(WIDTH)
+        acc = zero_accumulator(HEAD_DIM)
 
         for step in range(first + 1, stop):
             k = acquire(keys, turn + 1)
-            take_turn(half)
+            pingpong_wait(half)
             pending = start_product(q, k)
-            weighted *= gl.convert_layout(decay, out_rows, assert_trivial=True)[:, None]
-            pending_sum = warpgroup_mma(left, acquire(values, turn), weighted, is_async=True)
-            pass_turn(half)
+            acc *= gl.convert_layout(rescale, out_rows, assert_trivial=True)[:, None]
+            pending_acc = warpgroup_mma(left, acquire(values, turn), acc, is_async=True)
+            pingpong_arrive(half)
             products = warpgroup_mma_wait(1, [pending])
             release(keys, turn + 1)
-            weights, decay, running = _weigh(products, running, terms, work, half, step)
+            weights, rescale, running = _online_softmax(products, running, scaling, work, half, step)
             acquire(values, turn)  # already there; its branch stops ptxas from moving the next wait above the softmax
-            weighted = warpgroup_mma_wait(0, [pending_sum, left])[0]
+            acc = warpgroup_mma_wait(0, [pending_acc, left])[0]
             release(values, turn)
             left = as_left_operand(weights, values.buffers)
             turn += 1
 
         release(own, tiles)
-        weighted *= gl.convert_layout(decay, out_rows, assert_trivial=True)[:, None]
-        pending_sum = warpgroup_mma(left, acquire(values, turn), weighted, is_async=True)
-        peak, total = running
+        acc *= gl.convert_layout(rescale, out_rows, assert_trivial=True)[:, None]
+        pending_acc = warpgroup_mma(left, acquire(values, turn), acc, is_async=True)
+        row_max, row_sum = running
         query = tile.first + half * HALF + gl.arange(0, HALF, rows)
-        lower, upper = work[1]
-        blind = gl.maximum(query + lower, 0) >= gl.minimum(query + upper + 1, tile.other_length)
-        total = gl.where(total != 0.0, total, gl.where(blind, 1.0, float("nan")))  # or else every score is -inf
-        at = (tile.batch * schedule.order[0] + tile.head).to(gl.int64) * schedule.length + tile.start
-        gl.store(lse + at + query, (peak + gl.log2(total)) * LN_2, query < tile.length)
-        inverse = gl.convert_layout(1.0 / total, out_rows, assert_trivial=True)
-        await_writes()
-        weighted = warpgroup_mma_wait(0, [pending_sum, left])[0]
+        fully_masked = gl.maximum(query + work.lower, 0) >= gl.minimum(query + work.upper + 1, tile.other_length)
+        row_sum = gl.where(
+            row_sum != 0.0, row_sum, gl.where(fully_masked, 1.0, float("nan"))
+        )  # or else every score is -inf
+        at = (tile.batch * scheduler.order.heads + tile.head).to(gl.int64) * scheduler.length + tile.start
+        gl.store(lse + at + query, (row_max + gl.log2(row_sum)) * LN_2, query < tile.length)
+        inverse = gl.convert_layout(1.0 / row_sum, out_rows, assert_trivial=True)
+        await_stores()
+        acc = warpgroup_mma_wait(0, [pending_acc, left])[0]
         release(values, turn)
-        write_half(out, tile, half, weighted * inverse[:, None], staging.index(half))
+        store_half(out, tile, half, acc * inverse[:, None], staging.index(half))
         tiles, turn = tiles + 1, turn + 1
-        index = next_tile(schedule, own, tiles)
+        index = next_tile(scheduler, own, tiles)
     if half == 0:
-        take_turn(half)
-    await_writes()
+        pingpong_wait(half)
+    await_stores()
 
 
 @gluon.jit(do_not_specialize=SIZES)
-def forward(
+def tw_attention_forward_hopper(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -129,22 +144,22 @@ def forward(
     group: gl.tensor,
     length: gl.tensor,
     other_length: gl.tensor,
-    left: gl.tensor,
-    right: gl.tensor,
+    window_left: gl.tensor,
+    window_right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
 ) -> None:
-    order, limits = (heads, all_heads, blocks, section), (left, right, bottom_right)
-    schedule = Schedule(counter, plan, order, group, length, other_length, limits, allocate_ticket())
+    order, limits = TileOrder(heads, all_heads, blocks, section), (window_left, window_right, bottom_right)
+    scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
     own = make_ring(allocate_tiles(q, 2), 1)
     rings = (make_ring(allocate_tiles(k, STAGES), STAGES), make_ring(allocate_tiles(v, STAGES), STAGES))
-    terms, results = (scale, softcap), (out, allocate_tiles(out, 2), lse)
+    scaling, results = Scaling(scale, softcap), (out, allocate_tiles(out, 2), lse)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_attend, (schedule, own, rings, terms, results, 0)),
-            (_attend, (schedule, own, rings, terms, results, 1)),
-            (fetch_tiles, (schedule, (q,), own, (k, v), rings, None)),
+            (_consumer, (scheduler, own, rings, scaling, results, 0)),
+            (_consumer, (scheduler, own, rings, scaling, results, 1)),
+            (producer, (scheduler, (q,), own, (k, v), rings, None)),
         ],
         [4, 1],
         [232, 40],

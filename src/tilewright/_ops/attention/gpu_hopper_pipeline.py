@@ -1,7 +1,7 @@
 """The pipeline that attention's Hopper kernels share, in Gluon.
 
-A program stays on its multiprocessor and draws tiles from a counter. One warp fetches with the tensor memory
-accelerator (TMA): first the tile's own rows, then the other side step by step, through rings in shared memory. Two
+The kernels are persistent: a program stays on its multiprocessor and draws tiles from a counter. A producer warp loads
+with TMA: first the tile's own rows, then the other side step by step, through rings in shared memory. Two consumer
 warp groups compute, each on half of the tile. TMA reads zeros past the end of a sequence and drops writes there.
 """
 
@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from tilewright._kernels.hopper.gluon import as_box, synchronize, tma_load, tma_store
 from tilewright._kernels.hopper.ring import Ring, await_empty
 from tilewright._ops.attention.gpu_scores import LOG2_E
-from tilewright._ops.attention.gpu_tiles import Tile, divide, locate, reach
+from tilewright._ops.attention.gpu_tiles import TileOrder, WorkTile, locate, step_range, visible_range
 
 HALF = gl.constexpr(64)  # the rows of one warp group
 BLOCK = gl.constexpr(128)
@@ -22,19 +22,55 @@ BLOCK = gl.constexpr(128)
 PACKED_END = gl.constexpr(2**30)
 
 
-class Schedule(NamedTuple):
-    counter: gl.tensor
+class AttentionScheduler(NamedTuple):
+    """Hands out the tiles of a launch."""
+
+    counter: gl.tensor  # of the tiles drawn after each program's first
     plan: gl.tensor
-    order: gl.tuple
+    order: TileOrder
     group: gl.tensor
     length: gl.tensor
     other_length: gl.tensor
-    limits: gl.tuple
-    ticket: gl.shared_memory_descriptor  # the number of the tile whose own rows are in shared memory
+    limits: gl.tuple  # `AttentionParams.limits`
+    tile_index: gl.shared_memory_descriptor  # the number of the tile whose own rows are in shared memory
+
+
+class TileWork(NamedTuple):
+    """A tile, and the steps over the other side that it takes."""
+
+    tile: WorkTile
+    lower: gl.tensor  # row r sees from r + lower to r + upper
+    upper: gl.tensor
+    first: gl.tensor
+    stop: gl.tensor
+    unmasked_first: gl.tensor  # the steps that lie wholly inside the band
+    unmasked_stop: gl.tensor
+
+
+class Scaling(NamedTuple):
+    scale: gl.tensor
+    softcap: gl.tensor  # or None
+
+
+class StatisticsLoad(NamedTuple):
+    """The queries' statistics, which the producer loads beside q and dout for a tile of keys."""
+
+    source: tma.tensor_descriptor
+    buffers: gl.tuple  # the offsets, staged with the first ring, and the deltas, with the second
+    query_blocks: gl.tensor
+
+
+class _SequenceHead(NamedTuple):
+    """The rows of one head of one sequence."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    start: gl.tensor
+    length: gl.tensor
 
 
 @gluon.constexpr_function
-def sums_layout(columns: int) -> gl.NVMMADistributedLayout:
+def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
@@ -45,150 +81,164 @@ def allocate_tiles(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.share
 
 
 @gluon.jit
-def allocate_ticket() -> gl.shared_memory_descriptor:
+def allocate_tile_index() -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def _coordinates(descriptor: tma.tensor_descriptor, place: gl.tuple, row: gl.tensor) -> gl.tuple:
-    batch, head, start, length = place
+def _coordinates(descriptor: tma.tensor_descriptor, sequence: _SequenceHead, row: gl.tensor) -> gl.tuple:
+    batch, head, start, length = sequence
     packed = (PACKED_END, start + length, head, PACKED_END - length + row, 0)
     return packed if len(descriptor.block_shape) == 5 else (batch, head, row, 0)
 
 
 @gluon.jit
-def _fetch(
+def _load(
     source: tma.tensor_descriptor,
-    place: gl.tuple,
+    sequence: _SequenceHead,
     row: gl.tensor,
     barrier: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    tma_load(source, _coordinates(source, place, row), barrier, as_box(buffer, source))
+    tma_load(source, _coordinates(source, sequence, row), barrier, as_box(buffer, source))
 
 
 @gluon.jit
-def write_half(
-    target: tma.tensor_descriptor, tile: Tile, half: gl.tensor, values: gl.tensor, staging: gl.shared_memory_descriptor
+def store_half(
+    target: tma.tensor_descriptor,
+    tile: WorkTile,
+    half: gl.tensor,
+    values: gl.tensor,
+    staging: gl.shared_memory_descriptor,
 ) -> None:
-    """The caller has waited for the last write from `staging`."""
+    """The caller has waited for the last store from `staging`."""
     staging.store(values.to(target.dtype))
     fence_async_shared()
     synchronize()
-    at = _coordinates(target, (tile.batch, tile.head, tile.start, tile.length), tile.first + half * HALF)
+    sequence = _SequenceHead(tile.batch, tile.head, tile.start, tile.length)
+    at = _coordinates(target, sequence, tile.first + half * HALF)
     tma_store(target, at, as_box(staging, target))
 
 
 @gluon.jit
-def await_writes() -> None:
+def await_stores() -> None:
     tma.store_wait(0)
     synchronize()
 
 
 @gluon.jit
-def find_work(schedule: Schedule, index: gl.tensor, STEP: gl.constexpr, OWNS_KEYS: gl.constexpr) -> gl.tuple:
-    """The tile; its band (row r sees from r + lower to r + upper); and its steps, as `divide` gives them.
-
-    A tile that sees nothing still takes one step, all masked.
-    """
-    tile = locate(index, schedule.plan, schedule.order, schedule.length, schedule.other_length, BLOCK, not OWNS_KEYS)
-    left, right, bottom_right = schedule.limits
+def find_work(scheduler: AttentionScheduler, index: gl.tensor, STEP: gl.constexpr, OWNS_KEYS: gl.constexpr) -> TileWork:
+    """A tile that sees nothing still takes one step, all masked."""
+    tile = locate(
+        index, scheduler.plan, scheduler.order, scheduler.length, scheduler.other_length, BLOCK, not OWNS_KEYS
+    )
+    window_left, window_right, bottom_right = scheduler.limits
     shift = (tile.other_length - tile.length) * bottom_right
-    lower, upper = shift - (right if OWNS_KEYS else left), shift + (left if OWNS_KEYS else right)
+    lower = shift - (window_right if OWNS_KEYS else window_left)
+    upper = shift + (window_left if OWNS_KEYS else window_right)
     last = gl.minimum(tile.first + BLOCK, tile.length) - 1
-    first, stop, inner, inner_stop = divide(*reach(tile.first, last, lower, upper, tile.other_length), STEP)
-    return tile, (lower, upper), (gl.where(stop > first, first, 0), gl.where(stop > first, stop, 1), inner, inner_stop)
+    first, stop, unmasked_first, unmasked_stop = step_range(
+        *visible_range(tile.first, last, lower, upper, tile.other_length), STEP
+    )
+    first, stop = gl.where(stop > first, first, 0), gl.where(stop > first, stop, 1)
+    return TileWork(tile, lower, upper, first, stop, unmasked_first, unmasked_stop)
 
 
 @gluon.jit
-def tile_count(schedule: Schedule) -> gl.tensor:
-    return schedule.order[1] * schedule.order[2]
+def tile_count(scheduler: AttentionScheduler) -> gl.tensor:
+    return scheduler.order.all_heads * scheduler.order.blocks
 
 
 @gluon.jit
-def next_tile(schedule: Schedule, own: Ring, turn: gl.tensor) -> gl.tensor:
+def next_tile(scheduler: AttentionScheduler, own: Ring, turn: gl.tensor) -> gl.tensor:
     """Waits for the next tile's own rows and returns its number, which is past the last when none is left."""
     mbarrier.wait(own.full.index(0), turn & 1)
-    return gl.max(schedule.ticket.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    return gl.max(scheduler.tile_index.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
-def _post_ticket(schedule: Schedule, own: Ring, turn: gl.tensor, index: gl.tensor) -> None:
+def _publish_tile_index(scheduler: AttentionScheduler, own: Ring, turn: gl.tensor, index: gl.tensor) -> None:
     mbarrier.wait(own.empty.index(0), turn & 1 ^ 1)
-    schedule.ticket.store(gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [1], [0])) + index)
+    scheduler.tile_index.store(gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [1], [0])) + index)
     synchronize()
 
 
 @gluon.jit
-def statistics_row(tile: gl.tuple, heads: gl.tensor, head: gl.tensor, start: gl.tensor, blocks: gl.tensor) -> gl.tensor:
+def statistics_row(tile: WorkTile, heads: gl.tensor, head: gl.tensor, start: gl.tensor, blocks: gl.tensor) -> gl.tensor:
     """Where a sequence's queries begin in backward's statistics, in which each sequence is padded to whole tiles."""
     return ((tile.batch * heads + head) * blocks + start // BLOCK + tile.sequence - tile.batch) * BLOCK
 
 
 @gluon.jit
-def fetch_tiles(
-    schedule: Schedule, own_sources: gl.tuple, own: Ring, sources: gl.tuple, rings: gl.tuple, statistics: gl.tuple
+def producer(
+    scheduler: AttentionScheduler,
+    own_sources: gl.tuple,
+    own: Ring,
+    sources: gl.tuple,
+    rings: gl.tuple,
+    statistics: StatisticsLoad,
 ) -> None:
-    """The fetching warp. A tile of keys has `statistics`: (descriptor, buffers for each ring, query blocks)."""
+    """The warp that issues the loads. `statistics` is None unless the tiles are of keys."""
     OWNS_KEYS: gl.constexpr = statistics is not None
     STEP: gl.constexpr = sources[0].block_shape[-2]
     index, tiles, turn = gl.program_id(0), 0, 0
-    while index < tile_count(schedule):
-        tile, _, steps = find_work(schedule, index, STEP, OWNS_KEYS)
-        _post_ticket(schedule, own, tiles, index)
+    while index < tile_count(scheduler):
+        work = find_work(scheduler, index, STEP, OWNS_KEYS)
+        tile = work.tile
+        _publish_tile_index(scheduler, own, tiles, index)
         mbarrier.expect(own.full.index(0), 2 * len(own_sources) * own_sources[0].block_type.nbytes)
         for i in gl.static_range(2 * len(own_sources)):
-            place, row = (tile.batch, tile.head, tile.start, tile.length), tile.first + i % 2 * HALF
-            _fetch(own_sources[i // 2], place, row, own.full.index(0), own.buffers.index(i))
+            sequence, row = _SequenceHead(tile.batch, tile.head, tile.start, tile.length), tile.first + i % 2 * HALF
+            _load(own_sources[i // 2], sequence, row, own.full.index(0), own.buffers.index(i))
 
-        first_head = tile.head * schedule.group if OWNS_KEYS else tile.head // schedule.group
-        for head in range(first_head, first_head + (schedule.group if OWNS_KEYS else 1)):
-            for step in range(steps[0], steps[1]):
+        first_head = tile.head * scheduler.group if OWNS_KEYS else tile.head // scheduler.group
+        for head in range(first_head, first_head + (scheduler.group if OWNS_KEYS else 1)):
+            for step in range(work.first, work.stop):
                 for i in gl.static_range(2):
                     stage = await_empty(rings[i], turn)
                     filled = rings[i].full.index(stage)
                     mbarrier.expect(filled, sources[i].block_type.nbytes + OWNS_KEYS * 4 * STEP)
-                    place = (tile.batch, head, tile.other_start, tile.other_length)
-                    _fetch(sources[i], place, step * STEP, filled, rings[i].buffers.index(stage))
+                    sequence = _SequenceHead(tile.batch, head, tile.other_start, tile.other_length)
+                    _load(sources[i], sequence, step * STEP, filled, rings[i].buffers.index(stage))
                     if OWNS_KEYS:
-                        heads, blocks = schedule.order[0] * schedule.group, statistics[2]
+                        heads, blocks = scheduler.order.heads * scheduler.group, statistics.query_blocks
                         at = statistics_row(tile, heads, head, tile.other_start, blocks) + step * STEP
-                        at += i * schedule.order[1] * schedule.group * blocks * BLOCK
-                        tma_load(statistics[0], [at], filled, statistics[1][i].index(stage))
+                        at += i * scheduler.order.all_heads * scheduler.group * blocks * BLOCK
+                        tma_load(statistics.source, [at], filled, statistics.buffers[i].index(stage))
                 turn += 1
-        index = gl.num_programs(0) + gl.atomic_add(schedule.counter, 1, sem="relaxed")
+        index = gl.num_programs(0) + gl.atomic_add(scheduler.counter, 1, sem="relaxed")
         tiles += 1
-    _post_ticket(schedule, own, tiles, index)
+    _publish_tile_index(scheduler, own, tiles, index)
     mbarrier.arrive(own.full.index(0))
 
 
 @gluon.jit
-def zero_sums(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([HALF, COLUMNS], gl.float32, sums_layout(COLUMNS))
+def zero_accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([HALF, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit
 def start_product(rows: gl.shared_memory_descriptor, columns: gl.shared_memory_descriptor) -> gl.tensor:
     """Starts `rows` times the transpose of `columns`."""
-    unused = zero_sums(columns.shape[0])
+    unused = zero_accumulator(columns.shape[0])
     return warpgroup_mma(rows, columns.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def as_left_operand(values: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    layout: gl.constexpr = gl.DotOperandLayout(0, sums_layout(right.shape[-1]), 2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(right.shape[-1]), 2)
     return gl.convert_layout(values.to(right.dtype), layout, assert_trivial=True)
 
 
 @gluon.jit
-def squash(products: gl.tensor, scale: gl.tensor, softcap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def apply_softcap(products: gl.tensor, scale: gl.tensor, softcap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """Values, and the factor that makes base-2 scores of them."""
     if softcap is None:
-        unit = scale * LOG2_E
+        scale_log2 = scale * LOG2_E
     else:
-        unit, argument = softcap * LOG2_E, products * (scale / softcap)
+        scale_log2, argument = softcap * LOG2_E, products * (scale / softcap)
         products = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [argument], gl.float32, True, 1)
-    return products, unit
+    return products, scale_log2
 
 
 @gluon.jit
@@ -201,17 +251,17 @@ def _columns_below(bound: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def hide_outside(
-    values: gl.tensor, work: gl.tuple, half: gl.tensor, step: gl.tensor, HIDDEN: gl.constexpr
+def apply_band_mask(
+    values: gl.tensor, work: TileWork, half: gl.tensor, step: gl.tensor, HIDDEN: gl.constexpr
 ) -> gl.tensor:
     """Sets the values outside the band to HIDDEN, in the steps that reach its edge."""
-    tile, band, steps = work
-    if (step < steps[2]) | (step >= steps[3]):
+    tile = work.tile
+    if (step < work.unmasked_first) | (step >= work.unmasked_stop):
         layout: gl.constexpr = values.type.layout
         row = tile.first + half * HALF + gl.arange(0, HALF, gl.SliceLayout(1, layout))
         column = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
         origin = step * values.shape[1]
-        begin, end = row + band[0] - origin, gl.minimum(row + band[1] + 1, tile.other_length) - origin
+        begin, end = row + work.lower - origin, gl.minimum(row + work.upper + 1, tile.other_length) - origin
         shown = (_columns_below(end) & ~_columns_below(begin))[:, None]
         values = gl.where(shown & (1 << (column >> 3 << 1 | column & 1)) != 0, values, HIDDEN)
     return values
@@ -224,11 +274,11 @@ def _named_barrier(INSTRUCTION: gl.constexpr, half: gl.tensor) -> None:
 
 
 @gluon.jit
-def take_turn(half: gl.tensor) -> None:
+def pingpong_wait(half: gl.tensor) -> None:
     """The warp groups start their products in turn, so that one's exponentials run beside the other's products."""
     _named_barrier("bar.sync $1, 256;", half)
 
 
 @gluon.jit
-def pass_turn(half: gl.tensor) -> None:
+def pingpong_arrive(half: gl.tensor) -> None:
     _named_barrier("bar.arrive $1, 256;", 1 - half)

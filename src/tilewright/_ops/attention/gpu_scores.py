@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 from tilewright._kernels.gpu.math import tanh
+from tilewright._ops.attention.gpu_tiles import LoadedRows, WorkTile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
 class Scoring(NamedTuple):
-    """One sequence's rules. Each of `softcap`, `slopes`, `mask` and `dropout` may be None."""
+    """What makes one sequence's scores. Each of `softcap`, `slopes`, `mask` and `dropout` may be None."""
 
     scale: tl.tensor
     softcap: tl.tensor
@@ -36,11 +37,12 @@ class Scoring(NamedTuple):
 
 
 @triton.jit
-def placement(limits: tl.tuple, tile: tl.tuple, heads: tl.tensor, queries: tl.tuple, keys: tl.tuple) -> tl.tuple:
+def sequence_fields(limits: tl.tuple, tile: WorkTile, heads: tl.tensor, queries: tl.tuple, keys: tl.tuple) -> tl.tuple:
     """A Scoring's fields from `drop_below` on. `queries` and `keys` are the sequence's (start, length)."""
-    left, right, bottom_right, drop_below = limits
+    window_left, window_right, bottom_right, drop_below = limits
     shift = (keys[1] - queries[1]) * bottom_right
-    return (drop_below, tile.batch, tile.sequence, heads) + queries + keys + (shift, shift - left, shift + right)
+    band = (shift, shift - window_left, shift + window_right)
+    return (drop_below, tile.batch, tile.sequence, heads) + queries + keys + band
 
 
 @triton.jit
@@ -56,10 +58,10 @@ def distance(scoring: Scoring, query: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_mask(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    mask = scoring.mask
-    rows = mask[0] + scoring.batch.to(tl.int64) * mask[1] + head.to(tl.int64) * mask[2]
+    pointer, batch_stride, head_stride, query_stride, key_stride = scoring.mask
+    rows = pointer + scoring.batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
     inside = (query < scoring.q_length) & (key < scoring.k_length)
-    return tl.load(rows + query.to(tl.int64) * mask[3] + key.to(tl.int64) * mask[4], inside, 0)
+    return tl.load(rows + query.to(tl.int64) * query_stride + key.to(tl.int64) * key_stride, inside, 0)
 
 
 @triton.jit
@@ -69,10 +71,11 @@ def score(
     """The scores, -inf where hidden, and the soft cap's derivative."""
     scores, derivative = products * scoring.scale, 1.0
     if scoring.softcap is not None:
-        squashed = tanh(products * (scoring.scale / scoring.softcap))
-        scores, derivative = squashed * scoring.softcap, 1.0 - squashed * squashed
+        tanh_value = tanh(products * (scoring.scale / scoring.softcap))
+        scores, derivative = tanh_value * scoring.softcap, 1.0 - tanh_value * tanh_value
     if scoring.slopes is not None:
-        slope = tl.load(scoring.slopes[0] + scoring.sequence * scoring.slopes[1] + head)
+        slopes, stride = scoring.slopes
+        slope = tl.load(slopes + scoring.sequence * stride + head)
         scores -= slope * distance(scoring, query, key)
     visible = in_band(scoring, query, key)
     if scoring.mask is not None:
@@ -109,32 +112,32 @@ def _mix(word: tl.tensor) -> tl.tensor:
 @triton.jit
 def kept(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Which weights dropout keeps: the hash of dropout.py."""
-    seed = scoring.dropout[0]
+    seed, _gain = scoring.dropout
     row = _mix(_mix(tl.load(seed) + scoring.batch * scoring.heads + head) + (scoring.q_start + query).to(tl.uint32))
     column = _mix(tl.load(seed + 1) + scoring.k_start + key)
     return (_mix(row ^ column) >> 8).to(tl.int32) >= scoring.drop_below
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
 
 
 @triton.jit
-def multiply_rows(own: tl.tuple, other: tl.tuple, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """Each row of one side times each of the other. A side is (its tile, its rows' pointers, which rows exist).
+def multiply_rows(own: LoadedRows, other: LoadedRows, HEAD_DIM: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """Each row of one side times each of the other.
 
     With a CHUNK the rows are read again, that many columns at a time. Without matrix units, and with AMD's WMMA, each
     thread holds whole rows of both operands, which would not fit in its registers.
     """
     if CHUNK == 0:
-        total = dot(own[0], other[0].T)
+        acc = dot(own.data, other.data.T)
     else:
-        total = tl.zeros((own[1].shape[0], other[1].shape[0]), tl.float32)
+        acc = tl.zeros((own.pointers.shape[0], other.pointers.shape[0]), tl.float32)
         # The grid has no third axis. A bound that LLVM cannot see stops it from unrolling this and holding it all.
-        for first in range(0, WIDTH * tl.num_programs(2), CHUNK):
+        for first in range(0, HEAD_DIM * tl.num_programs(2), CHUNK):
             column = first + tl.arange(0, CHUNK)[None, :]
-            left = tl.load(own[1][:, None] + column, own[2][:, None] & (column < WIDTH), 0.0)
-            right = tl.load(other[1][:, None] + column, other[2][:, None] & (column < WIDTH), 0.0)
-            total = dot(left, right.T, total)
-    return total
+            left = tl.load(own.pointers[:, None] + column, own.inside[:, None] & (column < HEAD_DIM), 0.0)
+            right = tl.load(other.pointers[:, None] + column, other.inside[:, None] & (column < HEAD_DIM), 0.0)
+            acc = dot(left, right.T, acc)
+    return acc

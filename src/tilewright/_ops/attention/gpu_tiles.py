@@ -3,6 +3,7 @@
 A program owns a block of queries or of keys. A (B, H, S, D) tensor comes as (pointer, three strides).
 """
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -14,7 +15,9 @@ _SECTION_BYTES = 16 << 20  # of keys and values, in the heads that are worked on
 PLAN_FIELDS = tl.constexpr(8)  # the width of a row of a plan
 
 
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
+    """A program's block of rows, in one head of one sequence."""
+
     batch: tl.tensor
     head: tl.tensor
     sequence: tl.tensor
@@ -25,43 +28,62 @@ class Tile(NamedTuple):
     other_length: tl.tensor
 
 
-def tile_order(batch: int, heads: int, blocks: int, head_bytes: int) -> tuple[int, int, int, int]:
-    """What `locate` needs. `head_bytes` is how much of the other side a head's tiles read."""
-    return heads, batch * heads, blocks, max(1, min(batch * heads, _SECTION_BYTES // max(head_bytes, 1)))
+class TileOrder(NamedTuple):
+    """How `locate` numbers the tiles. A launch passes the fields one by one, and the kernel joins them again."""
+
+    heads: int
+    all_heads: int  # over the whole batch
+    blocks: int  # tiles a head
+    section: int  # heads that are worked on together
+
+
+class LoadedRows(NamedTuple):
+    """An operand of `multiply_rows`."""
+
+    data: tl.tensor
+    pointers: tl.tensor  # to the start of each row
+    inside: tl.tensor  # which rows exist
+
+
+@functools.lru_cache(maxsize=1024)
+def tile_order(batch: int, heads: int, blocks: int, head_bytes: int) -> TileOrder:
+    """`head_bytes` is how much of the other side a head's tiles read."""
+    section = max(1, min(batch * heads, _SECTION_BYTES // max(head_bytes, 1)))
+    return TileOrder(heads, batch * heads, blocks, section)
 
 
 @triton.jit
 def locate(
     index: tl.tensor,
     plan: tl.tensor,
-    order: tl.tuple,
+    order: TileOrder,
     length: tl.tensor,
     other_length: tl.tensor,
     BLOCK: tl.constexpr,
     LAST_FIRST: tl.constexpr,
-) -> Tile:
+) -> WorkTile:
     """Tile number `index`. Heads go in sections that fit the L2 cache, and in a section the longest tiles go first."""
     heads, all_heads, blocks, section = order
     first_head = index // (section * blocks) * section
     within = index - first_head * blocks
-    width = tl.minimum(section, all_heads - first_head)
-    block = within // width
-    head = first_head + within - block * width
+    section_heads = tl.minimum(section, all_heads - first_head)
+    block = within // section_heads
+    head = first_head + within - block * section_heads
     if LAST_FIRST:
         block = blocks - 1 - block
     zero = index * 0
     if plan is None:
         batch = head // heads
-        tile = Tile(batch, head - batch * heads, batch, block * BLOCK, zero, length, zero, other_length)
+        tile = WorkTile(batch, head - batch * heads, batch, block * BLOCK, zero, length, zero, other_length)
     else:
         row = plan + block * PLAN_FIELDS
         sequence, first, start, own = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-        tile = Tile(zero, head, sequence, first, start, own, tl.load(row + 4), tl.load(row + 5))
+        tile = WorkTile(zero, head, sequence, first, start, own, tl.load(row + 4), tl.load(row + 5))
     return tile
 
 
 @triton.jit
-def reach(
+def visible_range(
     first: tl.tensor, last: tl.tensor, lower: tl.tensor, upper: tl.tensor, length: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Position p sees from p + lower to p + upper. The range that some of first to last see, and that all do."""
@@ -70,47 +92,53 @@ def reach(
 
 
 @triton.jit
-def divide(
-    begin: tl.tensor, end: tl.tensor, whole_begin: tl.tensor, whole_end: tl.tensor, STEP: tl.constexpr
+def step_range(
+    begin: tl.tensor, end: tl.tensor, unmasked_begin: tl.tensor, unmasked_end: tl.tensor, STEP: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The same ranges in steps: all of them, and those within them that need no masking."""
     first = begin // STEP
     stop = tl.where(end > begin, (end + STEP - 1) // STEP, first)
-    inner = tl.minimum(tl.maximum((tl.maximum(whole_begin, 0) + STEP - 1) // STEP, first), stop)
-    return first, stop, inner, tl.maximum(tl.minimum(tl.maximum(whole_end, 0) // STEP, stop), inner)
+    unmasked_first = tl.minimum(tl.maximum((tl.maximum(unmasked_begin, 0) + STEP - 1) // STEP, first), stop)
+    return (
+        first,
+        stop,
+        unmasked_first,
+        tl.maximum(tl.minimum(tl.maximum(unmasked_end, 0) // STEP, stop), unmasked_first),
+    )
 
 
 @triton.jit
 def rows_at(tensor: tl.tuple, batch: tl.tensor, head: tl.tensor, token: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    offset = batch.to(tl.int64) * aligned(tensor[1], ALIGN) + head.to(tl.int64) * aligned(tensor[2], ALIGN)
-    return tensor[0] + offset + token.to(tl.int64) * aligned(tensor[3], ALIGN)
+    pointer, batch_stride, head_stride, token_stride = tensor
+    offset = batch.to(tl.int64) * aligned(batch_stride, ALIGN) + head.to(tl.int64) * aligned(head_stride, ALIGN)
+    return pointer + offset + token.to(tl.int64) * aligned(token_stride, ALIGN)
 
 
 @triton.constexpr_function
-def padded(width: int) -> int:
-    return max(16, triton.next_power_of_2(width))
+def padded(head_dim: int) -> int:
+    return max(16, triton.next_power_of_2(head_dim))
 
 
 @triton.jit
-def load_rows(rows: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(rows: tl.tensor, inside: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
     """The rows at these pointers, padded with zeros. `inside` is None if all exist."""
-    column = tl.arange(0, padded(WIDTH))[None, :]
+    column = tl.arange(0, padded(HEAD_DIM))[None, :]
     if inside is not None:
-        values = tl.load(rows[:, None] + column, inside[:, None] & (column < WIDTH), 0.0)
-    elif padded(WIDTH) != WIDTH:
-        values = tl.load(rows[:, None] + column, column < WIDTH, 0.0)
+        values = tl.load(rows[:, None] + column, inside[:, None] & (column < HEAD_DIM), 0.0)
+    elif padded(HEAD_DIM) != HEAD_DIM:
+        values = tl.load(rows[:, None] + column, column < HEAD_DIM, 0.0)
     else:
         values = tl.load(rows[:, None] + column)
     return values
 
 
 @triton.jit
-def load_side(rows: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
-    """An operand of `multiply_rows`. Away from an EDGE every row exists."""
-    return load_rows(rows, inside if EDGE else None, WIDTH), rows, inside
+def load_operand(rows: tl.tensor, inside: tl.tensor, HEAD_DIM: tl.constexpr, EDGE: tl.constexpr) -> LoadedRows:
+    """Away from an EDGE every row exists."""
+    return LoadedRows(load_rows(rows, inside if EDGE else None, HEAD_DIM), rows, inside)
 
 
 @triton.jit
-def store_rows(rows: tl.tensor, values: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> None:
-    column = tl.arange(0, padded(WIDTH))[None, :]
-    tl.store(rows[:, None] + column, values, inside[:, None] & (column < WIDTH))
+def store_rows(rows: tl.tensor, values: tl.tensor, inside: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
+    column = tl.arange(0, padded(HEAD_DIM))[None, :]
+    tl.store(rows[:, None] + column, values, inside[:, None] & (column < HEAD_DIM))

@@ -1,7 +1,7 @@
 """Attention's primitives and their derivative.
 
 The kernels see one layout, (B, H, S, D). Packed tokens are a batch of one, and a cache has a page for each batch entry.
-They take the `Rules` last.
+They take flat arguments, with the fields of `AttentionParams` last.
 """
 
 from typing import Any, NamedTuple
@@ -18,24 +18,26 @@ _SCORING = "SymInt left, SymInt right, float? scale, float softcap"
 _OPTIONS = f"SymInt max_q, SymInt max_k, bool bottom_right, float dropout_p, {_SCORING}"
 
 
-class Rules(NamedTuple):
+class AttentionParams(NamedTuple):
+    """The scalars of a call. `Params` in cpu_problem.h has the same fields in the same order."""
+
     max_q: int  # no sequence has more queries
     max_k: int
-    left: int  # how far a query sees each way
-    right: int
+    window_left: int  # how far a query sees each way
+    window_right: int
     bottom_right: int  # 1 if the last query lines up with the last key; 0 if the first ones do
     scale: float
     softcap: float  # 0 for none
-    drop_below: int
-    keep_gain: float
+    drop_below: int  # `dropout.threshold`
+    keep_gain: float  # `dropout.gain`
 
     def limits(self, queries: int, keys: int) -> tuple[int, int, int]:
-        """`left` and `right`, small enough for 32-bit arithmetic, and `bottom_right`."""
+        """The window's sides, small enough for 32-bit arithmetic, and `bottom_right`."""
         longest = max(queries, keys)
-        return min(self.left, longest), min(self.right, longest), self.bottom_right
+        return min(self.window_left, longest), min(self.window_right, longest), self.bottom_right
 
 
-def _rules(
+def _params(
     q: Tensor,
     max_q: int,
     max_k: int,
@@ -45,10 +47,10 @@ def _rules(
     right: int,
     scale: float | None,
     softcap: float,
-) -> Rules:
+) -> AttentionParams:
     scale = (q.shape[-1] or 1) ** -0.5 if scale is None else scale
-    dropping = dropout.threshold(dropout_p), dropout.gain(dropout_p)
-    return Rules(max_q, max_k, left, right, int(bottom_right), scale, softcap, *dropping)
+    drop_below, keep_gain = dropout.threshold(dropout_p), dropout.gain(dropout_p)
+    return AttentionParams(max_q, max_k, left, right, int(bottom_right), scale, softcap, drop_below, keep_gain)
 
 
 def _heads_first(x: Tensor) -> Tensor:
@@ -58,15 +60,17 @@ def _heads_first(x: Tensor) -> Tensor:
     return x if len(strides) == 4 else x.transpose(0, 1).unsqueeze(0)
 
 
-def _fresh(like: Tensor, width: int) -> Tensor:
+def _fresh(like: Tensor, head_dim: int) -> Tensor:
     """An empty tensor with this head size, and with heads inside tokens in memory if `like` has them so."""
     shape, strides = like.shape, like.stride()
-    if shape[-1] == width and strides[-1] == 1 and like.is_contiguous():
+    if shape[-1] == head_dim and strides[-1] == 1 and like.is_contiguous():
         return torch.empty_like(like)
     if len(shape) == 4 and 0 < strides[1] < strides[2]:
         batch, heads, tokens, _ = shape
-        return like.new_empty_strided((batch, heads, tokens, width), (tokens * heads * width, width, heads * width, 1))
-    return like.new_empty((*shape[:-1], width))
+        return like.new_empty_strided(
+            (batch, heads, tokens, head_dim), (tokens * heads * head_dim, head_dim, heads * head_dim, 1)
+        )
+    return like.new_empty((*shape[:-1], head_dim))
 
 
 def _index(x: Tensor | None) -> Tensor | None:
@@ -79,28 +83,50 @@ def _slopes(slopes: Tensor | None, sequences: int) -> Tensor | None:
     return None if slopes is None else slopes.float().contiguous().expand(sequences, -1)
 
 
-def _context(q: Tensor, k: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
-    mask, slopes, seed, cu_q, cu_k = tensors
-    if mask is None and slopes is None and cu_q is None:
-        return tensors
+def _expand(
+    q: Tensor, k: Tensor, mask: Tensor | None, slopes: Tensor | None, cu_q: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The mask as (B, H, queries, keys), and the slopes as (sequences, H)."""
     mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
-    return mask, _slopes(slopes, q.shape[0] if cu_q is None else cu_q.shape[0] - 1), seed, _index(cu_q), _index(cu_k)
+    return mask, _slopes(slopes, q.shape[0] if cu_q is None else cu_q.shape[0] - 1)
 
 
 @primitive(
     f"attention(Tensor q, Tensor k, Tensor v, {_CONTEXT}, {_OPTIONS}) -> (Tensor, Tensor, Tensor?)", flops=flops.forward
 )
-def forward(kernels: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+def forward(
+    kernels: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    bottom_right: bool,
+    dropout_p: float,
+    left: int,
+    right: int,
+    scale: float | None,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, the (B, H, S) LSE, and with an additive mask the part of the LSE that rounding lost.
 
     A mask value such as -1e38 swallows the logarithm of the row's sum, which backward needs.
     """
     out = _fresh(q, v.shape[-1])
-    q, k, v, mask = _heads_first(q), _heads_first(k), _heads_first(v), rest[0]
+    q, k, v = _heads_first(q), _heads_first(k), _heads_first(v)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     residue = fresh_like(lse) if mask is not None and mask.is_floating_point() else None
-    context = _context(q, k, *rest[:5])
-    kernels.attention_forward(q, k, v, *context, _heads_first(out), lse, residue, *_rules(q, *rest[5:]))
+    if mask is not None or slopes is not None:
+        mask, slopes = _expand(q, k, mask, slopes, cu_q)
+    if cu_q is not None:
+        cu_q, cu_k = _index(cu_q), _index(cu_k)
+    params = _params(q, max_q, max_k, bottom_right, dropout_p, left, right, scale, softcap)
+    kernels.attention_forward(q, k, v, mask, slopes, seed, cu_q, cu_k, _heads_first(out), lse, residue, *params)
     return out, lse, residue
 
 
@@ -120,16 +146,37 @@ def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *rest: Any,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    want_dscores: bool,
+    want_dslopes: bool,
+    max_q: int,
+    max_k: int,
+    bottom_right: bool,
+    dropout_p: float,
+    left: int,
+    right: int,
+    scale: float | None,
+    softcap: float,
 ) -> tuple[Any, ...]:
     """The gradients of q, k and v; that of the scores, for the mask; and each query's share of its slope's."""
     grads = [_fresh(x, x.shape[-1]) for x in (q, k, v)]
     q, k, v, out, dout = map(_heads_first, (q, k, v, out, dout))
-    dscores = lse.new_zeros((*lse.shape, k.shape[2])) if rest[5] else None
-    dslopes = lse.new_zeros(lse.shape) if rest[6] else None
-    saved = (dout, None if dlse is None else dlse.contiguous(), out, lse, residue)
-    results = (*map(_heads_first, grads), dscores, dslopes)
-    kernels.attention_backward(q, k, v, *_context(q, k, *rest[:5]), *saved, *results, *_rules(q, *rest[7:]))
+    dscores = lse.new_zeros((*lse.shape, k.shape[2])) if want_dscores else None
+    dslopes = lse.new_zeros(lse.shape) if want_dslopes else None
+    dq, dk, dv = map(_heads_first, grads)
+    dlse = None if dlse is None else dlse.contiguous()
+    if mask is not None or slopes is not None:
+        mask, slopes = _expand(q, k, mask, slopes, cu_q)
+    if cu_q is not None:
+        cu_q, cu_k = _index(cu_q), _index(cu_k)
+    params = _params(q, max_q, max_k, bottom_right, dropout_p, left, right, scale, softcap)
+    kernels.attention_backward(
+        q, k, v, mask, slopes, seed, cu_q, cu_k, dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes, *params
+    )
     return *grads, dscores, dslopes
 
 
@@ -147,34 +194,42 @@ def paged(
     kv_lens: Tensor,
     cu_q: Tensor | None,
     slopes: Tensor | None,
-    *scoring: Any,
+    left: int,
+    right: int,
+    scale: float | None,
+    softcap: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the LSE: (1, H, tokens) with `cu_q`, and (requests, H, 1) without."""
     result = _fresh(q, v_cache.shape[-1])
     q, out = (unit_stride(x).unsqueeze(2) if cu_q is None else _heads_first(x) for x in (q, result))
     k, v = unit_stride(k_cache).transpose(1, 2), unit_stride(v_cache).transpose(1, 2)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-    rules = _rules(q, q.shape[2], page_table.shape[1] * k.shape[2], True, 0.0, *scoring)
-    context = (_slopes(slopes, kv_lens.shape[0]), _index(cu_q), _index(page_table), _index(kv_lens))
-    kernels.attention_paged(q, k, v, *context, out, lse, *rules)
+    max_q, max_k = q.shape[2], page_table.shape[1] * k.shape[2]
+    params = _params(
+        q, max_q, max_k, bottom_right=True, dropout_p=0.0, left=left, right=right, scale=scale, softcap=softcap
+    )
+    slopes = _slopes(slopes, kv_lens.shape[0])
+    kernels.attention_paged(q, k, v, slopes, _index(cu_q), _index(page_table), _index(kv_lens), out, lse, *params)
     return result, lse
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    ctx.options = arguments[8:]
-    return *results, *arguments[:8]
+    q, k, v, mask, slopes, seed, cu_q, cu_k, *ctx.options = arguments
+    out, lse, residue = results
+    return out, lse, residue, q, k, v, mask, slopes, seed, cu_q, cu_k
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
-    out, mask, slopes, cu_q = saved[0], saved[6], saved[7], saved[9]
+    out, _lse, _residue, _q, _k, _v, mask, slopes, _seed, cu_q, _cu_k = saved
+    _want_dq, _want_dk, _want_dv, want_dmask, want_dslopes, *_ = ctx.needs_input_grad
     dout = torch.zeros_like(out) if dout is None else dout
-    *grads, dscores, dslopes = backward(ctx.route, dout, dlse, *saved, *ctx.needs_input_grad[3:5], *ctx.options)
+    dq, dk, dv, dscores, dslopes = backward(ctx.route, dout, dlse, *saved, want_dmask, want_dslopes, *ctx.options)
     if dslopes is not None and cu_q is not None and slopes.ndim == 2:
         running = torch.nn.functional.pad(dslopes[0].T.double().cumsum(0), (0, 0, 1, 0))
         dslopes = running[cu_q.long().clamp(0, dslopes.shape[2])].diff(dim=0)
     elif dslopes is not None:
         dslopes = dslopes.sum(2).sum_to_size(slopes.shape)
-    return *grads, None if dscores is None else dscores.sum_to_size(mask.shape), dslopes
+    return dq, dk, dv, None if dscores is None else dscores.sum_to_size(mask.shape), dslopes
 
 
 forward.differentiate(_save, _backward)

@@ -49,13 +49,13 @@ def _attend(
             visible = visible & mask
         elif mask is not None:
             scores, visible = scores + mask.to(wide), visible & (mask != -math.inf)
-        blind = ~visible.any(-1, keepdim=True)
-        scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0.0)
-        weights = scores.softmax(-1).masked_fill(blind, 0.0)
+        fully_masked = ~visible.any(-1, keepdim=True)
+        scores = scores.masked_fill(~visible, -math.inf).masked_fill(fully_masked, 0.0)
+        weights = scores.softmax(-1).masked_fill(fully_masked, 0.0)
         if dropout_p:
             kept = dropout.kept(dropout.draw_seed(q.device), weights.shape, dropout_p)
             weights = weights * kept * dropout.gain(dropout_p)
-        return (weights @ v).to(q.dtype), scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+        return (weights @ v).to(q.dtype), scores.logsumexp(-1).masked_fill(fully_masked[..., 0], -math.inf)
 
 
 def attention(
@@ -79,7 +79,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-def _place_tokens(tokens: int, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _locate_tokens(tokens: int, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For each token: its sequence, its position counted back from that sequence's end, and whether it is in one."""
     token, bounds = torch.arange(tokens, device=cu_seqlens.device), cu_seqlens.long()
     following = (token[:, None] >= bounds).sum(1).clamp(max=bounds.shape[0] - 1)
@@ -113,8 +113,8 @@ def attention_varlen(
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    q_sequence, q_position, q_used = _place_tokens(q.shape[0], cu_seqlens_q)
-    k_sequence, k_position, k_used = _place_tokens(k.shape[0], cu_seqlens_k)
+    q_sequence, q_position, q_used = _locate_tokens(q.shape[0], cu_seqlens_q)
+    k_sequence, k_position, k_used = _locate_tokens(k.shape[0], cu_seqlens_k)
     together = (q_sequence[:, None] == k_sequence) & q_used[:, None] & k_used
     slopes = _token_slopes(alibi_slopes, q_sequence)
     slopes = None if slopes is None else slopes.T[..., None]
@@ -140,7 +140,7 @@ def paged_attention(
     """Each token is a batch entry of its own, with a copy of its request's pages."""
     if cu_seqlens_q is None:
         cu_seqlens_q = torch.arange(q.shape[0] + 1, device=q.device)
-    request, position, used = _place_tokens(q.shape[0], cu_seqlens_q)
+    request, position, used = _locate_tokens(q.shape[0], cu_seqlens_q)
     if page_table.numel() and k_cache.shape[0]:
         pages, lengths = page_table[request].long().clamp(0, k_cache.shape[0] - 1), kv_lens[request].long()
     else:

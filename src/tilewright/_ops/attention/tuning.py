@@ -14,11 +14,11 @@ HOPPER_FROM = 2**33  # elements of q times keys seen; below it, the slower launc
 
 def suits_hopper(q: Tensor, v: Tensor, sequences: int, keys: int) -> bool:
     """Whether (B, H, S, D) operands in which a query sees up to `keys` keys fit the Hopper kernels and fill them."""
-    batch, heads, queries, width = q.shape
+    batch, heads, queries, head_dim = q.shape
     return (
-        batch * heads * queries * width * keys >= HOPPER_FROM
+        batch * heads * queries * head_dim * keys >= HOPPER_FROM
         and q.dtype != torch.float32
-        and all(size <= 128 and size % 8 == 0 for size in (width, v.shape[3]))
+        and all(size <= 128 and size % 8 == 0 for size in (head_dim, v.shape[3]))
         and 0 < 96 * sequences <= batch * queries < 2**28 // heads
     )
 
@@ -31,7 +31,9 @@ def is_aligned(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or x.storage_offset() % 8 == 0
 
 
-class Tiles(NamedTuple):
+class AttentionTiling(NamedTuple):
+    """How a portable kernel divides the scores. The dK/dV kernel owns keys, and the others own queries."""
+
     block: int  # rows that a program owns
     step: int  # rows of the other side that it takes at a time
     warps: int
@@ -39,44 +41,111 @@ class Tiles(NamedTuple):
     chunk: int = 0  # columns of a head multiplied at a time; 0 for all
 
 
-Kernel = Literal["forward", "decode", "queries", "keys"]
-T = Tiles
+Kernel = Literal["forward", "decode", "dq", "dkdv"]
 
-# Each entry has the tiles for head sizes up to 64, 128 and 256. Those for sm90 were timed; the rest only fit.
+# By target, kernel and padded head size. Those for sm90 were timed; the rest only fit.
 _HALF = {
     "sm90": {
-        "forward": (T(64, 64, 4, 3), T(128, 64, 8, 3), T(64, 32, 8, 2)),
-        "decode": (T(16, 128, 4, 3), T(16, 128, 4, 3), T(16, 64, 4, 3)),
-        "queries": (T(64, 64, 4, 3), T(64, 64, 4, 2), T(64, 32, 8, 2)),
-        "keys": (T(64, 32, 4, 4), T(64, 32, 4, 3), T(32, 16, 8, 2)),
+        "forward": {
+            64: AttentionTiling(block=64, step=64, warps=4, stages=3),
+            128: AttentionTiling(block=128, step=64, warps=8, stages=3),
+            256: AttentionTiling(block=64, step=32, warps=8, stages=2),
+        },
+        "decode": {
+            64: AttentionTiling(block=16, step=128, warps=4, stages=3),
+            128: AttentionTiling(block=16, step=128, warps=4, stages=3),
+            256: AttentionTiling(block=16, step=64, warps=4, stages=3),
+        },
+        "dq": {
+            64: AttentionTiling(block=64, step=64, warps=4, stages=3),
+            128: AttentionTiling(block=64, step=64, warps=4, stages=2),
+            256: AttentionTiling(block=64, step=32, warps=8, stages=2),
+        },
+        "dkdv": {
+            64: AttentionTiling(block=64, step=32, warps=4, stages=4),
+            128: AttentionTiling(block=64, step=32, warps=4, stages=3),
+            256: AttentionTiling(block=32, step=16, warps=8, stages=2),
+        },
     },
     "nvidia": {
-        "forward": (T(64, 64, 4, 2), T(64, 32, 4, 2), T(32, 16, 4, 1)),
-        "decode": (T(16, 64, 4, 2), T(16, 32, 4, 2), T(16, 16, 4, 2)),
-        "queries": (T(64, 32, 4, 2), T(32, 32, 4, 1), T(16, 16, 4, 1)),
-        "keys": (T(64, 32, 4, 2), T(32, 32, 4, 1), T(16, 16, 4, 1)),
+        "forward": {
+            64: AttentionTiling(block=64, step=64, warps=4, stages=2),
+            128: AttentionTiling(block=64, step=32, warps=4, stages=2),
+            256: AttentionTiling(block=32, step=16, warps=4, stages=1),
+        },
+        "decode": {
+            64: AttentionTiling(block=16, step=64, warps=4, stages=2),
+            128: AttentionTiling(block=16, step=32, warps=4, stages=2),
+            256: AttentionTiling(block=16, step=16, warps=4, stages=2),
+        },
+        "dq": {
+            64: AttentionTiling(block=64, step=32, warps=4, stages=2),
+            128: AttentionTiling(block=32, step=32, warps=4, stages=1),
+            256: AttentionTiling(block=16, step=16, warps=4, stages=1),
+        },
+        "dkdv": {
+            64: AttentionTiling(block=64, step=32, warps=4, stages=2),
+            128: AttentionTiling(block=32, step=32, warps=4, stages=1),
+            256: AttentionTiling(block=16, step=16, warps=4, stages=1),
+        },
     },
     "amd": {
-        "forward": (T(64, 32, 4, 1), T(64, 16, 8, 1), T(16, 16, 4, 1, 64)),
-        "decode": (T(16, 64, 4, 1), T(16, 32, 4, 1), T(16, 16, 4, 1, 64)),
-        "queries": (T(64, 16, 4, 1), T(32, 16, 4, 1, 32), T(32, 16, 8, 1, 32)),
-        "keys": (T(64, 16, 8, 1), T(32, 16, 4, 1, 32), T(32, 16, 8, 1, 32)),
+        "forward": {
+            64: AttentionTiling(block=64, step=32, warps=4, stages=1),
+            128: AttentionTiling(block=64, step=16, warps=8, stages=1),
+            256: AttentionTiling(block=16, step=16, warps=4, stages=1, chunk=64),
+        },
+        "decode": {
+            64: AttentionTiling(block=16, step=64, warps=4, stages=1),
+            128: AttentionTiling(block=16, step=32, warps=4, stages=1),
+            256: AttentionTiling(block=16, step=16, warps=4, stages=1, chunk=64),
+        },
+        "dq": {
+            64: AttentionTiling(block=64, step=16, warps=4, stages=1),
+            128: AttentionTiling(block=32, step=16, warps=4, stages=1, chunk=32),
+            256: AttentionTiling(block=32, step=16, warps=8, stages=1, chunk=32),
+        },
+        "dkdv": {
+            64: AttentionTiling(block=64, step=16, warps=8, stages=1),
+            128: AttentionTiling(block=32, step=16, warps=4, stages=1, chunk=32),
+            256: AttentionTiling(block=32, step=16, warps=8, stages=1, chunk=32),
+        },
+    },
+    "cdna": {
+        "forward": {
+            64: AttentionTiling(block=128, step=64, warps=4, stages=1),
+            128: AttentionTiling(block=128, step=32, warps=4, stages=1),
+            256: AttentionTiling(block=64, step=16, warps=4, stages=1),
+        },
+        "decode": {
+            64: AttentionTiling(block=16, step=32, warps=4, stages=1),
+            128: AttentionTiling(block=16, step=32, warps=4, stages=1),
+            256: AttentionTiling(block=16, step=32, warps=4, stages=1),
+        },
+        "dq": {
+            64: AttentionTiling(block=64, step=64, warps=4, stages=1),
+            128: AttentionTiling(block=64, step=32, warps=4, stages=1),
+            256: AttentionTiling(block=32, step=16, warps=4, stages=1),
+        },
+        "dkdv": {
+            64: AttentionTiling(block=64, step=16, warps=4, stages=1),
+            128: AttentionTiling(block=64, step=16, warps=4, stages=1),
+            256: AttentionTiling(block=32, step=16, warps=4, stages=1),
+        },
     },
 }
-_HALF["cdna"] = {
-    "forward": (T(128, 64, 4, 1), T(128, 32, 4, 1), T(64, 16, 4, 1)),
-    "decode": (T(16, 32, 4, 1), T(16, 32, 4, 1), T(16, 32, 4, 1)),
-    "queries": (T(64, 64, 4, 1), T(64, 32, 4, 1), T(32, 16, 4, 1)),
-    "keys": (T(64, 16, 4, 1), T(64, 16, 4, 1), T(32, 16, 4, 1)),
+_FLOAT32 = {
+    64: AttentionTiling(block=32, step=32, warps=8, stages=1, chunk=16),
+    128: AttentionTiling(block=32, step=32, warps=8, stages=1, chunk=16),
+    256: AttentionTiling(block=16, step=16, warps=8, stages=1, chunk=16),
 }
-_FLOAT32 = (T(32, 32, 8, 1, 16), T(32, 32, 8, 1, 16), T(16, 16, 8, 1, 16))
 
 
 @functools.cache
-def tiles_for(target: Target, kernel: Kernel, width: int, item_size: int, plain: bool) -> Tiles:
-    """`width` is the larger head size. Scores that are not `plain` need more registers."""
-    size = max(next_power_of_2(width) // 64, 1).bit_length() - 1
+def tiling_for(target: Target, kernel: Kernel, head_dim: int, item_size: int, plain: bool) -> AttentionTiling:
+    """`head_dim` is the larger head size. Scores that are not `plain` need more registers."""
+    padded = max(next_power_of_2(head_dim), 64)
     if item_size == 4:
-        return _FLOAT32[size]._replace(block=16) if kernel == "decode" else _FLOAT32[size]
-    tiles = target.pick(_HALF)[kernel][size]
-    return tiles if plain else tiles._replace(step=max(16, tiles.step // 2))
+        return _FLOAT32[padded]._replace(block=16) if kernel == "decode" else _FLOAT32[padded]
+    tiling = target.pick(_HALF)[kernel][padded]
+    return tiling if plain else tiling._replace(step=max(16, tiling.step // 2))

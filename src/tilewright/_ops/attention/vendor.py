@@ -70,8 +70,8 @@ def _find_obstacles(device: int, half: bool) -> tuple[bool, str]:
 
 def advantage(q: Tensor, k: Tensor, v: Tensor) -> str:
     """Why the vendor should take a call with no option but `is_causal` and a positive scale; empty if it should not."""
-    (batch, heads, _, width), half = q.shape, q.dtype != torch.float32
-    if not q.is_cuda or width > 128 or width % 8 or v.shape[3] != width or batch > 65535 or heads > 65535:
+    (batch, heads, _, head_dim), half = q.shape, q.dtype != torch.float32
+    if not q.is_cuda or head_dim > 128 or head_dim % 8 or v.shape[3] != head_dim or batch > 65535 or heads > 65535:
         return ""
     if not (0 < q.numel() < 2**31 and 0 < k.numel() < 2**31 and all(tuning.is_aligned(x) for x in (q, k, v))):
         return ""
@@ -80,7 +80,7 @@ def advantage(q: Tensor, k: Tensor, v: Tensor) -> str:
         return ""
     if not half:
         return "PyTorch's fused float32 attention is faster"
-    keys, narrow = k.shape[2], width <= 64
+    keys, narrow = k.shape[2], head_dim <= 64
     if not tuning.suits_hopper(q, v, batch, keys):
         return "" if narrow and q.numel() * keys <= 2**27 else "cuDNN is faster at this size"
     if no_hopper:

@@ -27,8 +27,10 @@ def _scattered(
     return arguments
 
 
-def _into_copies(function: Callable[..., Any], k: Tensor, v: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-    k_cache, v_cache, slots = rest[0].clone(), rest[1].clone(), rest[2]
+def _into_copies(
+    function: Callable[..., Any], k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    k_cache, v_cache = k_cache.clone(), v_cache.clone()
     function(k, v, k_cache, v_cache, slots)
     return k_cache, v_cache
 
