@@ -1,4 +1,14 @@
-"""The table of formats. The kernels and the reference take everything they know of a format from here."""
+"""The table of formats. The kernels and the reference take everything they know of a format from here.
+
+A format is an element kind, a scale rule and a scale shape: value = element × block scale × the tensor's scale.
+
+- The element kind is an `Element`. All are small floats; there are no integers, zero points or code books.
+- The scale shape is one float32 for the tensor and, with a `block`, one more scale for each `block` elements along the
+  last axis.
+- The scale rule says how scales follow from amax. It has no field of its own, since `block` implies it. With none, the
+  tensor's scale maps amax to the largest element. NVFP4's block scales are E4M3, under a tensor scale that keeps them
+  in range. MX's are powers of two (E8M0), and the tensor's scale is 1 by default.
+"""
 
 import math
 from collections.abc import Sequence
@@ -56,23 +66,26 @@ class Format:
 
 NV_BLOCK, MX_BLOCK = 16, 32
 
-E4M3 = Element(8, 3, 7, 448.0, 0x7F)
-E2M3 = Element(6, 3, 1, 7.5)
-E3M2 = Element(6, 2, 3, 28.0)
-E2M1 = Element(4, 1, 1, 6.0)
+E4M3 = Element(bits=8, mantissa=3, bias=7, largest=448.0, nan_code=0x7F)
+E5M2 = Element(bits=8, mantissa=2, bias=15, largest=57344.0, nan_code=0x7F, has_infinity=True)
+E4M3_FNUZ = Element(bits=8, mantissa=3, bias=8, largest=240.0, nan_code=0x80)
+E5M2_FNUZ = Element(bits=8, mantissa=2, bias=16, largest=57344.0, nan_code=0x80)
+E2M3 = Element(bits=6, mantissa=3, bias=1, largest=7.5)
+E3M2 = Element(bits=6, mantissa=2, bias=3, largest=28.0)
+E2M1 = Element(bits=4, mantissa=1, bias=1, largest=6.0)
 
 FORMATS = {
     format.name: format
     for format in (
         Format("fp8_e4m3", E4M3, torch.float8_e4m3fn),
-        Format("fp8_e5m2", Element(8, 2, 15, 57344.0, 0x7F, has_infinity=True), torch.float8_e5m2),
-        Format("fp8_e4m3fnuz", Element(8, 3, 8, 240.0, 0x80), torch.float8_e4m3fnuz),
-        Format("fp8_e5m2fnuz", Element(8, 2, 16, 57344.0, 0x80), torch.float8_e5m2fnuz),
+        Format("fp8_e5m2", E5M2, torch.float8_e5m2),
+        Format("fp8_e4m3fnuz", E4M3_FNUZ, torch.float8_e4m3fnuz),
+        Format("fp8_e5m2fnuz", E5M2_FNUZ, torch.float8_e5m2fnuz),
         Format("fp6_e2m3", E2M3),
         Format("fp6_e3m2", E3M2),
         Format("fp4_e2m1", E2M1),
         Format("nvfp4", E2M1, block=NV_BLOCK),
-        Format("mxfp8", E4M3, torch.float8_e4m3fn, MX_BLOCK),
+        Format("mxfp8", E4M3, torch.float8_e4m3fn, block=MX_BLOCK),
         Format("mxfp6", E3M2, block=MX_BLOCK),
         Format("mxfp4", E2M1, block=MX_BLOCK),
     )

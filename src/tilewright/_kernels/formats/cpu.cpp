@@ -50,12 +50,12 @@ class Chunks {
     const Index whole_bytes = bytes(kChunk), whole_blocks = blocks(kChunk);
     const Index last = width_ - (per_row - 1) * kChunk, last_bytes = bytes(last), last_blocks = blocks(last);
     parallel_for(rows_ * per_row, std::min(width_, kChunk), [&](Index begin, Index end) {
-      for (Index i = begin, row = begin / per_row, place = begin % per_row; i < end; ++i) {
-        const bool whole = place + 1 < per_row;
-        body(Chunk{row, place * kChunk, whole ? kChunk : last, row * row_bytes + place * whole_bytes,
-                   whole ? whole_bytes : last_bytes, row * row_blocks + place * whole_blocks,
+      for (Index i = begin, row = begin / per_row, in_row = begin % per_row; i < end; ++i) {
+        const bool whole = in_row + 1 < per_row;
+        body(Chunk{row, in_row * kChunk, whole ? kChunk : last, row * row_bytes + in_row * whole_bytes,
+                   whole ? whole_bytes : last_bytes, row * row_blocks + in_row * whole_blocks,
                    whole ? whole_blocks : last_blocks});
-        if (++place == per_row) place = 0, ++row;
+        if (++in_row == per_row) in_row = 0, ++row;
       }
     });
   }
@@ -204,7 +204,7 @@ TW_INLINE bool encode_chunk(const Scaled<T, kBlock>& scaled, size_t count, const
 
 template <class T, int kBlock>
 void quantize_chunks(const Tensor& x, const Element& element, float scale, uint8_t* data, float* stored_scale,
-                     uint8_t* blocks) {
+                     uint8_t* block_scales) {
   Chunks(x, element.bits, kBlock).for_each([&](const Chunk& chunk) {
     const Scaled<T, kBlock> scaled(x, chunk, element, scale);
     alignas(64) uint8_t buffer[kBufferBytes], stream[kBufferBytes];
@@ -218,12 +218,12 @@ void quantize_chunks(const Tensor& x, const Element& element, float scale, uint8
       const Bits block_codes = read_bytes<Bits>(scaled.block_codes + block);
       write_bytes(buffer + block, low_bytes(block_codes, block_codes, block_codes, block_codes));
     }
-    if (kBlock) std::memcpy(blocks + chunk.block, buffer, chunk.blocks);
+    if (kBlock) std::memcpy(block_scales + chunk.block, buffer, chunk.blocks);
 
     if (!suspect || element.nan_code) return;
     for (Index i = 0; i < chunk.count; ++i) {
       if (!__builtin_isnan(load_one(scaled.source.values + i))) continue;
-      if constexpr (kBlock > 0) blocks[chunk.block + i / kBlock] = kBlock == kNvBlock ? e4m3().nan_code : 255;
+      if constexpr (kBlock > 0) block_scales[chunk.block + i / kBlock] = kBlock == kNvBlock ? e4m3().nan_code : 255;
       else return __atomic_store(stored_scale, const_cast<float*>(&kNaN), __ATOMIC_RELAXED);
     }
   });
@@ -260,34 +260,35 @@ template <class T, int kBlock> void round_chunks(const Tensor& x, const Element&
 }
 
 template <class T, int kBlock>
-void decode_chunk(const uint8_t* data, float scale, const uint8_t* blocks, const Chunk& chunk, const Element& element,
-                  bool has_infinity, T* target) {
+void decode_chunk(const uint8_t* data, float scale, const uint8_t* block_scales, const Chunk& chunk,
+                  const Element& element, bool has_infinity, T* target) {
   alignas(64) uint8_t stream[kBufferBytes], codes[kBufferBytes];
-  float block_scales[kMostBlocks];
-  if (kBlock) std::memcpy(stream, blocks + chunk.block, chunk.blocks);
+  float decoded_scales[kMostBlocks];
+  if (kBlock) std::memcpy(stream, block_scales + chunk.block, chunk.blocks);
   for (Index block = 0; block < chunk.blocks; block += kLanes) {
-    store(block_scales + block, decode_block_scales<kBlock>(load_bytes(stream + block)));
+    store(decoded_scales + block, decode_block_scales<kBlock>(load_bytes(stream + block)));
   }
   std::memcpy(stream, data + chunk.byte, chunk.bytes);
   for (Index line = 0; line < chunk.bytes; line += 64) prefetch_ahead(data + chunk.byte + line);
   if (element.bits == 8) {
-    return store_values<kBlock>(target, chunk.count, block_scales, scale,
+    return store_values<kBlock>(target, chunk.count, decoded_scales, scale,
                                 [&stream, element, has_infinity](size_t i)
                                     TW_LAMBDA { return element.decode_float8(load_bytes(stream + i), has_infinity); });
   }
   unpack_codes(stream, chunk.count, element.bits, codes);
-  store_values<kBlock>(target, chunk.count, block_scales, scale,
+  store_values<kBlock>(target, chunk.count, decoded_scales, scale,
                        [&codes, element](size_t i) TW_LAMBDA { return element.decode(load_bytes(codes + i)); });
 }
 
 void quantize(Tensor x, Tensor held_scale, float given_scale, float amax_divisor, Tensor data, Tensor used_scale,
-              Tensor blocks, int bits, int mantissa, int bias, float largest, int nan_code, int block) {
+              Tensor block_scales, int bits, int mantissa, int bias, float largest, int nan_code, int block) {
   const float scale = *used_scale.as<float>() = choose_scale("quantize", x, held_scale, given_scale, amax_divisor);
   const Element element(bits, mantissa, bias, largest, nan_code);
   advise_huge_pages(data);
   with_float_type(x.dtype, [&]<class T>(T) {
     with_block(block, [&](auto size) {
-      quantize_chunks<T, size()>(x, element, scale, data.as<uint8_t>(), used_scale.as<float>(), blocks.as<uint8_t>());
+      quantize_chunks<T, size()>(x, element, scale, data.as<uint8_t>(), used_scale.as<float>(),
+                                 block_scales.as<uint8_t>());
     });
   });
 }
@@ -302,8 +303,8 @@ void fake_quantize(Tensor x, Tensor held_scale, float given_scale, float amax_di
   });
 }
 
-void dequantize(Tensor data, Tensor scale, Tensor blocks, Tensor values, bool has_infinity, int bits, int mantissa,
-                int bias, float largest, int nan_code, int block) {
+void dequantize(Tensor data, Tensor scale, Tensor block_scales, Tensor values, bool has_infinity, int bits,
+                int mantissa, int bias, float largest, int nan_code, int block) {
   const Element element(bits, mantissa, bias, largest, nan_code);
   advise_huge_pages(values);
   with_float_type(values.dtype, [&]<class T>(T) {
@@ -311,8 +312,8 @@ void dequantize(Tensor data, Tensor scale, Tensor blocks, Tensor values, bool ha
       const Chunks chunks(values, bits, block);
       chunks.for_each([&](const Chunk& chunk) {
         T* target = values.as<T>() + chunk.row * chunks.width() + chunk.column;
-        decode_chunk<T, decltype(size)::value>(data.as<uint8_t>(), *scale.as<float>(), blocks.as<uint8_t>(), chunk,
-                                               element, has_infinity, target);
+        decode_chunk<T, decltype(size)::value>(data.as<uint8_t>(), *scale.as<float>(), block_scales.as<uint8_t>(),
+                                               chunk, element, has_infinity, target);
       });
     });
   });

@@ -15,14 +15,20 @@ def format_fields(spec: Format) -> tuple[float, ...]:
 
 
 def quantize(
-    x: Tensor, held_scale: Tensor | None, scale: float, data: Tensor, used_scale: Tensor, blocks: Tensor, spec: Format
+    x: Tensor,
+    held_scale: Tensor | None,
+    scale: float,
+    data: Tensor,
+    used_scale: Tensor,
+    block_scales: Tensor,
+    spec: Format,
 ) -> None:
-    kernels.quantize(x, held_scale, scale, spec.amax_divisor, data, used_scale, blocks, *format_fields(spec))
+    kernels.quantize(x, held_scale, scale, spec.amax_divisor, data, used_scale, block_scales, *format_fields(spec))
 
 
 def fake_quantize(x: Tensor, held_scale: Tensor | None, scale: float, rounded: Tensor, spec: Format) -> None:
     kernels.fake_quantize(x, held_scale, scale, spec.amax_divisor, rounded, *format_fields(spec))
 
 
-def dequantize(data: Tensor, scale: Tensor, blocks: Tensor | None, values: Tensor, spec: Format) -> None:
-    kernels.dequantize(data, scale, blocks, values, spec.element.has_infinity, *format_fields(spec))
+def dequantize(data: Tensor, scale: Tensor, block_scales: Tensor | None, values: Tensor, spec: Format) -> None:
+    kernels.dequantize(data, scale, block_scales, values, spec.element.has_infinity, *format_fields(spec))

@@ -11,7 +11,7 @@ constexpr int32_t kExponentBits = 0x7f800000;
 
 TW_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
-// Mirrors Element in formats.py.
+// Mirrors Element in __init__.py.
 class Element {
  public:
   const int bits, nan_code;

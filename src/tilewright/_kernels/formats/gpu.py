@@ -1,8 +1,9 @@
 """The low-precision formats in Triton.
 
-A tile is STRIPS strips of STRIP consecutive elements, and a strip is a block where the format has blocks. Contiguous
-rows that need no padding are JOINED into one long row, which spares a division for each strip.
-BLOCK_ELEMENT is the small float of NVFP4's block scales; MX's are powers of two, and it is None.
+A tile is SEGMENTS segments, each SEGMENT consecutive elements of a row. Where the format has block scales, a segment is
+one block. Contiguous rows that need no padding are JOINED into one long row, which spares a division for each segment.
+SCALE_BLOCK is the elements to a block scale, or 0. SCALE_ELEMENT is the small float of NVFP4's block scales; MX's are
+powers of two, and it is None.
 """
 
 import functools
@@ -28,6 +29,7 @@ from tilewright._kernels.formats.gpu_elements import (
     round_value,
 )
 from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import as_rows, ceil_div
 from tilewright._runtime.targets import Target, target_of
 
@@ -35,63 +37,70 @@ SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 LARGEST_SCALE = tl.constexpr(formats.LARGEST_SCALE)
 MOST_PARTIALS = tl.constexpr(2048)
 
-
-class _Tile(NamedTuple):
-    elements: int
-    threads: int
-    piece: int = 32  # elements of a strip that are loaded together
-
-
-_AMAX = {"sm90": _Tile(8192, 256), "default": _Tile(4096, 256)}
-_QUANTIZE = {"sm90": _Tile(4096, 128, 8), "default": _Tile(2048, 256)}
-_DEQUANTIZE = {"sm90": _Tile(2048, 128), "default": _Tile(2048, 256)}
+_AMAX = {"sm90": Tile(elements=8192, threads=256), "default": Tile(elements=4096, threads=256)}
+_QUANTIZE = {"sm90": Tile(elements=4096, threads=128), "default": Tile(elements=2048, threads=256)}
+_DEQUANTIZE = {"sm90": Tile(elements=2048, threads=128), "default": Tile(elements=2048, threads=256)}
+_LOAD_WIDTH = {"sm90": 8, "default": 32}  # elements of a segment that quantizing loads together
 _AMAX_THREADS_PER_CORE = 1024
 _FLOAT8_TYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 _POSITIVE_NAN = {"sm90": True, "default": False}  # whether every NaN that a product or quotient gives is positive
 
 
+class _Segments(NamedTuple):
+    """Where a tile's segments lie. Each field is a column, with an entry for each segment."""
+
+    row: tl.tensor
+    in_row: tl.tensor  # how many segments of its row come before it
+    exists: tl.tensor  # whether the row does
+
+
 @triton.jit
 def _locate(
-    tile: tl.tensor, rows: tl.tensor, width: tl.tensor, STRIPS: tl.constexpr, STRIP: tl.constexpr, JOINED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each strip, as a column: its row, its place in that row, and whether the row exists."""
-    strip = (tl.cast(tile, tl.int64) * STRIPS + tl.arange(0, STRIPS))[:, None]
+    tile: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    JOINED: tl.constexpr,
+) -> _Segments:
+    segment = (tl.cast(tile, tl.int64) * SEGMENTS + tl.arange(0, SEGMENTS))[:, None]
     if JOINED:
-        return tl.zeros((STRIPS, 1), tl.int64), strip, tl.full((STRIPS, 1), True, tl.int1)
+        return _Segments(tl.zeros((SEGMENTS, 1), tl.int64), segment, tl.full((SEGMENTS, 1), True, tl.int1))
     else:
-        row = strip // tl.cdiv(width, STRIP)
-        return row, strip - row * tl.cdiv(width, STRIP), row < rows
+        row = segment // tl.cdiv(width, SEGMENT)
+        return _Segments(row, segment - row * tl.cdiv(width, SEGMENT), row < rows)
 
 
 @triton.jit
-def _span(place: tl.tuple, stride: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets and mask of each strip's COUNT items, in rows of `length` items."""
-    row, strip, exists = place
-    column = strip * COUNT + tl.arange(0, COUNT)[None, :]
-    return row * stride + column, exists & (column < length)
+def _offsets(
+    segments: _Segments, stride: tl.tensor, length: tl.tensor, COUNT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets and mask of each segment's COUNT items, in rows of `length` items."""
+    column = segments.in_row * COUNT + tl.arange(0, COUNT)[None, :]
+    return segments.row * stride + column, segments.exists & (column < length)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
-def _partial_amax(
+def tw_quantize_partial_amax(
     x: tl.tensor,
     partials: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     tiles: tl.tensor,
-    STRIPS: tl.constexpr,
-    STRIP: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
     JOINED: tl.constexpr,
 ) -> None:
-    largest = tl.zeros((STRIPS, STRIP), tl.uint32)
+    largest = tl.zeros((SEGMENTS, SEGMENT), tl.uint32)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        at, inside = _span(_locate(tile, rows, width, STRIPS, STRIP, JOINED), stride, width, STRIP)
+        at, inside = _offsets(_locate(tile, rows, width, SEGMENTS, SEGMENT, JOINED), stride, width, SEGMENT)
         largest = tl.maximum(largest, finite_key(tl.load(x + at, inside, 0.0).to(tl.float32)))
     tl.store(partials + tl.program_id(0), key_magnitude(tl.max(largest)))
 
 
 @triton.jit(do_not_specialize=["parts"])
-def _choose_scale(
+def tw_quantize_choose_scale(
     partials: tl.tensor,
     held: tl.tensor,
     scale: tl.tensor,
@@ -119,18 +128,18 @@ def _e8m0_value(code: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scale_down(
-    values: tl.tensor, scale: tl.tensor, ELEMENT: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ELEMENT: tl.constexpr
+    values: tl.tensor, scale: tl.tensor, ELEMENT: tl.constexpr, SCALE_BLOCK: tl.constexpr, SCALE_ELEMENT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`values` in the elements' range, and each strip's block scale, as a code and as a number. `scale` may be None."""
-    if BLOCK == 0:
+    """`values` in the elements' range, and each segment's block scale, as a code and as a number. `scale` may be None."""
+    if SCALE_BLOCK == 0:
         return tl.div_rn(values, scale), 0, 1.0
     else:
         amax = key_magnitude(tl.max(finite_key(values), 1, keep_dims=True))
-        if BLOCK_ELEMENT is not None:
+        if SCALE_ELEMENT is not None:
             wanted = tl.maximum(tl.div_rn(tl.div_rn(amax, ELEMENT.largest), scale), 2.0**-6)
-            block_scale = round_magnitude(wanted, BLOCK_ELEMENT)
+            block_scale = round_magnitude(wanted, SCALE_ELEMENT)
             factor = tl.minimum(tl.div_rn(tl.div_rn(1.0, scale), block_scale), LARGEST_SCALE)
-            return values * factor, encode_magnitude(wanted, BLOCK_ELEMENT), block_scale
+            return values * factor, encode_magnitude(wanted, SCALE_ELEMENT), block_scale
         else:
             if scale is not None:
                 values, amax = tl.div_rn(values, scale), tl.minimum(tl.div_rn(amax, scale), LARGEST_SCALE)
@@ -140,66 +149,73 @@ def _scale_down(
 
 
 @triton.jit
-def _load_whole_strips(
-    x: tl.tensor, place: tl.tuple, stride: tl.tensor, width: tl.tensor, STRIP: tl.constexpr, PIECE: tl.constexpr
+def _load_whole_segments(
+    x: tl.tensor,
+    segments: _Segments,
+    stride: tl.tensor,
+    width: tl.tensor,
+    SEGMENT: tl.constexpr,
+    LOAD_WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Loads in pieces, laid out so that one thread holds a strip: no other then repeats its block scale's divisions."""
-    row, strip, exists = place
-    column = (strip * STRIP + tl.arange(0, STRIP // PIECE)[None, :] * PIECE)[:, :, None] + tl.arange(0, PIECE)[
-        None, None, :
-    ]
-    pieces = tl.load(x + (row * stride)[:, :, None] + column, exists[:, :, None] & (column < width), 0.0)
-    return tl.reshape(pieces.to(tl.float32), (strip.shape[0], STRIP))
+    """Loads in pieces, laid out so that one thread holds a segment: no other then repeats its scale's divisions."""
+    starts = segments.in_row * SEGMENT + tl.arange(0, SEGMENT // LOAD_WIDTH)[None, :] * LOAD_WIDTH
+    column = starts[:, :, None] + tl.arange(0, LOAD_WIDTH)[None, None, :]
+    pieces = tl.load(
+        x + (segments.row * stride)[:, :, None] + column, segments.exists[:, :, None] & (column < width), 0.0
+    )
+    return tl.reshape(pieces.to(tl.float32), (segments.row.shape[0], SEGMENT))
 
 
 @triton.jit
-def _load_halves(x: tl.tensor, place: tl.tuple, stride: tl.tensor, width: tl.tensor, STRIP: tl.constexpr) -> tl.tensor:
+def _load_halves(
+    x: tl.tensor, segments: _Segments, stride: tl.tensor, width: tl.tensor, SEGMENT: tl.constexpr
+) -> tl.tensor:
     """The same in two loads, which Triton 3.8 too gives to one thread. Codes of whole bytes would be repacked."""
-    row, strip, exists = place
-    column = strip * STRIP + tl.arange(0, STRIP // 2)[None, :]
+    row, in_row, exists = segments
+    column = in_row * SEGMENT + tl.arange(0, SEGMENT // 2)[None, :]
     left = tl.load(x + row * stride + column, exists & (column < width), 0.0)
-    right = tl.load(x + row * stride + column + STRIP // 2, exists & (column + STRIP // 2 < width), 0.0)
-    return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (strip.shape[0], STRIP)).to(tl.float32)
+    right = tl.load(x + row * stride + column + SEGMENT // 2, exists & (column + SEGMENT // 2 < width), 0.0)
+    return tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (row.shape[0], SEGMENT)).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _quantize(
+def tw_quantize_pack(
     x: tl.tensor,
     scale: tl.tensor,
     data: tl.tensor,
     stored_scale: tl.tensor,
-    blocks: tl.tensor,
+    block_scales: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     groups: tl.tensor,
     ELEMENT: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_ELEMENT: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    SCALE_ELEMENT: tl.constexpr,
     GROUP: tl.constexpr,
-    STRIPS: tl.constexpr,
-    STRIP: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
     JOINED: tl.constexpr,
-    PIECE: tl.constexpr,
+    LOAD_WIDTH: tl.constexpr,
     NATIVE: tl.constexpr,
     POSITIVE_NAN: tl.constexpr,
 ) -> None:
     # From the end, which the search for amax left in the L2 cache.
-    place = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, STRIPS, STRIP, JOINED)
-    if BLOCK_ELEMENT is not None and STRIP == 2 * PIECE:
-        values = _load_halves(x, place, stride, width, STRIP)
+    segments = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
+    if SCALE_ELEMENT is not None and SEGMENT == 2 * LOAD_WIDTH:
+        values = _load_halves(x, segments, stride, width, SEGMENT)
     else:
-        values = _load_whole_strips(x, place, stride, width, STRIP, PIECE)
+        values = _load_whole_segments(x, segments, stride, width, SEGMENT, LOAD_WIDTH)
     magnitudes = tl.sum(tl.abs(values), 1, keep_dims=True)  # the cheapest way to find a NaN
     if scale is not None:
-        scaled, block_code, _ = _scale_down(values, tl.load(scale), ELEMENT, BLOCK, BLOCK_ELEMENT)
+        scaled, block_code, _ = _scale_down(values, tl.load(scale), ELEMENT, SCALE_BLOCK, SCALE_ELEMENT)
     else:
-        scaled, block_code, _ = _scale_down(values, None, ELEMENT, BLOCK, BLOCK_ELEMENT)
+        scaled, block_code, _ = _scale_down(values, None, ELEMENT, SCALE_BLOCK, SCALE_ELEMENT)
         tl.store(stored_scale, 1.0, tl.program_id(0) == 0)
 
-    fields = tl.reshape(encode(scaled, ELEMENT, NATIVE, POSITIVE_NAN), (STRIPS, STRIP // GROUP, GROUP))
+    fields = tl.reshape(encode(scaled, ELEMENT, NATIVE, POSITIVE_NAN), (SEGMENTS, SEGMENT // GROUP, GROUP))
     packed = tl.sum(fields << (tl.arange(0, GROUP) * ELEMENT.bits)[None, None, :], 2)
-    at, inside = _span(place, groups, groups, STRIP // GROUP)
+    at, inside = _offsets(segments, groups, groups, SEGMENT // GROUP)
     if GROUP == 4:  # these stores are single bytes, so neighbouring threads must take neighbouring groups
         at, inside, packed = tl.ravel(at), tl.ravel(inside), tl.ravel(packed)
     for byte in tl.static_range(GROUP * ELEMENT.bits // 8):
@@ -207,17 +223,17 @@ def _quantize(
 
     if ELEMENT.nan_code == 0:
         covers_nan = magnitudes != magnitudes
-        if BLOCK == 0:
+        if SCALE_BLOCK == 0:
             tl.store(stored_scale, float("nan"), tl.max(covers_nan.to(tl.int32)) > 0)
         else:
-            block_code = tl.where(covers_nan, BLOCK_ELEMENT.nan_code if BLOCK_ELEMENT is not None else 255, block_code)
-    if BLOCK != 0:
-        at, inside = _span(place, tl.cdiv(width, STRIP), tl.cdiv(width, STRIP), 1)
-        tl.store(blocks + at, block_code.to(tl.uint8), inside)
+            block_code = tl.where(covers_nan, SCALE_ELEMENT.nan_code if SCALE_ELEMENT is not None else 255, block_code)
+    if SCALE_BLOCK != 0:
+        at, inside = _offsets(segments, tl.cdiv(width, SEGMENT), tl.cdiv(width, SEGMENT), 1)
+        tl.store(block_scales + at, block_code.to(tl.uint8), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _fake_quantize(
+def tw_fake_quantize_round(
     x: tl.tensor,
     scale: tl.tensor,
     rounded: tl.tensor,
@@ -225,94 +241,107 @@ def _fake_quantize(
     rows: tl.tensor,
     width: tl.tensor,
     ELEMENT: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_ELEMENT: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    SCALE_ELEMENT: tl.constexpr,
     GROUP: tl.constexpr,
-    STRIPS: tl.constexpr,
-    STRIP: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
     JOINED: tl.constexpr,
 ) -> None:
-    place = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, STRIPS, STRIP, JOINED)
-    at, inside = _span(place, stride, width, STRIP)
+    segments = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
+    at, inside = _offsets(segments, stride, width, SEGMENT)
     values = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
     if scale is not None:
-        scaled, _, block_scale = _scale_down(values, tl.load(scale), ELEMENT, BLOCK, BLOCK_ELEMENT)
+        scaled, _, block_scale = _scale_down(values, tl.load(scale), ELEMENT, SCALE_BLOCK, SCALE_ELEMENT)
         values = round_value(scaled, ELEMENT) * block_scale * tl.load(scale)
     else:
-        scaled, _, block_scale = _scale_down(values, None, ELEMENT, BLOCK, BLOCK_ELEMENT)
+        scaled, _, block_scale = _scale_down(values, None, ELEMENT, SCALE_BLOCK, SCALE_ELEMENT)
         values = round_value(scaled, ELEMENT) * block_scale
-    tl.store(rounded + _span(place, width, width, STRIP)[0], values, inside)
+    tl.store(rounded + _offsets(segments, width, width, SEGMENT)[0], values, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _dequantize(
+def tw_dequantize_unpack(
     data: tl.tensor,
     scale: tl.tensor,
-    blocks: tl.tensor,
+    block_scales: tl.tensor,
     values: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     groups: tl.tensor,
     ELEMENT: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_ELEMENT: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    SCALE_ELEMENT: tl.constexpr,
     GROUP: tl.constexpr,
-    STRIPS: tl.constexpr,
-    STRIP: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
     JOINED: tl.constexpr,
 ) -> None:
-    place = _locate(tl.program_id(0), rows, width, STRIPS, STRIP, JOINED)
-    at, inside = _span(place, groups, groups, STRIP // GROUP)
-    packed = tl.zeros((STRIPS, STRIP // GROUP), tl.int32)
+    segments = _locate(tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
+    at, inside = _offsets(segments, groups, groups, SEGMENT // GROUP)
+    packed = tl.zeros((SEGMENTS, SEGMENT // GROUP), tl.int32)
     for byte in tl.static_range(GROUP * ELEMENT.bits // 8):
         packed |= tl.load(data + at * (GROUP * ELEMENT.bits // 8) + byte, inside, 0).to(tl.int32) << (8 * byte)
     fields = packed[:, :, None] >> (tl.arange(0, GROUP) * ELEMENT.bits)[None, None, :]
-    elements = decode(tl.reshape(fields, (STRIPS, STRIP)), ELEMENT)
-    if BLOCK != 0:
-        at, inside = _span(place, tl.cdiv(width, STRIP), tl.cdiv(width, STRIP), 1)
-        code = tl.load(blocks + at, inside, 0).to(tl.int32)
-        if BLOCK_ELEMENT is not None:
-            elements *= decode(code, BLOCK_ELEMENT)
+    elements = decode(tl.reshape(fields, (SEGMENTS, SEGMENT)), ELEMENT)
+    if SCALE_BLOCK != 0:
+        at, inside = _offsets(segments, tl.cdiv(width, SEGMENT), tl.cdiv(width, SEGMENT), 1)
+        code = tl.load(block_scales + at, inside, 0).to(tl.int32)
+        if SCALE_ELEMENT is not None:
+            elements *= decode(code, SCALE_ELEMENT)
         else:
             elements *= _e8m0_value(code)
-    at, inside = _span(place, width, width, STRIP)
+    at, inside = _offsets(segments, width, width, SEGMENT)
     tl.store(values + at, elements * tl.load(scale), inside)
 
 
-class _Rows(NamedTuple):
+class _FormatLaunch(NamedTuple):
+    launch: Launcher
+    segment_length: int
+    segments_a_tile: int
+
+
+class _SegmentedRows(NamedTuple):
+    """A tensor as the rows that the kernels cut into segments."""
+
     tensor: Tensor
     stride: int
-    count: int
+    rows: int
     width: int
     joined: bool
 
-    def tiles(self, strip: int, strips: int) -> int:
-        return ceil_div(self.count * ceil_div(self.width, strip), strips)
+    def tiles(self, plan: _FormatLaunch) -> int:
+        return ceil_div(self.rows * ceil_div(self.width, plan.segment_length), plan.segments_a_tile)
 
 
-def _rows(x: Tensor, granule: int) -> _Rows:
+def _segmented_rows(x: Tensor, granule: int) -> _SegmentedRows:
     elements, width = x.numel(), x.shape[-1]
     if not elements or (x.is_contiguous() and (width % granule == 0 or width == elements)):
-        return _Rows(x, 0, 1, elements, True)
-    return _Rows(*as_rows(x), elements // width, width, False)
+        return _SegmentedRows(x, 0, 1, elements, True)
+    return _SegmentedRows(*as_rows(x), elements // width, width, False)
 
 
 @functools.cache
-def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> tuple[Launcher, int, int]:
-    """The launcher, the length of a strip, and the strips in a tile."""
-    tile = target.pick(_AMAX if spec is None else _DEQUANTIZE if kernel is _dequantize else _QUANTIZE)
-    strip = (spec and spec.block) or 16
-    strips = tile.elements // strip // (1 if joined else 2)  # unaligned rows need an address for each element
+def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> _FormatLaunch:
+    tile = target.pick(_AMAX if spec is None else _DEQUANTIZE if kernel is tw_dequantize_unpack else _QUANTIZE)
+    segment = (spec and spec.block) or 16
+    segments = tile.elements // segment // (1 if joined else 2)  # unaligned rows need an address for each element
     described: dict[str, Any] = {}
     if spec:
-        block_element = formats.E4M3 if spec.block == formats.NV_BLOCK else None
-        described = {"ELEMENT": spec.element, "BLOCK": spec.block, "BLOCK_ELEMENT": block_element, "GROUP": spec.group}
-    if kernel is _quantize and spec:
+        scale_element = formats.E4M3 if spec.block == formats.NV_BLOCK else None
+        described = {
+            "ELEMENT": spec.element,
+            "SCALE_BLOCK": spec.block,
+            "SCALE_ELEMENT": scale_element,
+            "GROUP": spec.group,
+        }
+    if kernel is tw_quantize_pack and spec:
         native = _FLOAT8_TYPES[spec.dtype] if spec.dtype in target.float8 else None
-        described |= {"PIECE": min(tile.piece, strip), "NATIVE": native}
+        described |= {"LOAD_WIDTH": min(target.pick(_LOAD_WIDTH), segment), "NATIVE": native}
         described["POSITIVE_NAN"] = target.pick(_POSITIVE_NAN)
     warps = target.warps(tile.threads)
-    return launcher(kernel, **described, STRIPS=strips, STRIP=strip, JOINED=joined, num_warps=warps), strip, strips
+    launch = launcher(kernel, **described, SEGMENTS=segments, SEGMENT=segment, JOINED=joined, num_warps=warps)
+    return _FormatLaunch(launch, segment_length=segment, segments_a_tile=segments)
 
 
 def _find_scale(x: Tensor, held: Tensor | None, number: float, spec: Format, copy: Tensor | None) -> Tensor | None:
@@ -321,39 +350,47 @@ def _find_scale(x: Tensor, held: Tensor | None, number: float, spec: Format, cop
     if held is None and not number:
         if not spec.amax_divisor:
             return None
-        rows = _rows(x, 1)
-        launch, *tile = _plan(_partial_amax, target, None, rows.joined)
-        tiles = rows.tiles(*tile)
+        view = _segmented_rows(x, 1)
+        plan = _plan(tw_quantize_partial_amax, target, None, view.joined)
+        tiles = view.tiles(plan)
         parts = min(tiles, target.cores * _AMAX_THREADS_PER_CORE // target.pick(_AMAX).threads, MOST_PARTIALS.value)
         partials, number = x.new_empty(parts + 1, dtype=torch.float32), spec.amax_divisor
-        launch((parts,), rows.tensor, partials, rows.stride, rows.count, rows.width, tiles)
+        plan.launch((parts,), view.tensor, partials, view.stride, view.rows, view.width, tiles)
     scale = x.new_empty((), dtype=torch.float32)
-    launch = launcher(_choose_scale, num_warps=target.warps(256))
+    launch = launcher(tw_quantize_choose_scale, num_warps=target.warps(256))
     launch((1,), partials, held, scale, scale if copy is None else copy, parts, number)
     return scale
 
 
 def quantize(
-    x: Tensor, held_scale: Tensor | None, number: float, data: Tensor, used_scale: Tensor, blocks: Tensor, spec: Format
+    x: Tensor,
+    held_scale: Tensor | None,
+    number: float,
+    data: Tensor,
+    used_scale: Tensor,
+    block_scales: Tensor,
+    spec: Format,
 ) -> None:
     # The kernel reads its own copy of the scale, since a NaN in x may overwrite `used_scale`.
     scale = _find_scale(x, held_scale, number, spec, used_scale)
-    rows = _rows(x, spec.block or spec.group)
-    if scale is None and not rows.width:
+    view = _segmented_rows(x, spec.block or spec.group)
+    if scale is None and not view.width:
         used_scale.fill_(1.0)
-    launch, *tile = _plan(_quantize, target_of(x), spec, rows.joined)
-    sizes = rows.stride, rows.count, rows.width, ceil_div(rows.width, spec.group)
-    launch((rows.tiles(*tile),), rows.tensor, scale, data, used_scale, blocks if spec.block else None, *sizes)
+    plan = _plan(tw_quantize_pack, target_of(x), spec, view.joined)
+    sizes = view.stride, view.rows, view.width, ceil_div(view.width, spec.group)
+    plan.launch((view.tiles(plan),), view.tensor, scale, data, used_scale, block_scales if spec.block else None, *sizes)
 
 
 def fake_quantize(x: Tensor, held_scale: Tensor | None, number: float, rounded: Tensor, spec: Format) -> None:
     scale = _find_scale(x, held_scale, number, spec, None)
-    rows = _rows(x, spec.block or 1)
-    launch, *tile = _plan(_fake_quantize, target_of(x), spec, rows.joined)
-    launch((rows.tiles(*tile),), rows.tensor, scale, rounded, rows.stride, rows.count, rows.width)
+    view = _segmented_rows(x, spec.block or 1)
+    plan = _plan(tw_fake_quantize_round, target_of(x), spec, view.joined)
+    plan.launch((view.tiles(plan),), view.tensor, scale, rounded, view.stride, view.rows, view.width)
 
 
-def dequantize(data: Tensor, scale: Tensor, blocks: Tensor | None, values: Tensor, spec: Format) -> None:
-    rows = _rows(values, spec.block or spec.group)
-    launch, *tile = _plan(_dequantize, target_of(values), spec, rows.joined)
-    launch((rows.tiles(*tile),), data, scale, blocks, values, rows.count, rows.width, ceil_div(rows.width, spec.group))
+def dequantize(data: Tensor, scale: Tensor, block_scales: Tensor | None, values: Tensor, spec: Format) -> None:
+    view = _segmented_rows(values, spec.block or spec.group)
+    plan = _plan(tw_dequantize_unpack, target_of(values), spec, view.joined)
+    plan.launch(
+        (view.tiles(plan),), data, scale, block_scales, values, view.rows, view.width, ceil_div(view.width, spec.group)
+    )

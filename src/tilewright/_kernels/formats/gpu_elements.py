@@ -1,6 +1,6 @@
 """Device functions that round to a small float and read its codes, in arithmetic that every GPU has.
 
-ELEMENT is an `Element` of formats.py.
+ELEMENT is a `formats.Element`.
 """
 
 import triton

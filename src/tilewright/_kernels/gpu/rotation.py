@@ -1,7 +1,18 @@
 """Device functions that rotate a token's heads, for the rotary embeddings."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Rotation(NamedTuple):
+    """The 2×2 matrix that turns each pair of features (a, b). A plain rotation is (cos, -sin, sin, cos)."""
+
+    a_from_a: tl.tensor
+    a_from_b: tl.tensor
+    b_from_a: tl.tensor
+    b_from_b: tl.tensor
 
 
 @triton.jit
@@ -46,21 +57,22 @@ def rotate_heads(
     heads: tl.tensor,
     batch: tl.tensor,
     token: tl.tensor,
-    matrix: tl.tuple,
+    rotation: Rotation,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
+    """Rotates the first 2 × HALF features of each of a token's heads, and copies the REST."""
+    x_batch_stride, x_head_stride, x_token_stride, out_batch_stride, out_head_stride, out_token_stride = strides
     for first_head in range(0, heads, HEADS):
         head = (first_head + tl.arange(0, HEADS)).to(tl.int64)[:, None]
-        source = x + batch * strides[0] + head * strides[1] + token * strides[2]
-        target = out + batch * strides[3] + head * strides[4] + token * strides[5]
+        source = x + batch * x_batch_stride + head * x_head_stride + token * x_token_stride
+        target = out + batch * out_batch_stride + head * out_head_stride + token * out_token_stride
         a, b = load_pairs(source, head < heads, HALF, PAIRS, INTERLEAVED)
-        store_pairs(
-            target, a * matrix[0] + b * matrix[1], a * matrix[2] + b * matrix[3], head < heads, HALF, INTERLEAVED
-        )
+        new_a, new_b = a * rotation.a_from_a + b * rotation.a_from_b, a * rotation.b_from_a + b * rotation.b_from_b
+        store_pairs(target, new_a, new_b, head < heads, HALF, INTERLEAVED)
         for skip in range(0, REST, 2 * PAIRS):
             feature = 2 * HALF + skip + tl.arange(0, 2 * PAIRS)[None, :]
             inside = (head < heads) & (feature < 2 * HALF + REST)

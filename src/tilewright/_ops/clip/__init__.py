@@ -115,11 +115,11 @@ def _distinct(grads: list[Tensor]) -> list[Tensor]:
     if not runs_directly([]):
         return grads
 
-    def place(grad: Tensor) -> Any:
+    def memory_key(grad: Tensor) -> Any:
         dense = type(grad) in PLAIN_TYPES and grad.layout is torch.strided and grad.is_contiguous()
         return (address, grad.numel()) if dense and (address := grad.data_ptr()) else id(grad)
 
-    return list({place(grad): grad for grad in grads}.values())
+    return list({memory_key(grad): grad for grad in grads}.values())
 
 
 def _clip_in_place(route: Route, grads: list[Tensor], norm: Tensor | None, p: float, max_norm: float) -> Tensor:

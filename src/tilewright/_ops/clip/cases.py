@@ -38,9 +38,9 @@ def _on_copies(clip: Callable[..., Tensor], grads: list[Tensor], *args: Any) -> 
     """Clips copies that keep the originals' strides and alignment."""
     copies = []
     for grad in grads:
-        layout = (grad.shape, grad.stride(), grad.storage_offset())
-        reach = layout[2] + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(*layout[:2], strict=True))
-        copies.append(grad.new_empty(reach).as_strided(*layout).copy_(grad))
+        strides, offset = grad.stride(), grad.storage_offset()
+        extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(grad.shape, strides, strict=True))
+        copies.append(grad.new_empty(extent).as_strided(grad.shape, strides, offset).copy_(grad))
     return clip(_owning(copies), *args), copies
 
 

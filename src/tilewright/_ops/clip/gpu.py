@@ -21,14 +21,17 @@ from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 
-class _Tiles(NamedTuple):
+class _ClipBlocks(NamedTuple):
     block_bytes: int
     threads: int
     norm_blocks: int  # blocks that a program takes, at least
     scale_blocks: int
 
 
-_TILES = {"sm90": _Tiles(16384, 512, 8, 4), "default": _Tiles(8192, 256, 16, 8)}
+_BLOCKS = {
+    "sm90": _ClipBlocks(block_bytes=16384, threads=512, norm_blocks=8, scale_blocks=4),
+    "default": _ClipBlocks(block_bytes=8192, threads=256, norm_blocks=16, scale_blocks=8),
+}
 _MOST_PARTIALS = 16384
 
 _SQUARES, _MAGNITUDES, _LARGEST, _POWERS = (tl.constexpr(mode) for mode in range(4))
@@ -57,13 +60,13 @@ def _total(values: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
     return total
 
 
-@triton.jit(do_not_specialize=["tensors", "blocks", "first_partial"])
-def _partial_norms(
+@triton.jit(do_not_specialize=["tensors", "program_blocks", "first_partial"])
+def tw_clip_grad_partial_norms(
     table: tl.tensor,
     partials: tl.tensor,
     largest: tl.tensor,
     tensors: tl.tensor,
-    blocks: tl.tensor,
+    program_blocks: tl.tensor,
     first_partial: tl.tensor,
     p: tl.tensor,
     MODE: tl.constexpr,
@@ -72,8 +75,8 @@ def _partial_norms(
     ALIGNED: tl.constexpr,
 ) -> None:
     unit = tl.load(largest) if MODE == _POWERS else 1.0
-    position = tl.program_id(0).to(tl.int64) * blocks * BLOCK
-    stop = tl.minimum(position + blocks.to(tl.int64) * BLOCK, tl.load(table + tensors - 1))
+    position = tl.program_id(0).to(tl.int64) * program_blocks * BLOCK
+    stop = tl.minimum(position + program_blocks.to(tl.int64) * BLOCK, tl.load(table + tensors - 1))
     tensor = first_tensor(table, tensors, position)
     total, tails, lanes = tl.zeros((BLOCK,), tl.float32), tl.zeros((8,), tl.float32), tl.arange(0, BLOCK)
     while position < stop:
@@ -92,7 +95,7 @@ def _partial_norms(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _finish_norm(
+def tw_clip_grad_finish_norm(
     partials: tl.tensor, norm: tl.tensor, count: tl.tensor, p: tl.tensor, MODE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     if MODE == _LARGEST:
@@ -113,12 +116,12 @@ def _finish_norm(
     tl.store(norm, total)
 
 
-@triton.jit(do_not_specialize=["tensors", "blocks"])
-def _scale(
+@triton.jit(do_not_specialize=["tensors", "program_blocks"])
+def tw_clip_grad_scale(
     table: tl.tensor,
     norm: tl.tensor,
     tensors: tl.tensor,
-    blocks: tl.tensor,
+    program_blocks: tl.tensor,
     max_norm: tl.tensor,
     IN_PLACE: tl.constexpr,
     ELEMENT: tl.constexpr,
@@ -130,8 +133,8 @@ def _scale(
         if factor == 1.0:
             return
     # From the end, which the norm read last and is the likeliest to be cached.
-    position = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * blocks * BLOCK
-    stop = tl.minimum(position + blocks.to(tl.int64) * BLOCK, tl.load(table + tensors - 1))
+    position = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * program_blocks * BLOCK
+    stop = tl.minimum(position + program_blocks.to(tl.int64) * BLOCK, tl.load(table + tensors - 1))
     tensor = first_tensor(table, tensors, position)
     lanes = tl.arange(0, BLOCK)
     while position < stop:
@@ -152,34 +155,34 @@ def _scale(
 
 
 def _measure(tables: list[TensorTable], norm: Tensor, mode: Any, p: float, least_blocks: int) -> None:
-    blocks = max(least_blocks, ceil_div(sum(table.blocks for table in tables), _MOST_PARTIALS))
-    programs = [ceil_div(table.blocks, blocks) for table in tables]
+    program_blocks = max(least_blocks, ceil_div(sum(table.blocks for table in tables), _MOST_PARTIALS))
+    programs = [ceil_div(table.blocks, program_blocks) for table in tables]
     partials, first = norm.new_empty(max(1, sum(programs))), 0
     for table, count in zip(tables, programs, strict=True):
-        launch = launcher(_partial_norms, MODE=mode.value, **table.constants)
-        launch((count,), table.entries, partials, norm, table.tensors, blocks, first, p)
+        launch = launcher(tw_clip_grad_partial_norms, MODE=mode.value, **table.constants)
+        launch((count,), table.entries, partials, norm, table.tensors, program_blocks, first, p)
         first += count
     launch = launcher(
-        _finish_norm, MODE=mode.value, BLOCK=SCALAR_BLOCK, num_warps=target_of(norm).warps(SCALAR_THREADS)
+        tw_clip_grad_finish_norm, MODE=mode.value, BLOCK=SCALAR_BLOCK, num_warps=target_of(norm).warps(SCALAR_THREADS)
     )
     launch((1,), partials, norm, first, p)
 
 
 def clip_gradients(sources: list[Tensor], targets: list[Tensor], norm: Tensor, p: float, max_norm: float) -> None:
     """Measures `norm` unless p is 0, then scales `sources` into `targets`, which may be the same list or empty."""
-    target = target_of(norm)
-    tiles, in_place = target.pick(_TILES), targets is sources
-    tables = make_tables(sources, None if in_place else targets, tiles.block_bytes, target.warps(tiles.threads))
+    gpu = target_of(norm)
+    sizes, in_place = gpu.pick(_BLOCKS), targets is sources
+    tables = make_tables(sources, None if in_place else targets, sizes.block_bytes, gpu.warps(sizes.threads))
     modes = {0.0: (), 1.0: (_MAGNITUDES,), 2.0: (_SQUARES,), math.inf: (_LARGEST,)}
     for mode in modes.get(p, (_LARGEST, _POWERS)):
-        _measure(tables, norm, mode, p, tiles.norm_blocks)
+        _measure(tables, norm, mode, p, sizes.norm_blocks)
     for table in tables if targets else ():
-        launch = launcher(_scale, IN_PLACE=in_place, **table.constants)
+        launch = launcher(tw_clip_grad_scale, IN_PLACE=in_place, **table.constants)
         launch(
-            (ceil_div(table.blocks, tiles.scale_blocks),),
+            (ceil_div(table.blocks, sizes.scale_blocks),),
             table.entries,
             norm,
             table.tensors,
-            tiles.scale_blocks,
+            sizes.scale_blocks,
             max_norm,
         )

@@ -10,7 +10,7 @@ from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
-# The kernels know an activation by its place here.
+# The kernels know an activation by its index here.
 SILU, GELU, GELU_TANH = range(3)
 ACTIVATIONS = (
     Op("silu_and_mul", __name__, reference.silu_and_mul, sharded=sharded.gated("silu_and_mul"), replays=True),
@@ -86,8 +86,8 @@ def backward(
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], y: Tensor) -> tuple[Any, ...]:
-    ctx.activation = arguments[2]
-    return arguments[:2]
+    gate, up, ctx.activation = arguments
+    return gate, up
 
 
 forward.differentiate(_save, lambda ctx, saved, dy: backward(ctx.route, dy, *saved, ctx.activation))

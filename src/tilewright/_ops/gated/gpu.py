@@ -20,7 +20,7 @@ _TILES = {"sm90": Tile(elements=1024, threads=128), "default": Tile(elements=204
 
 
 @triton.jit(do_not_specialize=["dy_gap", "gate_gap", "up_gap", "count", "width"])
-def _gated(
+def tw_gated_activation(
     dy: tl.tensor,
     gate: tl.tensor,
     up: tl.tensor,
@@ -46,18 +46,18 @@ def _gated(
         row = 0
     else:
         # One 64-bit division a program. The rest are 32-bit: a run crosses at most one end of a row this wide.
-        reach = aligned(tl.minimum(width, 1 << 30).to(tl.int32), ALIGN)
-        column = aligned(tl.maximum(start % width - (width - reach), 0).to(tl.int32), ALIGN)
-        row = start // width + (column + tl.arange(0, BLOCK)) // reach
+        width32 = aligned(tl.minimum(width, 1 << 30).to(tl.int32), ALIGN)
+        column = aligned(tl.maximum(start % width - (width - width32), 0).to(tl.int32), ALIGN)
+        row = start // width + (column + tl.arange(0, BLOCK)) // width32
 
     gates = gate + at + row * aligned(gate_gap, ALIGN)
     ups = gates + width if up is None else up + at + row * aligned(up_gap, ALIGN)
-    value, slope = ACTIVATION(tl.load(gates, inside).to(tl.float32))
+    value, derivative = ACTIVATION(tl.load(gates, inside).to(tl.float32))
     multiplier = tl.load(ups, inside).to(tl.float32)
     if dy is not None:
         grad = tl.load(dy + at + row * aligned(dy_gap, ALIGN), inside).to(tl.float32)
         dgates = dgate + at + row * width if up is None else dgate + at
-        tl.store(dgates, grad * multiplier * slope, inside)
+        tl.store(dgates, grad * multiplier * derivative, inside)
         tl.store(dgates + width if up is None else dup + at, grad * value, inside)
     if y is not None:
         tl.store(y + at, value * multiplier, inside)
@@ -67,7 +67,7 @@ def _gated(
 def _plan(target: Target, activation: int, multiple: int, dense: bool) -> tuple[Launcher, int]:
     block, threads = target.pick(_TILES)
     options = {"ACTIVATION": _ACTIVATIONS[activation], "BLOCK": block, "ALIGN": multiple, "DENSE": dense}
-    return launcher(_gated, **options, num_warps=target.warps(threads)), block
+    return launcher(tw_gated_activation, **options, num_warps=target.warps(threads)), block
 
 
 def _with_gap(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int]:

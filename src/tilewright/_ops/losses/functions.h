@@ -1,4 +1,5 @@
-// Functions that keep the losses accurate at both ends. gpu_shared.py has the same ones.
+// Functions that keep the losses accurate at both ends. gpu_functions.py and _kernels/gpu/math.py have them
+// in Triton.
 #pragma once
 
 #include "_kernels/simd/kernel.h"

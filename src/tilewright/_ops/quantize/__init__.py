@@ -35,9 +35,9 @@ def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> 
     if route.fallback:
         return route.fallback(x, format, scale=scale)
     spec = FORMATS[format]
-    data, scale, blocks = pack(route, x.detach(), held, number, format)
-    blocks = blocks.view(spec.block_dtype) if spec.block else None
-    return QuantizedTensor(data.view(spec.dtype), scale, blocks, format, x.shape)
+    data, scale, block_scales = pack(route, x.detach(), held, number, format)
+    block_scales = block_scales.view(spec.block_dtype) if spec.block else None
+    return QuantizedTensor(data.view(spec.dtype), scale, block_scales, format, x.shape)
 
 
 @DEQUANTIZE.public
@@ -53,9 +53,9 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor
     )
     if route.fallback:
         return route.fallback(q, dtype)
-    blocks = None if q.block_scales is None else q.block_scales.view(torch.uint8)
+    block_scales = None if q.block_scales is None else q.block_scales.view(torch.uint8)
     width = q.shape[-1] if len(q.shape) else 1
-    values = unpack(route, q.data.view(torch.uint8), q.scale.detach(), blocks, q.format, width, dtype)
+    values = unpack(route, q.data.view(torch.uint8), q.scale.detach(), block_scales, q.format, width, dtype)
     return values if len(q.shape) else values.squeeze(0)
 
 
@@ -91,22 +91,21 @@ def _check_arguments(op: str, x: Tensor, format: str, scale: Any) -> tuple[Tenso
 def pack(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, format: str) -> tuple[Tensor, ...]:
     spec = FORMATS[format]
     data = x.new_empty(spec.data_shape(x.shape), dtype=torch.uint8)
-    blocks = x.new_empty(spec.block_shape(x.shape) if spec.block else 0, dtype=torch.uint8)
+    block_scales = x.new_empty(spec.block_shape(x.shape) if spec.block else 0, dtype=torch.uint8)
     used_scale = x.new_empty((), dtype=torch.float32)
-    kernels.quantize(_rows(x), held_scale, scale, data, used_scale, blocks, spec)
-    return data, used_scale, blocks
+    kernels.quantize(_rows(x), held_scale, scale, data, used_scale, block_scales, spec)
+    return data, used_scale, block_scales
 
 
 @primitive(
     "dequantize(Tensor data, Tensor scale, Tensor? blocks, str format, SymInt width, ScalarType dtype) -> Tensor"
 )
 def unpack(
-    kernels: Any, data: Tensor, scale: Tensor, blocks: Tensor | None, format: str, width: int, dtype: torch.dtype
+    kernels: Any, data: Tensor, scale: Tensor, block_scales: Tensor | None, format: str, width: int, dtype: torch.dtype
 ) -> Tensor:
     values = data.new_empty((*data.shape[:-1], width), dtype=dtype)
-    kernels.dequantize(
-        data.contiguous(), scale, blocks if blocks is None else blocks.contiguous(), values, FORMATS[format]
-    )
+    block_scales = block_scales if block_scales is None else block_scales.contiguous()
+    kernels.dequantize(data.contiguous(), scale, block_scales, values, FORMATS[format])
     return values
 
 

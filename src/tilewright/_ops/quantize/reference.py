@@ -20,8 +20,8 @@ def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> 
         else:
             covers_nan = _grouped(values, spec.block).isnan().any(-1)
             block_codes = block_codes.masked_fill(covers_nan, E4M3.nan_code if spec.block == NV_BLOCK else 255)
-    blocks = None if block_codes is None else block_codes.to(torch.uint8).view(spec.block_dtype)
-    return QuantizedTensor(_pack(codes, spec).view(spec.dtype), scale, blocks, format, x.shape)
+    block_scales = None if block_codes is None else block_codes.to(torch.uint8).view(spec.block_dtype)
+    return QuantizedTensor(_pack(codes, spec).view(spec.dtype), scale, block_scales, format, x.shape)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -71,9 +71,9 @@ def _encode_all(x: Tensor, spec: Format, scale: Tensor | float | None) -> tuple[
         return _encode(x / scale, spec), scale, None
     amax = _grouped(magnitudes, spec.block).amax(-1)
     if spec.block == NV_BLOCK:
-        blocks = (_divide(amax, spec.element.largest) / scale).clamp(2**-6, E4M3.largest).to(torch.float8_e4m3fn)
-        factors = (scale.reciprocal() / blocks.float()).clamp(max=LARGEST_SCALE)
-        return _encode(x * _spread(factors, spec, x), spec), scale, blocks.view(torch.uint8)
+        block_scales = (_divide(amax, spec.element.largest) / scale).clamp(2**-6, E4M3.largest).to(torch.float8_e4m3fn)
+        factors = (scale.reciprocal() / block_scales.float()).clamp(max=LARGEST_SCALE)
+        return _encode(x * _spread(factors, spec, x), spec), scale, block_scales.view(torch.uint8)
     biased = _exponent((amax / scale).clamp(max=LARGEST_SCALE)) + 127
     block_codes = (biased - int(math.log2(spec.element.largest))).clamp(min=0)
     return _encode(x / scale * _spread(_power_of_two(127 - block_codes), spec, x), spec), scale, block_codes

@@ -44,8 +44,8 @@ class QuantizedTensor:
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"QuantizedTensor.to: device must be a device (for a dtype, dequantize); got {device!r}")
         data, scale = (part.to(device, non_blocking=non_blocking) for part in (self.data, self.scale))
-        blocks = None if self.block_scales is None else self.block_scales.to(device, non_blocking=non_blocking)
-        return QuantizedTensor(data, scale, blocks, self.format, self.shape)
+        block_scales = None if self.block_scales is None else self.block_scales.to(device, non_blocking=non_blocking)
+        return QuantizedTensor(data, scale, block_scales, self.format, self.shape)
 
     def cpu(self) -> "QuantizedTensor":
         return self.to("cpu")
@@ -86,11 +86,11 @@ class QuantizedTensor:
         _check_version(op, entry("version", torch.int64, 0).item())
         name = bytes(entry("format", torch.uint8, 1).tolist()).decode(errors="replace")
         checks.one_of(op, "format", name, NAMES)
-        format, blocks = FORMATS[name], None
+        format, block_scales = FORMATS[name], None
         if format.block or prefix + "block_scales" in state:
-            blocks = entry("block_scales", torch.uint8).view(format.block_dtype)
+            block_scales = entry("block_scales", torch.uint8).view(format.block_dtype)
         shape = torch.Size(entry("shape", torch.int64, 1).tolist())
-        q = cls(entry("data", torch.uint8).view(format.dtype), entry("scale", torch.float32), blocks, name, shape)
+        q = cls(entry("data", torch.uint8).view(format.dtype), entry("scale", torch.float32), block_scales, name, shape)
         check_consistent(op, q)
         _check_scales(op, q)
         return q
@@ -171,7 +171,8 @@ def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[Any], Any]:
 
 def _unflatten(parts: Any, context: Any) -> QuantizedTensor:
     data, scale, block_scales = parts
-    return QuantizedTensor(data, scale, block_scales, context[0], torch.Size(context[1]))
+    format, shape = context
+    return QuantizedTensor(data, scale, block_scales, format, torch.Size(shape))
 
 
 QuantizedTensor.__module__ = "tilewright"  # pickles hold this name, so it must be the public one

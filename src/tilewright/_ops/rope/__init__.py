@@ -36,18 +36,18 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     checks.shaped("rope", "sin", sin, q, cos.shape)
     if q.ndim != 4:
         raise ValueError(f"rope: q must have shape (B, H, S, D); got {tuple(q.shape)}")
-    batch, _, length, size = q.shape
+    batch, _, length, head_dim = q.shape
     keys, table = k.shape, cos.shape
-    if len(keys) != 4 or keys[0] != batch or keys[2] != length or keys[3] != size:
-        raise ValueError(f"rope: k must have shape ({batch}, heads, {length}, {size}); got {tuple(keys)}")
+    if len(keys) != 4 or keys[0] != batch or keys[2] != length or keys[3] != head_dim:
+        raise ValueError(f"rope: k must have shape ({batch}, heads, {length}, {head_dim}); got {tuple(keys)}")
     if (
         len(table) != 3
         or (table[0] != 1 and table[0] != batch)
         or table[1] != length
-        or table[2] > size
+        or table[2] > head_dim
         or table[2] % 2
     ):
-        expected = f"({batch} or 1, {length}, an even number up to {size})"
+        expected = f"({batch} or 1, {length}, an even number up to {head_dim})"
         raise ValueError(f"rope: cos and sin must have shape {expected}; got {tuple(table)}")
 
 
@@ -74,8 +74,8 @@ def _with_result(x: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: Any) -> tuple[Any, ...]:
-    ctx.interleaved, ctx.transposed = arguments[4:]
-    return arguments[2:4]
+    _, _, cos, sin, ctx.interleaved, ctx.transposed = arguments
+    return cos, sin
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dq: Tensor | None, dk: Tensor | None) -> tuple[Any, ...]:

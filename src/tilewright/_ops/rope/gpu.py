@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
-from tilewright._kernels.gpu.rotation import load_pairs, rotate_heads
+from tilewright._kernels.gpu.rotation import Rotation, load_pairs, rotate_heads
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -18,7 +18,7 @@ _TILES = {"default": Tile(elements=512, threads=64)}  # an element is a pair of 
 
 
 @triton.jit(do_not_specialize=["q_heads", "k_heads", "length", "transposed"])
-def _rope(
+def tw_rope_rotate(
     q: tl.tensor,
     k: tl.tensor,
     cos: tl.tensor,
@@ -40,23 +40,26 @@ def _rope(
 ) -> None:
     batch, token = (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
     once = tl.zeros((1, 1), tl.int32)
-    cos_row = cos + batch * table_strides[0] + token * table_strides[1] + once
-    sin_row = sin + batch * table_strides[2] + token * table_strides[3] + once
+    cos_batch_stride, cos_token_stride, sin_batch_stride, sin_token_stride = table_strides
+    cos_row = cos + batch * cos_batch_stride + token * cos_token_stride + once
+    sin_row = sin + batch * sin_batch_stride + token * sin_token_stride + once
     cos_a, cos_b = load_pairs(cos_row, once == 0, HALF, PAIRS, INTERLEAVED)
     sin_a, sin_b = load_pairs(sin_row, once == 0, HALF, PAIRS, INTERLEAVED)
-    matrix = (cos_a, tl.where(transposed != 0, sin_b, -sin_a), tl.where(transposed != 0, -sin_a, sin_b), cos_b)
+    rotation = Rotation(
+        cos_a, tl.where(transposed != 0, sin_b, -sin_a), tl.where(transposed != 0, -sin_a, sin_b), cos_b
+    )
     if q is not None:
-        rotate_heads(q, q_out, q_strides, q_heads, batch, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(q, q_out, q_strides, q_heads, batch, token, rotation, HEADS, HALF, PAIRS, REST, INTERLEAVED)
     if k is not None:
-        rotate_heads(k, k_out, k_strides, k_heads, batch, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(k, k_out, k_strides, k_heads, batch, token, rotation, HEADS, HALF, PAIRS, REST, INTERLEAVED)
 
 
 @functools.cache
-def _plan(target: Target, size: int, rotary: int, interleaved: bool) -> Launcher:
+def _plan(target: Target, head_dim: int, rotary: int, interleaved: bool) -> Launcher:
     tile, threads = target.pick(_TILES)
     pairs = next_power_of_2(rotary // 2)
-    shape = {"HEADS": max(1, min(16, tile // pairs)), "HALF": rotary // 2, "PAIRS": pairs, "REST": size - rotary}
-    return launcher(_rope, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
+    shape = {"HEADS": max(1, min(16, tile // pairs)), "HALF": rotary // 2, "PAIRS": pairs, "REST": head_dim - rotary}
+    return launcher(tw_rope_rotate, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
 
 
 def _heads_and_strides(x: Tensor | None, out: Any) -> tuple[int, tuple[int, ...]]:
@@ -66,11 +69,11 @@ def _heads_and_strides(x: Tensor | None, out: Any) -> tuple[int, tuple[int, ...]
 def rope_rotate(
     q: Any, k: Any, cos: Tensor, sin: Tensor, q_out: Any, k_out: Any, interleaved: bool, transposed: bool
 ) -> None:
-    batch, _, length, size = (k if q is None else q).shape
+    batch, _, length, head_dim = (k if q is None else q).shape
     (q_heads, q_strides), (k_heads, k_strides) = _heads_and_strides(q, q_out), _heads_and_strides(k, k_out)
     tables, _, rotary = cos.shape
     shared = tables == 1
     table_strides = (0 if shared else cos.stride(0), cos.stride(1), 0 if shared else sin.stride(0), sin.stride(1))
-    launch = _plan(target_of(cos), size, rotary, interleaved)
+    launch = _plan(target_of(cos), head_dim, rotary, interleaved)
     tensors, strides = (q, k, cos, sin, q_out, k_out), (q_strides, k_strides, table_strides)
     launch((batch * length,), *tensors, *strides, q_heads, k_heads, length, int(transposed))

@@ -59,13 +59,13 @@ def _check_tensors(q: Tensor, k: Tensor, positions: Tensor, rotary_dim: Any, inp
     checks.indices("rope_at", "positions", positions, q)
     if q.ndim != 3:
         raise ValueError(f"rope_at: q must have shape (tokens, H, D); got {tuple(q.shape)}")
-    tokens, _, size = q.shape
-    if k.ndim != 3 or k.shape[0] != tokens or k.shape[2] != size:
-        raise ValueError(f"rope_at: k must have shape ({tokens}, heads, {size}); got {tuple(k.shape)}")
+    tokens, _, head_dim = q.shape
+    if k.ndim != 3 or k.shape[0] != tokens or k.shape[2] != head_dim:
+        raise ValueError(f"rope_at: k must have shape ({tokens}, heads, {head_dim}); got {tuple(k.shape)}")
     checks.shape("rope_at", "positions", positions, (tokens,))
-    rotary = size if rotary_dim is None else checks.integer("rope_at", "rotary_dim", rotary_dim, 2)
-    if rotary % 2 or rotary > size:
-        raise ValueError(f"rope_at: rotary_dim, by default D, must be even and at most {size}; got {rotary}")
+    rotary = head_dim if rotary_dim is None else checks.integer("rope_at", "rotary_dim", rotary_dim, 2)
+    if rotary % 2 or rotary > head_dim:
+        raise ValueError(f"rope_at: rotary_dim, by default D, must be even and at most {head_dim}; got {rotary}")
     if inplace:
         for name, x in (("q", q), ("k", k)):
             if any(stride == 0 and length > 1 for stride, length in zip(x.stride(), x.shape, strict=True)):
@@ -96,15 +96,39 @@ _ANGLES = "Tensor positions, SymInt rotary, bool interleaved, float theta, float
 
 
 @primitive(f"rope_at(Tensor q, Tensor k, {_ANGLES}, bool backwards) -> (Tensor, Tensor)")
-def rotate(kernels: Any, q: Tensor, k: Tensor, positions: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def rotate(
+    kernels: Any,
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    rotary: int,
+    interleaved: bool,
+    theta: float,
+    scale: float,
+    slope: float,
+    intercept: float,
+    backwards: bool,
+) -> tuple[Tensor, Tensor]:
     q_out, k_out = fresh_like(q), fresh_like(k)
-    kernels.rope_at(unit_stride(q), unit_stride(k), q_out, k_out, _wide(positions), *options)
+    angles = _wide(positions), rotary, interleaved, theta, scale, slope, intercept
+    kernels.rope_at(unit_stride(q), unit_stride(k), q_out, k_out, *angles, backwards)
     return q_out, k_out
 
 
 @primitive(f"rope_at_inplace(Tensor(a!) q, Tensor(b!) k, {_ANGLES}) -> ()")
-def rotate_inplace(kernels: Any, q: Tensor, k: Tensor, positions: Tensor, *options: Any) -> None:
-    kernels.rope_at(q, k, q, k, _wide(positions), *options, False)
+def rotate_inplace(
+    kernels: Any,
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    rotary: int,
+    interleaved: bool,
+    theta: float,
+    scale: float,
+    slope: float,
+    intercept: float,
+) -> None:
+    kernels.rope_at(q, k, q, k, _wide(positions), rotary, interleaved, theta, scale, slope, intercept, False)
 
 
 def _wide(positions: Tensor) -> Tensor:
@@ -112,15 +136,15 @@ def _wide(positions: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: Any) -> tuple[Any, ...]:
-    *ctx.options, ctx.backwards = arguments[3:]
-    return (arguments[2],)
+    _, _, positions, *ctx.options, ctx.backwards = arguments
+    return (positions,)
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dq: Any, dk: Any) -> tuple[Any, ...]:
     # An unused result goes through as a tensor with no heads.
     both = dk[:, :0] if dq is None else dq, dq[:, :0] if dk is None else dk
-    turned = rotate(ctx.route, *both, *saved, *ctx.options, not ctx.backwards)
-    return None if dq is None else turned[0], None if dk is None else turned[1]
+    turned_q, turned_k = rotate(ctx.route, *both, *saved, *ctx.options, not ctx.backwards)
+    return None if dq is None else turned_q, None if dk is None else turned_k
 
 
 rotate.differentiate(_save, _backward, twice=True)

@@ -1,6 +1,6 @@
 """Rotary embedding at given positions, in Triton.
 
-A program computes the frequencies once, then walks over a few tokens; each token's angles serve all its heads.
+A program computes the frequencies once, then loops over a few tokens; each token's angles serve all its heads.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
-from tilewright._kernels.gpu.rotation import rotate_heads
+from tilewright._kernels.gpu.rotation import Rotation, rotate_heads
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -43,7 +43,7 @@ def _cos_and_sin(turns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit(do_not_specialize=["q_heads", "k_heads", "tokens"])
-def _rope_at(
+def tw_rope_at_rotate(
     q: tl.tensor,
     k: tl.tensor,
     q_out: tl.tensor,
@@ -72,9 +72,9 @@ def _rope_at(
     for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
         token = tl.cast(index, tl.int64)
         cos, sin = _cos_and_sin(rates * tl.load(positions + token).to(tl.float64))
-        matrix = (cos, -sin, sin, cos)
-        rotate_heads(q, q_out, q_strides, q_heads, 0, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
-        rotate_heads(k, k_out, k_strides, k_heads, 0, token, matrix, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotation = Rotation(cos, -sin, sin, cos)
+        rotate_heads(q, q_out, q_strides, q_heads, 0, token, rotation, HEADS, HALF, PAIRS, REST, INTERLEAVED)
+        rotate_heads(k, k_out, k_strides, k_heads, 0, token, rotation, HEADS, HALF, PAIRS, REST, INTERLEAVED)
 
 
 @functools.cache
@@ -84,7 +84,7 @@ def _plan(target: Target, rotary: int, rest: int, interleaved: bool) -> Launcher
         tile //= 2
     pairs = next_power_of_2(rotary // 2)
     shape = {"HEADS": max(1, tile // pairs), "HALF": rotary // 2, "PAIRS": pairs, "REST": rest}
-    return launcher(_rope_at, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
+    return launcher(tw_rope_at_rotate, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,11 +113,11 @@ def rope_at(
     intercept: float,
     backwards: bool,
 ) -> None:
-    tokens, q_heads, size = q.shape
+    tokens, q_heads, head_dim = q.shape
     if not tokens or not rotary:
         return
     target = target_of(q)
-    launch = _plan(target, rotary, 0 if q_out is q else size - rotary, interleaved)
+    launch = _plan(target, rotary, 0 if q_out is q else head_dim - rotary, interleaved)
     programs = ceil_div(tokens, ceil_div(tokens, _PROGRAMS_PER_CORE * target.cores))
     layout = _strides(q, q_out), _strides(k, k_out), q_heads, k.shape[1], tokens
     frequencies = _frequencies(rotary, theta, scale, slope, intercept)

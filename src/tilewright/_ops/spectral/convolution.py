@@ -48,7 +48,7 @@ def spectral_conv(x: Tensor, w: Tensor) -> Tensor:
     return full(route, signal, taps, route.backend).to(x.dtype)
 
 
-class Blocks(NamedTuple):
+class OverlapSave(NamedTuple):
     """Block b transforms `2 * points` samples from `origin + b * step` on, and keeps `step` results after `lead`."""
 
     points: int
@@ -63,14 +63,14 @@ def _whole_period(samples: int, taps: int, start: int, length: int) -> int:
 
 
 @functools.lru_cache(1024)
-def plan_blocks(samples: int, taps: int, start: int, length: int, most_points: int) -> Blocks | None:
+def plan_overlap_save(samples: int, taps: int, start: int, length: int, most_points: int) -> OverlapSave | None:
     """The cheapest way through our FFT: one block, or overlap-save. None if the filter is too long."""
     plans = []
     for points in (_FEWEST_POINTS << shift for shift in range((most_points // _FEWEST_POINTS).bit_length())):
         if 2 * points >= _whole_period(samples, taps, start, length):
-            plans.append(Blocks(points, 0, start, length))
+            plans.append(OverlapSave(points, 0, start, length))
         elif 2 * taps <= 3 * points:
-            plans.append(Blocks(points, start - taps + 1, taps - 1, 2 * points - taps + 1))
+            plans.append(OverlapSave(points, start - taps + 1, taps - 1, 2 * points - taps + 1))
     return min(plans, key=lambda plan: ceil_div(length, plan.step) * plan.points * math.log2(plan.points), default=None)
 
 
@@ -104,7 +104,7 @@ def _convolve(kernels: Any, x: Tensor, w: Tensor, start: int, length: int, backe
     x, (w, repeats) = matrix(x.expand(*batch, -1)), repeated_rows(w.float(), batch)
     if w.shape[1] <= _LONGEST_DIRECT[backend] or w.shape[1] * length <= 8 * _FEWEST_POINTS:
         kernels.convolve_directly(x, w, y, repeats, start)
-    elif blocks := plan_blocks(x.shape[1], w.shape[1], start, length, _MOST_POINTS[backend]):
+    elif blocks := plan_overlap_save(x.shape[1], w.shape[1], start, length, _MOST_POINTS[backend]):
         kernels.convolve_in_blocks(x, w, y, repeats, *blocks)
     else:
         _through_whole_spectra(kernels, x, w, y, repeats, start)
@@ -135,6 +135,11 @@ def _gradient(route: Route, dy: Tensor, own: Tensor, other: Tensor) -> Tensor:
     return result.sum_to_size(own.shape)
 
 
+def _save(ctx: Any, arguments: tuple[Any, ...], y: Tensor) -> tuple[Any, ...]:
+    x, w, _ = arguments
+    return x, w
+
+
 def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
     x, w = saved
     return (
@@ -143,4 +148,4 @@ def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
     )
 
 
-full.differentiate(lambda ctx, arguments, y: arguments[:2], _backward)
+full.differentiate(_save, _backward)

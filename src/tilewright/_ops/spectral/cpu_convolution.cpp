@@ -49,34 +49,35 @@ Points twiddles() {
 TW_INLINE Complex twiddle(Points table, Index node) { return {splat(table.re[node]), splat(table.im[node])}; }
 
 // (a, b) becomes (a + wb, a - wb).
-TW_INLINE void split(Complex& a, Complex& b, Complex w) {
+TW_INLINE void butterfly(Complex& a, Complex& b, Complex w) {
   const Complex sum{fma(w.re, b.re, fma(-w.im, b.im, a.re)), fma(w.re, b.im, fma(w.im, b.re, a.im))};
   b = {fma(splat(2.f), a.re, -sum.re), fma(splat(2.f), a.im, -sum.im)};
   a = sum;
 }
 
-// Undoes `split`, but for a factor of 2.
-TW_INLINE void join(Complex& a, Complex& b, Complex w) {
+// Undoes `butterfly`, but for a factor of 2.
+TW_INLINE void inverse_butterfly(Complex& a, Complex& b, Complex w) {
   const Complex gap{a.re - b.re, a.im - b.im};
   a = {a.re + b.re, a.im + b.im};
   b = {fma(gap.re, w.re, gap.im * w.im), fma(gap.im, w.re, -gap.re * w.im)};
 }
 
-// Two levels at once, on four vectors.
-struct Quartet {
+// Two stages at once, on four vectors.
+struct Radix4 {
   Complex root, left, right;
-  TW_INLINE Quartet(Points table, Index node)
+  TW_INLINE Radix4(Points table, Index node)
       : root(twiddle(table, node)), left(twiddle(table, 2 * node)), right(twiddle(table, 2 * node + 1)) {}
   TW_INLINE void forward(Complex& a, Complex& b, Complex& c, Complex& d) const {
-    split(a, c, root), split(b, d, root), split(a, b, left), split(c, d, right);
+    butterfly(a, c, root), butterfly(b, d, root), butterfly(a, b, left), butterfly(c, d, right);
   }
   TW_INLINE void backward(Complex& a, Complex& b, Complex& c, Complex& d) const {
-    join(a, b, left), join(c, d, right), join(a, c, root), join(b, d, root);
+    inverse_butterfly(a, b, left), inverse_butterfly(c, d, right), inverse_butterfly(a, c, root),
+        inverse_butterfly(b, d, root);
   }
 };
 
-// Exchanges runs between two vectors, so that points `Run` lanes apart come to face each other. Its own inverse.
-template <int Run> TW_INLINE void face(Complex& a, Complex& b) {
+// Exchanges runs between two vectors, so that points `Run` lanes apart come to share a lane. Its own inverse.
+template <int Run> TW_INLINE void swap_runs(Complex& a, Complex& b) {
   const Complex low{interleave<Run, 2 * Run, false>(a.re, b.re), interleave<Run, 2 * Run, false>(a.im, b.im)};
   b = {interleave<Run, 2 * Run, true>(a.re, b.re), interleave<Run, 2 * Run, true>(a.im, b.im)};
   a = low;
@@ -90,16 +91,17 @@ template <int Run> TW_INLINE Complex lane_twiddles(Points table, Index node) {
   return {shuffle(w.re, w.re, source, lanes), shuffle(w.im, w.im, source, lanes)};
 }
 
-// The levels within a vector, for the halves (a, b) and (c, d) of `node`'s two children, with `middle` at the bottom.
+// The stages within a vector, for the halves (a, b) and (c, d) of `node`'s two children, with `middle` at the bottom.
 template <int Run, bool kReturns>
 TW_INLINE void within_lanes(Points table, Index node, Complex& a, Complex& b, Complex& c, Complex& d, auto middle) {
   if constexpr (Run == 0) {
     middle();
   } else {
     const Complex left = lane_twiddles<Run>(table, 2 * node), right = lane_twiddles<Run>(table, 2 * node + 1);
-    face<Run>(a, b), face<Run>(c, d), split(a, b, left), split(c, d, right);
+    swap_runs<Run>(a, b), swap_runs<Run>(c, d), butterfly(a, b, left), butterfly(c, d, right);
     within_lanes<Run / 2, kReturns>(table, node, a, b, c, d, middle);
-    if constexpr (kReturns) join(a, b, left), join(c, d, right), face<Run>(a, b), face<Run>(c, d);
+    if constexpr (kReturns)
+      inverse_butterfly(a, b, left), inverse_butterfly(c, d, right), swap_runs<Run>(a, b), swap_runs<Run>(c, d);
   }
 }
 
@@ -115,7 +117,7 @@ template <bool kFilters> void transform(Points table, Index node, Points z, Poin
       z.set(i, a), z.set(i + quarter, b), z.set(i + half, c), z.set(i + half + quarter, d);
     }
   };
-  const Quartet w(table, node);
+  const Radix4 w(table, node);
   if (quarter == kLanes) {
     return sweep([=](Complex& a, Complex& b, Complex& c, Complex& d) TW_LAMBDA {
       w.forward(a, b, c, d);
@@ -129,10 +131,12 @@ template <bool kFilters> void transform(Points table, Index node, Points z, Poin
     });
   }
   if (__builtin_ctzll(size / kLanes) % 2) {
-    sweep([=](auto& a, auto& b, auto& c, auto& d) TW_LAMBDA { split(a, c, w.root), split(b, d, w.root); });
+    sweep([=](auto& a, auto& b, auto& c, auto& d) TW_LAMBDA { butterfly(a, c, w.root), butterfly(b, d, w.root); });
     for (Index i = 0; i < 2; ++i)
       transform<kFilters>(table, 2 * node + i, z.from(i * half), filter.from(i * half), half);
-    if (kFilters) sweep([=](auto& a, auto& b, auto& c, auto& d) TW_LAMBDA { join(a, c, w.root), join(b, d, w.root); });
+    if (kFilters)
+      sweep([=](auto& a, auto& b, auto& c, auto& d)
+                TW_LAMBDA { inverse_butterfly(a, c, w.root), inverse_butterfly(b, d, w.root); });
   } else {
     sweep([=](auto&... four) TW_LAMBDA { w.forward(four...); });
     for (Index i = 0; i < 4; ++i)

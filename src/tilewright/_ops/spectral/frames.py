@@ -97,11 +97,11 @@ def _save_overlap_add(ctx: Any, arguments: tuple[Any, ...], result: Tensor) -> t
 def _overlap_add_backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> tuple[Any, ...]:
     window, divisor, frames, result = saved
     grad = grad if divisor is None else grad / divisor
-    wanted = ctx.needs_input_grad
+    for_frames, for_window, for_divisor, *_ = ctx.needs_input_grad
     return (
-        frame(ctx.route, grad, window, *ctx.geometry) if wanted[0] else None,
-        (frame(ctx.route, grad, None, *ctx.geometry) * frames).sum_to_size(window.shape) if wanted[1] else None,
-        -(grad * result).sum_to_size(divisor.shape) if wanted[2] else None,
+        frame(ctx.route, grad, window, *ctx.geometry) if for_frames else None,
+        (frame(ctx.route, grad, None, *ctx.geometry) * frames).sum_to_size(window.shape) if for_window else None,
+        -(grad * result).sum_to_size(divisor.shape) if for_divisor else None,
     )
 
 

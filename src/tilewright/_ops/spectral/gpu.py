@@ -13,7 +13,7 @@ __all__ = ["convolve_directly", "convolve_in_blocks", "correlate_directly"]
 
 
 @triton.jit(do_not_specialize=["stride", "length", "frames", "hop", "offset", "reflect", "rows", "width"])
-def _frame(
+def tw_spectral_frame(
     x: tl.tensor,
     window: tl.tensor,
     result: tl.tensor,
@@ -44,11 +44,11 @@ def spectral_frame(
 ) -> None:
     frames, size = result.shape[-2:]
     geometry = (x.stride(0), x.shape[1], frames, hop, offset, int(reflect))
-    launch_tiles(_frame, len(x) * frames, size, x, window, result, *geometry, scale)
+    launch_tiles(tw_spectral_frame, len(x) * frames, size, x, window, result, *geometry, scale)
 
 
 @triton.jit(do_not_specialize=["count", "size", "hop", "offset", "rows", "width"])
-def _overlap_add(
+def tw_spectral_overlap_add(
     frames: tl.tensor,
     window: tl.tensor,
     divisor: tl.tensor,
@@ -83,7 +83,9 @@ def spectral_overlap_add(
     frames: Tensor, window: Tensor | None, divisor: Tensor | None, result: Tensor, hop: int, offset: int, scale: float
 ) -> None:
     length, geometry = result.shape[-1], (*frames.shape[-2:], hop, offset)
-    launch_tiles(_overlap_add, result.numel() // length, length, frames, window, divisor, result, *geometry, scale)
+    launch_tiles(
+        tw_spectral_overlap_add, result.numel() // length, length, frames, window, divisor, result, *geometry, scale
+    )
 
 
 @triton.jit
@@ -97,7 +99,7 @@ def _store_pairs(pairs: tl.tensor, term: tl.tensor, re: tl.tensor, im: tl.tensor
 
 
 @triton.jit(do_not_specialize=["a_stride", "a_rows", "a_repeats", "b_stride", "b_rows", "b_repeats", "rows", "width"])
-def _multiply(
+def tw_spectral_multiply(
     a: tl.tensor,
     b: tl.tensor,
     result: tl.tensor,
@@ -124,11 +126,13 @@ def _multiply(
 def spectral_multiply(a: Tensor, b: Tensor, result: Tensor, a_repeats: int, b_repeats: int, conjugate: bool) -> None:
     a, b = (factor.contiguous() if factor.stride(0) % 2 else factor for factor in (a, b))
     layouts, width = (a.stride(0) // 2, len(a), a_repeats, b.stride(0) // 2, len(b), b_repeats), result.shape[-1]
-    launch_tiles(_multiply, result.numel() // width, width // 2, a, b, result, *layouts, -1.0 if conjugate else 1.0)
+    launch_tiles(
+        tw_spectral_multiply, result.numel() // width, width // 2, a, b, result, *layouts, -1.0 if conjugate else 1.0
+    )
 
 
 @triton.jit(do_not_specialize=["stride", "unfolds", "rows", "width"])
-def _reorder(
+def tw_dct_reorder(
     x: tl.tensor,
     y: tl.tensor,
     stride: tl.tensor,
@@ -146,15 +150,15 @@ def _reorder(
 
 
 def dct_fold(x: Tensor, folded: Tensor) -> None:
-    launch_tiles(_reorder, len(x), x.shape[1], x, folded, x.stride(0), 0)
+    launch_tiles(tw_dct_reorder, len(x), x.shape[1], x, folded, x.stride(0), 0)
 
 
 def dct_unfold(folded: Tensor, y: Tensor) -> None:
-    launch_tiles(_reorder, len(folded), folded.shape[1], folded, y, folded.shape[1], 1)
+    launch_tiles(tw_dct_reorder, len(folded), folded.shape[1], folded, y, folded.shape[1], 1)
 
 
 @triton.jit(do_not_specialize=["n", "rows", "width"])
-def _from_spectrum(
+def tw_dct_from_spectrum(
     pairs: tl.tensor,
     y: tl.tensor,
     n: tl.tensor,
@@ -176,11 +180,11 @@ def _from_spectrum(
 
 def dct_from_spectrum(pairs: Tensor, y: Tensor, first: float, rest: float) -> None:
     n = y.shape[-1]
-    launch_tiles(_from_spectrum, len(pairs), n // 2 + 1, pairs, y, n, math.pi / (2 * n), first, rest)
+    launch_tiles(tw_dct_from_spectrum, len(pairs), n // 2 + 1, pairs, y, n, math.pi / (2 * n), first, rest)
 
 
 @triton.jit(do_not_specialize=["stride", "n", "rows", "width"])
-def _to_spectrum(
+def tw_dct_to_spectrum(
     x: tl.tensor,
     pairs: tl.tensor,
     stride: tl.tensor,
@@ -202,4 +206,4 @@ def _to_spectrum(
 
 def dct_to_spectrum(x: Tensor, pairs: Tensor, first: float, rest: float) -> None:
     n = x.shape[1]
-    launch_tiles(_to_spectrum, len(x), n // 2 + 1, x, pairs, x.stride(0), n, math.pi / (2 * n), first, rest)
+    launch_tiles(tw_dct_to_spectrum, len(x), n // 2 + 1, x, pairs, x.stride(0), n, math.pi / (2 * n), first, rest)

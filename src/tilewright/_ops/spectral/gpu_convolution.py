@@ -1,15 +1,15 @@
 """Convolution in Triton: directly, or through an FFT that never leaves the chip.
 
 A real block of 2M samples, taken modulo z^M - i, is M complex points: the first half real and the second imaginary.
-A product modulo that polynomial is the real convolution, with any overhang wrapped round and negated. Each level of
-the transform splits z^n - c into z^(n/2) ∓ √c. After d levels, part r has √c = exp(2πi (1 + 4r) / 2^(d + 3)), and
+A product modulo that polynomial is the real convolution, with any overhang wrapped round and negated. Each stage of
+the transform splits z^n - c into z^(n/2) ∓ √c. After d stages, part r has √c = exp(2πi (1 + 4r) / 2^(d + 3)), and
 its halves become parts r and r + 2^d.
 
-A thread holds 16 points of one part, as tuples of 16 tensors, and does up to four levels on them in registers.
+A thread holds 16 points of one part, as tuples of 16 tensors, and does up to four stages on them in registers.
 Between such passes the threads exchange points through shared memory.
 
 Triton's compile time here is the number of loads times the square of the longest stretch of straight code. So memory
-is read in a few large tensors that are then taken apart, and each level sits behind `live`, a condition that always
+is read in a few large tensors that are then taken apart, and each stage sits behind `live`, a condition that always
 holds and that is folded away later.
 """
 
@@ -28,28 +28,32 @@ from tilewright._runtime.targets import target_of
 _FEWEST_THREADS = {"default": 128}  # short blocks are stacked up to this
 
 
-@triton.jit(do_not_specialize=["team"])
-def _fill_twiddles(table: tl.tensor, team: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """For each of three passes and each thread of a team, the √c of 8 pieces, laid out for `_own`.
+@triton.jit(do_not_specialize=["fft_threads"])
+def tw_spectral_conv_twiddles(table: tl.tensor, fft_threads: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """For each of three passes and each thread of an FFT, the √c of 8 pieces, laid out for `_thread_addresses`.
 
-    The levels of a pass have 1, 2, 4 and 8 pieces. The later half of each are a quarter turn on, and are left out.
+    The stages of a pass have 1, 2, 4 and 8 pieces. The later half of each are a quarter turn on, and are left out.
     """
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    stage, member, slot = entry // (8 * team), entry % team, entry // team % 8
-    parts = tl.where(stage == 0, 1, tl.where(stage == 1, team // 16, team))
+    fft_pass, fft_thread, slot = entry // (8 * fft_threads), entry % fft_threads, entry // fft_threads % 8
+    parts = tl.where(fft_pass == 0, 1, tl.where(fft_pass == 1, fft_threads // 16, fft_threads))
     pieces = tl.where(slot < 2, slot + 1, tl.where(slot < 4, 4, 8))
-    part = member * parts // team + (slot - pieces // 2) * parts
+    part = fft_thread * parts // fft_threads + (slot - pieces // 2) * parts
     quarters = tl.div_rn((1 + 4 * part).to(tl.float32), (2 * parts * pieces).to(tl.float32))  # of a turn; exact
     whole = tl.where(quarters > 1.5, 2.0, tl.where(quarters > 0.5, 1.0, 0.0))
     cosine, sine = cos_sin((quarters - whole) * 1.5707963267948966)
-    tl.store(table + 2 * entry - member, tl.where(whole == 1.0, -sine, cosine * (1.0 - whole)), stage < 3)
-    tl.store(table + 2 * entry - member + team, tl.where(whole == 1.0, cosine, sine * (1.0 - whole)), stage < 3)
+    tl.store(table + 2 * entry - fft_thread, tl.where(whole == 1.0, -sine, cosine * (1.0 - whole)), fft_pass < 3)
+    tl.store(
+        table + 2 * entry - fft_thread + fft_threads, tl.where(whole == 1.0, cosine, sine * (1.0 - whole)), fft_pass < 3
+    )
 
 
 @triton.jit
-def _own(start: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """The addresses of each thread's COUNT floats, in an array of (COUNT, TEAM)."""
-    return (start + member)[:, None] + TEAM * tl.arange(0, COUNT)[None, :]
+def _thread_addresses(
+    start: tl.tensor, fft_thread: tl.tensor, FFT_THREADS: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """The addresses of each thread's COUNT floats, in an array of (COUNT, FFT_THREADS)."""
+    return (start + fft_thread)[:, None] + FFT_THREADS * tl.arange(0, COUNT)[None, :]
 
 
 @triton.jit
@@ -58,10 +62,10 @@ def _stack(z: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
     values = ()
     for i in tl.static_range(32):
         values = values + (z[i // 2][i % 2],)
-    for level in tl.static_range(5):
+    for axis in tl.static_range(5):
         joined = ()
-        for i in tl.static_range(16 >> level):
-            joined = joined + (tl.join(values[i], values[i + (16 >> level)]),)
+        for i in tl.static_range(16 >> axis):
+            joined = joined + (tl.join(values[i], values[i + (16 >> axis)]),)
         values = joined
     return tl.reshape(values[0], (THREADS, 16, 2))
 
@@ -73,10 +77,10 @@ def _unstack(stacked: tl.tensor, THREADS: tl.constexpr, PAIRS: tl.constexpr = 16
         values = (tl.reshape(stacked, (THREADS, 2, 2, 2, 2, 2)),)
     else:
         values = (tl.reshape(stacked, (THREADS, 2, 2, 2, 2)),)
-    for level in tl.static_range(3 + PAIRS // 8):
+    for axis in tl.static_range(3 + PAIRS // 8):
         lows = ()
         highs = ()
-        for i in tl.static_range(1 << level):
+        for i in tl.static_range(1 << axis):
             low, high = tl.split(values[i])
             lows, highs = lows + (low,), highs + (high,)
         values = lows + highs
@@ -87,30 +91,32 @@ def _unstack(stacked: tl.tensor, THREADS: tl.constexpr, PAIRS: tl.constexpr = 16
 
 
 @triton.jit
-def _twiddles(table: tl.tensor, member: tl.tensor, TEAM: tl.constexpr, THREADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """One pass's 15 pairs. Those of level l start at 2^l - 1."""
-    stored = _unstack(tl.load(_own(table, member, TEAM, 16)), THREADS, 8)
+def _twiddles(
+    table: tl.tensor, fft_thread: tl.tensor, FFT_THREADS: tl.constexpr, THREADS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """One pass's 15 pairs. Those of stage s start at 2^s - 1."""
+    stored = _unstack(tl.load(_thread_addresses(table, fft_thread, FFT_THREADS, 16)), THREADS, 8)
     twiddles = (stored[0],)
-    for level in tl.static_range(3):
+    for stage in tl.static_range(3):
         turned = ()
-        for slot in tl.static_range(1 << level, 2 << level):
+        for slot in tl.static_range(1 << stage, 2 << stage):
             twiddles, turned = twiddles + (stored[slot],), turned + ((-stored[slot][1], stored[slot][0]),)
         twiddles = twiddles + turned
     return twiddles
 
 
 @triton.jit
-def _split(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, LEVELS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """LEVELS levels on 16 pairs. They come out ordered by piece, and then by position within it."""
-    for level in tl.static_range(LEVELS):
+def _butterflies(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """STAGES radix-2 stages on 16 pairs. They come out ordered by piece, and then by position within it."""
+    for stage in tl.static_range(STAGES):
         if live:
             sums = ()
             differences = ()
-            for piece in tl.static_range(1 << level):
-                w_re, w_im = twiddles[(1 << level) - 1 + piece]
-                for i in tl.static_range(piece * (16 >> level), piece * (16 >> level) + (8 >> level)):
+            for piece in tl.static_range(1 << stage):
+                w_re, w_im = twiddles[(1 << stage) - 1 + piece]
+                for i in tl.static_range(piece * (16 >> stage), piece * (16 >> stage) + (8 >> stage)):
                     a_re, a_im = z[i]
-                    b_re, b_im = z[i + (8 >> level)]
+                    b_re, b_im = z[i + (8 >> stage)]
                     re, im = a_re + w_re * b_re - w_im * b_im, a_im + w_re * b_im + w_im * b_re
                     sums, differences = sums + ((re, im),), differences + ((2.0 * a_re - re, 2.0 * a_im - im),)
             z = sums + differences
@@ -118,16 +124,18 @@ def _split(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, LEVELS: tl.conste
 
 
 @triton.jit
-def _join(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, LEVELS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Undoes `_split`, but for a factor of 2 a level."""
-    for level in tl.static_range(LEVELS - 1, -1, -1):
+def _inverse_butterflies(
+    z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, STAGES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Undoes `_butterflies`, but for a factor of 2 a stage."""
+    for stage in tl.static_range(STAGES - 1, -1, -1):
         if live:
             joined = ()
-            for piece in tl.static_range(1 << level):
-                w_re, w_im = twiddles[(1 << level) - 1 + piece]
+            for piece in tl.static_range(1 << stage):
+                w_re, w_im = twiddles[(1 << stage) - 1 + piece]
                 lows = ()
                 highs = ()
-                for i in tl.static_range(piece * (8 >> level), (piece + 1) * (8 >> level)):
+                for i in tl.static_range(piece * (8 >> stage), (piece + 1) * (8 >> stage)):
                     re, im = z[i][0] - z[i + 8][0], z[i][1] - z[i + 8][1]
                     lows = lows + ((z[i][0] + z[i + 8][0], z[i][1] + z[i + 8][1]),)
                     highs = highs + ((re * w_re + im * w_im, im * w_re - re * w_im),)
@@ -139,21 +147,25 @@ def _join(z: tl.tensor, twiddles: tl.tensor, live: tl.tensor, LEVELS: tl.constex
 @triton.jit
 def _exchange(
     z: tl.tensor,
-    BLOCKS: tl.constexpr,
+    FFTS: tl.constexpr,
     PARTS: tl.constexpr,
-    SHARERS: tl.constexpr,
+    PART_THREADS: tl.constexpr,
     PIECES: tl.constexpr,
     BACK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """After a pass cut each of PARTS parts, held by SHARERS threads, into PIECES: gives each piece its own threads."""
-    points = _stack(z, BLOCKS * PARTS * SHARERS)
+    """After a pass cut each of PARTS parts, held by PART_THREADS threads, into PIECES: gives each piece its own threads."""
+    points = _stack(z, FFTS * PARTS * PART_THREADS)
     if BACK:
-        points = tl.permute(tl.reshape(points, (BLOCKS * PIECES * PARTS, SHARERS // PIECES, 16, 2)), (0, 2, 1, 3))
-        points = tl.permute(tl.reshape(points, (BLOCKS, PIECES, PARTS, 16 // PIECES, SHARERS, 2)), (0, 2, 4, 1, 3, 5))
+        points = tl.permute(tl.reshape(points, (FFTS * PIECES * PARTS, PART_THREADS // PIECES, 16, 2)), (0, 2, 1, 3))
+        points = tl.permute(
+            tl.reshape(points, (FFTS, PIECES, PARTS, 16 // PIECES, PART_THREADS, 2)), (0, 2, 4, 1, 3, 5)
+        )
     else:
-        points = tl.permute(tl.reshape(points, (BLOCKS, PARTS, SHARERS, PIECES, 16 // PIECES, 2)), (0, 3, 1, 4, 2, 5))
-        points = tl.permute(tl.reshape(points, (BLOCKS * PIECES * PARTS, 16, SHARERS // PIECES, 2)), (0, 2, 1, 3))
-    return _unstack(points, BLOCKS * PARTS * SHARERS)
+        points = tl.permute(
+            tl.reshape(points, (FFTS, PARTS, PART_THREADS, PIECES, 16 // PIECES, 2)), (0, 3, 1, 4, 2, 5)
+        )
+        points = tl.permute(tl.reshape(points, (FFTS * PIECES * PARTS, 16, PART_THREADS // PIECES, 2)), (0, 2, 1, 3))
+    return _unstack(points, FFTS * PARTS * PART_THREADS)
 
 
 # Knowing the alignment, Triton would give each thread several neighbours' values, and then have to hand them back.
@@ -161,7 +173,7 @@ def _exchange(
     do_not_specialize=["stride", "samples", "length", "filters", "repeats", "origin", "lead", "step", "count"],
     do_not_specialize_on_alignment=["x", "spectra", "table", "y"],
 )
-def _transform(
+def tw_spectral_conv_fft(
     x: tl.tensor,
     spectra: tl.tensor,
     table: tl.tensor,
@@ -175,77 +187,87 @@ def _transform(
     lead: tl.tensor,
     step: tl.tensor,
     count: tl.tensor,
-    BLOCKS: tl.constexpr,
-    TEAM: tl.constexpr,
-    FIRST: tl.constexpr,
+    FFTS: tl.constexpr,
+    FFT_THREADS: tl.constexpr,
+    FIRST_STAGES: tl.constexpr,
 ) -> None:
-    """Filters `count` blocks of x into y; without y, stores their spectra. A TEAM of threads takes each block.
+    """Filters `count` blocks of x into y; without y, stores their spectra. FFT_THREADS threads take each block.
 
-    The first pass has FIRST levels, and the one or two after it have four.
+    A program has FFTS blocks. The first pass has FIRST_STAGES stages, and the one or two after it have four.
     """
     live = count > 0
     tl.assume(live)
-    thread = tl.arange(0, BLOCKS * TEAM)
-    member, block = thread % TEAM, tl.program_id(0) * BLOCKS
-    if BLOCKS > 1:
-        block += thread // TEAM
+    THREADS: tl.constexpr = FFTS * FFT_THREADS
+    thread = tl.arange(0, THREADS)
+    fft_thread, block = thread % FFT_THREADS, tl.program_id(0) * FFTS
+    if FFTS > 1:
+        block += thread // FFT_THREADS
     blocks = ((length - 1) // step + 1).to(tl.int32)
     row, first = (block // blocks).to(tl.int64), (block % blocks).to(tl.int64) * step
     index = tl.arange(0, 32)[None, :]
-    sample = (index % 2 * 16 + index // 2) * TEAM  # from the thread's first, in `_stack`'s order
-    low = tl.maximum(-origin - first, 0).to(tl.int32) - member
-    high = tl.where(block < count, tl.minimum(samples - origin - first, 32 * TEAM), 0).to(tl.int32) - member
-    source = (x + row * stride + origin + first + member)[:, None] + sample
+    sample = (index % 2 * 16 + index // 2) * FFT_THREADS  # from the thread's first, in `_stack`'s order
+    low = tl.maximum(-origin - first, 0).to(tl.int32) - fft_thread
+    high = tl.where(block < count, tl.minimum(samples - origin - first, 32 * FFT_THREADS), 0).to(tl.int32) - fft_thread
+    source = (x + row * stride + origin + first + fft_thread)[:, None] + sample
     signal = tl.load(source, (sample >= low[:, None]) & (sample < high[:, None]), 0.0).to(tl.float32)
 
-    outer = _twiddles(table, member, TEAM, BLOCKS * TEAM)
-    z = _exchange(_split(_unstack(signal, BLOCKS * TEAM), outer, live, FIRST), BLOCKS, 1, TEAM, 1 << FIRST, False)
-    if TEAM > 16:
-        middle = _twiddles(table + 16 * TEAM, member, TEAM, BLOCKS * TEAM)
-        z = _exchange(_split(z, middle, live, 4), BLOCKS, TEAM // 16, 16, 16, False)
-    inner = _twiddles(table + 32 * TEAM, member, TEAM, BLOCKS * TEAM)
-    z = _split(z, inner, live, 4)
+    outer = _twiddles(table, fft_thread, FFT_THREADS, THREADS)
+    z = _exchange(
+        _butterflies(_unstack(signal, THREADS), outer, live, FIRST_STAGES),
+        FFTS,
+        1,
+        FFT_THREADS,
+        1 << FIRST_STAGES,
+        False,
+    )
+    if FFT_THREADS > 16:
+        middle = _twiddles(table + 16 * FFT_THREADS, fft_thread, FFT_THREADS, THREADS)
+        z = _exchange(_butterflies(z, middle, live, 4), FFTS, FFT_THREADS // 16, 16, 16, False)
+    inner = _twiddles(table + 32 * FFT_THREADS, fft_thread, FFT_THREADS, THREADS)
+    z = _butterflies(z, inner, live, 4)
 
-    spectrum = _own(spectra + row // repeats % filters * (32 * TEAM), member, TEAM, 32)
+    spectrum = _thread_addresses(spectra + row // repeats % filters * (32 * FFT_THREADS), fft_thread, FFT_THREADS, 32)
     if y is None:
-        terms = tl.reshape(_stack(z, BLOCKS * TEAM), (BLOCKS * TEAM, 32))
-        tl.store(spectrum, terms * (1.0 / (16 * TEAM)), (high + member > 0)[:, None])
+        terms = tl.reshape(_stack(z, THREADS), (THREADS, 32))
+        tl.store(spectrum, terms * (1.0 / (16 * FFT_THREADS)), (high + fft_thread > 0)[:, None])
     else:
-        response = _unstack(tl.load(spectrum), BLOCKS * TEAM)
+        response = _unstack(tl.load(spectrum), THREADS)
         product = ()
         for i in tl.static_range(16):
             re, im = response[i]
             product = product + ((z[i][0] * re - z[i][1] * im, z[i][0] * im + z[i][1] * re),)
-        z = _join(product, inner, live, 4)
-        if TEAM > 16:
-            z = _join(_exchange(z, BLOCKS, TEAM // 16, 16, 16, True), middle, live, 4)
-        z = _join(_exchange(z, BLOCKS, 1, TEAM, 1 << FIRST, True), outer, live, FIRST)
+        z = _inverse_butterflies(product, inner, live, 4)
+        if FFT_THREADS > 16:
+            z = _inverse_butterflies(_exchange(z, FFTS, FFT_THREADS // 16, 16, 16, True), middle, live, 4)
+        z = _inverse_butterflies(_exchange(z, FFTS, 1, FFT_THREADS, 1 << FIRST_STAGES, True), outer, live, FIRST_STAGES)
 
-        low = lead - member
+        low = lead - fft_thread
         high = tl.where(block < count, tl.minimum(step, length - first), 0).to(tl.int32) + low
-        target = (y + row * length + first - lead + member)[:, None] + sample
-        result = tl.reshape(_stack(z, BLOCKS * TEAM), (BLOCKS * TEAM, 32))
+        target = (y + row * length + first - lead + fft_thread)[:, None] + sample
+        result = tl.reshape(_stack(z, THREADS), (THREADS, 32))
         tl.store(target, result, (sample >= low[:, None]) & (sample < high[:, None]))
 
 
 def convolve_in_blocks(
     x: Tensor, w: Tensor, y: Tensor, repeats: int, points: int, origin: int, lead: int, step: int
 ) -> None:
-    target, team, length, filters = target_of(x), points // 16, y.shape[-1], len(w)
-    stacked, levels = max(1, target.pick(_FEWEST_THREADS) // team), points.bit_length() - 1
-    shape = {"BLOCKS": stacked, "TEAM": team, "FIRST": (levels - 1) % 4 + 1}
-    launch = launcher(_transform, **shape, num_warps=target.warps(stacked * team))
-    table, spectra = w.new_empty((3, 8, 2, team)), w.new_empty((filters, points, 2))
-    launcher(_fill_twiddles, BLOCK=256, num_warps=target.warps(256))((ceil_div(24 * team, 256),), table, team)
+    target, fft_threads, length, filters = target_of(x), points // 16, y.shape[-1], len(w)
+    ffts, stages = max(1, target.pick(_FEWEST_THREADS) // fft_threads), points.bit_length() - 1
+    shape = {"FFTS": ffts, "FFT_THREADS": fft_threads, "FIRST_STAGES": (stages - 1) % 4 + 1}
+    launch = launcher(tw_spectral_conv_fft, **shape, num_warps=target.warps(ffts * fft_threads))
+    table, spectra = w.new_empty((3, 8, 2, fft_threads)), w.new_empty((filters, points, 2))
+    launcher(tw_spectral_conv_twiddles, BLOCK=256, num_warps=target.warps(256))(
+        (ceil_div(24 * fft_threads, 256),), table, fft_threads
+    )
     one_block_each = (w.stride(0), w.shape[1], 1, filters, 1, 0, 0, 1, filters)
-    launch((ceil_div(filters, stacked),), w, spectra, table, None, *one_block_each)
+    launch((ceil_div(filters, ffts),), w, spectra, table, None, *one_block_each)
     count = len(x) * ceil_div(length, step)
     sizes = (x.stride(0), x.shape[1], length, filters, repeats, origin, lead, step, count)
-    launch((ceil_div(count, stacked),), x, spectra, table, y, *sizes)
+    launch((ceil_div(count, ffts),), x, spectra, table, y, *sizes)
 
 
 @triton.jit(do_not_specialize=["stride", "samples", "w_stride", "taps", "filters", "repeats", "start", "rows", "width"])
-def _convolve(
+def tw_spectral_conv_direct(
     x: tl.tensor,
     w: tl.tensor,
     y: tl.tensor,
@@ -274,11 +296,11 @@ def _convolve(
 
 def convolve_directly(x: Tensor, w: Tensor, y: Tensor, repeats: int, start: int) -> None:
     sizes = (x.stride(0), x.shape[1], w.stride(0), w.shape[1], len(w), repeats, start)
-    launch_tiles(_convolve, len(x), y.shape[-1], x, w, y, *sizes)
+    launch_tiles(tw_spectral_conv_direct, len(x), y.shape[-1], x, w, y, *sizes)
 
 
 @triton.jit(do_not_specialize=["dy_stride", "other_stride", "length", "spans", "lags"])
-def _correlate(
+def tw_spectral_conv_correlate(
     dy: tl.tensor,
     other: tl.tensor,
     partials: tl.tensor,
@@ -306,6 +328,6 @@ def _correlate(
 
 def correlate_directly(dy: Tensor, other: Tensor, partials: Tensor) -> None:
     rows, spans, lags = partials.shape
-    launch = launcher(_correlate, LAGS=4, BLOCK=512, num_warps=target_of(dy).warps(128))
+    launch = launcher(tw_spectral_conv_correlate, LAGS=4, BLOCK=512, num_warps=target_of(dy).warps(128))
     sizes = (dy.stride(0), other.stride(0), other.shape[1], spans, lags)
     launch((rows * spans, ceil_div(lags, 4)), dy, other, partials, *sizes)

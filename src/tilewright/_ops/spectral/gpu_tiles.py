@@ -11,7 +11,7 @@ from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
-# Elements and threads. Rows seldom start aligned here, so each thread makes several 4-byte accesses.
+# Rows seldom start aligned here, so each thread makes several 4-byte accesses.
 _TILE = {"default": Tile(elements=1024, threads=128)}
 
 

@@ -34,9 +34,9 @@ void group_advantages(Tensor rewards, Tensor mask, Tensor grad, Tensor result, f
       assign([=](Index i) { return load(x + i) * factor; });
       if (grad) {
         incoming.read(grad, row);
-        const float level = sum([=](Index i) { return load(dy + i); }) / count;
-        const float along = sum([=](Index i) { return load(dy + i) * load(x + i); }) / count;
-        assign([=](Index i) { return (load(dy + i) - level - along * load(x + i)) * factor; });
+        const float mean_dy = sum([=](Index i) { return load(dy + i); }) / count;
+        const float mean_dy_x = sum([=](Index i) { return load(dy + i) * load(x + i); }) / count;
+        assign([=](Index i) { return (load(dy + i) - mean_dy - mean_dy_x * load(x + i)) * factor; });
       }
       group.write(result, row);
     }

@@ -5,10 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
-_TILE = {"default": 1024}
+_TILE = {"default": Tile(elements=1024, threads=256)}
 
 
 @triton.jit
@@ -25,7 +26,7 @@ def _sum(values: tl.tensor, kept: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
-def _standardize(
+def tw_group_advantages_normalize(
     rewards: tl.tensor,
     mask: tl.tensor,
     grad: tl.tensor,
@@ -46,24 +47,24 @@ def _standardize(
     mean /= count
 
     # `error` is what rounding left in the mean. Without it, equal rewards would not give exactly 0.
-    error, squares, level, along = zeros, zeros, zeros, zeros
+    error, squares, sum_dy, sum_dy_x = zeros, zeros, zeros, zeros
     for first in range(0, width, BLOCK):
         x, kept = _read(rewards, mask, row * width + first + lane, (row < rows) & (first + lane < width))
         x -= mean
         error, squares = error + _sum(x, kept), squares + _sum(x * x, kept)
         if grad is not None:
             dy = tl.load(grad + row * width + first + lane, kept)
-            level, along = level + _sum(dy, kept), along + _sum(dy * x, kept)
+            sum_dy, sum_dy_x = sum_dy + _sum(dy, kept), sum_dy_x + _sum(dy * x, kept)
     error = tl.div_rn(error, count)
     factor = tl.rsqrt(tl.maximum(squares / count - error * error, 0.0) + eps)
-    along, level = (along - error * level) * factor / count, level / count
+    mean_dy_x, mean_dy = (sum_dy_x - error * sum_dy) * factor / count, sum_dy / count
 
     for first in range(0, width, BLOCK):
         offsets, inside = row * width + first + lane, (row < rows) & (first + lane < width)
         x, kept = _read(rewards, mask, offsets, inside)
         x = (x - mean - error) * factor
         if grad is not None:
-            x = (tl.load(grad + offsets, kept) - level - along * x) * factor
+            x = (tl.load(grad + offsets, kept) - mean_dy - mean_dy_x * x) * factor
         tl.store(result + offsets, tl.where(kept, x, 0.0), inside)
 
 
@@ -71,7 +72,9 @@ def group_advantages(rewards: Tensor, mask: Tensor | None, grad: Tensor | None, 
     """With `grad`, the result is the gradient of the rewards."""
     if rewards.numel():
         target, width = target_of(rewards), rewards.shape[-1]
-        tile, rows = target.pick(_TILE), rewards.numel() // width
-        block = 16 if width <= 64 else tile
-        launch = launcher(_standardize, ROWS=tile // block, BLOCK=block, num_warps=target.warps(256))
-        launch((ceil_div(rows, tile // block),), rewards, mask, grad, result, rows, width, eps)
+        (elements, threads), rows = target.pick(_TILE), rewards.numel() // width
+        block = 16 if width <= 64 else elements
+        launch = launcher(
+            tw_group_advantages_normalize, ROWS=elements // block, BLOCK=block, num_warps=target.warps(threads)
+        )
+        launch((ceil_div(rows, elements // block),), rewards, mask, grad, result, rows, width, eps)

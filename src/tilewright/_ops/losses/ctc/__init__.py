@@ -2,7 +2,7 @@
 
 A target of L labels has L + 1 pairs of states: the blank before label i, and label i. `table[n, 0, t, 0 or 1, i]` is
 the log-probability of reaching that state at frame t, without frame t's own emission. `table[n, 1]` is the same for
-the reversed frames and labels, so one recurrence gives both directions, and they run side by side.
+the reversed frames and labels, so one recurrence gives both alpha and beta, and they run side by side.
 """
 
 from collections.abc import Sequence
@@ -58,34 +58,55 @@ def ctc_loss(
     return loss.squeeze(0) if log_probs.ndim == 2 and reduction == "none" else loss
 
 
-def _dense(log_probs: Tensor, *indices: Tensor) -> tuple[Tensor, ...]:
-    return unit_stride(log_probs), *(tensor.contiguous() for tensor in indices)
+def _dense(log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor) -> tuple[Tensor, ...]:
+    return unit_stride(log_probs), targets.contiguous(), input_lengths.contiguous(), target_lengths.contiguous()
 
 
 @primitive(f"ctc_loss({_BATCH}, {_OPTIONS}, bool both_ways) -> (Tensor, Tensor)")
-def forward(kernels: Any, log_probs: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *lengths, blank, zero_infinity, reduction, both_ways = rest
+def forward(
+    kernels: Any,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    zero_infinity: bool,
+    reduction: str,
+    both_ways: bool,
+) -> tuple[Tensor, Tensor]:
     frames, samples, _ = log_probs.shape
     pitch = ceil_div(targets.shape[1] + 1, 16) * 16
     table = log_probs.new_empty((samples, 1 + both_ways, frames + 1, 2, pitch), dtype=torch.float32)
     loss = table.new_empty((samples,) if reduction == "none" else ())
     options = (blank, int(zero_infinity), checks.REDUCTIONS.index(reduction))
-    kernels.ctc_loss_forward(*_dense(log_probs, targets, *lengths), table, loss, *options)
+    kernels.ctc_loss_forward(*_dense(log_probs, targets, input_lengths, target_lengths), table, loss, *options)
     return loss, table
 
 
 @primitive(f"ctc_loss_backward(Tensor grad, Tensor table, {_BATCH}, {_OPTIONS}) -> Tensor")
-def backward(kernels: Any, grad: Tensor, table: Tensor, *rest: Any) -> Tensor:
-    *batch, blank, zero_infinity, reduction = rest
-    result, options = fresh_like(batch[0]), (blank, int(zero_infinity), checks.REDUCTIONS.index(reduction))
-    kernels.ctc_loss_backward(*_dense(*batch), table, grad.contiguous(), result, *options)
+def backward(
+    kernels: Any,
+    grad: Tensor,
+    table: Tensor,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    zero_infinity: bool,
+    reduction: str,
+) -> Tensor:
+    batch = _dense(log_probs, targets, input_lengths, target_lengths)
+    result, options = fresh_like(log_probs), (blank, int(zero_infinity), checks.REDUCTIONS.index(reduction))
+    kernels.ctc_loss_backward(*batch, table, grad.contiguous(), result, *options)
     return result
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
-    ctx.options = inputs[4:7]
-    ctx.mark_non_differentiable(results[1])
-    return results[1], *inputs[:4]
+    (*batch, blank, zero_infinity, reduction, _), (_, table) = inputs, results
+    ctx.options = blank, zero_infinity, reduction
+    ctx.mark_non_differentiable(table)
+    return table, *batch
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, _: None) -> tuple[Any, ...]:

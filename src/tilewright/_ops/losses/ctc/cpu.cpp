@@ -54,9 +54,9 @@ template <class T> void scan(const Batch& batch, Index n, Index direction) {
   for (Index step = 0;; ++step) {
     float* states = batch.states(n, direction, step);
     for (Index i = 0; i < used; i += kLanes) {
-      const Vec blank = load(&blanks[i]), reach_blank = log_add_exp(blank, load(labels + i - 1));
-      store(states + i, reach_blank);
-      store(states + pitch + i, log_add_exp(load(labels + i), load(&may_skip[i]) != 0.f ? reach_blank : blank));
+      const Vec blank = load(&blanks[i]), into_blank = log_add_exp(blank, load(labels + i - 1));
+      store(states + i, into_blank);
+      store(states + pitch + i, log_add_exp(load(labels + i), load(&may_skip[i]) != 0.f ? into_blank : blank));
     }
     for (Index i = used; i < pitch; i += kLanes) store(states + i, Vec{}), store(states + pitch + i, Vec{});
     if (step == frames) break;
@@ -100,28 +100,28 @@ class FrameGradient {
 
   void apply(Index n, Index t, float* row, float scale) {
     const Index length = batch_.length(n), pitch = batch_.pitch;
-    const float *before = batch_.states(n, 0, t), *after = batch_.states(n, 1, batch_.frames(n) - 1 - t);
+    const float *alpha = batch_.states(n, 0, t), *beta = batch_.states(n, 1, batch_.frames(n) - 1 - t);
     const int64_t* labels = batch_.labels(n);
     float* paths = paths_.data();  // through each label, and then through each blank
-    for (Index i = 0; i < length; ++i) paths[i] = after[pitch + length - 1 - i] + row[labels[i]] + before[pitch + i];
-    for (Index i = 0; i <= length; ++i) paths[length + i] = after[length - i] + row[batch_.blank] + before[i];
+    for (Index i = 0; i < length; ++i) paths[i] = beta[pitch + length - 1 - i] + row[labels[i]] + alpha[pitch + i];
+    for (Index i = 0; i <= length; ++i) paths[length + i] = beta[length - i] + row[batch_.blank] + alpha[i];
     const Index count = 2 * length + 1, padded = round_up(count, kLanes);
     std::fill(paths + count, paths + padded, -kInfinity);
 
     // The paths of a frame add up to 1. Making them do so takes out most of the recurrence's rounding error.
     const float log_likelihood = batch_.log_likelihood(n);
-    const float share = scale / sum_vectors(padded, [=](Vec sum, Index i, auto) TW_LAMBDA {
-                          const Vec probability = exp(load(paths + i) - log_likelihood);
-                          store(paths + i, probability);
-                          return sum + probability;
-                        });
-    const float poison = share * 0.f;  // NaN where no path exists, as in PyTorch
+    const float normalizer = scale / sum_vectors(padded, [=](Vec sum, Index i, auto) TW_LAMBDA {
+                               const Vec probability = exp(load(paths + i) - log_likelihood);
+                               store(paths + i, probability);
+                               return sum + probability;
+                             });
+    const float poison = normalizer * 0.f;  // NaN where no path exists, as in PyTorch
     for (Index i = 0; i < batch_.classes; i += kLanes)
       store(row + i, fma(exp(load(row + i)), splat(scale), splat(poison)));
-    for (Index i = 0; i < length; ++i) row[labels[i]] -= share * paths[i];
+    for (Index i = 0; i < length; ++i) row[labels[i]] -= normalizer * paths[i];
     const auto add_blanks = [=](Vec sum, Index i, auto lanes)
                                 TW_LAMBDA { return sum + load(paths + length + i, lanes); };
-    row[batch_.blank] -= share * sum_vectors(length + 1, add_blanks);
+    row[batch_.blank] -= normalizer * sum_vectors(length + 1, add_blanks);
   }
 
  private:

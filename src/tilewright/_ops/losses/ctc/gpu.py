@@ -8,15 +8,15 @@ from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import exp, log1p_unit
 from tilewright._kernels.gpu.reductions import reduce_loss
 from tilewright._ops.losses.ctc.batch import bad_labels
-from tilewright._ops.losses.gpu_shared import MEAN, NONE, mean_count
+from tilewright._ops.losses.gpu_functions import MEAN, NONE, mean_count
 from tilewright._runtime import checks
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 
 _MOST_STATES = {"default": 512}  # pairs of states that a scan holds at once, one for each thread
 _FRAMES = {"default": 4}  # a program of the gradient
-_NEVER = tl.constexpr(float("-inf"))
-_RUN_TIME = ["frames", "width", "blank", "zero_infinity", "averages", "samples", "grad_stride"]
+_LOG_ZERO = tl.constexpr(float("-inf"))
+_RUN_TIME = ["frames", "width", "blank", "zero_infinity", "averages"]
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _label(
     """A state's class, whether it can be read, and its emission if not: NaN for a bad label."""
     exists = (state >= 0) & (state < length)
     label = tl.load(labels + tl.where(reverse, length - 1 - state, state), exists, -1)
-    return label, (label >= 0) & (label < classes) & (label != blank), tl.where(exists, float("nan"), _NEVER)
+    return label, (label >= 0) & (label < classes) & (label != blank), tl.where(exists, float("nan"), _LOG_ZERO)
 
 
 @triton.jit
@@ -64,8 +64,8 @@ def _emissions(
     return values
 
 
-@triton.jit(do_not_specialize=[*_RUN_TIME[:5], "frame_stride", "sample_stride", "classes", "pitch"])
-def _scan(
+@triton.jit(do_not_specialize=[*_RUN_TIME, "frame_stride", "sample_stride", "classes", "pitch"])
+def tw_ctc_loss_scan(
     log_probs: tl.tensor,
     targets: tl.tensor,
     input_lengths: tl.tensor,
@@ -85,8 +85,9 @@ def _scan(
     AHEAD: tl.constexpr,
     CHUNKED: tl.constexpr,
 ) -> None:
-    """One direction of one sample. A long target is scanned BLOCK states at a time, each run fed by the one before.
+    """One direction of one sample. A long target is scanned in chunks of BLOCK states, one after another.
 
+    The halo is the last label state of the chunk before.
     The steps are a chain of latencies, so emissions are loaded AHEAD steps before their turn.
     """
     n, reverse, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) == 1, tl.arange(0, BLOCK)
@@ -99,8 +100,12 @@ def _scan(
         state = first + lane
         label, readable, otherwise = _label(labels, state, length, reverse, classes, blank)
         may_skip = label != _label(labels, state - 1, length, reverse, classes, blank)[0]
-        feeder, feeder_readable, feeder_otherwise = _label(labels, first - 1, length, reverse, classes, blank)
-        at_blank, at_label, fed = tl.where(state == 0, 0.0, _NEVER), tl.full((BLOCK,), _NEVER, tl.float32), _NEVER
+        halo_label, halo_readable, halo_otherwise = _label(labels, first - 1, length, reverse, classes, blank)
+        at_blank, at_label, halo = (
+            tl.where(state == 0, 0.0, _LOG_ZERO),
+            tl.full((BLOCK,), _LOG_ZERO, tl.float32),
+            _LOG_ZERO,
+        )
         next_labels = _emissions(origin, stride, 0, duration, label, readable, AHEAD)
         next_blanks = _emissions(origin, stride, 0, duration, blank, True, AHEAD)
         for start in range(0, frames + 1, AHEAD):
@@ -108,37 +113,37 @@ def _scan(
             next_labels = _emissions(origin, stride, start + AHEAD, duration, label, readable, AHEAD)
             next_blanks = _emissions(origin, stride, start + AHEAD, duration, blank, True, AHEAD)
             if CHUNKED:
-                feeds = _emissions(origin, stride, start, duration, feeder, feeder_readable, AHEAD)
+                halo_emissions = _emissions(origin, stride, start, duration, halo_label, halo_readable, AHEAD)
             for k in tl.static_range(AHEAD):
                 states, live = table + tl.cast(start + k, tl.int64) * 2 * pitch, start + k <= frames
-                previous = tl.where(lane == 0, fed, tl.gather(at_label, tl.maximum(lane - 1, 0), 0))
-                reach_blank = _log_add_exp(at_blank, previous)
-                reach_label = _log_add_exp(at_label, tl.where(may_skip, reach_blank, at_blank))
-                tl.store(states + state, reach_blank, live & (state < pitch))
-                tl.store(states + pitch + state, reach_label, live & (state < pitch))
-                at_blank = reach_blank + blank_emissions[k].to(tl.float32)
-                at_label = reach_label + tl.where(readable, label_emissions[k].to(tl.float32), otherwise)
+                previous = tl.where(lane == 0, halo, tl.gather(at_label, tl.maximum(lane - 1, 0), 0))
+                into_blank = _log_add_exp(at_blank, previous)
+                into_label = _log_add_exp(at_label, tl.where(may_skip, into_blank, at_blank))
+                tl.store(states + state, into_blank, live & (state < pitch))
+                tl.store(states + pitch + state, into_label, live & (state < pitch))
+                at_blank = into_blank + blank_emissions[k].to(tl.float32)
+                at_label = into_label + tl.where(readable, label_emissions[k].to(tl.float32), otherwise)
                 if CHUNKED:
-                    fed = tl.load(states + pitch + first - 1, live & (first > 0), _NEVER)
-                    fed += tl.where(feeder_readable, feeds[k].to(tl.float32), feeder_otherwise)
+                    halo = tl.load(states + pitch + first - 1, live & (first > 0), _LOG_ZERO)
+                    halo += tl.where(halo_readable, halo_emissions[k].to(tl.float32), halo_otherwise)
         tl.debug_barrier()
 
     if tl.program_id(1) == 0:
         loss = poison - tl.load(table + duration.to(tl.int64) * 2 * pitch + length)
-        loss = tl.where((zero_infinity != 0) & (loss == -_NEVER), 0.0, loss)
+        loss = tl.where((zero_infinity != 0) & (loss == -_LOG_ZERO), 0.0, loss)
         tl.store(losses + n, tl.div_rn(loss, tl.maximum(length * averages, 1).to(tl.float32)))
 
 
 @triton.jit
-def _paths(
-    before: tl.tensor, after: tl.tensor, emission: tl.tensor, log_likelihood: tl.tensor, inside: tl.tensor
+def _posterior(
+    alpha: tl.tensor, beta: tl.tensor, emission: tl.tensor, log_likelihood: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     """The probability of the paths through each state."""
-    return tl.where(inside, exp(tl.load(before, inside) - log_likelihood + tl.load(after, inside) + emission), 0.0)
+    return tl.where(inside, exp(tl.load(alpha, inside) - log_likelihood + tl.load(beta, inside) + emission), 0.0)
 
 
-@triton.jit(do_not_specialize=_RUN_TIME)
-def _gradient(
+@triton.jit(do_not_specialize=[*_RUN_TIME, "samples", "grad_stride"])
+def tw_ctc_loss_backward(
     log_probs: tl.tensor,
     sorted_labels: tl.tensor,
     order: tl.tensor,
@@ -166,9 +171,9 @@ def _gradient(
     t = (tl.program_id(0) // samples).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)[:, None]
     duration, length, poison = _lengths(input_lengths, target_lengths, n, frames, width)
     table += n * 4 * (frames + 1) * pitch
-    before, after = table + t * 2 * pitch, table + (frames + duration - t) * 2 * pitch
+    alpha, beta = table + t * 2 * pitch, table + (frames + duration - t) * 2 * pitch
     log_likelihood = tl.load(table + duration.to(tl.int64) * 2 * pitch + length)
-    live = (t < duration) & ((zero_infinity == 0) | (log_likelihood != _NEVER))
+    live = (t < duration) & ((zero_infinity == 0) | (log_likelihood != _LOG_ZERO))
     scale = tl.load(grad + n * grad_stride) / tl.where(
         averages != 0, samples * tl.maximum(length, 1).to(tl.float32), 1.0
     )
@@ -179,43 +184,47 @@ def _gradient(
     blanks, others = tl.zeros((FRAMES, 1), tl.float32), tl.zeros((FRAMES, 1), tl.float32)
     for first in range(0, width + 1, BLOCK):
         i = first + lane
-        paths = _paths(before + i, after + length - i, blank_emission, log_likelihood, live & (i <= length))
+        paths = _posterior(alpha + i, beta + length - i, blank_emission, log_likelihood, live & (i <= length))
         blanks += tl.sum(paths, 1, keep_dims=True)
-        label, place = tl.load(sorted_labels + i, i < width, -1), tl.load(order + i, i < width, 0)
-        inside = live & (place < length) & (label >= 0) & (label < classes)
+        label, position = tl.load(sorted_labels + i, i < width, -1), tl.load(order + i, i < width, 0)
+        inside = live & (position < length) & (label >= 0) & (label < classes)
         emission = tl.load(frame + label, inside).to(tl.float32)
-        paths = _paths(before + pitch + place, after + pitch + length - 1 - place, emission, log_likelihood, inside)
+        paths = _posterior(
+            alpha + pitch + position, beta + pitch + length - 1 - position, emission, log_likelihood, inside
+        )
         others += tl.sum(paths, 1, keep_dims=True)
     # The paths of a frame add up to 1. Making them do so takes out most of the recurrence's rounding error.
-    share = 1.0 / (blanks + others)
+    normalizer = 1.0 / (blanks + others)
 
     for first in range(0, classes, BLOCK):
         column = first + lane
         probability = exp(tl.load(frame + column, live & (column < classes)).to(tl.float32))
-        values = (probability - tl.where(column == blank, blanks, 0.0) * share) * scale
+        values = (probability - tl.where(column == blank, blanks, 0.0) * normalizer) * scale
         tl.store(gradient + column, tl.where(live, values, poison), (t < frames) & (column < classes))
     tl.debug_barrier()
 
     # Equal labels are neighbours once sorted. The first of each run adds up the rest, in order, and writes again.
     for first in range(0, width, BLOCK):
         j = first + lane
-        label, place = tl.load(sorted_labels + j, j < width, -1), tl.load(order + j, j < width, 0)
-        leads = (place < length) & (label >= 0) & (label < classes)
+        label, position = tl.load(sorted_labels + j, j < width, -1), tl.load(order + j, j < width, 0)
+        leads = (position < length) & (label >= 0) & (label < classes)
         leads &= label != tl.load(sorted_labels + j - 1, (j > 0) & (j < width), -1)
         emission = tl.load(frame + label, live & leads).to(tl.float32)
         sums, going = tl.zeros((FRAMES, BLOCK), tl.float32), leads
         while tl.max(going.to(tl.int32)) > 0:
-            mirrored = after + pitch + length - 1 - place
-            sums += _paths(before + pitch + place, mirrored, emission, log_likelihood, live & going)
+            mirrored = beta + pitch + length - 1 - position
+            sums += _posterior(alpha + pitch + position, mirrored, emission, log_likelihood, live & going)
             j += 1
             going &= j < width
-            place = tl.load(order + j, going, 0)
-            going &= (tl.load(sorted_labels + j, going, -1) == label) & (place < length)
-        tl.store(gradient + label, (exp(emission) - sums * share) * scale, live & leads)
+            position = tl.load(order + j, going, 0)
+            going &= (tl.load(sorted_labels + j, going, -1) == label) & (position < length)
+        tl.store(gradient + label, (exp(emission) - sums * normalizer) * scale, live & leads)
 
 
 def _sizes(log_probs: Tensor, targets: Tensor, table: Tensor) -> tuple[int, ...]:
-    return *log_probs.stride()[:2], log_probs.shape[0], targets.shape[1], log_probs.shape[2], table.shape[4]
+    """The arguments of both kernels from `frame_stride` to `pitch`."""
+    (frame_stride, sample_stride, _), (frames, _, classes) = log_probs.stride(), log_probs.shape
+    return frame_stride, sample_stride, frames, targets.shape[1], classes, table.shape[-1]
 
 
 def ctc_loss_forward(
@@ -233,7 +242,9 @@ def ctc_loss_forward(
         bad_labels(targets, target_lengths, log_probs.shape[2], blank)
     target, (samples, directions, _, _, pitch) = target_of(log_probs), table.shape
     block = min(max(next_power_of_2(pitch), 64), target.pick(_MOST_STATES))
-    launch = launcher(_scan, BLOCK=block, AHEAD=4, CHUNKED=pitch > block, num_warps=target.warps(block), num_stages=1)
+    launch = launcher(
+        tw_ctc_loss_scan, BLOCK=block, AHEAD=4, CHUNKED=pitch > block, num_warps=target.warps(block), num_stages=1
+    )
     losses = loss if reduction == NONE else loss.new_empty(samples)
     tensors = (log_probs, targets, input_lengths, target_lengths, table, losses)
     options = (blank, zero_infinity, int(reduction == MEAN))
@@ -255,9 +266,11 @@ def ctc_loss_backward(
     reduction: int,
 ) -> None:
     target, (frames, samples, _) = target_of(log_probs), log_probs.shape
-    run = target.pick(_FRAMES)
-    launch = launcher(_gradient, FRAMES=run, BLOCK=128, num_warps=target.warps(128), num_stages=1)
+    frames_a_program = target.pick(_FRAMES)
+    launch = launcher(
+        tw_ctc_loss_backward, FRAMES=frames_a_program, BLOCK=128, num_warps=target.warps(128), num_stages=1
+    )
     # Stable, so that within a run of equal labels any padding comes last.
     tensors = (log_probs, *targets.sort(stable=True), input_lengths, target_lengths, table, grad, result)
     options = (blank, zero_infinity, int(reduction == MEAN), samples, int(reduction == NONE))
-    launch((samples * ceil_div(frames, run),), *tensors, *_sizes(log_probs, targets, table), *options)
+    launch((samples * ceil_div(frames, frames_a_program),), *tensors, *_sizes(log_probs, targets, table), *options)

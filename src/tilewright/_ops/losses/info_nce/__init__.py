@@ -48,7 +48,7 @@ def info_nce_loss(
 def forward(
     kernels: Any, query: Tensor, positive: Tensor, negatives: Tensor, scale: float, for_query: bool
 ) -> tuple[Tensor | None, ...]:
-    """The losses, the negatives' scores, a summary, and with `for_query` each loss's slope along its scaled query.
+    """The losses, the negatives' scores, a summary, and with `for_query` each loss's gradient in its scaled query.
 
     A summary is the largest score, the inverse of the softmax's sum, and the negatives' share of it.
     """
@@ -64,23 +64,29 @@ def forward(
     " Tensor summary, Tensor? pull, float scale) -> (Tensor?, Tensor, Tensor?)"
 )
 def backward(
-    kernels: Any, grad: Tensor, query: Tensor, positive: Tensor, negatives: Tensor | None, *kept: Any
+    kernels: Any,
+    grad: Tensor,
+    query: Tensor,
+    positive: Tensor,
+    negatives: Tensor | None,
+    scores: Tensor,
+    summary: Tensor,
+    unscaled_dquery: Tensor | None,
+    scale: float,
 ) -> tuple[Tensor | None, ...]:
-    """Without `negatives` their gradient is left out, and without the pull the query's."""
-    scores, summary, pull, scale = kept
-    dquery, dnegatives = (
-        None if pull is None else fresh_like(query),
-        None if negatives is None else fresh_like(negatives),
-    )
+    """Leaves out the negatives' gradient without them, and the query's without `unscaled_dquery` (`pull` above)."""
+    dquery = None if unscaled_dquery is None else fresh_like(query)
+    dnegatives = None if negatives is None else fresh_like(negatives)
     results = dquery, fresh_like(positive), dnegatives
-    kernels.info_nce_backward(grad.contiguous(), query.contiguous(), scores, summary, pull, *results, scale)
+    kernels.info_nce_backward(grad.contiguous(), query.contiguous(), scores, summary, unscaled_dquery, *results, scale)
     return results
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
     query, positive, negatives, ctx.scale, _ = inputs
-    ctx.mark_non_differentiable(*(result for result in results[1:] if result is not None))
-    return query, positive, negatives if ctx.needs_input_grad[2] else None, *results[1:]
+    _, *for_backward = results
+    ctx.mark_non_differentiable(*(result for result in for_backward if result is not None))
+    return query, positive, negatives if ctx.needs_input_grad[2] else None, *for_backward
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:

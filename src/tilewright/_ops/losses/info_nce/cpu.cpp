@@ -8,10 +8,17 @@ namespace {
 
 constexpr Index kRun = 64;
 
-// What a run of negatives adds up to, relative to exp(peak).
-struct Run {
-  float peak, sum;
+// What a run of negatives adds up to, relative to exp(max_score).
+struct RunSum {
+  float max_score, sum;
 };
+
+// A query's row of `summary`.
+struct QuerySummary {
+  float max_score, inverse_total, negatives_probability;
+};
+
+QuerySummary* summaries(const Tensor& summary) { return reinterpret_cast<QuerySummary*>(summary.as<float>()); }
 
 TW_INLINE float dot(const float* a, const float* b, Index padded) {
   return sum_vectors(padded, [=](Vec sum, Index i, auto) TW_LAMBDA { return fma(load(a + i), load(b + i), sum); });
@@ -21,22 +28,22 @@ TW_INLINE void add_scaled(float* sums, const float* values, float factor, Index 
   for (Index i = 0; i < padded; i += kLanes) store(sums + i, fma(splat(factor), load(values + i), load(sums + i)));
 }
 
-// exp(scores - peak), and their sum.
-float exponentiate(const float* scores, Index count, float peak, float* shares) {
+// exp(scores - max_score), and their sum.
+float exponentiate(const float* scores, Index count, float max_score, float* exps) {
   Vec sum{};
   for_each_vector(count, [=, &sum](Index i, auto lanes) TW_LAMBDA {
-    const Vec share = pad(exp(load(scores + i, lanes) - peak), lanes, 0.f);
-    store(shares + i, share), sum += share;
+    const Vec value = pad(exp(load(scores + i, lanes) - max_score), lanes, 0.f);
+    store(exps + i, value), sum += value;
   });
   return reduce_sum(sum);
 }
 
 void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor losses, Tensor scores, Tensor summary,
-                      Tensor pull, float scale) {
+                      Tensor unscaled_dquery, float scale) {
   const Index batch = query.size(0), count = scores.size(1), width = query.size(1), padded = round_up(width, kLanes);
   const Index runs = ceil_div(count, kRun);
-  Buffer<Run> parts(batch * runs);
-  Buffer<float> pulls(pull ? batch * runs * padded : 0);
+  Buffer<RunSum> run_sums(batch * runs);
+  Buffer<float> key_sums(unscaled_dquery ? batch * runs * padded : 0);
   parallel_for(batch * runs, kRun * (width + 16), [&](Index begin, Index end) {
     WideRow query_row(width);
     Buffer<float> keys(kRun * padded);
@@ -44,7 +51,7 @@ void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor lo
     for (Index task = begin; task < end; ++task) {
       const Index b = task / runs, first = b * count + task % runs * kRun,
                   length = std::min(kRun, (b + 1) * count - first);
-      float *own = scores.as<float>() + first, peak = std::numeric_limits<float>::lowest(), shares[kRun];
+      float *run_scores = scores.as<float>() + first, max_score = std::numeric_limits<float>::lowest(), exps[kRun];
       query_row.read(query, b);
       with_float_type(negatives.dtype, [&]<class T>(T) TW_LAMBDA {
         for (Index k = 0; k < length; ++k) {
@@ -53,39 +60,39 @@ void info_nce_forward(Tensor query, Tensor positive, Tensor negatives, Tensor lo
           for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
             prefetch_ahead(source + i), store(wide + i, load(source + i, lanes));
           });
-          own[k] = dot(query_row.values(), wide, padded) * scale, peak = std::max(peak, own[k]);
+          run_scores[k] = dot(query_row.values(), wide, padded) * scale, max_score = std::max(max_score, run_scores[k]);
         }
       });
-      parts[task] = {peak, exponentiate(own, length, peak, shares)};
-      if (!pull) continue;
-      float* sums = pulls.data() + task * padded;
+      run_sums[task] = {max_score, exponentiate(run_scores, length, max_score, exps)};
+      if (!unscaled_dquery) continue;
+      float* sums = key_sums.data() + task * padded;
       std::fill_n(sums, padded, 0.f);
-      for (Index k = 0; k < length; ++k) add_scaled(sums, key(k), shares[k], padded);
+      for (Index k = 0; k < length; ++k) add_scaled(sums, key(k), exps[k], padded);
     }
   });
 
   parallel_for(batch, (runs + 2) * (width + 16), [&](Index begin, Index end) {
-    WideRow query_row(width), positive_row(width), pull_row(width);
+    WideRow query_row(width), positive_row(width), dquery_row(width);
     for (Index b = begin; b < end; ++b) {
       query_row.read(query, b), positive_row.read(positive, b);
-      const Run* own_parts = parts.data() + b * runs;
-      const float own = dot(query_row.values(), positive_row.values(), padded) * scale;
-      double peak = own, others = 0;
-      for (Index run = 0; run < runs; ++run) peak = std::max<double>(peak, own_parts[run].peak);
-      for (Index run = 0; run < runs; ++run) others += own_parts[run].sum * std::exp(own_parts[run].peak - peak);
-      const double total = others + std::exp(own - peak);
-      losses.as<float>()[b] = static_cast<float>(peak - own + std::log(total));
-      float* kept = summary.row<float>(b);
-      kept[0] = static_cast<float>(peak), kept[1] = static_cast<float>(1 / total),
-      kept[2] = static_cast<float>(others / total);
-      if (!pull) continue;
-      std::fill_n(pull_row.values(), padded, 0.f);
+      const RunSum* query_runs = run_sums.data() + b * runs;
+      const float positive_score = dot(query_row.values(), positive_row.values(), padded) * scale;
+      double max_score = positive_score, others = 0;
+      for (Index run = 0; run < runs; ++run) max_score = std::max<double>(max_score, query_runs[run].max_score);
+      for (Index run = 0; run < runs; ++run)
+        others += query_runs[run].sum * std::exp(query_runs[run].max_score - max_score);
+      const double total = others + std::exp(positive_score - max_score);
+      losses.as<float>()[b] = static_cast<float>(max_score - positive_score + std::log(total));
+      const auto negatives_probability = static_cast<float>(others / total);
+      summaries(summary)[b] = {static_cast<float>(max_score), static_cast<float>(1 / total), negatives_probability};
+      if (!unscaled_dquery) continue;
+      std::fill_n(dquery_row.values(), padded, 0.f);
       for (Index run = 0; run < runs; ++run) {
-        const auto share = static_cast<float>(std::exp(own_parts[run].peak - peak) / total);
-        add_scaled(pull_row.values(), pulls.data() + (b * runs + run) * padded, share, padded);
+        const auto weight = static_cast<float>(std::exp(query_runs[run].max_score - max_score) / total);
+        add_scaled(dquery_row.values(), key_sums.data() + (b * runs + run) * padded, weight, padded);
       }
-      add_scaled(pull_row.values(), positive_row.values(), -kept[2], padded);
-      pull_row.write(pull, b);
+      add_scaled(dquery_row.values(), positive_row.values(), -negatives_probability, padded);
+      dquery_row.write(unscaled_dquery, b);
     }
   });
 }
@@ -98,24 +105,25 @@ void write_scaled(const Tensor& target, Index row, const float* values, float fa
   });
 }
 
-void info_nce_backward(Tensor grad, Tensor query, Tensor scores, Tensor summary, Tensor pull, Tensor dquery,
+void info_nce_backward(Tensor grad, Tensor query, Tensor scores, Tensor summary, Tensor unscaled_dquery, Tensor dquery,
                        Tensor dpositive, Tensor dnegatives, float scale) {
   const Index count = dnegatives ? scores.size(1) : 0, width = query.size(1),
               runs = std::max<Index>(1, ceil_div(count, kRun));
   const bool streaming = prepare_output(dnegatives);
   parallel_for(query.size(0) * runs, (std::min(count, kRun) + 2) * width, [&](Index begin, Index end) {
-    WideRow query_row(width), pull_row(width);
+    WideRow query_row(width), dquery_row(width);
     for (Index task = begin; task < end; ++task) {
       const Index b = task / runs, first = task % runs * kRun, length = std::min(kRun, count - first);
-      const float slope = grad.as<float>()[b] * scale, *kept = summary.row<float>(b), *q = query_row.values();
-      float shares[kRun];
+      const float factor = grad.as<float>()[b] * scale, *q = query_row.values();
+      const auto [max_score, inverse_total, negatives_probability] = summaries(summary)[b];
+      float exps[kRun];
       query_row.read(query, b);
-      exponentiate(scores.row<float>(b) + first, length, kept[0], shares);
+      exponentiate(scores.row<float>(b) + first, length, max_score, exps);
       for (Index k = 0; k < length; ++k)
-        write_scaled(dnegatives, b * count + first + k, q, shares[k] * kept[1] * slope, streaming);
+        write_scaled(dnegatives, b * count + first + k, q, exps[k] * inverse_total * factor, streaming);
       if (first) continue;
-      write_scaled(dpositive, b, q, -kept[2] * slope);
-      if (pull) pull_row.read(pull, b), write_scaled(dquery, b, pull_row.values(), slope);
+      write_scaled(dpositive, b, q, -negatives_probability * factor);
+      if (unscaled_dquery) dquery_row.read(unscaled_dquery, b), write_scaled(dquery, b, dquery_row.values(), factor);
     }
     finish_streaming();
   });

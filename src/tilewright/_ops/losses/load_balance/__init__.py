@@ -39,22 +39,24 @@ def load_balance_loss(router_probs: Tensor, assignment: Tensor | None = None, re
 
 @primitive("load_balance_loss(Tensor probs, Tensor? assignment) -> (Tensor, Tensor)")
 def forward(kernels: Any, probs: Tensor, assignment: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The losses, and their slope along each expert's probabilities: the same for every token."""
+    """The losses, and their derivative in each expert's probabilities: the same for every token."""
     losses = probs.new_empty(probs.shape[:-2], dtype=torch.float32)
-    slopes = losses.new_empty((*losses.shape, probs.shape[-1]))
+    dprobs = losses.new_empty((*losses.shape, probs.shape[-1]))
     assignment = assignment if assignment is None else assignment.long().contiguous()
-    kernels.load_balance_loss(probs.contiguous(), assignment, losses, slopes)
-    return losses, slopes
+    kernels.load_balance_loss(probs.contiguous(), assignment, losses, dprobs)
+    return losses, dprobs
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
-    ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
-    ctx.mark_non_differentiable(results[1])
-    return (results[1],)
+    (probs, _), (_, dprobs) = inputs, results
+    ctx.shape, ctx.dtype = probs.shape, probs.dtype
+    ctx.mark_non_differentiable(dprobs)
+    return (dprobs,)
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, _: None) -> tuple[Any, ...]:
-    return ((grad[..., None] * saved[0]).to(ctx.dtype).unsqueeze(-2).expand(ctx.shape),)
+    (dprobs,) = saved
+    return ((grad[..., None] * dprobs).to(ctx.dtype).unsqueeze(-2).expand(ctx.shape),)
 
 
 forward.differentiate(_save, _backward, twice=True)

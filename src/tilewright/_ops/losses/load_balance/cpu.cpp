@@ -20,7 +20,7 @@ Index most_probable(const float* probs, Index experts) {
   return least;
 }
 
-void load_balance_loss(Tensor probs, Tensor assignment, Tensor losses, Tensor slopes) {
+void load_balance_loss(Tensor probs, Tensor assignment, Tensor losses, Tensor dprobs) {
   const Index batch = losses.numel(), tokens = probs.size(-2), experts = probs.size(-1);
   const Index runs = ceil_div(tokens, kRun), pitch = round_up(experts, kLanes);
   const int64_t* chosen = assignment.as<int64_t>();
@@ -54,9 +54,9 @@ void load_balance_loss(Tensor probs, Tensor assignment, Tensor losses, Tensor sl
     }
     double loss = 0;
     for (Index expert = 0; expert < experts; ++expert) {
-      const double slope = scale * totals[pitch + expert];
-      slopes.as<float>()[b * experts + expert] = slope;
-      loss += slope * totals[expert];
+      const double dprob = scale * totals[pitch + expert];
+      dprobs.as<float>()[b * experts + expert] = dprob;
+      loss += dprob * totals[expert];
     }
     losses.as<float>()[b] = loss;
   }

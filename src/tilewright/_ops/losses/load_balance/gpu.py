@@ -18,7 +18,7 @@ _MOST_EXPERTS = 1024  # that a program holds; with more, the top-1 choice is mad
 
 
 @triton.jit(do_not_specialize=["tokens", "experts", "runs"])
-def _count(
+def tw_load_balance_loss_count(
     probs: tl.tensor,
     assignment: tl.tensor,
     partials: tl.tensor,
@@ -54,10 +54,10 @@ def _count(
 
 
 @triton.jit(do_not_specialize=["runs"])
-def _finish(
+def tw_load_balance_loss_finish(
     partials: tl.tensor,
     losses: tl.tensor,
-    slopes: tl.tensor,
+    dprobs: tl.tensor,
     experts: tl.tensor,
     runs: tl.tensor,
     scale: tl.tensor,
@@ -73,13 +73,13 @@ def _finish(
             run = first + tl.arange(0, RUNS)[:, None]
             source, inside = partials + (b * runs + run) * 2 * experts + expert, (run < runs) & (expert < experts)
             sums, counts = sums + tl.load(source, inside, 0.0), counts + tl.load(source + experts, inside, 0.0)
-        slope = tl.sum(counts, 0) * scale
-        tl.store(slopes + b * experts + expert, slope, expert < experts)
-        loss += slope * tl.sum(sums, 0)
+        dprob = tl.sum(counts, 0) * scale
+        tl.store(dprobs + b * experts + expert, dprob, expert < experts)
+        loss += dprob * tl.sum(sums, 0)
     tl.store(losses + b, tl.sum(loss))
 
 
-def load_balance_loss(probs: Tensor, assignment: Tensor | None, losses: Tensor, slopes: Tensor) -> None:
+def load_balance_loss(probs: Tensor, assignment: Tensor | None, losses: Tensor, dprobs: Tensor) -> None:
     target, batch, (tokens, experts) = target_of(probs), losses.numel(), probs.shape[-2:]
     if assignment is not None:
         check_range("load_balance_loss", "assignment", assignment, 0, experts - 1)
@@ -90,7 +90,7 @@ def load_balance_loss(probs: Tensor, assignment: Tensor | None, losses: Tensor, 
     rows = (tile if align == 8 else tile // 2) // block
     runs = max(1, min(ceil_div(tokens, rows), ceil_div(_RUNS_A_CORE * target.cores, max(batch, 1))))
     partials = losses.new_empty(batch, runs, 2, experts)
-    count = launcher(_count, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=target.warps(threads))
+    count = launcher(tw_load_balance_loss_count, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=target.warps(threads))
     count((batch * runs, ceil_div(experts, block)), probs, assignment, partials, tokens, experts, runs)
-    finish = launcher(_finish, RUNS=64, BLOCK=64, num_warps=target.warps(512))
-    finish((batch,), partials, losses, slopes, experts, runs, experts / max(tokens, 1) ** 2)
+    finish = launcher(tw_load_balance_loss_finish, RUNS=64, BLOCK=64, num_warps=target.warps(512))
+    finish((batch,), partials, losses, dprobs, experts, runs, experts / max(tokens, 1) ** 2)

@@ -55,14 +55,14 @@ def forward(kernels: Any, normed: Tensor, x: Tensor, labels: Tensor, scale: floa
     """The losses as a function of `normed`, though taken from `x`: a low temperature would magnify its rounding.
 
     The backward also gets the rows' products, their inverse lengths, and for each row the largest logit, the inverse
-    of the softmax's sum and the inverse of the number of partners.
+    of the softmax's sum and the inverse of the number of positives: other rows with its label.
     """
     rows = x.shape[0]
     gram = x.new_empty((rows, rows), dtype=torch.float32)
     product(NT_XENT.name, x, x.T, gram)
     inverse_lengths = gram.diagonal().clamp(min=_LEAST_SQUARE).rsqrt_()
     losses, summary = gram.new_empty(rows), gram.new_empty((3, rows))
-    kernels.nt_xent_rows(gram, inverse_lengths, labels.long().contiguous(), losses, summary, scale)
+    kernels.nt_xent_forward(gram, inverse_lengths, labels.long().contiguous(), losses, summary, scale)
     return losses, gram, inverse_lengths, summary
 
 
@@ -71,21 +71,30 @@ def forward(kernels: Any, normed: Tensor, x: Tensor, labels: Tensor, scale: floa
     " Tensor summary, float scale) -> Tensor",
     flops=lambda grad, normed, *_: 2 * _flops(normed),  # PyTorch takes a product for each side
 )
-def backward(kernels: Any, grad: Tensor, normed: Tensor, labels: Tensor, *kept: Any) -> Tensor:
-    """Each cosine serves two rows. Its slopes in both are added first, so that one product gives the gradient."""
-    gram, inverse_lengths, summary, scale = kept
-    slopes, dnormed = normed.new_empty(gram.shape), normed.new_empty(normed.shape)
+def backward(
+    kernels: Any,
+    grad: Tensor,
+    normed: Tensor,
+    labels: Tensor,
+    gram: Tensor,
+    inverse_lengths: Tensor,
+    summary: Tensor,
+    scale: float,
+) -> Tensor:
+    """Each cosine serves two rows. Both derivatives are added first, so that one product gives the gradient."""
+    dgram, dnormed = normed.new_empty(gram.shape), normed.new_empty(normed.shape)
     factor = scale / max(normed.shape[1], 1)  # a normed row's length is √D
     inputs = grad.contiguous(), gram, inverse_lengths, labels.long().contiguous(), summary
-    kernels.nt_xent_slopes(*inputs, slopes, scale, factor)
-    product(NT_XENT.name, slopes, normed, dnormed)
+    kernels.nt_xent_backward(*inputs, dgram, scale, factor)
+    product(NT_XENT.name, dgram, normed, dnormed)
     return dnormed
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    ctx.scale = inputs[3]
-    ctx.mark_non_differentiable(*results[1:])
-    return inputs[0], inputs[2], *results[1:]
+    normed, _, labels, ctx.scale = inputs
+    _, gram, inverse_lengths, summary = results
+    ctx.mark_non_differentiable(gram, inverse_lengths, summary)
+    return normed, labels, gram, inverse_lengths, summary
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:

@@ -36,7 +36,7 @@ struct Pairs {
   }
 };
 
-void nt_xent_rows(Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor losses, Tensor summary, float scale) {
+void nt_xent_forward(Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor losses, Tensor summary, float scale) {
   const Pairs pairs(gram, inverse_lengths, labels, scale);
   const Index count = pairs.count, padded = round_up(count, kLanes);
   const float* classes = pairs.classes.data();
@@ -46,53 +46,58 @@ void nt_xent_rows(Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor los
     for (Index row = begin; row < end; ++row) {
       pairs.read(row, logits);
       const float own = classes[row];
-      Vec most = splat(std::numeric_limits<float>::lowest()), picked{}, partners{};
-      for_each_vector(count, [=, &most, &picked, &partners](Index i, auto lanes) TW_LAMBDA {
+      Vec most = splat(std::numeric_limits<float>::lowest()), positive_logits{}, positives{};
+      for_each_vector(count, [=, &most, &positive_logits, &positives](Index i, auto lanes) TW_LAMBDA {
         const Vec logit = load(logits + i);
         const Ints same = (load(classes + i, lanes) == own) & (logit != -kInfinity);
-        most = max(logit, most), picked += same ? logit : Vec{}, partners += same ? splat(1.f) : Vec{};
+        most = max(logit, most), positive_logits += same ? logit : Vec{}, positives += same ? splat(1.f) : Vec{};
       });
-      const float peak = reduce_max(most), number = reduce_sum(partners);
-      const auto add = [=](Vec sum, Index i, auto) TW_LAMBDA { return sum + exp_bounded(load(logits + i) - peak); };
+      const float row_max = reduce_max(most), positive_count = reduce_sum(positives);
+      const auto add = [=](Vec sum, Index i, auto) TW_LAMBDA { return sum + exp_bounded(load(logits + i) - row_max); };
       const double total = sum_vectors(padded, add);
       float* kept = summary.as<float>() + row;
       losses.as<float>()[row] =
-          number ? static_cast<float>(peak - double{reduce_sum(picked)} / number + std::log(total)) : 0.f;
-      kept[0] = peak, kept[count] = number ? static_cast<float>(1 / total) : 0.f,
-      kept[2 * count] = number ? 1 / number : 0.f;
+          positive_count
+              ? static_cast<float>(row_max - double{reduce_sum(positive_logits)} / positive_count + std::log(total))
+              : 0.f;
+      kept[0] = row_max, kept[count] = positive_count ? static_cast<float>(1 / total) : 0.f,
+      kept[2 * count] = positive_count ? 1 / positive_count : 0.f;
     }
   });
 }
 
-void nt_xent_slopes(Tensor grad, Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor summary, Tensor slopes,
-                    float scale, float factor) {
+void nt_xent_backward(Tensor grad, Tensor gram, Tensor inverse_lengths, Tensor labels, Tensor summary, Tensor dgram,
+                      float scale, float factor) {
   const Pairs pairs(gram, inverse_lengths, labels, scale);
   const Index count = pairs.count;
   Buffer<float> weights(2 * count);
-  const float *classes = pairs.classes.data(), *peaks = summary.as<float>(), *pushes = weights.data(),
-              *pulls = pushes + count;
-  for (Index i = 0; i < 2 * count; ++i) weights[i] = peaks[count + i] * grad.as<float>()[i % count] * factor;
-  const bool streaming = prepare_output(slopes);
+  const float *classes = pairs.classes.data(), *row_maxes = summary.as<float>(), *softmax_weights = weights.data(),
+              *positive_weights = softmax_weights + count;
+  for (Index i = 0; i < 2 * count; ++i) weights[i] = row_maxes[count + i] * grad.as<float>()[i % count] * factor;
+  const bool streaming = prepare_output(dgram);
   parallel_for(count, count, [&](Index begin, Index end) {
     Buffer<float> scratch(round_up(count, kLanes));
     float* logits = scratch.data();
     for (Index row = begin; row < end; ++row) {
       pairs.read(row, logits);
-      const float own = classes[row], peak = peaks[row], push = pushes[row], pull = pulls[row];
-      float* target = slopes.row<float>(row);
+      const float own = classes[row], row_max = row_maxes[row], softmax_weight = softmax_weights[row],
+                  positive_weight = positive_weights[row];
+      float* target = dgram.row<float>(row);
       for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
         const Vec logit = load(logits + i);
         const Ints same = (load(classes + i, lanes) == own) & (logit != -kInfinity);
-        const Vec apart = fma(exp(logit - load(peaks + i, lanes)), load(pushes + i, lanes), exp(logit - peak) * push);
-        store(target + i, same ? apart - (load(pulls + i, lanes) + pull) : apart, lanes);
+        const Vec softmax_part = fma(exp(logit - load(row_maxes + i, lanes)), load(softmax_weights + i, lanes),
+                                     exp(logit - row_max) * softmax_weight);
+        store(target + i, same ? softmax_part - (load(positive_weights + i, lanes) + positive_weight) : softmax_part,
+              lanes);
       });
     }
     finish_streaming();
   });
 }
 
-TW_EXPORT(nt_xent_rows);
-TW_EXPORT(nt_xent_slopes);
+TW_EXPORT(nt_xent_forward);
+TW_EXPORT(nt_xent_backward);
 
 }  // namespace
 }  // namespace tw::TW_ISA::losses

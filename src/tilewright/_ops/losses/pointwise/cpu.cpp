@@ -106,7 +106,7 @@ template <auto formula> struct Gradients {
 #pragma GCC unroll 5
         for (int slot = 0; slot < term.kOperands; ++slot) {
           if (slot >= wanted) continue;
-          const Vec result = term.slopes[slot] * incoming;
+          const Vec result = term.derivatives[slot] * incoming;
           store(results[slot].values + i, mask ? weighted(load(mask + i), result) : result);
         }
       }
@@ -151,7 +151,7 @@ template <auto formula> struct PlainSum {
   }
 };
 
-// Constant slopes need no operand, so the compiler drops its loads.
+// Constant derivatives need no operand, so the compiler drops its loads.
 template <auto formula> constexpr bool kLinear = false;
 template <> constexpr bool kLinear<identity> = true;
 template <> constexpr bool kLinear<difference> = true;
@@ -165,8 +165,8 @@ template <auto formula> struct PlainGradient {
       const auto write = [=](bool both) TW_LAMBDA {
         for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
           const auto found = term(i, lanes);
-          store(target + i, found.slopes[0] * grad, lanes);
-          if (both) store(second + i, found.slopes[found.kOperands - 1] * grad, lanes);
+          store(target + i, found.derivatives[0] * grad, lanes);
+          if (both) store(second + i, found.derivatives[found.kOperands - 1] * grad, lanes);
         });
       };
       if (second) write(true);

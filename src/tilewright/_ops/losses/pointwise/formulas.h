@@ -1,4 +1,4 @@
-// Each pointwise loss: its value, and its slope along each operand. A pass computes only the part that it uses.
+// Each pointwise loss: its value, and its derivative in each operand. A pass computes only the part that it uses.
 #pragma once
 
 #include <array>
@@ -12,11 +12,11 @@ using Constants = std::array<float, 3>;
 template <int kCount> struct Term {
   static constexpr int kOperands = kCount;
   Vec value;
-  std::array<Vec, kCount> slopes;
+  std::array<Vec, kCount> derivatives;
 };
 
 // For a function of x[0] - x[1].
-TW_INLINE Term<2> of_error(Vec value, Vec slope) { return {value, {slope, -slope}}; }
+TW_INLINE Term<2> of_error(Vec value, Vec derivative) { return {value, {derivative, -derivative}}; }
 
 TW_INLINE Term<2> squared(const Vec* x, Constants constants) {
   const Vec error = x[0] - x[1], scaled = error * constants[0];
@@ -38,8 +38,8 @@ TW_INLINE Term<2> log_cosh(const Vec* x, Constants) {
 
 TW_INLINE Term<2> huber(const Vec* x, Constants constants) {
   const auto [delta, factor, _] = constants;
-  const Vec error = x[0] - x[1], clamped = min(splat(delta), max(splat(-delta), error)), slope = clamped * factor;
-  return of_error(slope * fma(clamped, splat(-0.5f), error), slope);
+  const Vec error = x[0] - x[1], clamped = min(splat(delta), max(splat(-delta), error)), derivative = clamped * factor;
+  return of_error(derivative * fma(clamped, splat(-0.5f), error), derivative);
 }
 
 TW_INLINE Term<2> binary(const Vec* x, Constants constants) {
@@ -68,18 +68,20 @@ TW_INLINE Term<1> kl_penalty(Vec gap, float coef) {
 TW_INLINE Term<5> ppo(const Vec* x, Constants constants) {
   const auto [epsilon, kl_coef, entropy_coef] = constants;
   const Vec ratio = exp(x[0] - x[1]), advantage = x[2];
-  const Vec kept = advantage < 0.f ? max(splat(1 - epsilon), ratio) : min(splat(1 + epsilon), ratio);
-  const Vec gain = kept * advantage, pull = abs(kept - ratio) > 0.f ? Vec{} : gain;
+  const Vec clipped_ratio = advantage < 0.f ? max(splat(1 - epsilon), ratio) : min(splat(1 + epsilon), ratio);
+  const Vec surrogate = clipped_ratio * advantage, dsurrogate = abs(clipped_ratio - ratio) > 0.f ? Vec{} : surrogate;
   const Term<1> kl = kl_penalty(x[3] - x[0], kl_coef);
-  return {kl.value - gain - entropy_coef * x[4],
-          {-pull - kl.slopes[0], pull, -kept, kl.slopes[0], splat(-entropy_coef)}};
+  return {kl.value - surrogate - entropy_coef * x[4],
+          {-dsurrogate - kl.derivatives[0], dsurrogate, -clipped_ratio, kl.derivatives[0], splat(-entropy_coef)}};
 }
 
+// x: logp_new, logp_old, advantage, ref_logp.
 TW_INLINE Term<4> cispo(const Vec* x, Constants constants) {
   const auto [cap, kl_coef, _] = constants;
-  const Vec weight = min(splat(cap), exp(x[0] - x[1])), pull = weight * x[2];
+  const Vec weight = min(splat(cap), exp(x[0] - x[1])), weighted_advantage = weight * x[2];
   const Term<1> kl = kl_penalty(x[3] - x[0], kl_coef);
-  return {kl.value - pull * x[0], {-pull - kl.slopes[0], Vec{}, -weight * x[0], kl.slopes[0]}};
+  return {kl.value - weighted_advantage * x[0],
+          {-weighted_advantage - kl.derivatives[0], Vec{}, -weight * x[0], kl.derivatives[0]}};
 }
 
 // Applies the template `Pass` to each formula, in the order of primitives.FORMULAS.

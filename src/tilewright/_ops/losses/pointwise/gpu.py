@@ -16,7 +16,7 @@ from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.reductions import reduce_loss
 from tilewright._kernels.gpu.tiles import Tile
-from tilewright._ops.losses.gpu_shared import NONE, mean_count, weighted
+from tilewright._ops.losses.gpu_functions import NONE, mean_count, weighted
 from tilewright._ops.losses.pointwise import gpu_formulas
 from tilewright._ops.losses.pointwise.primitives import FORMULAS, SLOTS
 from tilewright._runtime.layout import ceil_div
@@ -24,15 +24,11 @@ from tilewright._runtime.targets import Target, target_of
 
 _SLOTS = tl.constexpr(SLOTS)
 _LINEAR = ("identity", "difference")  # their backward reads no operand, so those need not stay in the cache
-# (elements, threads) of a program: for up to two operands, and for more.
-_FORWARD = {
-    "nvidia": (Tile(elements=4096, threads=256), Tile(elements=1024, threads=128)),
-    "default": (Tile(elements=2048, threads=256), Tile(elements=1024, threads=256)),
-}
-_BACKWARD = {
-    "nvidia": (Tile(elements=2048, threads=256), Tile(elements=1024, threads=256)),
-    "default": (Tile(elements=2048, threads=256), Tile(elements=1024, threads=256)),
-}
+_FORWARD = {"nvidia": Tile(elements=4096, threads=256), "default": Tile(elements=2048, threads=256)}
+_BACKWARD = {"default": Tile(elements=2048, threads=256)}
+# For more than two operands.
+_FORWARD_OF_MANY = {"nvidia": Tile(elements=1024, threads=128), "default": Tile(elements=1024, threads=256)}
+_BACKWARD_OF_MANY = {"default": Tile(elements=1024, threads=256)}
 
 
 @triton.jit
@@ -105,7 +101,7 @@ def _zero_outside(values: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["count", "reduces"])
-def _forward(
+def tw_pointwise_loss_forward(
     operands: tl.tuple,
     mask: tl.tensor,
     repeats: tl.tuple,
@@ -148,17 +144,17 @@ def _backward_tile(
         incoming = _read(grad, None, first, inside, BLOCK) * scale
     if mask is not None:
         weights = _read(mask, repeats[_SLOTS], first, inside, BLOCK)
-    _, slopes = FORMULA(x, constants)
-    for slot in tl.static_range(len(slopes)):
+    _, derivatives = FORMULA(x, constants)
+    for slot in tl.static_range(len(derivatives)):
         if results[slot] is not None:
-            result = slopes[slot] * incoming
+            result = derivatives[slot] * incoming
             if mask is not None:
                 result = weighted(weights, result)
             tl.store(results[slot] + first + tl.arange(0, BLOCK), result, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _backward(
+def tw_pointwise_loss_backward(
     grad: tl.tensor,
     divisor: tl.tensor,
     operands: tl.tuple,
@@ -188,7 +184,10 @@ def _backward(
 
 @functools.cache
 def _plan(kernel: Any, target: Target, formula: int, many: bool, **flags: Any) -> tuple[Launcher, int]:
-    block, threads = target.pick(_FORWARD if kernel is _forward else _BACKWARD)[many]
+    if kernel is tw_pointwise_loss_forward:
+        block, threads = target.pick(_FORWARD_OF_MANY if many else _FORWARD)
+    else:
+        block, threads = target.pick(_BACKWARD_OF_MANY if many else _BACKWARD)
     function = getattr(gpu_formulas, FORMULAS[formula])
     return launcher(kernel, FORMULA=function, BLOCK=block, **flags, num_warps=target.warps(threads)), block
 
@@ -208,7 +207,7 @@ def pointwise_loss_forward(
 ) -> None:
     count, reduces = operands[0].numel(), reduction != NONE
     evict = "evict_first" if FORMULAS[formula] in _LINEAR else ""
-    launch, block = _plan(_forward, target_of(loss), formula, operands[2] is not None, EVICT=evict)
+    launch, block = _plan(tw_pointwise_loss_forward, target_of(loss), formula, operands[2] is not None, EVICT=evict)
     tiles = ceil_div(count, block)
     out = loss.new_empty(2 * tiles) if reduces else loss
     if count:
@@ -228,7 +227,9 @@ def pointwise_loss_backward(
     *constants: float,
 ) -> None:
     if count := operands[0].numel():
-        launch, block = _plan(_backward, target_of(grad), formula, operands[2] is not None, ONE_GRAD=grad.ndim == 0)
+        launch, block = _plan(
+            tw_pointwise_loss_backward, target_of(grad), formula, operands[2] is not None, ONE_GRAD=grad.ndim == 0
+        )
         repeats, scale = _repeats(count, *operands, mask), 1 / mean_count(reduction, count)
         launch(
             (ceil_div(count, block),), grad, divisor, tuple(operands), mask, repeats, results, count, scale, constants

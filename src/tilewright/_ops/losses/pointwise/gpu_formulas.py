@@ -1,10 +1,13 @@
-"""Each pointwise loss in Triton: its value, and its slope along each operand. A pass keeps only the part it uses."""
+"""Each pointwise loss in Triton: its value, and its derivative in each operand. A pass keeps the part it uses.
+
+`x` holds the operands, such as the prediction and the target, and then zeros up to `primitives.SLOTS`.
+"""
 
 import triton
 import triton.language as tl
 
 from tilewright._kernels.gpu.math import LOG_2, exp, log1p_unit, tanh
-from tilewright._ops.losses.gpu_shared import logistic, relu, weighted
+from tilewright._ops.losses.gpu_functions import logistic, relu, weighted
 
 
 @triton.jit
@@ -28,8 +31,8 @@ def log_cosh(x: tl.tuple, constants: tl.tuple) -> tuple:
     series = ((-0.000301434021 * square + 0.00179858837) * square - 0.00657219606) * square + 0.0221867609
     near = ((series * square - 0.0833309332) * square + 0.5) * square
     far = size - LOG_2 + log1p_unit(tl.exp2(size * -2.8853900817779268))
-    slope = tanh(error)
-    return tl.where(size < 1.0, near, far), (slope, -slope)
+    derivative = tanh(error)
+    return tl.where(size < 1.0, near, far), (derivative, -derivative)
 
 
 @triton.jit
@@ -37,8 +40,8 @@ def huber(x: tl.tuple, constants: tl.tuple) -> tuple:
     delta, factor, _ = constants
     error = x[0] - x[1]
     clamped = tl.where(error > delta, delta, tl.where(error < -delta, -delta, error))
-    slope = clamped * factor
-    return slope * (error - 0.5 * clamped), (slope, -slope)
+    derivative = clamped * factor
+    return derivative * (error - 0.5 * clamped), (derivative, -derivative)
 
 
 @triton.jit
@@ -47,8 +50,8 @@ def binary(x: tl.tuple, constants: tl.tuple) -> tuple:
     z, positive, negative = x[0], pos_weight * x[1], neg_weight * (1.0 - x[1])
     above, below, tail = logistic(z)
     value = (positive + negative) * tail + weighted(tl.where(z < 0.0, positive, negative), tl.abs(z))
-    along_target = pos_weight * (relu(-z) + tail) - neg_weight * (relu(z) + tail)
-    return value, (negative * above - positive * below, along_target)
+    dtarget = pos_weight * (relu(-z) + tail) - neg_weight * (relu(z) + tail)
+    return value, (negative * above - positive * below, dtarget)
 
 
 @triton.jit
@@ -64,7 +67,7 @@ def difference(x: tl.tuple, constants: tl.tuple) -> tuple:
 
 @triton.jit
 def _kl_penalty(ref: tl.tensor, new: tl.tensor, coef: tl.tensor) -> tuple:
-    """coef (exp(gap) - gap - 1) and its slope, by the series near 0, where training keeps it."""
+    """coef (exp(gap) - gap - 1) and its derivative, by the series near 0, where training keeps it."""
     gap = ref - new
     series = (((gap * (1 / 40320) + 1 / 5040) * gap + 1 / 720) * gap + 1 / 120) * gap + 1 / 24
     series = ((series * gap + 1 / 6) * gap + 0.5) * gap * gap
@@ -79,19 +82,19 @@ def ppo(x: tl.tuple, constants: tl.tuple) -> tuple:
     ratio = exp(new - old)
     bound = tl.where(advantage < 0.0, 1.0 - epsilon, 1.0 + epsilon)
     clipped = tl.where(advantage < 0.0, ratio < bound, ratio > bound)
-    kept = tl.where(clipped, bound, ratio)
-    gain = kept * advantage
-    pull = tl.where(clipped, 0.0, gain)
-    kl, kl_slope = _kl_penalty(ref, new, kl_coef)
-    return kl - gain - entropy_coef * entropy, (-pull - kl_slope, pull, -kept, kl_slope, -entropy_coef)
+    clipped_ratio = tl.where(clipped, bound, ratio)
+    surrogate = clipped_ratio * advantage
+    dsurrogate = tl.where(clipped, 0.0, surrogate)
+    kl, dkl = _kl_penalty(ref, new, kl_coef)
+    return kl - surrogate - entropy_coef * entropy, (-dsurrogate - dkl, dsurrogate, -clipped_ratio, dkl, -entropy_coef)
 
 
 @triton.jit
 def cispo(x: tl.tuple, constants: tl.tuple) -> tuple:
-    new, old, advantage, ref, _ = x
-    cap, kl_coef = constants[0], constants[1]
+    new, old, advantage, ref, _entropy = x
+    cap, kl_coef, _ = constants
     ratio = exp(new - old)
     weight = tl.where(ratio > cap, cap, ratio)
-    pull = weight * advantage
-    kl, kl_slope = _kl_penalty(ref, new, kl_coef)
-    return kl - pull * new, (-pull - kl_slope, tl.zeros_like(new), -weight * new, kl_slope)
+    weighted_advantage = weight * advantage
+    kl, dkl = _kl_penalty(ref, new, kl_coef)
+    return kl - weighted_advantage * new, (-weighted_advantage - dkl, tl.zeros_like(new), -weight * new, dkl)

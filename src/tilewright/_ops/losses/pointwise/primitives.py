@@ -1,6 +1,6 @@
 """The pointwise skeleton: one pass forward and one backward, for any formula of up to five operands.
 
-A new loss is a name here, its value and slopes in formulas.h and gpu_formulas.py, and a public function.
+A new loss is a name here, its value and derivatives in formulas.h and gpu_formulas.py, and a public function.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tilewright._runtime.checks import REDUCTIONS
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Route
 
-# The kernels know a formula by its place here.
+# The kernels know a formula by its index here.
 FORMULAS = ("squared", "absolute", "log_cosh", "huber", "binary", "identity", "difference", "ppo", "cispo")
 SLOTS = 5
 _OPERANDS = "Tensor a, Tensor? b, Tensor? c, Tensor? d, Tensor? e, Tensor? mask"
@@ -46,17 +46,29 @@ def _dense(tensors: Sequence[Any]) -> tuple[tuple[Any, ...], torch.memory_format
 
 
 @primitive(f"pointwise_loss({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor?)")
-def forward(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+def forward(
+    kernels: Any,
+    a: Tensor,
+    b: Tensor | None,
+    c: Tensor | None,
+    d: Tensor | None,
+    e: Tensor | None,
+    mask: Tensor | None,
+    formula: str,
+    reduction: str,
+    c0: float,
+    c1: float,
+    c2: float,
+) -> tuple[Tensor, Tensor | None]:
     """The loss, and what a masked mean divided by."""
-    (*operands, mask), order = _dense(arguments[: SLOTS + 1])
-    formula, reduction, *constants = arguments[SLOTS + 1 :]
+    (*operands, mask), order = _dense((a, b, c, d, e, mask))
     if reduction == "none":
         loss = torch.empty_like(operands[0], dtype=torch.float32, memory_format=order)
     else:
-        loss = operands[0].new_empty((), dtype=torch.float32)
+        loss = a.new_empty((), dtype=torch.float32)
     divisor = torch.empty_like(loss) if mask is not None and reduction == "mean" else None
     kernels.pointwise_loss_forward(
-        operands, mask, loss, divisor, FORMULAS.index(formula), REDUCTIONS.index(reduction), *constants
+        operands, mask, loss, divisor, FORMULAS.index(formula), REDUCTIONS.index(reduction), c0, c1, c2
     )
     return loss, divisor
 
@@ -65,16 +77,31 @@ def forward(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     f"pointwise_loss_backward(Tensor grad, Tensor? divisor, {_OPERANDS}, bool[] wanted, {_OPTIONS})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
-def backward(kernels: Any, grad: Tensor, divisor: Tensor | None, *arguments: Any) -> tuple[Tensor | None, ...]:
-    (*operands, mask), order = _dense(arguments[: SLOTS + 1])
-    wanted, formula, reduction, *constants = arguments[SLOTS + 1 :]
+def backward(
+    kernels: Any,
+    grad: Tensor,
+    divisor: Tensor | None,
+    a: Tensor,
+    b: Tensor | None,
+    c: Tensor | None,
+    d: Tensor | None,
+    e: Tensor | None,
+    mask: Tensor | None,
+    wanted: Sequence[bool],
+    formula: str,
+    reduction: str,
+    c0: float,
+    c1: float,
+    c2: float,
+) -> tuple[Tensor | None, ...]:
+    (*operands, mask), order = _dense((a, b, c, d, e, mask))
     # A sum's gradient is one number, expanded.
     uniform = grad.numel() > 0 and not any(grad.stride())
     grad = grad.as_strided((), ()) if uniform else grad.contiguous(memory_format=order)
-    shape = operands[0].shape
+    shape = a.shape
     results = tuple(_new_gradient(t, shape, order) if want else None for t, want in zip(operands, wanted, strict=True))
     kernels.pointwise_loss_backward(
-        grad, divisor, operands, mask, results, FORMULAS.index(formula), REDUCTIONS.index(reduction), *constants
+        grad, divisor, operands, mask, results, FORMULAS.index(formula), REDUCTIONS.index(reduction), c0, c1, c2
     )
     return tuple(
         result if result is None or t.ndim == len(shape) else result.flatten(t.ndim).sum(-1).to(t.dtype)
@@ -90,10 +117,11 @@ def _new_gradient(operand: Tensor, shape: torch.Size, order: torch.memory_format
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor | None]) -> tuple[Any, ...]:
-    ctx.options = arguments[SLOTS + 1 :]
-    if results[1] is not None:
-        ctx.mark_non_differentiable(results[1])
-    return results[1], *arguments[: SLOTS + 1]
+    (*tensors, formula, reduction, c0, c1, c2), (_, divisor) = arguments, results
+    ctx.options = formula, reduction, c0, c1, c2
+    if divisor is not None:
+        ctx.mark_non_differentiable(divisor)
+    return divisor, *tensors
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, _: None) -> tuple[Any, ...]:

@@ -5,14 +5,14 @@
 #include "_ops/losses/staging.h"
 #include "formulas.h"
 
-namespace tw::TW_ISA::losses::rows {
+namespace tw::TW_ISA::losses::rowwise {
 namespace {
 
 constexpr Index kPiece = 16 * kBlock;
 
-// What a run of a row adds up to. For a softmax, the first sum is relative to exp(peak).
+// What a run of a row adds up to. For a softmax, the first sum is relative to exp(row_max).
 struct Totals {
-  float peak = -kLargest;
+  float row_max = -kLargest;
   std::array<float, 3> sums{};
 };
 
@@ -52,7 +52,7 @@ template <int kOperands> struct StagedBlock {
   }
   TW_INLINE Vec at(int slot, Index i, auto) const { return load(staged[slot].values + i); }
 
-  TW_INLINE void aim(const Results&, Index) {}
+  TW_INLINE void set_targets(const Results&, Index) {}
   TW_INLINE void put(int slot, Index i, Vec value, auto) { store(staged[slot].values + i, value); }
   TW_INLINE void flush(const Results& results, Index offset, Index count) const {
     for (int slot = 0; slot < kOperands; ++slot) {
@@ -76,7 +76,7 @@ template <int kOperands, class T> struct DirectBlock {
     return load(sources[slot] + i, lanes);
   }
 
-  TW_INLINE void aim(const Results& results, Index offset) {
+  TW_INLINE void set_targets(const Results& results, Index offset) {
 #pragma GCC unroll 3
     for (int slot = 0; slot < kOperands; ++slot) {
       targets[slot] = results.tensors[slot] ? results.tensors[slot].as<T>() + offset : nullptr;
@@ -114,16 +114,17 @@ template <class F> TW_INLINE Three operands_at(const auto& block, Index i, auto 
 
 float exp_one(float x) { return exp_bounded(splat(x))[0]; }
 
-// Hides the label's logit, and gives the largest of the others and `peak`. It stays finite, so that x - peak is no NaN.
-float raise_peak(float* logits, Index count, Index label, float peak) {
+// Hides the label's logit, and gives the largest of the others and `row_max`. It stays finite, so that x - row_max is
+// no NaN.
+float update_max(float* logits, Index count, Index label, float row_max) {
   if (label >= 0 && label < count) logits[label] = -kInfinity;
   const auto step = [=](Vec most, Index i, auto lanes)
                         TW_LAMBDA { return max(pad(load(logits + i), lanes, -kLargest), most); };
-  const float most = reduce_max(fold_vectors(0, count, splat(peak), step, [](Vec a, Vec b) { return max(a, b); }));
-  return most > peak ? std::min(most, kLargest) : peak;
+  const float most = reduce_max(fold_vectors(0, count, splat(row_max), step, [](Vec a, Vec b) { return max(a, b); }));
+  return most > row_max ? std::min(most, kLargest) : row_max;
 }
 
-template <class F> struct Gather {
+template <class F> struct SumTerms {
   static Totals run(const Problem& problem, Index row, Index begin, Index end, float side) {
     Totals totals;
     with_block<F>(problem, [&](auto& block) TW_LAMBDA { totals = over(block, problem, row, begin, end, side); });
@@ -137,15 +138,15 @@ template <class F> struct Gather {
       const Index count = std::min(block.kLength, end - column);
       block.read(problem, row, column, count);
       if constexpr (F::kSoftmax) {
-        const float peak = raise_peak(block.staged[0].values, count, problem.label(row) - column, totals.peak);
-        if (peak > totals.peak && column > begin) {
-          const float shrink = exp_one(totals.peak - peak);
-          even[0] *= shrink, odd[0] *= shrink;
+        const float row_max = update_max(block.staged[0].values, count, problem.label(row) - column, totals.row_max);
+        if (row_max > totals.row_max && column > begin) {
+          const float rescale = exp_one(totals.row_max - row_max);
+          even[0] *= rescale, odd[0] *= rescale;
         }
-        totals.peak = peak;
+        totals.row_max = row_max;
       }
-      const auto add = [&, peak = splat(totals.peak)](Three& sums, Index i, auto lanes) TW_LAMBDA {
-        const Three terms = F::terms(operands_at<F>(block, i, lanes), splat(side), peak);
+      const auto add = [&, row_max = splat(totals.row_max)](Three& sums, Index i, auto lanes) TW_LAMBDA {
+        const Three terms = F::terms(operands_at<F>(block, i, lanes), splat(side), row_max);
 #pragma GCC unroll 3
         for (int k = 0; k < F::kSums; ++k) sums[k] += pad(terms[k], lanes, 0.f);
       };
@@ -160,25 +161,25 @@ template <class F> struct Gather {
 };
 
 template <class F> struct Summarize {
-  static Summary run(const Row& row) { return F::summary(row); }
+  static RowSummary run(const RowSums& row) { return F::summary(row); }
 };
 
 Totals merge(const Totals* pieces, Index count) {
   if (count == 1) return pieces[0];
-  float peak = -kLargest;
-  for (Index i = 0; i < count; ++i) peak = std::max(peak, pieces[i].peak);
+  float row_max = -kLargest;
+  for (Index i = 0; i < count; ++i) row_max = std::max(row_max, pieces[i].row_max);
   double sums[3] = {};
   for (Index i = 0; i < count; ++i) {
-    for (int k = 0; k < 3; ++k) sums[k] += double{pieces[i].sums[k]} * (k ? 1.f : exp_one(pieces[i].peak - peak));
+    for (int k = 0; k < 3; ++k) sums[k] += double{pieces[i].sums[k]} * (k ? 1.f : exp_one(pieces[i].row_max - row_max));
   }
-  return {peak, {static_cast<float>(sums[0]), static_cast<float>(sums[1]), static_cast<float>(sums[2])}};
+  return {row_max, {static_cast<float>(sums[0]), static_cast<float>(sums[1]), static_cast<float>(sums[2])}};
 }
 
-float pick(const Problem& problem, Index row) {
+float load_label_logit(const Problem& problem, Index row) {
   const Tensor& logits = problem.operands[0];
-  float picked = 0;
-  with_float_type(logits.dtype, [&]<class T>(T) { picked = load_one(logits.row<T>(row) + problem.label(row)); });
-  return picked;
+  float label_logit = 0;
+  with_float_type(logits.dtype, [&]<class T>(T) { label_logit = load_one(logits.row<T>(row) + problem.label(row)); });
+  return label_logit;
 }
 
 void row_loss_forward(TensorList operands, Tensor side, Tensor labels, Tensor loss, Tensor saved, int formula,
@@ -196,10 +197,10 @@ void row_loss_forward(TensorList operands, Tensor side, Tensor labels, Tensor lo
   }
   const float* sides = reinterpret_cast<const float*>(side_blocks.data());
 
-  const auto gather = kFormulas<Gather>.at(formula);
+  const auto sum_terms = kFormulas<SumTerms>.at(formula);
   Buffer<Totals> totals(rows * pieces);
   problem.for_each_piece([&](Index row, Index begin, Index end) {
-    totals[row * pieces + begin / kPiece] = gather(problem, row, begin, end, sides[row]);
+    totals[row * pieces + begin / kPiece] = sum_terms(problem, row, begin, end, sides[row]);
   });
 
   const auto summarize = kFormulas<Summarize>.at(formula);
@@ -210,17 +211,17 @@ void row_loss_forward(TensorList operands, Tensor side, Tensor labels, Tensor lo
       Vec sum{};
       for (Index top = first; top < std::min(rows, first + kBlock); top += kLanes) {
         const Partial lanes{static_cast<int>(std::min<Index>(kLanes, rows - top))};
-        Row row{Three{}, load(sides + top), Vec{}, Vec{}, constant};
+        RowSums row{Three{}, load(sides + top), Vec{}, Vec{}, constant};
         for (int lane = 0; lane < lanes.count; ++lane) {
           const Totals merged = merge(&totals[(top + lane) * pieces], pieces);
           for (int k = 0; k < 3; ++k) row.sums[k][lane] = merged.sums[k];
-          row.peak[lane] = merged.peak;
-          if (labels) row.picked[lane] = pick(problem, top + lane);
+          row.row_max[lane] = merged.row_max;
+          if (labels) row.label_logit[lane] = load_label_logit(problem, top + lane);
         }
-        const Summary summary = summarize(row);
+        const RowSummary summary = summarize(row);
         if (reduction == kNone) store(loss.as<float>() + top, summary.loss, lanes);
         sum += pad(summary.loss, lanes, 0.f);
-        store(saved.as<float>() + top, summary.side_slope, lanes);
+        store(saved.as<float>() + top, summary.side_derivative, lanes);
         for (int k = 0; k < 3; ++k) store(saved.as<float>() + (k + 1) * rows + top, summary.saved[k], lanes);
       }
       sums[block] = reduce_sum(sum);
@@ -229,7 +230,7 @@ void row_loss_forward(TensorList operands, Tensor side, Tensor labels, Tensor lo
   if (reduction != kNone) *loss.as<float>() = reduce_parts(sums.data(), blocks, reduction, rows);
 }
 
-template <class F> struct Spread {
+template <class F> struct WriteGradients {
   static void run(const Problem& problem, Index row, Index begin, Index end, const float* saved, float grad,
                   const Results& results) {
     const Three kept{splat(saved[problem.rows]), splat(saved[2 * problem.rows]), splat(saved[3 * problem.rows])};
@@ -238,12 +239,12 @@ template <class F> struct Spread {
         const Index count = std::min(block.kLength, end - column), offset = row * problem.width + column;
         const Index label = std::clamp<Index>(problem.label(row) - column, -1, count);
         block.read(problem, row, column, count);
-        block.aim(results, offset);
+        block.set_targets(results, offset);
         for_each_vector(count, [=, &block](Index i, auto lanes) TW_LAMBDA {
-          const Three slopes =
-              F::slopes(operands_at<F>(block, i, lanes), kept, lane_numbers() == static_cast<int>(label - i));
+          const Three derivatives =
+              F::derivatives(operands_at<F>(block, i, lanes), kept, lane_numbers() == static_cast<int>(label - i));
 #pragma GCC unroll 3
-          for (int slot = 0; slot < F::kOperands; ++slot) block.put(slot, i, slopes[slot] * grad, lanes);
+          for (int slot = 0; slot < F::kOperands; ++slot) block.put(slot, i, derivatives[slot] * grad, lanes);
         });
         block.flush(results, offset, count);
       }
@@ -256,11 +257,11 @@ void row_loss_backward(Tensor grad, Tensor saved, TensorList operands, Tensor la
   const Problem problem{operands, labels.as<int64_t>()};
   const Results results{tensors, {prepare_output(tensors[0]), prepare_output(tensors[1]), prepare_output(tensors[2])}};
   const float scale = reduction == kMean ? 1.0 / problem.rows : 1;
-  const auto spread = kFormulas<Spread>.at(formula);
+  const auto write_gradients = kFormulas<WriteGradients>.at(formula);
   const Tensor& side_result = tensors[3];
   problem.for_each_piece([&](Index row, Index begin, Index end) {
     const float incoming = grad.as<float>()[reduction == kNone ? row : 0] * scale, *kept = saved.as<float>() + row;
-    spread(problem, row, begin, end, kept, incoming, results);
+    write_gradients(problem, row, begin, end, kept, incoming, results);
     if (side_result && begin == 0) {
       with_float_type(side_result.dtype, [&]<class T>(T) { store_one(side_result.as<T>() + row, *kept * incoming); });
     }
@@ -271,4 +272,4 @@ TW_EXPORT(row_loss_forward);
 TW_EXPORT(row_loss_backward);
 
 }  // namespace
-}  // namespace tw::TW_ISA::losses::rows
+}  // namespace tw::TW_ISA::losses::rowwise

@@ -18,20 +18,27 @@ from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import LARGEST, aligned, exp
 from tilewright._kernels.gpu.reductions import reduce_loss
 from tilewright._ops.losses.arguments import check_range
-from tilewright._ops.losses.gpu_shared import NONE, mean_count
+from tilewright._ops.losses.gpu_functions import NONE, mean_count
 from tilewright._ops.losses.rowwise import gpu_formulas, primitives
+from tilewright._ops.losses.rowwise.gpu_formulas import RowLossFormula, RowSummary
 from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
 
-class _Tuning(NamedTuple):
-    widest: int  # the widest row that one program takes
-    tile: int  # elements a program
+class _RowLossTile(NamedTuple):
+    widest_row: int  # that one program takes whole
+    elements: int  # of a program
     per_thread: int
 
 
-_FORWARD = {"nvidia": _Tuning(8192, 2048, 32), "default": _Tuning(4096, 2048, 8)}
-_BACKWARD = {"nvidia": _Tuning(2048, 2048, 16), "default": _Tuning(2048, 2048, 8)}
+_FORWARD = {
+    "nvidia": _RowLossTile(widest_row=8192, elements=2048, per_thread=32),
+    "default": _RowLossTile(widest_row=4096, elements=2048, per_thread=8),
+}
+_BACKWARD = {
+    "nvidia": _RowLossTile(widest_row=2048, elements=2048, per_thread=16),
+    "default": _RowLossTile(widest_row=2048, elements=2048, per_thread=8),
+}
 _MERGED_ROWS = 4
 _RUN_TIME = ["x_stride", "y_stride", "z_stride", "rows", "width", "pieces", "reduces"]
 
@@ -56,7 +63,7 @@ def _read_side(side: tl.tensor, fill: tl.tensor, row: tl.tensor, rows: tl.tensor
 
 
 @triton.jit
-def _pick(
+def _load_label_logit(
     logits: tl.tensor, stride: tl.tensor, label: tl.tensor, row: tl.tensor, rows: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
     """The label's logit; NaN for a label out of range."""
@@ -67,18 +74,19 @@ def _pick(
 
 @triton.jit
 def _write_summary(
-    summary: tl.tuple, out: tl.tensor, saved: tl.tensor, row: tl.tensor, rows: tl.tensor, reduces: tl.tensor
+    summary: RowSummary, out: tl.tensor, saved: tl.tensor, row: tl.tensor, rows: tl.tensor, reduces: tl.tensor
 ) -> None:
-    for k in tl.static_range(1, 5):
-        tl.store(saved + (k - 1) * rows.to(tl.int64) + row, summary[k], row < rows)
+    tl.store(saved + row, summary.side_derivative, row < rows)
+    for k in tl.static_range(3):
+        tl.store(saved + (k + 1) * rows.to(tl.int64) + row, summary.saved[k], row < rows)
     if reduces != 0:
-        tl.store(out + tl.program_id(0), tl.sum(tl.where(row < rows, summary[0], 0.0)))
+        tl.store(out + tl.program_id(0), tl.sum(tl.where(row < rows, summary.loss, 0.0)))
     else:
-        tl.store(out + row, summary[0], row < rows)
+        tl.store(out + row, summary.loss, row < rows)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
-def _forward(
+def tw_row_loss_forward(
     operands: tl.tuple,
     side: tl.tensor,
     labels: tl.tensor,
@@ -100,7 +108,7 @@ def _forward(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Without SUMMARY, a program takes a piece of one row, and leaves its peak and sums in `out`."""
+    """Without SUMMARY, a program takes a piece of one row, and leaves its max and sums in `out`."""
     await_earlier_kernels()
     program, width = tl.program_id(0), aligned(width, ALIGN)
     if SUMMARY is None:
@@ -112,32 +120,32 @@ def _forward(
     x = _read_tile(operands, (x_stride, y_stride, z_stride), row, column, inside, ALIGN)
     sides = _read_side(side, fill, row, rows)
 
-    peak, picked = 0.0, 0.0
+    row_max, label_logit = 0.0, 0.0
     if SOFTMAX:
         visible = inside
         if labels is not None:
             label = tl.load(labels + row, row < rows)
             visible &= column != label.to(column.dtype)
             if SUMMARY is not None:
-                picked = _pick(operands[0], x_stride, label, row, rows, width)
+                label_logit = _load_label_logit(operands[0], x_stride, label, row, rows, width)
         x = (tl.where(visible, x[0], float("-inf")),) + x[1:]
-        # It stays finite, so that x - peak is no NaN.
-        peak = tl.minimum(tl.maximum(tl.max(x[0], 1, keep_dims=True), -LARGEST), LARGEST)
-    terms, sums = TERMS(x, sides, peak), ()
+        # It stays finite, so that x - row_max is no NaN.
+        row_max = tl.minimum(tl.maximum(tl.max(x[0], 1, keep_dims=True), -LARGEST), LARGEST)
+    terms, sums = TERMS(x, sides, row_max), ()
     for k in tl.static_range(len(terms)):
         # A softmax's hidden logits already add nothing.
         sums = sums + (tl.sum(terms[k] if SOFTMAX else tl.where(inside, terms[k], 0.0), 1, keep_dims=True),)
 
     if SUMMARY is None:
-        totals = (peak,) + sums
+        totals = (row_max,) + sums
         for k in tl.static_range(len(totals)):
             tl.store(out + (k * rows.to(tl.int64) + row) * pieces + program % pieces, totals[k])
     else:
-        _write_summary(SUMMARY(sums, sides, peak, picked, constant), out, saved, row, rows, reduces)
+        _write_summary(SUMMARY(sums, sides, row_max, label_logit, constant), out, saved, row, rows, reduces)
 
 
 @triton.jit(do_not_specialize=["x_stride", "rows", "width", "pieces", "reduces"])
-def _merge(
+def tw_row_loss_merge(
     totals: tl.tensor,
     logits: tl.tensor,
     side: tl.tensor,
@@ -158,10 +166,10 @@ def _merge(
 ) -> None:
     await_earlier_kernels()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    picked = 0.0
+    label_logit = 0.0
     if labels is not None:
-        picked = _pick(logits, x_stride, tl.load(labels + row, row < rows), row, rows, width)
-    peak, sums = tl.full((ROWS, 1), -LARGEST, tl.float32), ()
+        label_logit = _load_label_logit(logits, x_stride, tl.load(labels + row, row < rows), row, rows, width)
+    row_max, sums = tl.full((ROWS, 1), -LARGEST, tl.float32), ()
     for _ in tl.static_range(SUMS):
         sums = sums + (tl.zeros((ROWS, 1), tl.float32),)
     for first in range(0, pieces, BLOCK):
@@ -171,19 +179,19 @@ def _merge(
             totals + row * pieces + piece,
             rows.to(tl.int64) * pieces,
         )
-        peaks = tl.load(source, inside, -LARGEST)
-        higher = tl.maximum(peak, tl.max(peaks, 1, keep_dims=True))
-        first_sum = tl.sum(tl.load(source + plane, inside, 0.0) * exp(peaks - higher), 1, keep_dims=True)
-        merged = (sums[0] * exp(peak - higher) + first_sum,)
+        piece_maxes = tl.load(source, inside, -LARGEST)
+        new_max = tl.maximum(row_max, tl.max(piece_maxes, 1, keep_dims=True))
+        first_sum = tl.sum(tl.load(source + plane, inside, 0.0) * exp(piece_maxes - new_max), 1, keep_dims=True)
+        merged = (sums[0] * exp(row_max - new_max) + first_sum,)
         for k in tl.static_range(1, SUMS):
             merged = merged + (sums[k] + tl.sum(tl.load(source + (k + 1) * plane, inside, 0.0), 1, keep_dims=True),)
-        peak, sums = higher, merged
-    summary = SUMMARY(sums, _read_side(side, fill, row, rows), peak, picked, constant)
+        row_max, sums = new_max, merged
+    summary = SUMMARY(sums, _read_side(side, fill, row, rows), row_max, label_logit, constant)
     _write_summary(summary, out, saved, row, rows, reduces)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
-def _backward(
+def tw_row_loss_backward(
     grad: tl.tensor,
     saved: tl.tensor,
     operands: tl.tuple,
@@ -198,7 +206,7 @@ def _backward(
     pieces: tl.tensor,
     reduces: tl.tensor,
     scale: tl.tensor,
-    SLOPES: tl.constexpr,
+    DERIVATIVES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -216,49 +224,45 @@ def _backward(
     is_label = None
     if labels is not None:
         is_label = column == tl.load(labels + row, row < rows).to(column.dtype)
-    slopes = SLOPES(x, kept, is_label)
-    for slot in tl.static_range(len(slopes)):
+    derivatives = DERIVATIVES(x, kept, is_label)
+    for slot in tl.static_range(len(derivatives)):
         if results[slot] is not None:
-            tl.store(results[slot] + row * width + column, slopes[slot] * incoming, inside)
+            tl.store(results[slot] + row * width + column, derivatives[slot] * incoming, inside)
     if side_result is not None:
         first_piece = (row < rows) & (program % pieces == 0)
         tl.store(side_result + row, tl.load(saved + row, first_piece) * incoming, first_piece)
 
 
-class _Plan(NamedTuple):
+class _RowLossLaunch(NamedTuple):
     launch: Launcher
-    rows: int
-    block: int
+    tile_rows: int
+    tile_columns: int
 
 
-def _formula(index: int) -> gpu_formulas.Formula:
+def _formula(index: int) -> RowLossFormula:
     return gpu_formulas.FORMULAS[primitives.FORMULAS[index]]
 
 
 @functools.cache
-def _plan(kernel: Any, target: Target, index: int, padded_width: int, align: int, float32: bool) -> _Plan:
-    tuning, formula = target.pick(_FORWARD if kernel is _forward else _BACKWARD), _formula(index)
-    whole = padded_width <= tuning.widest
-    block = max(padded_width, 16) if whole else tuning.tile
-    per_thread = tuning.per_thread if align == 8 else 8  # a narrow load holds an address as well as a value
+def _plan(kernel: Any, target: Target, index: int, padded_width: int, align: int, float32: bool) -> _RowLossLaunch:
+    tile, formula = target.pick(_FORWARD if kernel is tw_row_loss_forward else _BACKWARD), _formula(index)
+    whole = padded_width <= tile.widest_row
+    block = max(padded_width, 16) if whole else tile.elements
+    per_thread = tile.per_thread if align == 8 else 8  # a narrow load holds an address as well as a value
     if float32:
         per_thread = min(per_thread, 16)  # loaded, it takes twice the registers
-    rows = max(1, (tuning.tile if align == 8 else 1024) // block)
-    parts = {"SLOPES": formula.slopes}
-    if kernel is _forward:
+    rows = max(1, (tile.elements if align == 8 else 1024) // block)
+    parts = {"DERIVATIVES": formula.derivatives}
+    if kernel is tw_row_loss_forward:
         parts = {"TERMS": formula.terms, "SUMMARY": formula.summary if whole else None, "SOFTMAX": formula.softmax}
     warps = target.warps(rows * block // per_thread)
-    return _Plan(launcher(kernel, **parts, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=warps), rows, block)
+    return _RowLossLaunch(launcher(kernel, **parts, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=warps), rows, block)
 
 
-def _prepare(kernel: Any, operands: Sequence[Any], formula: int) -> tuple[_Plan, tuple[Tensor, ...], tuple[int, ...]]:
-    """The plan, the operands, and the kernel's strides, rows, width and pieces."""
-    x, width = operands[0], operands[0].shape[-1]
+def _as_rows(operands: Sequence[Any]) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    """The operands that are present, and the row strides of x, y and z, with 0 for an absent one."""
     tensors, strides = zip(*(as_rows(operand) for operand in operands if operand is not None), strict=True)
-    align = 8 if alignment(width, *strides) == 8 else 1
-    plan = _plan(kernel, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
-    sizes = (math.prod(x.shape[:-1]), width, max(1, ceil_div(width, plan.block)))
-    return plan, tensors, (*strides, 0, 0)[:3] + sizes
+    return tensors, (*strides, 0, 0)[:3]
 
 
 def row_loss_forward(
@@ -272,21 +276,24 @@ def row_loss_forward(
     fill: float,
     constant: float,
 ) -> None:
-    plan, tensors, sizes = _prepare(_forward, operands, formula)
-    rows, width, pieces = sizes[3:]
+    x, (tensors, strides) = operands[0], _as_rows(operands)
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    align = 8 if alignment(width, *strides) == 8 else 1
+    plan = _plan(tw_row_loss_forward, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
+    pieces = max(1, ceil_div(width, plan.tile_columns))
     if labels is not None:
         check_range("focal_loss", "targets", labels, 0, width - 1)
-    options = (int(reduction != NONE), fill, constant)
-    programs = ceil_div(rows, plan.rows if pieces == 1 else _MERGED_ROWS)
+    scalars = (rows, width, pieces, int(reduction != NONE), fill, constant)
+    programs = ceil_div(rows, plan.tile_rows if pieces == 1 else _MERGED_ROWS)
     out = loss if reduction == NONE else loss.new_empty(programs)
     if pieces == 1:
-        plan.launch((programs,), tensors, side, labels, out, saved, *sizes, *options)
+        plan.launch((programs,), tensors, side, labels, out, saved, *strides, *scalars)
     else:
         totals = loss.new_empty(4, rows, pieces)
-        plan.launch((rows * pieces,), tensors, side, labels, totals, None, *sizes, *options)
+        plan.launch((rows * pieces,), tensors, side, labels, totals, None, *strides, *scalars)
         parts = _formula(formula)
-        merge = launcher(_merge, SUMMARY=parts.summary, SUMS=parts.sums, ROWS=_MERGED_ROWS, BLOCK=64)
-        merge((programs,), totals, tensors[0], side, labels, out, saved, sizes[0], *sizes[3:], *options)
+        merge = launcher(tw_row_loss_merge, SUMMARY=parts.summary, SUMS=parts.sums, ROWS=_MERGED_ROWS, BLOCK=64)
+        merge((programs,), totals, tensors[0], side, labels, out, saved, strides[0], *scalars)
     if reduction != NONE:
         reduce_loss(out, programs, loss, mean_count(reduction, rows))
 
@@ -300,8 +307,12 @@ def row_loss_backward(
     formula: int,
     reduction: int,
 ) -> None:
-    plan, tensors, sizes = _prepare(_backward, operands, formula)
-    rows, _, pieces = sizes[3:]
-    options = (int(reduction != NONE), 1 / mean_count(reduction, rows))
-    grid = (ceil_div(rows, plan.rows) * pieces,)
-    plan.launch(grid, grad, saved, tensors, labels, results[:3], results[3], *sizes, *options)
+    x, (tensors, strides) = operands[0], _as_rows(operands)
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    align = 8 if alignment(width, *strides) == 8 else 1
+    plan = _plan(tw_row_loss_backward, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
+    pieces = max(1, ceil_div(width, plan.tile_columns))
+    dx, dy, dz, dside = results
+    scalars = (rows, width, pieces, int(reduction != NONE), 1 / mean_count(reduction, rows))
+    grid = (ceil_div(rows, plan.tile_rows) * pieces,)
+    plan.launch(grid, grad, saved, tensors, labels, (dx, dy, dz), dside, *strides, *scalars)

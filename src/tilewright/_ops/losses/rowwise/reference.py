@@ -22,10 +22,10 @@ def focal_loss(
     log_p = widen(logits).log_softmax(-1).gather(-1, safe[..., None]).squeeze(-1) * torch.where(
         safe == targets, 1, math.nan
     )
-    # A power below 1 has no finite slope at 0, where the loss itself is flat.
-    miss = (-log_p.expm1()).clamp(min=torch.finfo(log_p.dtype).tiny)
+    # A power below 1 has no finite derivative at 0, where the loss itself is flat.
+    p_others = (-log_p.expm1()).clamp(min=torch.finfo(log_p.dtype).tiny)
     weight = widen(alpha)[safe] if isinstance(alpha, Tensor) else 1.0 if alpha is None else alpha
-    return reduce(-weight * miss**gamma * log_p, reduction)
+    return reduce(-weight * p_others**gamma * log_p, reduction)
 
 
 def kl_divergence(p_log_probs: Tensor, q_probs: Tensor, reduction: str = "mean") -> Tensor:

@@ -1,4 +1,4 @@
-"""Device functions that the losses share."""
+"""Device functions that the losses share. functions.h has them in C++."""
 
 import triton
 import triton.language as tl
