@@ -130,7 +130,7 @@ def _e8m0_value(code: tl.tensor) -> tl.tensor:
 def _scale_down(
     values: tl.tensor, scale: tl.tensor, ELEMENT: tl.constexpr, SCALE_BLOCK: tl.constexpr, SCALE_ELEMENT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`values` in the elements' range, and each segment's block scale, as a code and as a number. `scale` may be None."""
+    """`values` in the elements' range, and each segment's block scale as a code and a number. `scale` may be None."""
     if SCALE_BLOCK == 0:
         return tl.div_rn(values, scale), 0, 1.0
     else:

@@ -139,7 +139,7 @@ def _benchmarks(
 
 
 def _causal_benchmarks(device: Any, batch: int, heads: int, length: int, head_dim: int) -> list[Benchmark]:
-    name, pairs = f"causal {batch}x{heads}x{length}x{width}", batch * heads * length**2 // 2
+    name, pairs = f"causal {batch}x{heads}x{length}x{head_dim}", batch * heads * length**2 // 2
     arguments = dense(batch, (heads, heads), (length, length), head_dim, is_causal=True)
     if device == "cpu":
         return _benchmarks(name, device, arguments, pairs, head_dim, backend="cpu")

@@ -109,9 +109,8 @@ def _consumer(
         row_max, row_sum = running
         query = tile.first + half * HALF + gl.arange(0, HALF, rows)
         fully_masked = gl.maximum(query + work.lower, 0) >= gl.minimum(query + work.upper + 1, tile.other_length)
-        row_sum = gl.where(
-            row_sum != 0.0, row_sum, gl.where(fully_masked, 1.0, float("nan"))
-        )  # or else every score is -inf
+        # A row that sees a key and sums to 0 has only scores of -inf.
+        row_sum = gl.where(row_sum != 0.0, row_sum, gl.where(fully_masked, 1.0, float("nan")))
         at = (tile.batch * scheduler.order.heads + tile.head).to(gl.int64) * scheduler.length + tile.start
         gl.store(lse + at + query, (row_max + gl.log2(row_sum)) * LN_2, query < tile.length)
         inverse = gl.convert_layout(1.0 / row_sum, out_rows, assert_trivial=True)

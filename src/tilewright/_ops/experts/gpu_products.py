@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright._kernels.gpu.activations import swiglu, swiglu_backward
 from tilewright._kernels.product.gpu_tiles import add_product, locate, span
-from tilewright._ops.experts.gpu_routing import count_tiles, initial_sum, group_bounds, locate_in_group
+from tilewright._ops.experts.gpu_routing import count_tiles, group_bounds, initial_sum, locate_in_group
 
 
 @triton.jit

@@ -153,7 +153,7 @@ def _exchange(
     PIECES: tl.constexpr,
     BACK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """After a pass cut each of PARTS parts, held by PART_THREADS threads, into PIECES: gives each piece its own threads."""
+    """After a pass cut each of PARTS parts, held by PART_THREADS threads, into PIECES: gives each its own threads."""
     points = _stack(z, FFTS * PARTS * PART_THREADS)
     if BACK:
         points = tl.permute(tl.reshape(points, (FFTS * PIECES * PARTS, PART_THREADS // PIECES, 16, 2)), (0, 2, 1, 3))

@@ -61,7 +61,7 @@ def forward(
 
 @primitive(
     "info_nce_loss_backward(Tensor grad, Tensor query, Tensor positive, Tensor? negatives, Tensor scores,"
-    " Tensor summary, Tensor? pull, float scale) -> (Tensor?, Tensor, Tensor?)"
+    " Tensor summary, Tensor? unscaled_dquery, float scale) -> (Tensor?, Tensor, Tensor?)"
 )
 def backward(
     kernels: Any,
@@ -74,7 +74,7 @@ def backward(
     unscaled_dquery: Tensor | None,
     scale: float,
 ) -> tuple[Tensor | None, ...]:
-    """Leaves out the negatives' gradient without them, and the query's without `unscaled_dquery` (`pull` above)."""
+    """Leaves out the negatives' gradient without them, and the query's without `unscaled_dquery`."""
     dquery = None if unscaled_dquery is None else fresh_like(query)
     dnegatives = None if negatives is None else fresh_like(negatives)
     results = dquery, fresh_like(positive), dnegatives

@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._kernels.gpu.constants import Tile
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import LARGEST, aligned, exp
+from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import target_of
 

@@ -14,7 +14,7 @@ from tilewright._runtime.targets import target_of
 
 
 class _GramTile(NamedTuple):
-    rows: int  # they probs each read of the columns' labels and lengths
+    rows: int  # they share each read of the columns' labels and lengths
     columns: int
     threads: int
 
