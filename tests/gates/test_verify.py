@@ -7,6 +7,7 @@ import torch
 
 from tilewright._fused import cases as block_cases
 from tilewright._fused import gate
+from tilewright._fused.projection import DenseGradients
 from tilewright._ops.rms_norm import cases
 from tilewright._runtime import cpu, targets
 from tilewright._tools import evidence, workers
@@ -54,16 +55,16 @@ def test_a_wrong_kernel_fails(command, one_case, monkeypatch, kernel, spoil, com
 
 
 @pytest.mark.parametrize(
-    ("name", "planted", "complaint"),
+    ("owner", "name", "planted", "complaint"),
     [
-        ("ready", lambda *_: None, "[llama, float32]: ValueError: gate_and_project declined the call"),
-        ("parameter_gradients", lambda op, dy, x, weight, wanted: [0 * weight, None], "gradient 2: error"),
+        (gate, "prepare", lambda *_: None, "the block declined the call"),
+        (DenseGradients, "of_parameters", lambda self, dy, x: [0 * self.weight, None], "gradient 2: error"),
     ],
 )
-def test_a_block_that_declines_or_is_wrong_fails(command, monkeypatch, name, planted, complaint):
-    suite = block_cases.BLOCKS[gate.gate_and_project]
-    monkeypatch.setitem(block_cases.BLOCKS, gate.gate_and_project, dataclasses.replace(suite, cases=suite.cases[:1]))
-    monkeypatch.setattr(gate, name, planted)
+def test_a_block_that_declines_or_is_wrong_fails(command, monkeypatch, owner, name, planted, complaint):
+    suite = block_cases.SUITES["gate_and_project"]
+    monkeypatch.setitem(block_cases.SUITES, "gate_and_project", dataclasses.replace(suite, cases=suite.cases[:1]))
+    monkeypatch.setattr(owner, name, planted)
     status, printed = command("verify", "gate_and_project", *VERIFY[2:])
     assert status == 1
     assert complaint in printed
