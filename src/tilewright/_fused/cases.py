@@ -103,7 +103,9 @@ def _autocast(dtype: torch.dtype) -> Adapter:
             with torch.autocast(x.device.type, dtype):
                 return function(x, *others)
         # Meta tensors have no autocast, so the projections are cast here.
-        cast = pytree.tree_map_only(Dense, lambda each: each.prepared(x.dtype, True), others)
+        cast = pytree.tree_map_only(
+            Dense, lambda each: each.prepared(x.dtype, True), others, is_leaf=lambda each: type(each) is Dense
+        )
         return function(x, *cast)
 
     return adapter
