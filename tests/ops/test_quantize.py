@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from places import EVERYWHERE
 
 import tilewright as tw
-from tilewright._kernels.formats import NAMES
+from tilewright._kernels.formats import FORMATS, NAMES
 from tilewright._ops.quantize import reference
 from tilewright._testing.comparison import same_bits
 
@@ -176,12 +176,12 @@ def test_nan_is_never_lost(native, format):
     x = torch.ones(2, 64, device=native.device)
     x[1, 35] = math.nan
     spoiled = torch.zeros_like(x, dtype=torch.bool)
-    if "8" in format:
+    if FORMATS[format].element.bits == 8:
         spoiled[1, 35] = True
-    elif format.startswith("fp"):
-        spoiled[:] = True
+    elif block := FORMATS[format].block:
+        spoiled[1, 32 : 32 + block] = True
     else:
-        spoiled[1, 32 : 48 if format == "nvfp4" else 64] = True
+        spoiled[:] = True
     assert torch.equal(tw.dequantize(tw.quantize(x, format)).isnan(), spoiled)
     torch.testing.assert_close(tw.fake_quantize(x, format), x, equal_nan=True)
 
