@@ -82,7 +82,7 @@ def _spread(
 @triton.jit(
     do_not_specialize=["stride", "dlogits_stride", "dlosses_stride", "rows", "classes", "reach", "ignore_index"]
 )
-def _rows(
+def tw_cross_entropy_rows(
     logits: tl.tensor,
     indices: tl.tensor,
     probabilities: tl.tensor,
@@ -206,7 +206,7 @@ def _rows(
 
 
 @triton.jit(do_not_specialize=["rows", "mean"])
-def _reduce(
+def tw_cross_entropy_reduce(
     losses: tl.tensor,
     statistics: tl.tensor,
     loss: tl.tensor,
@@ -232,7 +232,7 @@ def _tiles(target: Target, classes: int, forward: bool, backward: bool, plain: b
 
 
 def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, ...]) -> None:
-    """`tensors` are `_rows`'s, in its order."""
+    """`tensors` are `tw_cross_entropy_rows`'s, in its order."""
     logits, _, probabilities, _, statistics, losses, dlosses, entropy, _, _, dlogits, _ = tensors
     rows, classes = statistics.shape[0], logits.shape[-1]
     if not rows:
@@ -251,7 +251,9 @@ def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, .
         "PADDED": reach > classes,
     }
     # A product fused into the first step of a sum would leave the lanes that share the sum a last bit apart.
-    launch = launcher(_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not spread)
+    launch = launcher(
+        tw_cross_entropy_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not spread
+    )
     programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(reach, block))
     strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
     launch((programs,), logits, *tensors[1:], *strides, rows, classes, reach, ignore_index, formula)
@@ -269,5 +271,5 @@ def cross_entropy_backward(*arguments: Any) -> None:
 
 
 def cross_entropy_reduce(losses: Tensor, statistics: Tensor, loss: Tensor, factor: Tensor, mean: bool) -> None:
-    launch = launcher(_reduce, BLOCK=SCALAR_BLOCK, num_warps=target_of(loss).warps(SCALAR_THREADS))
+    launch = launcher(tw_cross_entropy_reduce, BLOCK=SCALAR_BLOCK, num_warps=target_of(loss).warps(SCALAR_THREADS))
     launch((1,), losses, statistics, loss, factor, statistics.shape[0], int(mean))

@@ -41,7 +41,7 @@ _BACKWARD = {"sm90": _Tuning(8192, 2048, 16, 512, 3), "default": _Tuning(4096, 2
 
 
 @triton.jit(do_not_specialize=["x_stride", "rows", "groups", "width"])
-def _forward(
+def tw_layer_norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -88,7 +88,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "rows", "groups", "width"])
-def _backward(
+def tw_layer_norm_backward(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -185,7 +185,7 @@ def _plan_forward(target: Target, width: int, silu: bool) -> tuple[Launcher | No
     if width > tuning.widest:
         return None, 1
     tiles = _tiles(target, tuning, width, silu)
-    return launcher(_forward, **tiles), tiles["ROWS"]
+    return launcher(tw_layer_norm_forward, **tiles), tiles["ROWS"]
 
 
 @functools.cache
@@ -198,7 +198,7 @@ def _plan_backward(target: Target, width: int, silu: bool, element_bytes: int) -
     per_core = max(1, tuning.resident // (tiles["num_warps"] * target.wave_size))
     room = (target.shared_memory - 16384) // per_core
     stages = min(tuning.stages, 1 + room // (tiles["ROWS"] * tiles["BLOCK"] * tiles["CHUNKS"] * element_bytes))
-    return launcher(_backward, **tiles, STAGES=stages), tiles["ROWS"], per_core * target.cores
+    return launcher(tw_layer_norm_backward, **tiles, STAGES=stages), tiles["ROWS"], per_core * target.cores
 
 
 def layer_norm_forward(

@@ -34,7 +34,7 @@ _BACKWARD = {"default": Tile(elements=2048, threads=256)}
 
 
 @triton.jit(do_not_specialize=["x_stride", "groups", "width", "segment", "segments"])
-def _segment_moments(
+def tw_layer_norm_segment_moments(
     x: tl.tensor,
     pairs: tl.tensor,
     x_stride: tl.tensor,
@@ -55,7 +55,7 @@ def _segment_moments(
 
 
 @triton.jit(do_not_specialize=["x_stride", "groups", "width", "segment", "segments"])
-def _forward(
+def tw_layer_norm_wide_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -97,7 +97,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "groups", "width", "segment", "segments"])
-def _segment_sums(
+def tw_layer_norm_segment_sums(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -141,7 +141,7 @@ def _segment_sums(
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "rows", "groups", "width", "segments"])
-def _backward(
+def tw_layer_norm_wide_backward(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -215,8 +215,8 @@ def forward(tensors: tuple[Any, ...], stride: int, rows: int, groups: int, width
     grid, sizes = (rows * groups * segments,), (stride, groups, width, segment, segments)
     if segments > 1:
         pairs = x.new_empty((*grid, 2), dtype=torch.float32)
-        _launcher(_segment_moments, _SUMS, x, width)(grid, x, pairs, *sizes)
-    _launcher(_forward, _FORWARD, x, width, SILU=silu)(grid, *tensors, pairs, *sizes, eps)
+        _launcher(tw_layer_norm_segment_moments, _SUMS, x, width)(grid, x, pairs, *sizes)
+    _launcher(tw_layer_norm_wide_forward, _FORWARD, x, width, SILU=silu)(grid, *tensors, pairs, *sizes, eps)
 
 
 def _column_blocks(x: Tensor, groups: int, width: int) -> int:
@@ -244,8 +244,8 @@ def backward(
     pairs = dx.new_empty((rows * groups * segments, 2), dtype=torch.float32)
     # They give what rounding took from the saved means. Only float32 data is fine enough to show it.
     drifts = pairs.new_empty(len(pairs)) if dx.dtype == torch.float32 else None
-    launch = _launcher(_segment_sums, _SUMS, dx, width, SILU=silu)
+    launch = _launcher(tw_layer_norm_segment_sums, _SUMS, dx, width, SILU=silu)
     launch((len(pairs),), *sources, pairs, drifts, *strides, groups, width, segment, segments)
-    launch = _launcher(_backward, _BACKWARD, dx, width, SILU=silu, SPLIT=segments > 1)
+    launch = _launcher(tw_layer_norm_wide_backward, _BACKWARD, dx, width, SILU=silu, SPLIT=segments > 1)
     grid = (_column_blocks(dx, groups, width), walkers)
     launch(grid, *sources, pairs, drifts, dx, partials, *strides, rows, groups, width, segments)

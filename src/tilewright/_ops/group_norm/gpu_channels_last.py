@@ -79,7 +79,7 @@ def _spread(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _span_moments(
+def tw_group_norm_span_moments(
     x: tl.tensor,
     partials: tl.tensor,
     channels: tl.tensor,
@@ -115,7 +115,7 @@ def _span_moments(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _merge_moments(
+def tw_group_norm_merge_moments(
     partials: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
@@ -154,7 +154,7 @@ def _merge_moments(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _normalize(
+def tw_group_norm_channels_last_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -186,7 +186,7 @@ def _normalize(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _backward(
+def tw_group_norm_channels_last_backward(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -239,7 +239,7 @@ def _backward(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _merge_sums(
+def tw_group_norm_merge_sums(
     partials: tl.tensor,
     rstds: tl.tensor,
     weight: tl.tensor,
@@ -285,11 +285,16 @@ def _plan(target: Target, backward: bool, channels: int, positions: int, silu: b
     rows = tile // max(block, 8)
     tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(channels), "num_warps": target.warps(tuning.threads)}
     if backward:
-        sums = launcher(_backward, **tiles, SILU=silu, WRITES=False, EVICT="")
-        write = launcher(_backward, **tiles, SILU=silu, WRITES=True, EVICT="evict_first")
+        sums = launcher(tw_group_norm_channels_last_backward, **tiles, SILU=silu, WRITES=False, EVICT="")
+        write = launcher(tw_group_norm_channels_last_backward, **tiles, SILU=silu, WRITES=True, EVICT="evict_first")
     else:
-        sums, write = launcher(_span_moments, **tiles), launcher(_normalize, **tiles, SILU=silu)
-    merge = launcher(_merge_sums if backward else _merge_moments, BLOCK=512, num_warps=target.warps(256))
+        sums, write = (
+            launcher(tw_group_norm_span_moments, **tiles),
+            launcher(tw_group_norm_channels_last_forward, **tiles, SILU=silu),
+        )
+    merge = launcher(
+        tw_group_norm_merge_sums if backward else tw_group_norm_merge_moments, BLOCK=512, num_warps=target.warps(256)
+    )
 
     def over(launch: Launcher, span: int) -> _Pass:
         spans = ceil_div(positions, span)

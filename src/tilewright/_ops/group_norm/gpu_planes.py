@@ -100,7 +100,7 @@ def _tile(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _forward(
+def tw_group_norm_planes_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -159,7 +159,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _backward(
+def tw_group_norm_planes_backward(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -267,7 +267,7 @@ def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool
     segment, segments = (size, 1) if whole else segments_of(size, tuning.segment)
     lag = 0 if whole or not tuning.lag else segments + tuning.lag * target.cores * tuning.segment // segment
     steps = [(True, True)] if whole or lag else [(True, False), (False, True)]
-    kernel = _backward if backward else _forward
+    kernel = tw_group_norm_planes_backward if backward else tw_group_norm_planes_forward
     launches = tuple(launcher(kernel, **tiles, SUMS=sums, WRITES=writes, num_warps=warps) for sums, writes in steps)
     return _Plan(launches, block, segment, segments, lag)
 

@@ -62,7 +62,7 @@ def _by_channel(values: tl.tensor, members: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _forward(
+def tw_group_norm_strips_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -114,7 +114,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _backward(
+def tw_group_norm_strips_backward(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -187,7 +187,7 @@ def _plan(target: Target, backward: bool, groups: int, depth: int, positions: in
         "GROUPS": together,
         "ALIGN": alignment(width),
     }
-    kernel = _backward if backward else _forward
+    kernel = tw_group_norm_strips_backward if backward else tw_group_norm_strips_forward
     return _Plan(launcher(kernel, **shape, SILU=silu, STAGES=stages, num_warps=target.warps(threads)), width)
 
 

@@ -16,7 +16,7 @@ _TILES = {"default": Tile(elements=2048, threads=256)}
 
 
 @triton.jit
-def _scale_and_round(
+def tw_linear_cross_entropy_scale_and_round(
     sums: tl.tensor, factor: tl.tensor, result: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -28,5 +28,5 @@ def _scale_and_round(
 def scale_and_round(sums: Tensor, factor: Tensor, result: Tensor) -> None:
     target = target_of(sums)
     block, threads = target.pick(_TILES)
-    launch = launcher(_scale_and_round, BLOCK=block, num_warps=target.warps(threads))
+    launch = launcher(tw_linear_cross_entropy_scale_and_round, BLOCK=block, num_warps=target.warps(threads))
     launch((ceil_div(sums.numel(), block),), sums, factor, result, sums.numel())

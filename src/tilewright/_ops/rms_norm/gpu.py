@@ -47,7 +47,7 @@ _BACKWARD = {
 
 
 @triton.jit(do_not_specialize=["x_stride", "residual_stride", "rows", "width"])
-def _forward(
+def tw_rms_norm_forward(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -90,7 +90,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["dy_stride", "dtotal_stride", "x_stride", "residual_stride", "rows", "width"])
-def _backward(
+def tw_rms_norm_backward(
     dy: tl.tensor,
     dtotal: tl.tensor,
     x: tl.tensor,
@@ -187,7 +187,7 @@ def _plan_forward(target: Target, width: int) -> tuple[Launcher | None, int, int
     tiles = _tiles(target, tuning, width)
     if target.vendor == "nvidia" and tiles["CHUNKS"] > 4 and tiles["num_warps"] <= 16:
         tiles["maxnreg"] = 80  # left to itself, ptxas spills to stay at 64
-    return launcher(_forward, **tiles), tiles["ROWS"], tiles["ALIGN"]
+    return launcher(tw_rms_norm_forward, **tiles), tiles["ROWS"], tiles["ALIGN"]
 
 
 @functools.cache
@@ -201,7 +201,7 @@ def _plan_backward(target: Target, width: int, element_bytes: int) -> tuple[Laun
     row_bytes = per_core * tiles["ROWS"] * element_bytes
     room = (target.shared_memory - 16384) // (row_bytes * tiles["BLOCK"] * tiles["CHUNKS"])
     ahead = min(room, max(2, min(3, ceil_div(tuning.ahead, row_bytes * width)))) if tuning.ahead else 0
-    return launcher(_backward, **tiles, STAGES=1 + ahead), tiles["ROWS"], per_core * target.cores
+    return launcher(tw_rms_norm_backward, **tiles, STAGES=1 + ahead), tiles["ROWS"], per_core * target.cores
 
 
 def _dense(weight: Tensor | None) -> Tensor | None:

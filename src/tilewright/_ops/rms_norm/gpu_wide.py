@@ -49,7 +49,7 @@ def load_scale(weight: tl.tensor, column: tl.tensor, width: tl.tensor, offset: t
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "residual_stride", "width", "segment", "segments"])
-def _segment_sums(
+def tw_rms_norm_segment_sums(
     dy: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
@@ -90,7 +90,7 @@ def _row_total(sums: tl.tensor, row: tl.tensor, segments: tl.tensor, SEGMENTS: t
 
 
 @triton.jit(do_not_specialize=["x_stride", "residual_stride", "width", "segment", "segments"])
-def _forward(
+def tw_rms_norm_wide_forward(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -136,7 +136,7 @@ def _forward(
 @triton.jit(
     do_not_specialize=["dy_stride", "dtotal_stride", "x_stride", "residual_stride", "rows", "width", "segments"]
 )
-def _backward(
+def tw_rms_norm_wide_backward(
     dy: tl.tensor,
     dtotal: tl.tensor,
     x: tl.tensor,
@@ -202,7 +202,7 @@ def _sums(tensors: tuple[Any, ...], strides: tuple[int, ...], rows: int, width: 
     x = tensors[1]
     segment, segments = _split(width)
     sums = x.new_empty((rows, segments, 2), dtype=torch.float32)
-    launch = _launcher(_segment_sums, _SUMS, x, width)
+    launch = _launcher(tw_rms_norm_segment_sums, _SUMS, x, width)
     launch((rows * segments,), *tensors, sums, *strides, width, segment, segments, offset)
     return sums
 
@@ -212,7 +212,7 @@ def forward(*arguments: Any) -> None:
     x, residual, weight, y, total, *strides, rows, width, eps, offset = arguments
     segment, segments = _split(width)
     sums = _sums((None, x, residual, None), (0, *strides), rows, width, offset) if segments > 1 else None
-    launch = _launcher(_forward, _FORWARD, x, width, SEGMENTS=next_power_of_2(segments))
+    launch = _launcher(tw_rms_norm_wide_forward, _FORWARD, x, width, SEGMENTS=next_power_of_2(segments))
     launch((rows * segments,), x, residual, weight, y, total, sums, *strides, width, segment, segments, eps, offset)
 
 
@@ -228,6 +228,6 @@ def backward(groups: int, *arguments: Any) -> None:
     dy, _, x, residual, weight, *_, dy_stride, _, x_stride, residual_stride, rows, width, eps, offset = arguments
     sums = _sums((dy, x, residual, weight), (dy_stride, x_stride, residual_stride), rows, width, offset)
     segments = sums.shape[1]
-    launch = _launcher(_backward, _BACKWARD, x, width, SEGMENTS=next_power_of_2(segments))
+    launch = _launcher(tw_rms_norm_wide_backward, _BACKWARD, x, width, SEGMENTS=next_power_of_2(segments))
     grid = (ceil_div(width, target_of(x).pick(_BACKWARD).elements), groups)
     launch(grid, *arguments[:8], sums, *arguments[8:14], segments, eps, offset)
