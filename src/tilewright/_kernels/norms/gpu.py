@@ -1,43 +1,45 @@
 """LayerNorm in Triton, for rows that fit in registers. Wider ones are in gpu_wide.py.
 
-Each row of x is `groups` runs of `width` columns that are normalised apart. A run is held as CHUNKS blocks, and the
-tiles depend on the width alone, which keeps a row's bits apart from the batch around it.
+Each row of x is `groups` runs of `width` columns that are normalised apart. `unit` numbers the runs of all the rows.
 """
 
 import functools
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._C import Launcher
-from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import RowPlan, TileLimits, Tuning, plan_backward, plan_forward
 from tilewright._kernels.norms import gpu_wide
 from tilewright._kernels.norms.gpu_shared import (
+    BackwardInputs,
+    ForwardTensors,
     activated,
     before_activation,
-    covering_block,
     dense,
     load_parameter,
     new_partials,
     sum_parameters,
 )
-from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
+from tilewright._runtime.layout import alignment, as_rows, ceil_div
 from tilewright._runtime.targets import Target, target_of
 
-
-class _Tuning(NamedTuple):
-    widest: int  # the widest run kept in registers
-    tile: int  # narrow runs are stacked up to about this many elements a program
-    per_thread: int
-    resident: int = 0  # backward: threads kept busy on each core
-    stages: int = 1  # backward: tiles loaded ahead, through shared memory
-
-
-_FORWARD = {"sm90": _Tuning(16384, 1024, 32), "default": _Tuning(8192, 2048, 16)}
-_BACKWARD = {"sm90": _Tuning(8192, 2048, 16, 512, 3), "default": _Tuning(4096, 2048, 8, 1024)}
+_LIMITS = TileLimits(
+    most_padding=1.15,
+    smallest_block=64,
+    most_chunks=8,
+    most_rows=128,  # each row costs registers for its address and its statistics
+    fewest_per_thread=4,
+)
+_FORWARD = {
+    "sm90": [Tuning(widest=16384, tile=1024, per_thread=32)],
+    "default": [Tuning(widest=8192, tile=2048, per_thread=16)],
+}
+_BACKWARD = {
+    "sm90": [Tuning(widest=8192, tile=2048, per_thread=16, resident_threads=512, stages=3)],
+    "default": [Tuning(widest=4096, tile=2048, per_thread=8, resident_threads=1024)],
+}
 
 
 @triton.jit(do_not_specialize=["x_stride", "rows", "groups", "width"])
@@ -168,37 +170,14 @@ def tw_layer_norm_backward(
             tl.store(target + channels, tl.sum(dweights[chunk], 0), columns < width)
 
 
-def _tiles(target: Target, tuning: _Tuning, width: int, silu: bool) -> dict[str, int]:
-    block = covering_block(width, max(64, next_power_of_2(width) // 8), tuning.widest)
-    chunks = ceil_div(width, block)
-    rows = next_power_of_2(max(1, tuning.tile // (block * chunks)))
-    rows = min(rows, 128)  # each row costs registers for its address and its statistics
-    threads = min(next_power_of_2(ceil_div(rows * block * chunks, tuning.per_thread)), rows * block // 4)
-    shape = {"ROWS": rows, "BLOCK": block, "CHUNKS": chunks, "ALIGN": alignment(width)}
-    return shape | {"SILU": silu, "num_warps": target.warps(threads)}
+@functools.cache
+def _plan_forward(target: Target, width: int, silu: bool) -> RowPlan | None:
+    return plan_forward(tw_layer_norm_forward, _LIMITS, _FORWARD, target, width, SILU=silu)
 
 
 @functools.cache
-def _plan_forward(target: Target, width: int, silu: bool) -> tuple[Launcher | None, int]:
-    """The launcher (None for a wide run), and the rows that a program takes."""
-    tuning = target.pick(_FORWARD)
-    if width > tuning.widest:
-        return None, 1
-    tiles = _tiles(target, tuning, width, silu)
-    return launcher(tw_layer_norm_forward, **tiles), tiles["ROWS"]
-
-
-@functools.cache
-def _plan_backward(target: Target, width: int, silu: bool, element_bytes: int) -> tuple[Launcher | None, int, int]:
-    """The launcher (None for a wide run), the rows of a tile, and the most programs worth starting."""
-    tuning = target.pick(_BACKWARD)
-    if width > tuning.widest:
-        return None, 1, 0
-    tiles = _tiles(target, tuning, width, silu)
-    per_core = max(1, tuning.resident // (tiles["num_warps"] * target.wave_size))
-    room = (target.shared_memory - 16384) // per_core
-    stages = min(tuning.stages, 1 + room // (tiles["ROWS"] * tiles["BLOCK"] * tiles["CHUNKS"] * element_bytes))
-    return launcher(tw_layer_norm_backward, **tiles, STAGES=stages), tiles["ROWS"], per_core * target.cores
+def _plan_backward(target: Target, width: int, silu: bool, element_bytes: int) -> RowPlan | None:
+    return plan_backward(tw_layer_norm_backward, _LIMITS, _BACKWARD, target, width, element_bytes, SILU=silu)
 
 
 def layer_norm_forward(
@@ -214,11 +193,11 @@ def layer_norm_forward(
 ) -> None:
     channels = x.shape[-1]
     rows, width = x.numel() // channels, channels // groups
-    launch, tile_rows = _plan_forward(target_of(x), width, silu)
-    x, x_stride = as_rows(x, alignment(width))
-    tensors = (x, dense(weight), dense(bias), y, mean, rstd)
-    if launch:
-        launch((ceil_div(rows, tile_rows) * groups,), *tensors, x_stride, rows, groups, width, eps)
+    plan = _plan_forward(target_of(x), width, silu)
+    x, x_stride = as_rows(x, plan.alignment if plan else alignment(width))
+    tensors = ForwardTensors(x, dense(weight), dense(bias), y, mean, rstd)
+    if plan:
+        plan.launch((ceil_div(rows, plan.tile_rows) * groups,), *tensors, x_stride, rows, groups, width, eps)
     else:
         gpu_wide.forward(tensors, x_stride, rows, groups, width, eps, silu)
 
@@ -238,14 +217,17 @@ def layer_norm_backward(
 ) -> None:
     channels = x.shape[-1]
     rows, width = x.numel() // channels, channels // groups
-    launch, tile_rows, most_programs = _plan_backward(target_of(x), width, silu, dy.itemsize + x.itemsize)
-    (dy, dy_stride), (x, x_stride) = as_rows(dy, alignment(width)), as_rows(x, alignment(width))
-    most_walkers = most_programs // groups if launch else gpu_wide.most_walkers(x, groups, width)
-    walkers = max(1, min(ceil_div(rows, tile_rows), most_walkers))
-    partials = None if dweight is None and dbias is None else new_partials(x, walkers, channels)
-    sources = (dy, x, mean, rstd, dense(weight), dense(bias))
-    if launch:
-        launch((walkers * groups,), *sources, dx, partials, dy_stride, x_stride, rows, groups, width)
+    plan = _plan_backward(target_of(x), width, silu, dy.itemsize + x.itemsize)
+    multiple = plan.alignment if plan else alignment(width)
+    (dy, dy_stride), (x, x_stride) = as_rows(dy, multiple), as_rows(x, multiple)
+    inputs = BackwardInputs(dy, x, mean, rstd, dense(weight), dense(bias))
+    wanted = dweight is not None or dbias is not None
+    if plan:
+        parts = max(1, min(ceil_div(rows, plan.tile_rows), plan.most_programs // groups))
+        partials = new_partials(x, parts, channels) if wanted else None
+        plan.launch((parts * groups,), *inputs, dx, partials, dy_stride, x_stride, rows, groups, width)
     else:
-        gpu_wide.backward(sources, dx, partials, (dy_stride, x_stride), rows, groups, width, walkers, silu)
+        grid = gpu_wide.backward_grid(x, rows, groups, width)
+        partials = new_partials(x, grid.parts, channels) if wanted else None
+        gpu_wide.backward(grid, inputs, dx, partials, dy_stride, x_stride, rows, groups, width, silu)
     sum_parameters(partials, dweight, dbias)

@@ -1,5 +1,7 @@
 """What LayerNorm's and GroupNorm's Triton kernels share."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,11 +9,31 @@ from torch import Tensor
 
 from tilewright._kernels.gpu.activations import silu_without_division
 from tilewright._kernels.gpu.reductions import sum_partials
-from tilewright._runtime.layout import ceil_div, next_power_of_2
+from tilewright._kernels.gpu.row_planning import MOST_SEGMENTS
 
-# A long run is cut into at most this many segments, so that one block can merge their sums.
-MOST_SEGMENTS = 256
 SEGMENT_SLOTS = tl.constexpr(MOST_SEGMENTS)
+
+
+class ForwardTensors(NamedTuple):
+    """The first arguments of a forward kernel, in order."""
+
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    y: Tensor
+    mean: Tensor
+    rstd: Tensor
+
+
+class BackwardInputs(NamedTuple):
+    """The first arguments of a backward kernel, in order."""
+
+    dy: Tensor
+    x: Tensor
+    mean: Tensor
+    rstd: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 @triton.jit
@@ -101,17 +123,3 @@ def on_boundary(x: Tensor | None) -> Tensor | None:
 
 def dense(parameter: Tensor | None) -> Tensor | None:
     return parameter if parameter is None else on_boundary(parameter.contiguous())
-
-
-def covering_block(length: int, smallest: int, largest: int) -> int:
-    """The largest power of two in this range whose multiples cover `length` with little waste."""
-    block = min(next_power_of_2(length), largest)
-    while block > smallest and ceil_div(length, block) * block > 1.15 * length:
-        block //= 2
-    return block
-
-
-def segments_of(size: int, shortest: int) -> tuple[int, int]:
-    """The length of a segment, which is a multiple of `shortest`, and how many cover `size`."""
-    segment = shortest * ceil_div(size, shortest * MOST_SEGMENTS)
-    return segment, ceil_div(size, segment)

@@ -1,32 +1,25 @@
 """LayerNorm in Triton for runs too wide for registers, which are read twice: for their sums, and to write them."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._C import Launcher
-from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import WideGrid, wide_backward_grid, wide_launcher, wide_segments
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._kernels.norms.gpu_shared import (
     SEGMENT_SLOTS,
+    BackwardInputs,
+    ForwardTensors,
     activated,
     before_activation,
     load_parameter,
     load_segment_pairs,
     merge_moments,
     run_moments,
-    segments_of,
 )
-from tilewright._runtime.layout import alignment, ceil_div
 from tilewright._runtime.targets import target_of
-
-_WIDEST_UNSPLIT = 1 << 17  # up to here a forward program reads its whole run again, out of the L2 cache
-_SHORTEST_SEGMENT = 1 << 15
-
 
 _FORWARD = {"sm90": Tile(elements=8192, threads=1024), "default": Tile(elements=4096, threads=512)}
 _SUMS = {"default": Tile(elements=2048, threads=256)}
@@ -198,54 +191,40 @@ def tw_layer_norm_wide_backward(
         tl.store(partials + (tl.program_id(1) * 2 + 1) * channels + channel, dweight, inside)
 
 
-def _launcher(kernel: Any, table: dict[str, Tile], x: Tensor, width: int, **flags: bool) -> Launcher:
-    target = target_of(x)
-    block, threads = target.pick(table)
-    return launcher(kernel, BLOCK=block, ALIGN=alignment(width), **flags, num_warps=target.warps(threads))
-
-
-def _split(width: int) -> tuple[int, int]:
-    return segments_of(width, _WIDEST_UNSPLIT if width <= _WIDEST_UNSPLIT else _SHORTEST_SEGMENT)
-
-
-def forward(tensors: tuple[Any, ...], stride: int, rows: int, groups: int, width: int, eps: float, silu: bool) -> None:
-    """`tensors` are those of gpu.py's forward kernel."""
-    x, pairs = tensors[0], None
-    segment, segments = _split(width)
-    grid, sizes = (rows * groups * segments,), (stride, groups, width, segment, segments)
+def forward(tensors: ForwardTensors, x_stride: int, rows: int, groups: int, width: int, eps: float, silu: bool) -> None:
+    target, pairs = target_of(tensors.x), None
+    segment, segments = wide_segments(width)
+    grid, sizes = (rows * groups * segments,), (x_stride, groups, width, segment, segments)
     if segments > 1:
-        pairs = x.new_empty((*grid, 2), dtype=torch.float32)
-        _launcher(tw_layer_norm_segment_moments, _SUMS, x, width)(grid, x, pairs, *sizes)
-    _launcher(tw_layer_norm_wide_forward, _FORWARD, x, width, SILU=silu)(grid, *tensors, pairs, *sizes, eps)
+        pairs = tensors.x.new_empty((*grid, 2), dtype=torch.float32)
+        wide_launcher(tw_layer_norm_segment_moments, _SUMS, target, width)(grid, tensors.x, pairs, *sizes)
+    wide_launcher(tw_layer_norm_wide_forward, _FORWARD, target, width, SILU=silu)(grid, *tensors, pairs, *sizes, eps)
 
 
-def _column_blocks(x: Tensor, groups: int, width: int) -> int:
-    return groups * ceil_div(width, target_of(x).pick(_BACKWARD).elements)
-
-
-def most_walkers(x: Tensor, groups: int, width: int) -> int:
-    """As many as fill the device once, since each one adds a row of partial sums."""
-    return 4 * target_of(x).cores // _column_blocks(x, groups, width)
+def backward_grid(x: Tensor, rows: int, groups: int, width: int) -> WideGrid:
+    return wide_backward_grid(_BACKWARD, target_of(x), rows, width, groups)
 
 
 def backward(
-    sources: tuple[Any, ...],
+    grid: WideGrid,
+    inputs: BackwardInputs,
     dx: Tensor,
     partials: Tensor | None,
-    strides: tuple[int, int],
+    dy_stride: int,
+    x_stride: int,
     rows: int,
     groups: int,
     width: int,
-    walkers: int,
     silu: bool,
 ) -> None:
-    """`sources` are the inputs of gpu.py's backward kernel."""
-    segment, segments = _split(width)
+    target, strides = target_of(dx), (dy_stride, x_stride)
+    segment, segments = wide_segments(width)
     pairs = dx.new_empty((rows * groups * segments, 2), dtype=torch.float32)
     # They give what rounding took from the saved means. Only float32 data is fine enough to show it.
     drifts = pairs.new_empty(len(pairs)) if dx.dtype == torch.float32 else None
-    launch = _launcher(tw_layer_norm_segment_sums, _SUMS, dx, width, SILU=silu)
-    launch((len(pairs),), *sources, pairs, drifts, *strides, groups, width, segment, segments)
-    launch = _launcher(tw_layer_norm_wide_backward, _BACKWARD, dx, width, SILU=silu, SPLIT=segments > 1)
-    grid = (_column_blocks(dx, groups, width), walkers)
-    launch(grid, *sources, pairs, drifts, dx, partials, *strides, rows, groups, width, segments)
+    launch = wide_launcher(tw_layer_norm_segment_sums, _SUMS, target, width, SILU=silu)
+    launch((len(pairs),), *inputs, pairs, drifts, *strides, groups, width, segment, segments)
+    launch = wide_launcher(tw_layer_norm_wide_backward, _BACKWARD, target, width, SILU=silu, SPLIT=segments > 1)
+    launch(
+        (grid.tiles_across, grid.parts), *inputs, pairs, drifts, dx, partials, *strides, rows, groups, width, segments
+    )

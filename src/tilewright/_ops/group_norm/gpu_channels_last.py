@@ -17,10 +17,10 @@ from tilewright._C import Launcher
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import covering_block
 from tilewright._kernels.norms.gpu_shared import (
     activated,
     before_activation,
-    covering_block,
     load_parameter,
     new_partials,
 )

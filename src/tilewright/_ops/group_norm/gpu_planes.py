@@ -19,16 +19,15 @@ from torch import Tensor
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import covering_block, segments_of
 from tilewright._kernels.norms.gpu_shared import (
     activated,
     before_activation,
-    covering_block,
     load_parameter,
     load_segment_pairs,
     merge_moments,
     new_partials,
     run_moments,
-    segments_of,
 )
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of

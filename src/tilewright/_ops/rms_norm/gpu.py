@@ -1,48 +1,42 @@
-"""RMSNorm in Triton, for rows that fit in registers. Wider ones are in gpu_wide.py.
-
-A row is held as CHUNKS blocks, so that a width such as 10,000 does not pay for the 16,384 of one power of two.
-The tiles depend on the width alone, which keeps a row's bits apart from the batch around it.
-"""
+"""RMSNorm in Triton, for rows that fit in registers. Wider ones are in gpu_wide.py."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._C import Launcher
-from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
 from tilewright._kernels.gpu.reductions import sum_partials
+from tilewright._kernels.gpu.row_planning import RowPlan, TileLimits, Tuning, plan_backward, plan_forward
 from tilewright._ops.rms_norm import gpu_wide
-from tilewright._ops.rms_norm.gpu_wide import load_scale, load_sum
-from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
+from tilewright._ops.rms_norm.gpu_wide import BackwardStrides, BackwardTensors, load_scale, load_sum
+from tilewright._runtime.layout import alignment, as_rows, ceil_div
 from tilewright._runtime.targets import Target, target_of
-
-
-class _Tuning(NamedTuple):
-    widest: int  # this tuning serves rows up to here
-    tile: int  # narrow rows are stacked up to about this many elements a program
-    per_thread: int  # elements of the tile that a thread holds
-    resident: int = 0  # backward: elements that the programs on one core hold between them
-    ahead: int = 0  # backward: bytes that they load ahead, through shared memory
-
 
 _FEW_TILES = 8  # one program takes these in less time than a second launch would need to add up several
 
+_LIMITS = TileLimits(
+    most_padding=1.2,
+    smallest_block=1024,
+    most_chunks=16,
+    most_rows=4096,
+    fewest_per_thread=8,
+    unaligned_cost=2,  # each element needs an address and a mask
+    chunked_maxnreg=80,  # left to itself, ptxas spills to stay at 64
+)
 _FORWARD = {
-    "sm90": [_Tuning(16384, 4096, 32)],
-    "default": [_Tuning(8192, 2048, 16)],
+    "sm90": [Tuning(widest=16384, tile=4096, per_thread=32)],
+    "default": [Tuning(widest=8192, tile=2048, per_thread=16)],
 }
 _BACKWARD = {
     "sm90": [
-        _Tuning(512, 4096, 16, 4096, 49152),
-        _Tuning(2048, 2048, 16, 4096, 49152),
-        _Tuning(12288, 4096, 16, 5632, 49152),
+        Tuning(widest=512, tile=4096, per_thread=16, resident_elements=4096, stages=3, prefetch_bytes=49152),
+        Tuning(widest=2048, tile=2048, per_thread=16, resident_elements=4096, stages=3, prefetch_bytes=49152),
+        Tuning(widest=12288, tile=4096, per_thread=16, resident_elements=5632, stages=3, prefetch_bytes=49152),
     ],
-    "default": [_Tuning(4096, 2048, 8, 8192)],
+    "default": [Tuning(widest=4096, tile=2048, per_thread=8, resident_elements=8192)],
 }
 
 
@@ -160,48 +154,17 @@ def tw_rms_norm_backward(
             tl.store(partials + tl.program_id(0) * width + columns, tl.sum(dweights[chunk], 0), columns < width)
 
 
-def _tuning(target: Target, table: dict[str, list[_Tuning]], width: int) -> _Tuning | None:
-    return next((tuning for tuning in target.pick(table) if width <= tuning.widest), None)
-
-
-def _tiles(target: Target, tuning: _Tuning, width: int) -> dict[str, int]:
-    """The largest block that covers the row with little waste, and the rows and threads to go with it."""
-    block = next_power_of_2(width)
-    while block > 1024 and ceil_div(width, block) * block > 1.2 * width:
-        block //= 2
-    chunks = ceil_div(width, block)
-    thinning = 1 if width % 4 == 0 else 2  # unaligned elements each need an address and a mask
-    rows = next_power_of_2(max(1, tuning.tile // (thinning * block * chunks)))
-    threads = min(
-        next_power_of_2(ceil_div(thinning * rows * block * chunks, tuning.per_thread)), thinning * rows * block // 8
-    )
-    shape = {"ROWS": rows, "BLOCK": block, "CHUNKS": chunks, "ALIGN": alignment(width)}
-    return shape | {"num_warps": target.warps(threads)}
+@functools.cache
+def _plan_forward(target: Target, width: int) -> RowPlan | None:
+    return plan_forward(tw_rms_norm_forward, _LIMITS, _FORWARD, target, width)
 
 
 @functools.cache
-def _plan_forward(target: Target, width: int) -> tuple[Launcher | None, int, int]:
-    """The launcher (None for a wide row), the rows that a program takes, and the rows' alignment."""
-    if not (tuning := _tuning(target, _FORWARD, width)):
-        return None, 1, alignment(width)
-    tiles = _tiles(target, tuning, width)
-    if target.vendor == "nvidia" and tiles["CHUNKS"] > 4 and tiles["num_warps"] <= 16:
-        tiles["maxnreg"] = 80  # left to itself, ptxas spills to stay at 64
-    return launcher(tw_rms_norm_forward, **tiles), tiles["ROWS"], tiles["ALIGN"]
-
-
-@functools.cache
-def _plan_backward(target: Target, width: int, element_bytes: int) -> tuple[Launcher | None, int, int]:
-    """The launcher (None for a wide row), the rows of a tile, and the most programs worth starting."""
+def _plan_backward(target: Target, width: int, element_bytes: int) -> RowPlan | None:
     # Unaligned rows need an address and a mask for each element, and run out of registers sooner.
-    if not (tuning := _tuning(target, _BACKWARD, width)) or (width % 8 and width > 4096):
-        return None, 1, 0
-    tiles = _tiles(target, tuning, width)
-    per_core = max(1, round(tuning.resident / (tiles["ROWS"] * width)))
-    row_bytes = per_core * tiles["ROWS"] * element_bytes
-    room = (target.shared_memory - 16384) // (row_bytes * tiles["BLOCK"] * tiles["CHUNKS"])
-    ahead = min(room, max(2, min(3, ceil_div(tuning.ahead, row_bytes * width)))) if tuning.ahead else 0
-    return launcher(tw_rms_norm_backward, **tiles, STAGES=1 + ahead), tiles["ROWS"], per_core * target.cores
+    if width % 8 and width > 4096:
+        return None
+    return plan_backward(tw_rms_norm_backward, _LIMITS, _BACKWARD, target, width, element_bytes)
 
 
 def _dense(weight: Tensor | None) -> Tensor | None:
@@ -224,12 +187,13 @@ def rms_norm_forward(
         return
     width = x.shape[-1]
     rows = count // width
-    launch, tile_rows, multiple = _plan_forward(target_of(x), width)
+    plan = _plan_forward(target_of(x), width)
+    multiple = plan.alignment if plan else alignment(width)
     x, x_stride = as_rows(x, multiple)
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual, multiple)
     arguments = (x, residual, _dense(weight), y, total, x_stride, residual_stride, rows, width, eps, offset)
-    if launch:
-        launch((-(-rows // tile_rows),), *arguments)
+    if plan:
+        plan.launch((-(-rows // plan.tile_rows),), *arguments)
     else:
         gpu_wide.forward(*arguments)
 
@@ -252,25 +216,28 @@ def rms_norm_backward(
             dweight.zero_()
         return
     width = x.shape[-1]
-    rows, multiple = count // width, alignment(width)
+    rows = count // width
     element_bytes = dy.itemsize + x.itemsize * (1 + (dtotal is not None) + (residual is not None))
-    launch, tile_rows, most_programs = _plan_backward(target_of(x), width, element_bytes)
+    plan = _plan_backward(target_of(x), width, element_bytes)
+    multiple = plan.alignment if plan else alignment(width)
     dy, dy_stride = as_rows(dy, multiple)
     x, x_stride = as_rows(x, multiple)
     dtotal, dtotal_stride = (None, 0) if dtotal is None else as_rows(dtotal, multiple)
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual, multiple)
-    tensors = (dy, dtotal, x, residual, _dense(weight), dx, y)
-    scalars = (dy_stride, dtotal_stride, x_stride, residual_stride, rows, width, eps, offset)
 
-    tiles = ceil_div(rows, tile_rows)
-    programs = (
-        (1 if tiles <= _FEW_TILES else min(tiles, most_programs)) if launch else gpu_wide.row_groups(x, rows, width)
-    )
-    # A lone program's share is the whole gradient.
-    partials = dweight if dweight is None or programs == 1 else x.new_empty((programs, width), dtype=torch.float32)
-    if launch:
-        launch((programs,), *tensors, partials, *scalars)
+    if plan:
+        tiles = ceil_div(rows, plan.tile_rows)
+        parts = 1 if tiles <= _FEW_TILES else min(tiles, plan.most_programs)
     else:
-        gpu_wide.backward(programs, *tensors, partials, *scalars)
-    if dweight is not None and partials is not None and programs > 1:
+        grid = gpu_wide.backward_grid(x, rows, width)
+        parts = grid.parts
+    # A lone part is the whole gradient.
+    partials = dweight if dweight is None or parts == 1 else x.new_empty((parts, width), dtype=torch.float32)
+    tensors = BackwardTensors(dy, dtotal, x, residual, _dense(weight), dx, y, partials)
+    strides = BackwardStrides(dy_stride, dtotal_stride, x_stride, residual_stride)
+    if plan:
+        plan.launch((parts,), *tensors, *strides, rows, width, eps, offset)
+    else:
+        gpu_wide.backward(grid, tensors, strides, rows, width, eps, offset)
+    if dweight is not None and partials is not None and parts > 1:
         sum_partials(partials, dweight)

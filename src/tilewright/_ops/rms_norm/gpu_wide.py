@@ -1,27 +1,43 @@
 """RMSNorm in Triton for rows too wide for registers, which are read twice: for their sums, and to write them."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import WideGrid, wide_backward_grid, wide_launcher, wide_segments
 from tilewright._kernels.gpu.tiles import Tile
-from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
+from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import target_of
-
-_WIDEST_UNSPLIT = 1 << 17  # up to here a forward program reads its whole row again, out of the L2 cache
-_SEGMENT = 1 << 15
-_MOST_SEGMENTS = 256
-_RESIDENT_THREADS = 1024  # what a core surely has registers for
-
 
 _FORWARD = {"sm90": Tile(elements=8192, threads=1024), "default": Tile(elements=4096, threads=512)}
 _SUMS = {"default": Tile(elements=2048, threads=256)}
 _BACKWARD = {"sm90": Tile(elements=1024, threads=128), "default": Tile(elements=2048, threads=256)}
+
+
+class BackwardTensors(NamedTuple):
+    """The first arguments of a backward kernel, in order."""
+
+    dy: Tensor
+    dtotal: Tensor | None
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    dx: Tensor
+    y: Tensor | None
+    partials: Tensor | None
+
+
+class BackwardStrides(NamedTuple):
+    """From one row to the next, in the backward kernels' order."""
+
+    dy: int
+    dtotal: int
+    x: int
+    residual: int
 
 
 @triton.jit
@@ -184,50 +200,42 @@ def tw_rms_norm_wide_backward(
         tl.store(partials + tl.program_id(1).to(tl.int64) * width + column, dweight, inside)
 
 
-def _launcher(kernel: Any, table: dict[str, Tile], x: Tensor, width: int, **constants: int) -> Any:
-    target = target_of(x)
-    tile = target.pick(table)
-    return launcher(
-        kernel, BLOCK=tile.elements, ALIGN=alignment(width), num_warps=target.warps(tile.threads), **constants
-    )
+def forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    y: Tensor,
+    total: Tensor | None,
+    x_stride: int,
+    residual_stride: int,
+    rows: int,
+    width: int,
+    eps: float,
+    offset: float,
+) -> None:
+    target, sums = target_of(x), None
+    segment, segments = wide_segments(width)
+    grid, sizes = (rows * segments,), (x_stride, residual_stride, width, segment, segments)
+    if segments > 1:
+        sums = x.new_empty((rows, segments, 2), dtype=torch.float32)
+        launch = wide_launcher(tw_rms_norm_segment_sums, _SUMS, target, width)
+        launch(grid, None, x, residual, None, sums, 0, *sizes, offset)  # no dy, so no weight either
+    launch = wide_launcher(tw_rms_norm_wide_forward, _FORWARD, target, width, SEGMENTS=next_power_of_2(segments))
+    launch(grid, x, residual, weight, y, total, sums, *sizes, eps, offset)
 
 
-def _split(width: int) -> tuple[int, int]:
-    """The length of a segment, a multiple of every block, and how many a row has."""
-    segment = _WIDEST_UNSPLIT if width <= _WIDEST_UNSPLIT else _SEGMENT * ceil_div(width, _SEGMENT * _MOST_SEGMENTS)
-    return segment, ceil_div(width, segment)
+def backward_grid(x: Tensor, rows: int, width: int) -> WideGrid:
+    return wide_backward_grid(_BACKWARD, target_of(x), rows, width)
 
 
-def _sums(tensors: tuple[Any, ...], strides: tuple[int, ...], rows: int, width: int, offset: float) -> Tensor:
-    x = tensors[1]
-    segment, segments = _split(width)
-    sums = x.new_empty((rows, segments, 2), dtype=torch.float32)
-    launch = _launcher(tw_rms_norm_segment_sums, _SUMS, x, width)
-    launch((rows * segments,), *tensors, sums, *strides, width, segment, segments, offset)
-    return sums
-
-
-def forward(*arguments: Any) -> None:
-    """Takes the arguments of gpu.py's forward kernel."""
-    x, residual, weight, y, total, *strides, rows, width, eps, offset = arguments
-    segment, segments = _split(width)
-    sums = _sums((None, x, residual, None), (0, *strides), rows, width, offset) if segments > 1 else None
-    launch = _launcher(tw_rms_norm_wide_forward, _FORWARD, x, width, SEGMENTS=next_power_of_2(segments))
-    launch((rows * segments,), x, residual, weight, y, total, sums, *strides, width, segment, segments, eps, offset)
-
-
-def row_groups(x: Tensor, rows: int, width: int) -> int:
-    """As many groups as fill the device once, since each one adds a row of partial sums."""
-    target = target_of(x)
-    tile = target.pick(_BACKWARD)
-    return max(1, min(rows, _RESIDENT_THREADS // tile.threads * target.cores // ceil_div(width, tile.elements)))
-
-
-def backward(groups: int, *arguments: Any) -> None:
-    """Takes the arguments of gpu.py's backward kernel."""
-    dy, _, x, residual, weight, *_, dy_stride, _, x_stride, residual_stride, rows, width, eps, offset = arguments
-    sums = _sums((dy, x, residual, weight), (dy_stride, x_stride, residual_stride), rows, width, offset)
-    segments = sums.shape[1]
-    launch = _launcher(tw_rms_norm_wide_backward, _BACKWARD, x, width, SEGMENTS=next_power_of_2(segments))
-    grid = (ceil_div(width, target_of(x).pick(_BACKWARD).elements), groups)
-    launch(grid, *arguments[:8], sums, *arguments[8:14], segments, eps, offset)
+def backward(
+    grid: WideGrid, tensors: BackwardTensors, strides: BackwardStrides, rows: int, width: int, eps: float, offset: float
+) -> None:
+    target = target_of(tensors.x)
+    segment, segments = wide_segments(width)
+    sums = tensors.x.new_empty((rows, segments, 2), dtype=torch.float32)
+    sizes = (strides.dy, strides.x, strides.residual, width, segment, segments)
+    launch = wide_launcher(tw_rms_norm_segment_sums, _SUMS, target, width)
+    launch((rows * segments,), tensors.dy, tensors.x, tensors.residual, tensors.weight, sums, *sizes, offset)
+    launch = wide_launcher(tw_rms_norm_wide_backward, _BACKWARD, target, width, SEGMENTS=next_power_of_2(segments))
+    launch((grid.tiles_across, grid.parts), *tensors, sums, *strides, rows, width, segments, eps, offset)
