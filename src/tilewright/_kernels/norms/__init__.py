@@ -27,9 +27,3 @@ def parameter_gradient(parameter: Tensor | None, wanted: bool, x: Tensor) -> Ten
     if parameter is None or not wanted:
         return None
     return fresh_like(parameter) if x.numel() else parameter.new_zeros(parameter.shape)
-
-
-def save_with_statistics(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    x, weight, bias, *ctx.options = arguments
-    ctx.mark_non_differentiable(*results[1:])
-    return x, *results[1:], weight, bias

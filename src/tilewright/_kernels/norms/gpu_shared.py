@@ -36,6 +36,15 @@ class BackwardInputs(NamedTuple):
     bias: Tensor | None
 
 
+class GroupSizes(NamedTuple):
+    """GroupNorm's x is (samples, groups * group_channels, positions), in either order of the last two."""
+
+    samples: int
+    groups: int
+    group_channels: int
+    positions: int
+
+
 @triton.jit
 def load_parameter(parameter: tl.tensor, channel: tl.tensor, inside: tl.tensor, MISSING: tl.constexpr) -> tl.tensor:
     if parameter is not None:
@@ -116,9 +125,9 @@ def sum_parameters(partials: Tensor | None, dweight: Tensor | None, dbias: Tenso
         sum_partials(partials, dbias, dweight)
 
 
-def on_boundary(x: Tensor | None) -> Tensor | None:
+def on_boundary(x: Tensor) -> Tensor:
     """A dense tensor, copied if it is off a 16-byte boundary: that would change the order of a kernel's sums."""
-    return x if x is None or x.data_ptr() % 16 == 0 else x.clone()
+    return x if x.data_ptr() % 16 == 0 else x.clone()
 
 
 def dense(parameter: Tensor | None) -> Tensor | None:

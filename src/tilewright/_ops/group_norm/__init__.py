@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.norms import check_options, parameter_gradient, save_with_statistics
+from tilewright._kernels.norms import check_options, parameter_gradient
 from tilewright._ops.group_norm import reference
 from tilewright._ops.group_norm.reference import memory_format
 from tilewright._runtime import checks
@@ -48,8 +48,8 @@ def group_norm(
         )
     if widen and route.backend == "cpu":  # the C++ kernels have one dtype for input and output
         x = x.float()
-    results = forward(route, x, weight, bias, num_groups, eps, activation is not None, widen)
-    return results if return_stats else results[0]
+    y, mean, rstd = forward(route, x, weight, bias, num_groups, eps, activation is not None, widen)
+    return (y, mean, rstd) if return_stats else y
 
 
 @GROUP_NORM_BACKWARD.public
@@ -122,18 +122,30 @@ def forward(
     return y, mean, rstd
 
 
-def _run_backward(kernels: Any, dy: Tensor, x: Tensor, sources: Any, dweight: Any, dbias: Any, silu: bool) -> Tensor:
-    """dx, with `dweight` and `dbias` filled in. `sources` is the mean, rstd, weight and bias."""
+def _run_backward(
+    kernels: Any,
+    dy: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    silu: bool,
+) -> Tensor:
+    """dx, with `dweight` and `dbias` filled in."""
     layout = memory_format(x)
     dy, x = dy.contiguous(memory_format=layout), x.contiguous(memory_format=layout)
     dx = torch.empty_like(x)
     if not x.numel():
         return dx
     if _has_one_position(x):
-        groups = sources[0].shape[1]
-        kernels.layer_norm_backward(_as_rows(dy), _as_rows(x), *sources, _as_rows(dx), dweight, dbias, groups, silu)
+        dy, x, groups = _as_rows(dy), _as_rows(x), mean.shape[1]
+        kernels.layer_norm_backward(dy, x, mean, rstd, weight, bias, _as_rows(dx), dweight, dbias, groups, silu)
     else:
-        kernels.group_norm_backward(dy, x, *sources, dx, dweight, dbias, layout is not torch.contiguous_format, silu)
+        channels_last = layout is not torch.contiguous_format
+        kernels.group_norm_backward(dy, x, mean, rstd, weight, bias, dx, dweight, dbias, channels_last, silu)
     return dx
 
 
@@ -155,8 +167,8 @@ def backward(
     want_dbias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dweight, dbias = parameter_gradient(weight, want_dweight, x), parameter_gradient(bias, want_dbias, x)
-    sources = (mean, rstd, weight, bias if silu else None)
-    return _run_backward(kernels, dy, x, sources, dweight, dbias, silu), dweight, dbias
+    dx = _run_backward(kernels, dy, x, mean, rstd, weight, bias if silu else None, dweight, dbias, silu)
+    return dx, dweight, dbias
 
 
 @primitive(
@@ -169,13 +181,20 @@ def gradients(
     like = x if weight is None else weight
     allocate = like.new_empty if x.numel() else like.new_zeros
     dweight, dbias = allocate(x.shape[1]), allocate(x.shape[1])
-    sources = (mean.contiguous(), rstd.contiguous(), weight, None)
-    return _run_backward(kernels, dy, x, sources, dweight, dbias, False), dweight, dbias
+    dx = _run_backward(kernels, dy, x, mean.contiguous(), rstd.contiguous(), weight, None, dweight, dbias, silu=False)
+    return dx, dweight, dbias
+
+
+def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    x, weight, bias, _groups, _eps, ctx.silu, _widen = arguments
+    _y, mean, rstd = results
+    ctx.mark_non_differentiable(mean, rstd)
+    return x, mean, rstd, weight, bias
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *unused: Any) -> tuple[Any, ...]:
-    _, _, silu, _ = ctx.options
-    return backward(ctx.route, dy, *saved, silu, *ctx.needs_input_grad[1:3])
+    _, want_dweight, want_dbias, *_ = ctx.needs_input_grad
+    return backward(ctx.route, dy, *saved, ctx.silu, want_dweight, want_dbias)
 
 
 def _differentiate_gradients(ctx: Any, saved: tuple[Any, ...], *grads: Tensor | None) -> tuple[Any, ...]:
@@ -184,9 +203,10 @@ def _differentiate_gradients(ctx: Any, saved: tuple[Any, ...], *grads: Tensor | 
     dy, x, mean, rstd, weight = sources
     with torch.enable_grad():
         results = reference.group_norm_backward(dy, x, mean, rstd, weight, mean.shape[1])
-    roots, given = zip(*(pair for pair in zip(results, grads, strict=True) if pair[1] is not None), strict=True)
+    used = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
+    roots, given = zip(*used, strict=True)
     return torch.autograd.grad(roots, [tensor for tensor in sources if tensor is not None], given, allow_unused=True)
 
 
-forward.differentiate(save_with_statistics, _backward)
+forward.differentiate(_save, _backward)
 gradients.differentiate(lambda ctx, arguments, results: arguments, _differentiate_gradients)

@@ -5,24 +5,28 @@ from types import ModuleType
 from torch import Tensor
 
 from tilewright._kernels.norms.gpu import layer_norm_backward, layer_norm_forward
-from tilewright._kernels.norms.gpu_shared import dense, on_boundary, sum_parameters
+from tilewright._kernels.norms.gpu_shared import (
+    BackwardInputs,
+    ForwardTensors,
+    GroupSizes,
+    dense,
+    on_boundary,
+    sum_parameters,
+)
 from tilewright._ops.group_norm import gpu_channels_last, gpu_planes, gpu_strips
 
 __all__ = ["group_norm_backward", "group_norm_forward", "layer_norm_backward", "layer_norm_forward"]
 
 
-def _sizes(x: Tensor, mean: Tensor) -> tuple[int, int, int, int]:
-    """Samples, groups, the channels of a group, and positions."""
+def _sizes(x: Tensor, mean: Tensor) -> GroupSizes:
     (samples, groups), channels = mean.shape, x.shape[1]
-    return samples, groups, channels // groups, x.numel() // (samples * channels)
+    return GroupSizes(samples, groups, channels // groups, x.numel() // (samples * channels))
 
 
-def _kernels(
-    x: Tensor, sizes: tuple[int, int, int, int], channels_last: bool, backward: bool, silu: bool
-) -> ModuleType:
+def _kernels(x: Tensor, sizes: GroupSizes, channels_last: bool, backward: bool, silu: bool) -> ModuleType:
     if not channels_last:
         return gpu_planes
-    return gpu_strips if gpu_strips.serves(x, backward, *sizes[1:], silu) else gpu_channels_last
+    return gpu_strips if gpu_strips.serves(x, backward, sizes, silu) else gpu_channels_last
 
 
 def group_norm_forward(
@@ -36,8 +40,8 @@ def group_norm_forward(
     eps: float,
     silu: bool,
 ) -> None:
-    tensors, sizes = (on_boundary(x), dense(weight), dense(bias), y, mean, rstd), _sizes(x, mean)
-    _kernels(x, sizes, channels_last, False, silu).forward(tensors, *sizes, eps, silu)
+    tensors, sizes = ForwardTensors(on_boundary(x), dense(weight), dense(bias), y, mean, rstd), _sizes(x, mean)
+    _kernels(x, sizes, channels_last, False, silu).forward(tensors, sizes, eps, silu)
 
 
 def group_norm_backward(
@@ -53,5 +57,6 @@ def group_norm_backward(
     channels_last: bool,
     silu: bool,
 ) -> None:
-    sources, sizes = (on_boundary(dy), on_boundary(x), mean, rstd, dense(weight), dense(bias)), _sizes(x, mean)
-    sum_parameters(_kernels(x, sizes, channels_last, True, silu).backward(sources, dx, *sizes, silu), dweight, dbias)
+    inputs = BackwardInputs(on_boundary(dy), on_boundary(x), mean, rstd, dense(weight), dense(bias))
+    sizes = _sizes(x, mean)
+    sum_parameters(_kernels(x, sizes, channels_last, True, silu).backward(inputs, dx, sizes, silu), dweight, dbias)

@@ -6,7 +6,7 @@ sample's shape alone, which keeps its bits apart from the batch around it.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,6 +19,9 @@ from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
 from tilewright._kernels.gpu.row_planning import covering_block
 from tilewright._kernels.norms.gpu_shared import (
+    BackwardInputs,
+    ForwardTensors,
+    GroupSizes,
     activated,
     before_activation,
     load_parameter,
@@ -36,9 +39,10 @@ class _Tuning(NamedTuple):
     written_tiles: int  # tiles that a writing program takes
 
 
-_FORWARD = {"sm90": _Tuning(2048, 64, 128, 8, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
-_BACKWARD = {"sm90": _Tuning(4096, 128, 128, 4, 1), "default": _Tuning(2048, 256, 128, 8, 4)}
-_SILU_BACKWARD = _BACKWARD | {"sm90": _Tuning(2048, 128, 128, 8, 2)}
+_DEFAULT = _Tuning(tile=2048, threads=256, widest=128, summed_tiles=8, written_tiles=4)
+_FORWARD = {"sm90": _Tuning(tile=2048, threads=64, widest=128, summed_tiles=8, written_tiles=1), "default": _DEFAULT}
+_BACKWARD = {"sm90": _Tuning(tile=4096, threads=128, widest=128, summed_tiles=4, written_tiles=1), "default": _DEFAULT}
+_SILU_BACKWARD = _BACKWARD | {"sm90": _Tuning(tile=2048, threads=128, widest=128, summed_tiles=8, written_tiles=2)}
 _MOST_SPANS = 256
 
 _SIZES = ["channels", "depth", "positions", "span", "spans"]
@@ -276,8 +280,14 @@ class _Pass(NamedTuple):
     spans: int
 
 
+class _Plan(NamedTuple):
+    sums: _Pass
+    merge: Launcher
+    write: _Pass
+
+
 @functools.lru_cache(1024)
-def _plan(target: Target, backward: bool, channels: int, positions: int, silu: bool) -> tuple[_Pass, Launcher, _Pass]:
+def _plan(target: Target, backward: bool, channels: int, positions: int, silu: bool) -> _Plan:
     tuning = target.pick((_SILU_BACKWARD if silu else _BACKWARD) if backward else _FORWARD)
     block = covering_block(channels, 32, tuning.widest)
     # An address for each element takes registers.
@@ -301,30 +311,29 @@ def _plan(target: Target, backward: bool, channels: int, positions: int, silu: b
         return _Pass(launch, spans * ceil_div(channels, block), span, spans)
 
     summed_tiles = max(tuning.summed_tiles, ceil_div(positions, rows * _MOST_SPANS))
-    return over(sums, rows * summed_tiles), merge, over(write, rows * tuning.written_tiles)
+    return _Plan(over(sums, rows * summed_tiles), merge, over(write, rows * tuning.written_tiles))
 
 
-def forward(
-    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
-) -> None:
-    """`tensors` are x, weight, bias, y, mean and rstd."""
-    x, channels = tensors[0], groups * depth
+def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) -> None:
+    samples, groups, depth, positions = sizes
+    x, channels = tensors.x, groups * depth
+    shape = (channels, depth, positions)
     sums, merge, write = _plan(target_of(x), False, channels, positions, silu)
     partials = new_partials(x, samples * sums.spans, channels)
     sums.launch((samples * sums.programs,), x, partials, channels, positions, sums.span, sums.spans)
-    merge((samples * groups,), partials, *tensors[4:], channels, depth, positions, sums.span, sums.spans, eps)
-    write.launch((samples * write.programs,), *tensors, channels, depth, positions, write.span, write.spans)
+    merge((samples * groups,), partials, tensors.mean, tensors.rstd, *shape, sums.span, sums.spans, eps)
+    write.launch((samples * write.programs,), *tensors, *shape, write.span, write.spans)
 
 
-def backward(
-    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
-) -> Tensor:
-    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
-    sizes = (groups * depth, depth, positions)
-    sums, merge, write = _plan(target_of(dx), True, groups * depth, positions, silu)
-    partials = new_partials(dx, samples * sums.spans, groups * depth)
-    terms = torch.empty_like(sources[2]), torch.empty_like(sources[2])
-    sums.launch((samples * sums.programs,), *sources, partials, None, None, *sizes, sums.span, sums.spans)
-    merge((samples * groups,), partials, *sources[3:5], *terms, *sizes, sums.spans)
-    write.launch((samples * write.programs,), *sources, dx, *terms, *sizes, write.span, write.spans)
+def backward(inputs: BackwardInputs, dx: Tensor, sizes: GroupSizes, silu: bool) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients."""
+    samples, groups, depth, positions = sizes
+    channels = groups * depth
+    shape = (channels, depth, positions)
+    sums, merge, write = _plan(target_of(dx), True, channels, positions, silu)
+    partials = new_partials(dx, samples * sums.spans, channels)
+    levels, slopes = torch.empty_like(inputs.mean), torch.empty_like(inputs.mean)
+    sums.launch((samples * sums.programs,), *inputs, partials, None, None, *shape, sums.span, sums.spans)
+    merge((samples * groups,), partials, inputs.rstd, inputs.weight, levels, slopes, *shape, sums.spans)
+    write.launch((samples * write.programs,), *inputs, dx, levels, slopes, *shape, write.span, write.spans)
     return partials

@@ -9,7 +9,7 @@ The cuts depend on the group's shape alone, which keeps its bits apart from the 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,6 +21,9 @@ from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
 from tilewright._kernels.gpu.row_planning import covering_block, segments_of
 from tilewright._kernels.norms.gpu_shared import (
+    BackwardInputs,
+    ForwardTensors,
+    GroupSizes,
     activated,
     before_activation,
     load_parameter,
@@ -42,8 +45,15 @@ class _Tuning(NamedTuple):
     lag: int = 0  # segments for each core between summing and writing; 0 makes them separate launches
 
 
-_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 2), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
-_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 4096, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_DEFAULT = _Tuning(largest_whole=1 << 16, whole_tile=2048, split_tile=2048, per_thread=8, segment=16384)
+_FORWARD = {
+    "sm90": _Tuning(largest_whole=1 << 16, whole_tile=8192, split_tile=4096, per_thread=32, segment=8192, lag=2),
+    "default": _DEFAULT,
+}
+_BACKWARD = {
+    "sm90": _Tuning(largest_whole=1 << 16, whole_tile=8192, split_tile=4096, per_thread=32, segment=4096, lag=4),
+    "default": _DEFAULT,
+}
 
 _SIZES = ["units", "groups", "depth", "positions", "segment", "segments", "lag"]
 
@@ -132,8 +142,8 @@ def tw_group_norm_planes_forward(
         if summed < units * segments:
             first = (summed % segments).to(tl.int64) * segment
             count = tl.minimum(segment, size - first).to(tl.int32)
-            moments = run_moments(x + summed // segments * size + first, count, ROWS * BLOCK)
-            _publish(pairs, counters, summed, summed // segments, moments[0] + moments[1], moments[2])
+            own_pivot, own_shift, own_squares = run_moments(x + summed // segments * size + first, count, ROWS * BLOCK)
+            _publish(pairs, counters, summed, summed // segments, own_pivot + own_shift, own_squares)
     if WRITES:
         if written >= 0:
             unit, part = (written // segments).to(tl.int64), written % segments
@@ -271,28 +281,26 @@ def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool
     return _Plan(launches, block, segment, segments, lag)
 
 
-def _run(plan: _Plan, tensors: tuple[Any, ...], units: int, sizes: tuple[int, ...], *scalars: float) -> None:
+def _run(plan: _Plan, x: Tensor, tensors: tuple[Tensor | None, ...], sizes: GroupSizes, *scalars: float) -> None:
+    units = sizes.samples * sizes.groups
     pieces = units * plan.segments
     lag = min(plan.lag, pieces)
-    pairs = tensors[0].new_empty((pieces, 2), dtype=torch.float32) if plan.segments > 1 else None
-    counters = tensors[0].new_zeros(1 + units, dtype=torch.int32) if lag else None
+    pairs = x.new_empty((pieces, 2), dtype=torch.float32) if plan.segments > 1 else None
+    counters = x.new_zeros(1 + units, dtype=torch.int32) if lag else None
+    shape = (units, sizes.groups, sizes.group_channels, sizes.positions)
     for launch in plan.launches:
-        launch((pieces + lag,), *tensors, pairs, counters, units, *sizes, plan.segment, plan.segments, lag, *scalars)
+        launch((pieces + lag,), *tensors, pairs, counters, *shape, plan.segment, plan.segments, lag, *scalars)
 
 
-def forward(
-    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
-) -> None:
-    """`tensors` are x, weight, bias, y, mean and rstd."""
-    plan = _plan(target_of(tensors[0]), False, depth, positions, silu)
-    _run(plan, tensors, samples * groups, (groups, depth, positions), eps)
+def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) -> None:
+    plan = _plan(target_of(tensors.x), False, sizes.group_channels, sizes.positions, silu)
+    _run(plan, tensors.x, tensors, sizes, eps)
 
 
-def backward(
-    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
-) -> Tensor:
-    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
+def backward(inputs: BackwardInputs, dx: Tensor, sizes: GroupSizes, silu: bool) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients."""
+    samples, groups, depth, positions = sizes
     plan = _plan(target_of(dx), True, depth, positions, silu)
     partials = new_partials(dx, samples * ceil_div(positions, plan.block), groups * depth)
-    _run(plan, (*sources, dx, partials), samples * groups, (groups, depth, positions))
+    _run(plan, inputs.x, (*inputs, dx, partials), sizes)
     return partials

@@ -14,7 +14,15 @@ from torch import Tensor
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
-from tilewright._kernels.norms.gpu_shared import activated, before_activation, load_parameter, new_partials
+from tilewright._kernels.norms.gpu_shared import (
+    BackwardInputs,
+    ForwardTensors,
+    GroupSizes,
+    activated,
+    before_activation,
+    load_parameter,
+    new_partials,
+)
 from tilewright._runtime.layout import alignment, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
@@ -27,8 +35,9 @@ class _Tuning(NamedTuple):
     stages: int = 1  # tiles loaded ahead, through shared memory
 
 
-_FORWARD = {"sm90": _Tuning(1 << 15, 16, 1024, 8, 4), "default": _Tuning(1 << 15, 16, 256, 8)}
-_BACKWARD = {"sm90": _Tuning(1 << 15, 16, 512, 8, 6), "default": _Tuning(1 << 15, 16, 256, 8)}
+_DEFAULT = _Tuning(largest=1 << 15, narrowest=16, threads=256, per_thread=8)
+_FORWARD = {"sm90": _Tuning(largest=1 << 15, narrowest=16, threads=1024, per_thread=8, stages=4), "default": _DEFAULT}
+_BACKWARD = {"sm90": _Tuning(largest=1 << 15, narrowest=16, threads=512, per_thread=8, stages=6), "default": _DEFAULT}
 _WIDEST = 256
 
 _SIZES = ["channels", "depth", "positions", "width"]
@@ -179,36 +188,31 @@ def _plan(target: Target, backward: bool, groups: int, depth: int, positions: in
         return None
     block = next_power_of_2(width)
     # A short strip gets fewer threads and no pipeline; an unaligned one has an address for each element.
-    short = positions * block <= 2 * tuning.threads * tuning.per_thread or alignment(width) == 1
-    threads, per_thread, stages = (256, 8, 1) if short else tuning[2:]
-    shape = {
-        "ROWS": threads * per_thread // block,
-        "BLOCK": block,
-        "GROUPS": together,
-        "ALIGN": alignment(width),
-    }
+    if positions * block <= 2 * tuning.threads * tuning.per_thread or alignment(width) == 1:
+        tuning = tuning._replace(threads=256, per_thread=8, stages=1)
+    rows, warps = tuning.threads * tuning.per_thread // block, target.warps(tuning.threads)
+    shape = {"ROWS": rows, "BLOCK": block, "GROUPS": together, "ALIGN": alignment(width)}
     kernel = tw_group_norm_strips_backward if backward else tw_group_norm_strips_forward
-    return _Plan(launcher(kernel, **shape, SILU=silu, STAGES=stages, num_warps=target.warps(threads)), width)
+    return _Plan(launcher(kernel, **shape, SILU=silu, STAGES=tuning.stages, num_warps=warps), width)
 
 
-def serves(x: Tensor, backward: bool, groups: int, depth: int, positions: int, silu: bool) -> bool:
-    return _plan(target_of(x), backward, groups, depth, positions, silu) is not None
+def serves(x: Tensor, backward: bool, sizes: GroupSizes, silu: bool) -> bool:
+    return _plan(target_of(x), backward, sizes.groups, sizes.group_channels, sizes.positions, silu) is not None
 
 
-def forward(
-    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
-) -> None:
-    """`tensors` are x, weight, bias, y, mean and rstd."""
-    plan: Any = _plan(target_of(tensors[0]), False, groups, depth, positions, silu)
-    plan.launch((samples * groups * depth // plan.width,), *tensors, groups * depth, depth, positions, plan.width, eps)
+def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) -> None:
+    samples, groups, depth, positions = sizes
+    plan: Any = _plan(target_of(tensors.x), False, groups, depth, positions, silu)
+    channels = groups * depth
+    plan.launch((samples * channels // plan.width,), *tensors, channels, depth, positions, plan.width, eps)
 
 
-def backward(
-    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
-) -> Tensor:
-    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
+def backward(inputs: BackwardInputs, dx: Tensor, sizes: GroupSizes, silu: bool) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients."""
+    samples, groups, depth, positions = sizes
     plan: Any = _plan(target_of(dx), True, groups, depth, positions, silu)
     channels = groups * depth
     partials = new_partials(dx, samples, channels)
-    plan.launch((samples * channels // plan.width,), *sources, dx, partials, channels, depth, positions, plan.width)
+    shape = (channels, depth, positions)
+    plan.launch((samples * channels // plan.width,), *inputs, dx, partials, *shape, plan.width)
     return partials

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import norms
-from tilewright._kernels.norms import check_options, parameter_gradient, save_with_statistics
+from tilewright._kernels.norms import check_options, parameter_gradient
 from tilewright._ops.layer_norm import reference
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
@@ -86,8 +86,16 @@ def backward(
     return dx, dweight, dbias
 
 
+def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    x, weight, bias, _eps, _widen = arguments
+    _y, mean, rstd = results
+    ctx.mark_non_differentiable(mean, rstd)
+    return x, mean, rstd, weight, bias
+
+
 def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *unused: Any) -> tuple[Any, ...]:
-    return backward(ctx.route, dy, *saved, *ctx.needs_input_grad[1:3])
+    _, want_dweight, want_dbias, *_ = ctx.needs_input_grad
+    return backward(ctx.route, dy, *saved, want_dweight, want_dbias)
 
 
-forward.differentiate(save_with_statistics, _backward)
+forward.differentiate(_save, _backward)

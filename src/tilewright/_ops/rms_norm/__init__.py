@@ -119,20 +119,22 @@ def backward(
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], y: Tensor) -> tuple[Any, ...]:
-    ctx.constants = arguments[2:]
-    return arguments[:2]
+    x, weight, ctx.eps, ctx.offset = arguments
+    return x, weight
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
     x, weight = saved
-    return backward(ctx.route, dy, None, x, None, weight, *ctx.constants, ctx.needs_input_grad[1])
+    _, want_dweight, *_ = ctx.needs_input_grad
+    return backward(ctx.route, dy, None, x, None, weight, ctx.eps, ctx.offset, want_dweight)
 
 
 def _save_add(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
-    x, residual, weight, *ctx.constants = arguments
+    x, residual, weight, ctx.eps, ctx.offset = arguments
+    _y, total = results
     # The stored sum will do unless it may have overflowed float16, or is coarser than x.
     if residual.dtype == torch.float32 or residual.dtype == x.dtype == torch.bfloat16:
-        return results[1], None, weight
+        return total, None, weight
     return x, residual, weight
 
 
@@ -142,7 +144,8 @@ def _backward_add(ctx: Any, saved: tuple[Any, ...], dy: Tensor | None, dtotal: T
     x, residual, weight = saved
     if residual is not None and residual.dtype != x.dtype:
         x, residual, dtotal = x.float(), residual.float(), dtotal if dtotal is None else dtotal.float()
-    dx, dweight = backward(ctx.route, dy, dtotal, x, residual, weight, *ctx.constants, ctx.needs_input_grad[2])
+    _, _, want_dweight, *_ = ctx.needs_input_grad
+    dx, dweight = backward(ctx.route, dy, dtotal, x, residual, weight, ctx.eps, ctx.offset, want_dweight)
     return dx, dx, dweight  # autograd casts each to its input's dtype
 
 
