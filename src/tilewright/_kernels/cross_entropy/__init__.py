@@ -8,9 +8,25 @@ from torch import Tensor
 from tilewright._runtime import checks
 from tilewright._runtime.primitive import NO_KERNELS
 
-# What the forward keeps of each row: its largest logit, the log of its sum of exponentials, the factor on its
-# softmax in the gradient, and what it adds to the mean's denominator.
-STATISTICS = 4
+
+class Statistics(NamedTuple):
+    """What the forward keeps of each row: the columns of a float32 (rows, 4) tensor."""
+
+    largest: Tensor  # logit
+    log_sum: Tensor  # of the exponentials of the logits less the largest
+    softmax_factor: Tensor  # in the gradient
+    mean_weight: Tensor  # what the row adds to the mean's denominator
+
+
+class Targets(NamedTuple):
+    """Class indices or probabilities, a row each, and the class weights, as the kernels take them."""
+
+    indices: Tensor | None
+    probabilities: Tensor | None
+    weight: Tensor | None
+
+    def of_rows(self, rows: slice) -> "Targets":
+        return Targets(take_rows(self.indices, rows), take_rows(self.probabilities, rows), self.weight)
 
 
 class Formula(NamedTuple):
@@ -36,36 +52,81 @@ def check_formula(op: str, ignore_index: Any, reduction: Any, smoothing: Any, z_
     )
 
 
-def check_target(op: str, target: Any, beside: Tensor, rows: tuple[int, ...], logits_shape: tuple[int, ...]) -> None:
+def check_target(
+    op: str, target: Any, beside: Tensor, indices_shape: tuple[int, ...], logits_shape: tuple[int, ...]
+) -> None:
     """`target` holds a class index for each row, or a probability for each logit."""
     if isinstance(target, Tensor) and target.is_floating_point():
         checks.shaped(op, "target (floating, so probabilities)", target, beside, logits_shape)
     else:
         checks.indices(op, "target", target, beside)
-        checks.shape(op, "target", target, rows)
+        checks.shape(op, "target", target, indices_shape)
 
 
-def kernel_inputs(
+def kernel_targets(
     op: str, kernels: Any, target: Tensor, weight: Tensor | None, classes: int, ignore_index: int
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Class indices or probabilities, a row each, and the class weights, as the kernels take them."""
+) -> Targets:
     weight = weight if weight is None else weight.float().contiguous()
     if target.is_floating_point():
-        return None, target.reshape(-1, classes).contiguous(), weight
+        return Targets(None, target.reshape(-1, classes).contiguous(), weight)
     indices = target.reshape(-1).long().contiguous()
     if kernels is not NO_KERNELS and (indices.is_cpu or (indices.is_cuda and checks.debugging())):
         wrong = indices[((indices < 0) | (indices >= classes)) & (indices != ignore_index)]
         if wrong.numel():
             raise IndexError(f"{op}: target must be between 0 and {classes - 1}, or ignored; got {wrong[0].item()}")
-    return indices, None, weight
+    return Targets(indices, None, weight)
 
 
-def reduce(kernels: Any, losses: Tensor, statistics: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
+def write_losses(
+    kernels: Any,
+    logits: Tensor,
+    targets: Targets,
+    formula: Formula,
+    statistics: Tensor,
+    losses: Tensor,
+    *,
+    entropy: Tensor | None = None,
+    factor: Tensor | None = None,
+    dlogits: Tensor | None = None,
+) -> None:
+    """Fills `statistics`, `losses` and `entropy`. `dlogits`, which may be `logits`, gets the gradient × `factor`."""
+    kernels.cross_entropy_forward(logits, *targets, statistics, losses, entropy, factor, dlogits, *formula)
+
+
+def write_gradients(
+    kernels: Any,
+    logits: Tensor,
+    targets: Targets,
+    formula: Formula,
+    statistics: Tensor,
+    dlosses: Tensor,
+    *,
+    entropy: Tensor | None = None,
+    dentropy: Tensor | None = None,
+    factor: Tensor | None,
+    dlogits: Tensor,
+    dprobabilities: Tensor | None = None,
+) -> None:
+    """Fills `dlogits`, which may be `logits`, and `dprobabilities` with the gradients × `factor`."""
+    kernels.cross_entropy_backward(
+        logits, *targets, statistics, dlosses, entropy, dentropy, factor, dlogits, dprobabilities, *formula
+    )
+
+
+def reduce_losses(kernels: Any, losses: Tensor, statistics: Tensor, mean: bool) -> tuple[Tensor, Tensor]:
     """The sum or the mean, and the factor that it puts on each row."""
     loss, factor = losses.new_empty(()), losses.new_empty(())
     kernels.cross_entropy_reduce(losses, statistics, loss, factor, mean)
     return loss, factor
 
 
-def new_rows(like: Tensor, *shape: int) -> Tensor:
+def new_losses(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
+
+
+def new_statistics(like: Tensor, rows: int) -> Tensor:
+    return like.new_empty((rows, len(Statistics._fields)), dtype=torch.float32)
+
+
+def take_rows(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return tensor if tensor is None else tensor[rows]

@@ -1,7 +1,7 @@
 """Cross-entropy in Triton. cpu.cpp gives the formulas, and a_c there is `share` here."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
-# Elements of a tile, and threads. The fused pass keeps few rows in flight, so that it finds them again in the L2.
+# The fused pass keeps few rows in flight, so that it finds them again in the L2.
 _FORWARD = {"sm90": Tile(elements=8192, threads=256), "default": Tile(elements=2048, threads=256)}
 _FUSED = {"sm90": Tile(elements=16384, threads=512), "default": Tile(elements=2048, threads=256)}
 _BACKWARD = {"sm90": Tile(elements=4096, threads=256), "default": Tile(elements=2048, threads=256)}
@@ -30,9 +30,10 @@ def _row_sum(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _capped(stored: tl.tensor, formula: tl.tuple, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _capped(
+    stored: tl.tensor, softcap: tl.tensor, scale: tl.tensor, CAPPED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The logit that the loss sees, and its slope."""
-    softcap, scale = formula[2], formula[3]
     if CAPPED:
         squashed = tanh(stored.to(tl.float32) * (scale / softcap))
         z, slope = squashed * softcap, (1.0 - squashed * squashed) * scale
@@ -102,7 +103,10 @@ def tw_cross_entropy_rows(
     classes: tl.tensor,
     reach: tl.tensor,
     ignore_index: tl.tensor,
-    formula: tl.tuple,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    softcap: tl.tensor,
+    logit_scale: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -114,7 +118,6 @@ def tw_cross_entropy_rows(
 
     Rows are read and written up to `reach`, which passes `classes` when they are PADDED for aligned access.
     """
-    smoothing, z_loss = formula[0], formula[1]
     reach = aligned(reach, ALIGN)
     blocks = tl.cdiv(reach, BLOCK)
     if losses is not None:
@@ -130,7 +133,7 @@ def tw_cross_entropy_rows(
     peak = count * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
 
     if losses is not None:
-        picked = _capped(tl.load(source + index, index >= 0, 0.0), formula, CAPPED)[0]
+        picked = _capped(tl.load(source + index, index >= 0, 0.0), softcap, logit_scale, CAPPED)[0]
         largest = tl.full(row.shape, -3e38, tl.float32)
         total = tl.full(row.shape, 0.0, tl.float32)
         for block in range(blocks):
@@ -141,7 +144,7 @@ def tw_cross_entropy_rows(
                 float("-inf"),
                 eviction_policy="evict_last" if dlogits is not None else "",
             )
-            z = _capped(stored, formula, CAPPED)[0]
+            z = _capped(stored, softcap, logit_scale, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
             raised = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
@@ -152,7 +155,7 @@ def tw_cross_entropy_rows(
         if SPREAD or entropy is not None:
             for block in range(blocks):
                 column = ((blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
-                z = _capped(tl.load(source + column, valid & (column < reach), 0.0), formula, CAPPED)[0]
+                z = _capped(tl.load(source + column, valid & (column < reach), 0.0), softcap, logit_scale, CAPPED)[0]
                 inside = valid & (column < classes)
                 log_prob = tl.where(inside, z - largest - log_sum, 0.0)
                 if SPREAD:
@@ -186,7 +189,7 @@ def tw_cross_entropy_rows(
             # From the end of the row, which was read last and is the likeliest to be cached.
             column = ((first_block + end_block - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
             stored = tl.load(source + column, valid & (column < reach), 0.0, eviction_policy="evict_first")
-            z, slope = _capped(stored, formula, CAPPED)
+            z, slope = _capped(stored, softcap, logit_scale, CAPPED)
             log_prob = z - largest - log_sum
             on_softmax = incoming * softmax_factor
             if dentropy is not None:
@@ -215,25 +218,44 @@ def tw_cross_entropy_reduce(
     mean: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    total, count = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)
+    total, count = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)  # Statistics.mean_weight
     share = tl.where(mean == 0, 1.0, tl.where(count == 0.0, 0.0, tl.div_rn(1.0, count)))
     tl.store(factor, share)
     tl.store(loss, total * share)
 
 
+class _RowTile(NamedTuple):
+    rows: int
+    block: int
+    warps: int
+
+
 @functools.cache
-def _tiles(target: Target, classes: int, forward: bool, backward: bool, plain: bool) -> tuple[int, int, int]:
-    """Rows and columns of a tile, and its warps."""
+def _tile(target: Target, classes: int, forward: bool, backward: bool, plain: bool) -> _RowTile:
     table = _WITH_OPTIONS if not plain else _FUSED if forward and backward else _FORWARD if forward else _BACKWARD
     elements, threads = target.pick(table)
     block = min(elements, next_power_of_2(classes))
     rows = max(1, (2048 if plain else 512) // max(block, 8))
-    return rows, block, target.warps(min(threads, max(128, rows * block // 16)))
+    return _RowTile(rows, block, target.warps(min(threads, max(128, rows * block // 16))))
 
 
-def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, ...]) -> None:
-    """`tensors` are `tw_cross_entropy_rows`'s, in its order."""
-    logits, _, probabilities, _, statistics, losses, dlosses, entropy, _, _, dlogits, _ = tensors
+def _launch(
+    logits: Tensor,
+    indices: Tensor | None,
+    probabilities: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor,
+    entropy: Tensor | None,
+    factor: Tensor | None,
+    dlogits: Tensor | None,
+    formula: tuple[Any, ...],
+    *,
+    losses: Tensor | None = None,
+    dlosses: Tensor | None = None,
+    dentropy: Tensor | None = None,
+    dprobabilities: Tensor | None = None,
+) -> None:
+    _ignore_index, smoothing, _z_loss, softcap, _logit_scale = formula
     rows, classes = statistics.shape[0], logits.shape[-1]
     if not rows:
         return
@@ -241,9 +263,9 @@ def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, .
     reach = ceil_div(classes, 8) * 8 if dlogits is logits else classes
     logits, stride = as_rows(logits)
     dlogits_stride = 0 if dlogits is None else as_rows(dlogits)[1]
-    spread, capped = probabilities is not None or formula[0] > 0, formula[2] > 0
+    spread, capped = probabilities is not None or smoothing > 0, softcap > 0
     plain = not (spread or capped or entropy is not None) and reach % 8 == 0 and logits.itemsize == 2
-    tile_rows, block, warps = _tiles(target_of(logits), reach, losses is not None, dlogits is not None, plain)
+    tile_rows, block, warps = _tile(target_of(logits), reach, losses is not None, dlogits is not None, plain)
     flags = {
         "ALIGN": alignment(reach, stride, dlogits_stride),
         "SPREAD": spread,
@@ -256,18 +278,45 @@ def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, .
     )
     programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(reach, block))
     strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
-    launch((programs,), logits, *tensors[1:], *strides, rows, classes, reach, ignore_index, formula)
+    inputs = (logits, indices, probabilities, weight)
+    per_row = (statistics, losses, dlosses, entropy, dentropy)
+    launch((programs,), *inputs, *per_row, factor, dlogits, dprobabilities, *strides, rows, classes, reach, *formula)
 
 
-def cross_entropy_forward(*arguments: Any) -> None:
-    """Takes the arguments of its namesake in cpu.cpp."""
-    *inputs, losses, entropy, factor, dlogits = arguments[:9]
-    _launch((*inputs, losses, None, entropy, None, factor, dlogits, None), arguments[9], arguments[10:])
+def cross_entropy_forward(
+    logits: Tensor,
+    indices: Tensor | None,
+    probabilities: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor,
+    losses: Tensor,
+    entropy: Tensor | None,
+    factor: Tensor | None,
+    dlogits: Tensor | None,
+    *formula: Any,
+) -> None:
+    inputs = (logits, indices, probabilities, weight, statistics)
+    _launch(*inputs, entropy, factor, dlogits, formula, losses=losses)
 
 
-def cross_entropy_backward(*arguments: Any) -> None:
-    """Takes the arguments of its namesake in cpu.cpp."""
-    _launch((*arguments[:5], None, *arguments[5:11]), arguments[11], arguments[12:])
+def cross_entropy_backward(
+    logits: Tensor,
+    indices: Tensor | None,
+    probabilities: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor,
+    dlosses: Tensor,
+    entropy: Tensor | None,
+    dentropy: Tensor | None,
+    factor: Tensor | None,
+    dlogits: Tensor,
+    dprobabilities: Tensor | None,
+    *formula: Any,
+) -> None:
+    inputs = (logits, indices, probabilities, weight, statistics)
+    _launch(
+        *inputs, entropy, factor, dlogits, formula, dlosses=dlosses, dentropy=dentropy, dprobabilities=dprobabilities
+    )
 
 
 def cross_entropy_reduce(losses: Tensor, statistics: Tensor, loss: Tensor, factor: Tensor, mean: bool) -> None:

@@ -5,15 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels import cross_entropy as rows
-from tilewright._kernels.cross_entropy import FORMULA_SCHEMA, STATISTICS, new_rows
+from tilewright._kernels.cross_entropy import (
+    FORMULA_SCHEMA,
+    Formula,
+    check_formula,
+    check_target,
+    kernel_targets,
+    new_losses,
+    new_statistics,
+    reduce_losses,
+    write_gradients,
+    write_losses,
+)
 from tilewright._ops.cross_entropy import reference
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
-CROSS_ENTROPY = Op("cross_entropy", __name__, reference.cross_entropy, kernels=rows.__name__)
+CROSS_ENTROPY = Op("cross_entropy", __name__, reference.cross_entropy, kernels="tilewright._kernels.cross_entropy")
 
 
 @CROSS_ENTROPY.public
@@ -46,10 +56,10 @@ def cross_entropy(
     shape = tuple(logits.shape)
     if shape[dim] == 0:
         raise ValueError(f"{op}: logits must have at least one class; got shape {shape}")
-    rows.check_target(op, target, logits, shape[:dim] + shape[dim + 1 :], shape)
+    check_target(op, target, logits, shape[:dim] + shape[dim + 1 :], shape)
     if weight is not None:
         checks.shaped(op, "weight", weight, logits, (shape[dim],))
-    formula = rows.check_formula(op, ignore_index, reduction, label_smoothing, z_loss, softcap)
+    formula = check_formula(op, ignore_index, reduction, label_smoothing, z_loss, softcap)
 
     learned = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     route = CROSS_ENTROPY.choose(logits, target, weight, unsupported="weight needs a gradient" if learned else "")
@@ -66,16 +76,17 @@ def cross_entropy(
     " -> (Tensor, Tensor, Tensor?)"
 )
 def forward(
-    kernels: Any, logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, *formula: Any
+    kernels: Any, logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, *constants: Any
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The loss, each row's statistics, and the reduction's factor."""
-    inputs = rows.kernel_inputs("cross_entropy", kernels, target, weight, logits.shape[-1], formula[0])
-    losses = new_rows(logits, *logits.shape[:-1])
-    statistics = new_rows(logits, losses.numel(), STATISTICS)
-    kernels.cross_entropy_forward(unit_stride(logits), *inputs, statistics, losses, None, None, None, *formula)
+    formula = Formula(*constants)
+    targets = kernel_targets("cross_entropy", kernels, target, weight, logits.shape[-1], formula.ignore_index)
+    losses = new_losses(logits, *logits.shape[:-1])
+    statistics = new_statistics(logits, losses.numel())
+    write_losses(kernels, unit_stride(logits), targets, formula, statistics, losses)
     if reduction == "none":
         return losses, statistics, None
-    loss, factor = rows.reduce(kernels, losses, statistics, reduction == "mean")
+    loss, factor = reduce_losses(kernels, losses, statistics, reduction == "mean")
     return loss, statistics, factor
 
 
@@ -92,24 +103,29 @@ def backward(
     statistics: Tensor,
     factor: Tensor | None,
     want_dtarget: bool,
-    *formula: Any,
+    *constants: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    inputs = rows.kernel_inputs("cross_entropy", kernels, target, weight, logits.shape[-1], formula[0])
+    formula = Formula(*constants)
+    targets = kernel_targets("cross_entropy", kernels, target, weight, logits.shape[-1], formula.ignore_index)
     dlogits, dtarget = fresh_like(logits), fresh_like(target) if want_dtarget else None
     dlosses = dloss.reshape(-1).expand(statistics.shape[0])
-    grads = (dlosses, None, None, factor, dlogits, dtarget)
-    kernels.cross_entropy_backward(unit_stride(logits), *inputs, statistics, *grads, *formula)
+    logits = unit_stride(logits)
+    write_gradients(
+        kernels, logits, targets, formula, statistics, dlosses, factor=factor, dlogits=dlogits, dprobabilities=dtarget
+    )
     return dlogits, dtarget
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    ctx.formula = arguments[4:]
-    ctx.mark_non_differentiable(*(result for result in results[1:] if result is not None))
-    return *arguments[:3], *results[1:]
+    logits, target, weight, _reduction, *ctx.formula = arguments
+    _loss, statistics, factor = results
+    ctx.mark_non_differentiable(*(result for result in (statistics, factor) if result is not None))
+    return logits, target, weight, statistics, factor
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dloss: Tensor, *unused: Any) -> tuple[Any, ...]:
-    return backward(ctx.route, dloss, *saved, ctx.needs_input_grad[1], *ctx.formula)
+    _, want_dtarget, *_ = ctx.needs_input_grad
+    return backward(ctx.route, dloss, *saved, want_dtarget, *ctx.formula)
 
 
 forward.differentiate(_save, _backward)

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels import cross_entropy as rows
-from tilewright._kernels.cross_entropy import Formula
+from tilewright._kernels.cross_entropy import Formula, check_formula, check_target
 from tilewright._ops.linear_cross_entropy import reference, sharded
 from tilewright._ops.linear_cross_entropy.primitives import per_token, reduced
 from tilewright._runtime import checks
@@ -49,10 +48,10 @@ def linear_cross_entropy(
     op = "linear_cross_entropy"
     chunk = _check_head(op, input, linear_weight, linear_bias, chunk_size)
     tokens, classes = tuple(input.shape[:-1]), linear_weight.shape[0]
-    rows.check_target(op, target, input, tokens, (*tokens, classes))
+    check_target(op, target, input, tokens, (*tokens, classes))
     if weight is not None:
         checks.shaped(op, "weight", weight, input, (classes,))
-    formula = rows.check_formula(op, ignore_index, reduction, label_smoothing, z_loss, softcap)
+    formula = check_formula(op, ignore_index, reduction, label_smoothing, z_loss, softcap)
 
     tensors, grad = (input, linear_weight, linear_bias, target, weight), torch.is_grad_enabled()
     learned = grad and (target.requires_grad or (weight is not None and weight.requires_grad))
@@ -66,7 +65,9 @@ def linear_cross_entropy(
     if reduction == "none":
         return per_token(route, *tensors, product_dtype(input), chunk, op, False, *formula)[0]
     # As integers, since torch.jit.trace cannot record a list of booleans.
-    wanted = [int(grad and tensor is not None and tensor.requires_grad) for tensor in tensors[:3]]
+    wanted = [
+        int(grad and tensor is not None and tensor.requires_grad) for tensor in (input, linear_weight, linear_bias)
+    ]
     return reduced(route, *tensors, product_dtype(input), chunk, reduction == "mean", wanted, *formula)[0]
 
 

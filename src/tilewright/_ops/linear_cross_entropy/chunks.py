@@ -1,7 +1,7 @@
 """Walks over the tokens in chunks: a chunk's logits, then their loss or gradient in place, then the products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +28,19 @@ class Head(NamedTuple):
     chunk_size: int  # 0 for our own choice
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those that can have a gradient, in the order of every `wanted` and of `sweep`'s result."""
+        return self.input, self.weight, self.bias
+
+    @property
     def tokens(self) -> int:
         return math.prod(self.input.shape[:-1])
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """For an autograd node whose first inputs are `Head.tensors`."""
+    want_dinput, want_dweight, want_dbias, *_ = ctx.needs_input_grad
+    return [want_dinput, want_dweight, want_dbias]
 
 
 def default_chunk_size(head: Head) -> int:
@@ -44,13 +55,13 @@ def default_chunk_size(head: Head) -> int:
 
 
 def sweep(
-    op: str, kernels: Any, head: Head, wanted: list[bool], visit: Callable[[Tensor, slice], None]
+    op: str, kernels: Any, head: Head, wanted: Sequence[int], visit: Callable[[Tensor, slice], None]
 ) -> tuple[Tensor | None, ...]:
     """Call `visit(logits, tokens)` on each chunk. If any gradient is `wanted`, it must leave the logits' gradient
     there, and the result is the float32 gradients of the input, the weight and the bias."""
     dinput, dweight, dbias = sums = tuple(
         tensor.new_empty(tensor.shape, dtype=torch.float32) if want and tensor is not None else None
-        for tensor, want in zip(head[:3], wanted, strict=True)
+        for tensor, want in zip(head.tensors, wanted, strict=True)
     )
     if kernels is NO_KERNELS:
         return sums

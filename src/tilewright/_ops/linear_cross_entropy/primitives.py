@@ -9,24 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels import cross_entropy as rows
-from tilewright._kernels.cross_entropy import FORMULA_SCHEMA, STATISTICS, Formula, new_rows
-from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass
+from tilewright._kernels.cross_entropy import (
+    FORMULA_SCHEMA,
+    Formula,
+    kernel_targets,
+    new_losses,
+    new_statistics,
+    reduce_losses,
+    take_rows,
+    write_gradients,
+    write_losses,
+)
+from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass, wanted_gradients
 from tilewright._runtime.primitive import primitive
 
 _INPUTS = "Tensor input, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight"
 _PRODUCTS = "ScalarType dtype, int chunk_size"
-
-
-def _part(chunk: slice, *tensors: Tensor | None) -> list[Tensor | None]:
-    return [tensor if tensor is None else tensor[chunk] for tensor in tensors]
+_NO_GRADIENTS = (False, False, False)
 
 
 def _flops(arguments: tuple[Any, ...], for_logits: int) -> int:
     """Of that many products for the logits, and one for each of the input's and the weight's gradients if wanted."""
     input, linear_weight, *rest = arguments
-    wanted = next((value for value in rest if isinstance(value, list)), [])
-    return 2 * input.numel() * linear_weight.shape[0] * (for_logits + sum(wanted[:2]))
+    want_dinput, want_dweight, _ = next((value for value in rest if isinstance(value, list)), _NO_GRADIENTS)
+    return 2 * input.numel() * linear_weight.shape[0] * (for_logits + want_dinput + want_dweight)
 
 
 @primitive(
@@ -34,22 +40,34 @@ def _flops(arguments: tuple[Any, ...], for_logits: int) -> int:
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     flops=lambda *arguments: _flops(arguments, 1),
 )
-def reduced(kernels: Any, *arguments: Any) -> tuple[Any, ...]:
+def reduced(
+    kernels: Any,
+    input: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    chunk_size: int,
+    mean: bool,
+    wanted: list[int],
+    *constants: Any,
+) -> tuple[Any, ...]:
     """The loss, a factor, and float32 sums that become the gradients when multiplied by it."""
-    input, linear_weight, bias, target, weight, dtype, chunk_size, mean, wanted, *formula = arguments
-    head, classes = Head(input, linear_weight, bias, dtype, chunk_size), linear_weight.shape[0]
-    *targets, weight = rows.kernel_inputs("linear_cross_entropy", kernels, target, weight, classes, formula[0])
-    losses, statistics = new_rows(input, head.tokens), new_rows(input, head.tokens, STATISTICS)
-    boost = (
-        float16_boost(head, Formula(*formula), None, target_mass(dtype, targets[1], weight)) if any(wanted) else None
-    )
+    op = "linear_cross_entropy"
+    head, formula = Head(input, linear_weight, bias, dtype, chunk_size), Formula(*constants)
+    targets = kernel_targets(op, kernels, target, weight, linear_weight.shape[0], formula.ignore_index)
+    losses, statistics = new_losses(input, head.tokens), new_statistics(input, head.tokens)
+    boost = None
+    if any(wanted):
+        boost = float16_boost(head, formula, None, target_mass(dtype, targets.probabilities, targets.weight))
 
     def visit(logits: Tensor, chunk: slice) -> None:
-        results = (*_part(chunk, statistics, losses), None, boost, logits if any(wanted) else None)
-        kernels.cross_entropy_forward(logits, *_part(chunk, *targets), weight, *results, *formula)
+        results, dlogits = (statistics[chunk], losses[chunk]), logits if any(wanted) else None
+        write_losses(kernels, logits, targets.of_rows(chunk), formula, *results, factor=boost, dlogits=dlogits)
 
-    sums = sweep("linear_cross_entropy", kernels, head, wanted, visit)
-    loss, factor = rows.reduce(kernels, losses, statistics, mean)
+    sums = sweep(op, kernels, head, wanted, visit)
+    loss, factor = reduce_losses(kernels, losses, statistics, mean)
     return loss, factor if boost is None else factor / boost, *sums
 
 
@@ -58,19 +76,31 @@ def reduced(kernels: Any, *arguments: Any) -> tuple[Any, ...]:
     " -> (Tensor, Tensor?, Tensor)",
     flops=lambda *arguments: _flops(arguments, 1),
 )
-def per_token(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+def per_token(
+    kernels: Any,
+    input: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    chunk_size: int,
+    op: str,
+    want_entropy: bool,
+    *constants: Any,
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """Each token's loss, entropy and statistics."""
-    input, linear_weight, bias, target, weight, dtype, chunk_size, op, want_entropy, *formula = arguments
-    head = Head(input, linear_weight, bias, dtype, chunk_size)
-    *targets, weight = rows.kernel_inputs(op, kernels, target, weight, linear_weight.shape[0], formula[0])
-    losses, statistics = new_rows(input, *input.shape[:-1]), new_rows(input, head.tokens, STATISTICS)
+    head, formula = Head(input, linear_weight, bias, dtype, chunk_size), Formula(*constants)
+    targets = kernel_targets(op, kernels, target, weight, linear_weight.shape[0], formula.ignore_index)
+    losses, statistics = new_losses(input, *input.shape[:-1]), new_statistics(input, head.tokens)
     entropy = torch.empty_like(losses) if want_entropy else None
 
     def visit(logits: Tensor, chunk: slice) -> None:
-        results = _part(chunk, statistics, losses.view(-1), entropy if entropy is None else entropy.view(-1))
-        kernels.cross_entropy_forward(logits, *_part(chunk, *targets), weight, *results, None, None, *formula)
+        results = (statistics[chunk], losses.view(-1)[chunk])
+        chunk_entropy = entropy if entropy is None else entropy.view(-1)[chunk]
+        write_losses(kernels, logits, targets.of_rows(chunk), formula, *results, entropy=chunk_entropy)
 
-    sweep(op, kernels, head, [False] * 3, visit)
+    sweep(op, kernels, head, _NO_GRADIENTS, visit)
     return losses, entropy, statistics
 
 
@@ -79,27 +109,54 @@ def per_token(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor | None, Ten
     f" {_PRODUCTS}, str op, bool[] wanted, {FORMULA_SCHEMA}) -> (Tensor?, Tensor?, Tensor?)",
     flops=lambda dlosses, dentropy, *arguments: _flops(arguments, 0),  # PyTorch would have kept the logits
 )
-def per_token_backward(kernels: Any, dlosses: Tensor, dentropy: Tensor | None, *arguments: Any) -> tuple[Any, ...]:
-    input, linear_weight, bias, target, weight, entropy, statistics, dtype, chunk_size, op, wanted, *formula = arguments
-    head, classes = Head(input, linear_weight, bias, dtype, chunk_size), linear_weight.shape[0]
-    *targets, weight = rows.kernel_inputs(op, kernels, target, weight, classes, formula[0])
-    grads = [dlosses.reshape(-1), None, None]
-    if dentropy is not None:
-        grads[1:] = entropy.reshape(-1), dentropy.reshape(-1).contiguous()
+def per_token_backward(
+    kernels: Any,
+    dlosses: Tensor,
+    dentropy: Tensor | None,
+    input: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    entropy: Tensor | None,
+    statistics: Tensor,
+    dtype: torch.dtype,
+    chunk_size: int,
+    op: str,
+    wanted: list[bool],
+    *constants: Any,
+) -> tuple[Any, ...]:
+    head, formula = Head(input, linear_weight, bias, dtype, chunk_size), Formula(*constants)
+    targets = kernel_targets(op, kernels, target, weight, linear_weight.shape[0], formula.ignore_index)
+    dlosses = dlosses.reshape(-1)
+    if entropy is None or dentropy is None:
+        entropy = dentropy = None
+    else:
+        entropy, dentropy = entropy.reshape(-1), dentropy.reshape(-1).contiguous()
     boost = None
     if dtype == torch.float16:
-        steepest = (dlosses.abs() if dentropy is None else dlosses.abs() + dentropy.abs()) * formula[-1]
-        boost = float16_boost(head, Formula(*formula), steepest, target_mass(dtype, targets[1], weight))
+        steepest = (dlosses.abs() if dentropy is None else dlosses.abs() + dentropy.abs()) * formula.logit_scale
+        boost = float16_boost(head, formula, steepest, target_mass(dtype, targets.probabilities, targets.weight))
 
     def visit(logits: Tensor, chunk: slice) -> None:
-        known = _part(chunk, statistics, *grads)
-        kernels.cross_entropy_backward(logits, *_part(chunk, *targets), weight, *known, boost, logits, None, *formula)
+        write_gradients(
+            kernels,
+            logits,
+            targets.of_rows(chunk),
+            formula,
+            statistics[chunk],
+            dlosses[chunk],
+            entropy=take_rows(entropy, chunk),
+            dentropy=take_rows(dentropy, chunk),
+            factor=boost,
+            dlogits=logits,
+        )
 
     sums = sweep(op, kernels, head, wanted, visit)
     factor = dlosses.new_ones(()) if boost is None else 1 / boost
     return tuple(
-        total if total is None else _scale(kernels, total, factor, like.dtype)
-        for total, like in zip(sums, (input, linear_weight, bias), strict=True)
+        None if total is None or like is None else _scale(kernels, total, factor, like.dtype)
+        for total, like in zip(sums, head.tensors, strict=True)
     )
 
 
@@ -113,28 +170,33 @@ _scaled = primitive("scale_and_round(Tensor sums, Tensor factor, ScalarType dtyp
 
 
 def _save_reduced(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    ctx.mark_non_differentiable(*(result for result in results[1:] if result is not None))
-    return *arguments[:3], *results[1:]
+    input, linear_weight, bias, *_ = arguments
+    _loss, factor, *sums = results
+    ctx.mark_non_differentiable(factor, *(total for total in sums if total is not None))
+    return input, linear_weight, bias, factor, *sums
 
 
 def _backward_reduced(ctx: Any, saved: tuple[Any, ...], dloss: Tensor, *unused: Any) -> tuple[Any, ...]:
+    input, linear_weight, bias, factor, *sums = saved
     # Applied in float32, after the products: 1/N would flush a float16 gradient to zero, and a loss scale overflow it.
-    inputs, factor, sums = saved[:3], saved[3] * dloss, saved[4:]
+    factor = factor * dloss
     return tuple(
         total if total is None else _scaled(ctx.route, total, factor, like.dtype)
-        for total, like in zip(sums, inputs, strict=True)
+        for total, like in zip(sums, (input, linear_weight, bias), strict=True)
     )
 
 
 def _save_per_token(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    ctx.options, ctx.formula = arguments[5:8], arguments[9:]
-    ctx.mark_non_differentiable(results[2])
-    return *arguments[:5], *results[1:]
+    input, linear_weight, bias, target, weight, dtype, chunk_size, op, _want_entropy, *ctx.formula = arguments
+    _losses, entropy, statistics = results
+    ctx.options = dtype, chunk_size, op
+    ctx.mark_non_differentiable(statistics)
+    return input, linear_weight, bias, target, weight, entropy, statistics
 
 
 def _backward_per_token(ctx: Any, saved: tuple[Any, ...], dlosses: Any, dentropy: Any, _: Any) -> tuple[Any, ...]:
     dlosses = torch.zeros_like(dentropy) if dlosses is None else dlosses
-    wanted = list(ctx.needs_input_grad[:3])
+    wanted = wanted_gradients(ctx)
     return per_token_backward(ctx.route, dlosses, dentropy, *saved, *ctx.options, wanted, *ctx.formula)
 
 

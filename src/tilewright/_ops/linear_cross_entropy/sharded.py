@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels import cross_entropy as rows
+from tilewright._kernels.cross_entropy import check_formula
 from tilewright._ops.linear_cross_entropy.chunks import Head, default_chunk_size
 from tilewright._ops.linear_cross_entropy.vocabulary_shard import ShardLoss, VocabularyShard
 from tilewright._runtime import sharding
@@ -47,7 +47,7 @@ def linear_cross_entropy(
                 "replicate it, or use tw.use_backend('reference')"
             )
         constants = (options[name] for name in ("label_smoothing", "z_loss", "softcap"))
-        formula = rows.check_formula(_OP, options["ignore_index"], reduction, *constants)
+        formula = check_formula(_OP, options["ignore_index"], reduction, *constants)
         classes, dtype = linear_weight.shape[0], product_dtype(hidden)
         first = mesh.get_local_rank(axis) * ceil_div(classes, mesh.size(axis))
         own = slice(first, first + layer.shape[0])

@@ -10,9 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewright._kernels import cross_entropy as rows
-from tilewright._kernels.cross_entropy import STATISTICS, Formula, new_rows
-from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass
+from tilewright._kernels.cross_entropy import (
+    Formula,
+    Statistics,
+    Targets,
+    kernel_targets,
+    new_losses,
+    new_statistics,
+    write_gradients,
+    write_losses,
+)
+from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass, wanted_gradients
 from tilewright._runtime import boundary
 from tilewright._runtime.primitive import backward_once
 from tilewright._runtime.sharding import arrived
@@ -29,7 +37,7 @@ class VocabularyShard:
     ) -> None:
         self.kernels, self._group, self._classes, self._formula = kernels, group, classes, formula
         index: Any
-        index, _, weight = rows.kernel_inputs(_OP, kernels, arrived(target), arrived(weight), classes, formula[0])
+        index, _, weight = kernel_targets(_OP, kernels, arrived(target), arrived(weight), classes, formula.ignore_index)
         self._valid = index != formula.ignore_index
         self._owned = self._valid & (index >= own.start) & (index < own.stop)
         # The kernels need a class for every row that counts, so another rank's target stands at our first class.
@@ -40,7 +48,7 @@ class VocabularyShard:
         self._peak = self._peak.float() if weight is None else self._peak * weight[inside]
         self._out_of_range = inside != index  # unchecked on a GPU, where it gives NaN
         self._all_weights = weight
-        self.losses, self._statistics = new_rows(index, len(index)), new_rows(index, len(index), STATISTICS)
+        self.losses, self._statistics = new_losses(index, len(index)), new_statistics(index, len(index))
 
     def boost(self, head: Head, incoming: Tensor | None) -> Tensor | None:
         """As `float16_boost`. Another rank may hold the largest logit, so the z-loss takes the smallest of them all."""
@@ -56,12 +64,12 @@ class VocabularyShard:
         mass = self._peak[chunk]
         loss = torch.where(self._owned[chunk], mass * at_target, 0.0)
         if smoothing:
-            even, share = self._forward(logits, chunk, self._weight, 1.0), smoothing * width / self._classes
-            loss, mass = loss + share * even[1], mass + share * even[0][:, 2]
+            uniform, uniform_loss = self._forward(logits, chunk, self._weight, 1.0)
+            share = smoothing * width / self._classes
+            loss, mass = loss + share * uniform_loss, mass + share * uniform.softmax_factor
 
-        mine = torch.stack(
-            (statistics[:, 0], statistics[:, 1], loss, torch.where(self._out_of_range[chunk], torch.nan, mass))
-        )
+        mass = torch.where(self._out_of_range[chunk], torch.nan, mass)
+        mine = torch.stack((statistics.largest, statistics.log_sum, loss, mass))
         everyone = [torch.empty_like(mine) for _ in range(self._group.size())]
         dist.all_gather(everyone, mine, group=self._group)
         tops, log_sums, losses, masses = torch.stack(everyone, 1)
@@ -72,8 +80,8 @@ class VocabularyShard:
         pull = z_loss * (largest + log_sum)
         total = (losses + masses * (log_sum - below)).sum(0) + pull * (largest + log_sum)
         self.losses[chunk] = torch.where(self._valid[chunk], total, 0.0)
-        merged = torch.stack((largest, log_sum, masses.sum(0) + 2 * pull, statistics[:, 3]), 1)
-        self._statistics[chunk] = torch.where(self._valid[chunk, None], merged, 0.0)
+        merged = Statistics(largest, log_sum, masses.sum(0) + 2 * pull, statistics.mean_weight)
+        self._statistics[chunk] = torch.where(self._valid[chunk, None], torch.stack(merged, 1), 0.0)
 
     def write_gradient(self, logits: Tensor, chunk: slice, dlosses: Tensor, boost: Tensor | None) -> None:
         """Replaces measured logits with their gradient."""
@@ -85,12 +93,13 @@ class VocabularyShard:
         self._backward(logits, chunk, index, weight, dlosses, boost)
         logits[:, 0] = torch.where(self._owned[chunk], logits[:, 0], pair[:, 0])
 
-    def _forward(self, logits: Tensor, chunk: slice, weight: Tensor | None, smoothing: float) -> tuple[Tensor, Tensor]:
-        statistics, losses = new_rows(logits, len(logits), STATISTICS), new_rows(logits, len(logits))
+    def _forward(
+        self, logits: Tensor, chunk: slice, weight: Tensor | None, smoothing: float
+    ) -> tuple[Statistics, Tensor]:
+        statistics, losses = new_statistics(logits, len(logits)), new_losses(logits, len(logits))
         formula = Formula(_IGNORED, smoothing, softcap=self._formula.softcap)
-        results = (statistics, losses, None, None, None)
-        self.kernels.cross_entropy_forward(logits, self._index[chunk], None, weight, *results, *formula)
-        return statistics, losses
+        write_losses(self.kernels, logits, Targets(self._index[chunk], None, weight), formula, statistics, losses)
+        return Statistics(*statistics.unbind(1)), losses
 
     def _backward(
         self, logits: Tensor, chunk: slice, index: Tensor, weight: Tensor | None, dlosses: Tensor, boost: Tensor | None
@@ -99,10 +108,10 @@ class VocabularyShard:
         spread = self._formula.smoothing * logits.shape[1] / self._classes
         scale = 1 - self._formula.smoothing + spread
         statistics = self._statistics[chunk].clone()
-        statistics[:, 2] /= scale
+        Statistics(*statistics.unbind(1)).softmax_factor.div_(scale)
         formula = Formula(_IGNORED, spread / scale, softcap=self._formula.softcap)
-        grads = (dlosses[chunk] * scale, None, None, boost, logits, None)
-        self.kernels.cross_entropy_backward(logits, index, None, weight, statistics, *grads, *formula)
+        targets, dlosses = Targets(index, None, weight), dlosses[chunk] * scale
+        write_gradients(self.kernels, logits, targets, formula, statistics, dlosses, factor=boost, dlogits=logits)
 
 
 class ShardLoss(torch.autograd.Function):
@@ -115,7 +124,7 @@ class ShardLoss(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         input, layer, bias, shard, dtype, chunk_size, per_token, eager = arguments
         head = Head(arrived(input), arrived(layer), arrived(bias), dtype, chunk_size)
-        wanted = [eager and needed for needed in ctx.needs_input_grad[:3]]
+        wanted = [eager and needed for needed in wanted_gradients(ctx)]
         boost, ones = shard.boost(head, None), torch.ones_like(shard.losses)
 
         def visit(logits: Tensor, chunk: slice) -> None:
@@ -144,7 +153,7 @@ def _gradients(ctx: Any, saved: tuple[Any, ...], dloss: Tensor) -> tuple[Any, ..
         def visit(logits: Tensor, chunk: slice) -> None:
             shard.write_gradient(logits, chunk, dlosses, boost)
 
-        sums = list(sweep(_OP, shard.kernels, head, list(ctx.needs_input_grad[:3]), visit))
+        sums = list(sweep(_OP, shard.kernels, head, wanted_gradients(ctx), visit))
 
     def scaled(total: Tensor, like: Tensor) -> Tensor:
         result = torch.empty_like(total, dtype=like.dtype)
