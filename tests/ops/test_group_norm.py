@@ -31,8 +31,8 @@ def same(first, second):
     dtype=st.sampled_from(FLOATS),
 )
 def test_any_shape_and_layout(place, sizes, last, activation, dtype):
-    samples, groups, depth, *space = sizes
-    channels = groups * depth
+    samples, groups, group_channels, *space = sizes
+    channels = groups * group_channels
 
     def arguments(make):
         x = make.randn(samples, *space, channels).movedim(-1, 1) if last else make.randn(samples, channels, *space)
@@ -43,9 +43,9 @@ def test_any_shape_and_layout(place, sizes, last, activation, dtype):
 
 @LAYOUTS
 def test_every_group_width(native, layout):
-    for depth in (1, 4, 32, *range(128, 256), 257, 8192):
-        x = torch.randn(2, 2 * depth, 2, 4, device=native.device).contiguous(memory_format=layout)
-        weight, bias = torch.randn(2, 2 * depth, device=native.device)
+    for group_channels in (1, 4, 32, *range(128, 256), 257, 8192):
+        x = torch.randn(2, 2 * group_channels, 2, 4, device=native.device).contiguous(memory_format=layout)
+        weight, bias = torch.randn(2, 2 * group_channels, device=native.device)
         ours = results(x, 2, weight, bias)
         exact = results(x.double().contiguous(), 2, weight.double(), bias.double(), F.group_norm)
         torch.testing.assert_close(ours, exact, rtol=1e-5, atol=2e-5, check_dtype=False)

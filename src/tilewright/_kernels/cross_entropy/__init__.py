@@ -15,7 +15,7 @@ class Statistics(NamedTuple):
     largest: Tensor  # logit
     log_sum: Tensor  # of the exponentials of the logits less the largest
     softmax_factor: Tensor  # in the gradient
-    mean_weight: Tensor  # what the row adds to the mean's denominator
+    row_weight: Tensor  # what the row adds to the mean's denominator
 
 
 class Targets(NamedTuple):

@@ -1,4 +1,4 @@
-"""Cross-entropy in Triton. cpu.cpp gives the formulas, and a_c there is `share` here."""
+"""Cross-entropy in Triton. cpu.cpp gives the formulas, and a_c there is `target_weight` here."""
 
 import functools
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ def _capped(
 
 
 @triton.jit
-def _target(
+def _hard_target(
     indices: tl.tensor, weight: tl.tensor, row: tl.tensor, rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Whether each row counts, its class (-1 for none), and that class's weight: NaN if it is out of range."""
@@ -52,17 +52,17 @@ def _target(
         index = tl.load(indices + row, valid, 0)
         valid = valid & (index != ignore_index)
         known = valid & (index >= 0) & (index < classes)
-        count = tl.where(known, 1.0, tl.where(valid, float("nan"), 0.0))
+        row_weight = tl.where(known, 1.0, tl.where(valid, float("nan"), 0.0))
         if weight is not None:
-            count *= tl.load(weight + index, known, 0.0)
+            row_weight *= tl.load(weight + index, known, 0.0)
         index = tl.where(known, index, -1).to(classes.dtype)
     else:
-        index, count = tl.full(row.shape, -1, tl.int32), tl.where(valid, 1.0, 0.0)
-    return valid, index, count
+        index, row_weight = tl.full(row.shape, -1, tl.int32), tl.where(valid, 1.0, 0.0)
+    return valid, index, row_weight
 
 
 @triton.jit
-def _spread(
+def _soft_target(
     probabilities: tl.tensor,
     weight: tl.tensor,
     row: tl.tensor,
@@ -71,17 +71,17 @@ def _spread(
     classes: tl.tensor,
     smoothing: tl.tensor,
 ) -> tl.tensor:
-    """The share that probabilities and smoothing put on each class."""
-    share = tl.where(inside, smoothing / classes, 0.0)
+    """The weight that probabilities and smoothing put on each class."""
+    target_weight = tl.where(inside, smoothing / classes, 0.0)
     if probabilities is not None:
-        share += (1.0 - smoothing) * tl.load(probabilities + row * classes + column, inside, 0.0).to(tl.float32)
+        target_weight += (1.0 - smoothing) * tl.load(probabilities + row * classes + column, inside, 0.0).to(tl.float32)
     if weight is not None:
-        share *= tl.load(weight + column, column < classes, 0.0)
-    return share
+        target_weight *= tl.load(weight + column, column < classes, 0.0)
+    return target_weight
 
 
 @triton.jit(
-    do_not_specialize=["stride", "dlogits_stride", "dlosses_stride", "rows", "classes", "reach", "ignore_index"]
+    do_not_specialize=["stride", "dlogits_stride", "dlosses_stride", "rows", "classes", "width", "ignore_index"]
 )
 def tw_cross_entropy_rows(
     logits: tl.tensor,
@@ -101,7 +101,7 @@ def tw_cross_entropy_rows(
     dlosses_stride: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
-    reach: tl.tensor,
+    width: tl.tensor,
     ignore_index: tl.tensor,
     smoothing: tl.tensor,
     z_loss: tl.tensor,
@@ -110,69 +110,73 @@ def tw_cross_entropy_rows(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
-    SPREAD: tl.constexpr,
+    SOFT: tl.constexpr,
     CAPPED: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """The forward when there are `losses` to write, the gradient when there are `dlogits`, or one after the other.
 
-    Rows are read and written up to `reach`, which passes `classes` when they are PADDED for aligned access.
+    Rows are read and written up to `width`, which passes `classes` when they are PADDED for aligned access.
     """
-    reach = aligned(reach, ALIGN)
-    blocks = tl.cdiv(reach, BLOCK)
+    width = aligned(width, ALIGN)
+    tiles_across = tl.cdiv(width, BLOCK)
     if losses is not None:
-        tile, first_block, end_block = tl.program_id(0), 0, blocks
-    else:  # with the statistics known, blocks are independent
-        tile, first_block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-        end_block = first_block + 1
+        tile, first_step, end_step = tl.program_id(0), 0, tiles_across
+    else:  # with the statistics known, a row's tiles are independent
+        tile, first_step = tl.program_id(0) // tiles_across, tl.program_id(0) % tiles_across
+        end_step = first_step + 1
     row = tile.to(tl.int64) * ROWS
     if ROWS > 1:  # a lone row stays a scalar, or each thread would load its statistics once an element
         row = (row + tl.arange(0, ROWS))[:, None]
     source = logits + row * aligned(stride, ALIGN)
-    valid, index, count = _target(indices, weight, row, rows, classes, ignore_index)
-    peak = count * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
+    valid, index, row_weight = _hard_target(indices, weight, row, rows, classes, ignore_index)
+    hard_weight = row_weight * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
 
     if losses is not None:
-        picked = _capped(tl.load(source + index, index >= 0, 0.0), softcap, logit_scale, CAPPED)[0]
+        target_logit = _capped(tl.load(source + index, index >= 0, 0.0), softcap, logit_scale, CAPPED)[0]
         largest = tl.full(row.shape, -3e38, tl.float32)
         total = tl.full(row.shape, 0.0, tl.float32)
-        for block in range(blocks):
-            column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
+        for step in range(tiles_across):
+            column = (step * BLOCK + tl.arange(0, BLOCK))[None, :]
             stored = tl.load(
                 source + column,
-                valid & (column < reach),
+                valid & (column < width),
                 float("-inf"),
                 eviction_policy="evict_last" if dlogits is not None else "",
             )
             z = _capped(stored, softcap, logit_scale, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
-            raised = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
-            total = total * tl.exp2((largest - raised) * _LOG2E) + _row_sum(tl.exp2((z - raised) * _LOG2E))
-            largest = raised
+            new_largest = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
+            total = total * tl.exp2((largest - new_largest) * _LOG2E) + _row_sum(tl.exp2((z - new_largest) * _LOG2E))
+            largest = new_largest
         log_sum = tl.log(total)
-        loss, mass, surprise = peak * (largest - picked + log_sum), peak, tl.full(row.shape, 0.0, tl.float32)
-        if SPREAD or entropy is not None:
-            for block in range(blocks):
-                column = ((blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
-                z = _capped(tl.load(source + column, valid & (column < reach), 0.0), softcap, logit_scale, CAPPED)[0]
+        loss, mass, row_entropy = (
+            hard_weight * (largest - target_logit + log_sum),
+            hard_weight,
+            tl.full(row.shape, 0.0, tl.float32),
+        )
+        if SOFT or entropy is not None:
+            for step in range(tiles_across):
+                column = ((tiles_across - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
+                z = _capped(tl.load(source + column, valid & (column < width), 0.0), softcap, logit_scale, CAPPED)[0]
                 inside = valid & (column < classes)
                 log_prob = tl.where(inside, z - largest - log_sum, 0.0)
-                if SPREAD:
-                    share = _spread(probabilities, weight, row, column, inside, classes, smoothing)
-                    loss -= _row_sum(share * log_prob)
-                    mass += _row_sum(share)
+                if SOFT:
+                    target_weight = _soft_target(probabilities, weight, row, column, inside, classes, smoothing)
+                    loss -= _row_sum(target_weight * log_prob)
+                    mass += _row_sum(target_weight)
                 if entropy is not None:
-                    surprise -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
-        pull = z_loss * (largest + log_sum)
-        softmax_factor = mass + 2.0 * pull
-        tl.store(losses + row, tl.where(valid, loss + pull * (largest + log_sum), 0.0), row < rows)
+                    row_entropy -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
+        z_loss_factor = z_loss * (largest + log_sum)
+        softmax_factor = mass + 2.0 * z_loss_factor
+        tl.store(losses + row, tl.where(valid, loss + z_loss_factor * (largest + log_sum), 0.0), row < rows)
         tl.store(statistics + 4 * row, tl.where(valid, largest, 0.0), row < rows)
         tl.store(statistics + 4 * row + 1, tl.where(valid, log_sum, 0.0), row < rows)
         tl.store(statistics + 4 * row + 2, tl.where(valid, softmax_factor, 0.0), row < rows)
-        tl.store(statistics + 4 * row + 3, count, row < rows)
+        tl.store(statistics + 4 * row + 3, row_weight, row < rows)
         if entropy is not None:
-            tl.store(entropy + row, surprise, row < rows)
+            tl.store(entropy + row, row_entropy, row < rows)
         if dlogits is not None:
             tl.debug_barrier()  # the gradient may overwrite logits that other threads have just read
     else:
@@ -185,22 +189,26 @@ def tw_cross_entropy_rows(
         incoming = tl.full(row.shape, 1.0, tl.float32) * multiplier
         if dlosses is not None:
             incoming *= tl.load(dlosses + row * dlosses_stride, valid, 0.0)
-        for block in range(first_block, end_block):
+        for step in range(first_step, end_step):
             # From the end of the row, which was read last and is the likeliest to be cached.
-            column = ((first_block + end_block - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
-            stored = tl.load(source + column, valid & (column < reach), 0.0, eviction_policy="evict_first")
+            column = ((first_step + end_step - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
+            stored = tl.load(source + column, valid & (column < width), 0.0, eviction_policy="evict_first")
             z, slope = _capped(stored, softcap, logit_scale, CAPPED)
             log_prob = z - largest - log_sum
             on_softmax = incoming * softmax_factor
             if dentropy is not None:
                 centred = tl.maximum(log_prob, -1e30) + tl.load(entropy + row, valid, 0.0)
                 on_softmax = on_softmax - centred * (tl.load(dentropy + row, valid, 0.0) * multiplier)
-            share = tl.where(column == index, peak, 0.0)
-            if SPREAD:
-                share += _spread(probabilities, weight, row, column, valid & (column < classes), classes, smoothing)
-            gradient = tl.where(valid, (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * share) * slope, 0.0)
-            target = dlogits + row * aligned(dlogits_stride, ALIGN) + column
-            tl.store(target, gradient, (row < rows) & (column < reach), eviction_policy="evict_first")
+            target_weight = tl.where(column == index, hard_weight, 0.0)
+            if SOFT:
+                target_weight += _soft_target(
+                    probabilities, weight, row, column, valid & (column < classes), classes, smoothing
+                )
+            gradient = tl.where(
+                valid, (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * target_weight) * slope, 0.0
+            )
+            destination = dlogits + row * aligned(dlogits_stride, ALIGN) + column
+            tl.store(destination, gradient, (row < rows) & (column < width), eviction_policy="evict_first")
             if dprobabilities is not None:
                 on_target = incoming * (smoothing - 1.0) * log_prob
                 if weight is not None:
@@ -218,10 +226,10 @@ def tw_cross_entropy_reduce(
     mean: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    total, count = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)  # Statistics.mean_weight
-    share = tl.where(mean == 0, 1.0, tl.where(count == 0.0, 0.0, tl.div_rn(1.0, count)))
-    tl.store(factor, share)
-    tl.store(loss, total * share)
+    total, total_weight = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)  # Statistics.row_weight
+    scale = tl.where(mean == 0, 1.0, tl.where(total_weight == 0.0, 0.0, tl.div_rn(1.0, total_weight)))
+    tl.store(factor, scale)
+    tl.store(loss, total * scale)
 
 
 class _RowTile(NamedTuple):
@@ -260,27 +268,27 @@ def _launch(
     if not rows:
         return
     # Logits that get overwritten are our own scratch, whose rows are padded to a multiple of 8.
-    reach = ceil_div(classes, 8) * 8 if dlogits is logits else classes
+    width = ceil_div(classes, 8) * 8 if dlogits is logits else classes
     logits, stride = as_rows(logits)
     dlogits_stride = 0 if dlogits is None else as_rows(dlogits)[1]
-    spread, capped = probabilities is not None or smoothing > 0, softcap > 0
-    plain = not (spread or capped or entropy is not None) and reach % 8 == 0 and logits.itemsize == 2
-    tile_rows, block, warps = _tile(target_of(logits), reach, losses is not None, dlogits is not None, plain)
+    soft, capped = probabilities is not None or smoothing > 0, softcap > 0
+    plain = not (soft or capped or entropy is not None) and width % 8 == 0 and logits.itemsize == 2
+    tile_rows, block, warps = _tile(target_of(logits), width, losses is not None, dlogits is not None, plain)
     flags = {
-        "ALIGN": alignment(reach, stride, dlogits_stride),
-        "SPREAD": spread,
+        "ALIGN": alignment(width, stride, dlogits_stride),
+        "SOFT": soft,
         "CAPPED": capped,
-        "PADDED": reach > classes,
+        "PADDED": width > classes,
     }
     # A product fused into the first step of a sum would leave the lanes that share the sum a last bit apart.
     launch = launcher(
-        tw_cross_entropy_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not spread
+        tw_cross_entropy_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not soft
     )
-    programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(reach, block))
+    programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(width, block))
     strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
     inputs = (logits, indices, probabilities, weight)
     per_row = (statistics, losses, dlosses, entropy, dentropy)
-    launch((programs,), *inputs, *per_row, factor, dlogits, dprobabilities, *strides, rows, classes, reach, *formula)
+    launch((programs,), *inputs, *per_row, factor, dlogits, dprobabilities, *strides, rows, classes, width, *formula)
 
 
 def cross_entropy_forward(

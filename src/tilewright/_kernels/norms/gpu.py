@@ -111,9 +111,9 @@ def tw_layer_norm_backward(
     SILU: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Each program walks down one group's columns, and keeps its share of the parameters' gradients in registers."""
+    """A program takes one group of one part of the rows, and keeps its partial parameter gradients in registers."""
     width, x_stride, dy_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(dy_stride, ALIGN)
-    walker, group = tl.program_id(0) // groups, (tl.program_id(0) % groups).to(tl.int64)
+    part, group = tl.program_id(0) // groups, (tl.program_id(0) % groups).to(tl.int64)
     lanes, first = tl.arange(0, BLOCK)[None, :], group * width
     scales = ()
     dweights = ()
@@ -123,49 +123,49 @@ def tw_layer_norm_backward(
         dweights = dweights + (tl.zeros((ROWS, BLOCK), tl.float32),)
     dbiases = dweights
 
-    for tile in tl.range(walker, tl.cdiv(rows, ROWS), tl.num_programs(0) // groups, num_stages=STAGES):
+    for tile in tl.range(part, tl.cdiv(rows, ROWS), tl.num_programs(0) // groups, num_stages=STAGES):
         row = (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
         unit = row * groups + group
         mean, rstd = tl.load(means + unit, row < rows, 0.0), tl.load(rstds + unit, row < rows, 0.0)
         values = ()
-        drift = tl.zeros((ROWS, BLOCK), tl.float32)
+        centred_sum = tl.zeros((ROWS, BLOCK), tl.float32)
         for chunk in tl.static_range(CHUNKS):
             column = chunk * BLOCK + lanes
             value = tl.load(x + row * x_stride + first + column, (row < rows) & (column < width), 0.0)
             values = values + (value.to(tl.float32) - mean,)
-            drift += tl.where(column < width, values[chunk], 0.0)
+            centred_sum += tl.where(column < width, values[chunk], 0.0)
         # What rounding took from the saved mean. Only float32 data is fine enough to show it.
-        excess = tl.sum(drift, 1)[:, None] / width if x.dtype.element_ty == tl.float32 else 0.0
-        normeds = ()
-        scaleds = ()
+        mean_error = tl.sum(centred_sum, 1)[:, None] / width if x.dtype.element_ty == tl.float32 else 0.0
+        normed_chunks = ()
+        scaled_grads = ()
         new_dweights = ()
         new_dbiases = ()
-        level = tl.zeros((ROWS, BLOCK), tl.float32)
-        slope = tl.zeros((ROWS, BLOCK), tl.float32)
+        grad_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+        projection = tl.zeros((ROWS, BLOCK), tl.float32)
         for chunk in tl.static_range(CHUNKS):
             column = chunk * BLOCK + lanes
             inside = (row < rows) & (column < width)
-            normed = (values[chunk] - excess) * rstd
+            normed = (values[chunk] - mean_error) * rstd
             grad = tl.load(dy + row * dy_stride + first + column, inside, 0.0).to(tl.float32)
             shift = load_parameter(bias, first + column, column < width, 0.0)
             grad = before_activation(grad, normed, scales[chunk], shift, SILU)
-            normeds, scaleds = normeds + (normed,), scaleds + (grad * scales[chunk],)
+            normed_chunks, scaled_grads = normed_chunks + (normed,), scaled_grads + (grad * scales[chunk],)
             new_dweights = new_dweights + (dweights[chunk] + grad * normed,)
             new_dbiases = new_dbiases + (dbiases[chunk] + grad,)
-            level += scaleds[chunk]
-            slope += scaleds[chunk] * normed
+            grad_sum += scaled_grads[chunk]
+            projection += scaled_grads[chunk] * normed
         dweights, dbiases = new_dweights, new_dbiases
-        row_level, row_slope = tl.sum(level, 1)[:, None] / width, tl.sum(slope, 1)[:, None] / width
+        grad_mean, mean_projection = tl.sum(grad_sum, 1)[:, None] / width, tl.sum(projection, 1)[:, None] / width
         for chunk in tl.static_range(CHUNKS):
             column = chunk * BLOCK + lanes
-            result = (scaleds[chunk] - row_level - normeds[chunk] * row_slope) * rstd
+            result = (scaled_grads[chunk] - grad_mean - normed_chunks[chunk] * mean_projection) * rstd
             tl.store(dx + unit * width + column, result, (row < rows) & (column < width))
 
     if partials is not None:
         channels = groups.to(tl.int64) * width
         for chunk in tl.static_range(CHUNKS):
             columns = chunk * BLOCK + tl.arange(0, BLOCK)
-            target = partials + walker * 2 * channels + first + columns
+            target = partials + part * 2 * channels + first + columns
             tl.store(target, tl.sum(dbiases[chunk], 0), columns < width)
             tl.store(target + channels, tl.sum(dweights[chunk], 0), columns < width)
 

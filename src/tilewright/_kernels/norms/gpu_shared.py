@@ -104,7 +104,7 @@ def load_segment_pairs(pairs: tl.tensor, segments: tl.tensor) -> tuple[tl.tensor
 
 @triton.jit
 def merge_moments(pairs: tl.tensor, size: tl.tensor, segment: tl.tensor, segments: tl.tensor) -> tuple[tl.tensor, ...]:
-    """`run_moments` of a whole run, from the mean and the squares of each segment."""
+    """`run_moments` of a whole run, from the mean and the sum of squares of each segment."""
     means, squares = load_segment_pairs(pairs, segments)
     pivot = tl.load(pairs, cache_modifier=".cg")
     left = size - tl.arange(0, SEGMENT_SLOTS).to(tl.int64) * segment

@@ -79,10 +79,10 @@ def tw_layer_norm_wide_forward(
     rstd = tl.rsqrt(squares / width + eps)
     tl.store(means + unit, pivot + shift, first == 0)
     tl.store(rstds + unit, rstd, first == 0)
-    blocks = tl.cdiv(count, BLOCK)
-    for block in range(blocks):
+    steps = tl.cdiv(count, BLOCK)
+    for step in range(steps):
         # From the end, which was read last and is the likeliest to be cached.
-        column = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        column = (steps - 1 - step) * BLOCK + tl.arange(0, BLOCK)
         value = tl.load(source + column, column < count, 0.0, eviction_policy="evict_first").to(tl.float32)
         z = (value - pivot - shift) * rstd * load_parameter(weight, channel + column, column < count, 1.0)
         z += load_parameter(bias, channel + column, column < count, 0.0)
@@ -98,7 +98,7 @@ def tw_layer_norm_segment_sums(
     weight: tl.tensor,
     bias: tl.tensor,
     pairs: tl.tensor,
-    drifts: tl.tensor,
+    normed_sums: tl.tensor,
     dy_stride: tl.tensor,
     x_stride: tl.tensor,
     groups: tl.tensor,
@@ -114,9 +114,9 @@ def tw_layer_norm_segment_sums(
     piece = tl.program_id(0).to(tl.int64)
     unit, first = piece // segments, piece % segments * aligned(segment, BLOCK)
     row, mean, rstd = unit // groups, tl.load(means + unit), tl.load(rstds + unit)
-    level = tl.zeros((BLOCK,), tl.float32)
-    slope = tl.zeros((BLOCK,), tl.float32)
-    drift = tl.zeros((BLOCK,), tl.float32)
+    grad_sum = tl.zeros((BLOCK,), tl.float32)
+    projection = tl.zeros((BLOCK,), tl.float32)
+    normed_sum = tl.zeros((BLOCK,), tl.float32)
     for start in range(first, tl.minimum(first + segment, width), BLOCK):
         column = start + tl.arange(0, BLOCK)
         channel, inside = unit % groups * width + column, column < width
@@ -124,13 +124,13 @@ def tw_layer_norm_segment_sums(
         grad = tl.load(dy + row * dy_stride + channel, inside, 0.0).to(tl.float32)
         scale = load_parameter(weight, channel, inside, 1.0)
         scaled = scale * before_activation(grad, normed, scale, load_parameter(bias, channel, inside, 0.0), SILU)
-        level += scaled
-        slope += scaled * normed
-        drift += tl.where(inside, normed, 0.0)
-    tl.store(pairs + 2 * piece, tl.sum(level))
-    tl.store(pairs + 2 * piece + 1, tl.sum(slope))
-    if drifts is not None:
-        tl.store(drifts + piece, tl.sum(drift))
+        grad_sum += scaled
+        projection += scaled * normed
+        normed_sum += tl.where(inside, normed, 0.0)
+    tl.store(pairs + 2 * piece, tl.sum(grad_sum))
+    tl.store(pairs + 2 * piece + 1, tl.sum(projection))
+    if normed_sums is not None:
+        tl.store(normed_sums + piece, tl.sum(normed_sum))
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "rows", "groups", "width", "segments"])
@@ -142,7 +142,7 @@ def tw_layer_norm_wide_backward(
     weight: tl.tensor,
     bias: tl.tensor,
     pairs: tl.tensor,
-    drifts: tl.tensor,
+    normed_sums: tl.tensor,
     dx: tl.tensor,
     partials: tl.tensor,
     dy_stride: tl.tensor,
@@ -156,11 +156,11 @@ def tw_layer_norm_wide_backward(
     SILU: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """One block of columns, down one walker's rows."""
+    """One block of columns, down one part of the rows."""
     width, x_stride, dy_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(dy_stride, ALIGN)
-    blocks, channels = tl.cdiv(width, BLOCK), groups.to(tl.int64) * width
-    group = (tl.program_id(0) // blocks).to(tl.int64)
-    column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tiles_across, channels = tl.cdiv(width, BLOCK), groups.to(tl.int64) * width
+    group = (tl.program_id(0) // tiles_across).to(tl.int64)
+    column = (tl.program_id(0) % tiles_across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     channel, inside = group * width + column, column < width
     scale, shift = load_parameter(weight, channel, inside, 1.0), load_parameter(bias, channel, inside, 0.0)
     dweight = tl.zeros((BLOCK,), tl.float32)
@@ -173,16 +173,16 @@ def tw_layer_norm_wide_backward(
         rstd = tl.load(rstds + unit)
         normed = (value - tl.load(means + unit)) * rstd
         if SPLIT:
-            levels, slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
-            level, slope = tl.sum(levels), tl.sum(slopes)
+            grad_sums, projections = load_segment_pairs(pairs + 2 * unit * segments, segments)
+            grad_sum, projection = tl.sum(grad_sums), tl.sum(projections)
         else:
-            level, slope = tl.load(pairs + 2 * unit), tl.load(pairs + 2 * unit + 1)
-        if drifts is not None:
+            grad_sum, projection = tl.load(pairs + 2 * unit), tl.load(pairs + 2 * unit + 1)
+        if normed_sums is not None:
             index = tl.arange(0, SEGMENT_SLOTS if SPLIT else 1)
-            excess = tl.sum(tl.load(drifts + unit * segments + index, index < segments, 0.0)) / width
-            normed, slope = normed - excess, slope - excess * level
+            mean_error = tl.sum(tl.load(normed_sums + unit * segments + index, index < segments, 0.0)) / width
+            normed, projection = normed - mean_error, projection - mean_error * grad_sum
         grad = before_activation(grad, normed, scale, shift, SILU)
-        result = (grad * scale - level / width - normed * (slope / width)) * rstd
+        result = (grad * scale - grad_sum / width - normed * (projection / width)) * rstd
         tl.store(dx + row * channels + channel, result, inside)
         dweight += grad * normed
         dbias += grad
@@ -221,10 +221,20 @@ def backward(
     segment, segments = wide_segments(width)
     pairs = dx.new_empty((rows * groups * segments, 2), dtype=torch.float32)
     # They give what rounding took from the saved means. Only float32 data is fine enough to show it.
-    drifts = pairs.new_empty(len(pairs)) if dx.dtype == torch.float32 else None
+    normed_sums = pairs.new_empty(len(pairs)) if dx.dtype == torch.float32 else None
     launch = wide_launcher(tw_layer_norm_segment_sums, _SUMS, target, width, SILU=silu)
-    launch((len(pairs),), *inputs, pairs, drifts, *strides, groups, width, segment, segments)
+    launch((len(pairs),), *inputs, pairs, normed_sums, *strides, groups, width, segment, segments)
     launch = wide_launcher(tw_layer_norm_wide_backward, _BACKWARD, target, width, SILU=silu, SPLIT=segments > 1)
     launch(
-        (grid.tiles_across, grid.parts), *inputs, pairs, drifts, dx, partials, *strides, rows, groups, width, segments
+        (grid.tiles_across, grid.parts),
+        *inputs,
+        pairs,
+        normed_sums,
+        dx,
+        partials,
+        *strides,
+        rows,
+        groups,
+        width,
+        segments,
     )

@@ -1,6 +1,6 @@
 """GroupNorm in Triton with channels last, for the samples that are too large for gpu_strips.py.
 
-Tiles ignore the groups, so that loads are wide whatever a group's depth. Each direction is three launches: sums for
+Tiles ignore the groups, so that loads are wide whatever a group's size. Each direction is three launches: sums for
 each channel over a span of positions, a merge for each group, and an elementwise write. The spans depend on the
 sample's shape alone, which keeps its bits apart from the batch around it.
 """
@@ -45,7 +45,7 @@ _BACKWARD = {"sm90": _Tuning(tile=4096, threads=128, widest=128, summed_tiles=4,
 _SILU_BACKWARD = _BACKWARD | {"sm90": _Tuning(tile=2048, threads=128, widest=128, summed_tiles=8, written_tiles=2)}
 _MOST_SPANS = 256
 
-_SIZES = ["channels", "depth", "positions", "span", "spans"]
+_SIZES = ["channels", "group_channels", "positions", "span", "spans"]
 
 
 @triton.jit
@@ -58,16 +58,16 @@ def _locate(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """A program's span among all samples', its channels, the offset of its first position, and its positions."""
-    blocks = tl.cdiv(channels, BLOCK)
-    part = program // blocks
+    tiles_across = tl.cdiv(channels, BLOCK)
+    part = program // tiles_across
     first = (part % spans).to(tl.int64) * span
     start = ((part // spans).to(tl.int64) * positions + first) * channels
-    channel = (program % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    channel = (program % tiles_across * BLOCK + tl.arange(0, BLOCK))[None, :]
     return part, channel, start, tl.minimum(span, positions - first).to(tl.int32)
 
 
 @triton.jit
-def _rows(
+def _tile(
     first: tl.tensor, count: tl.tensor, channel: tl.tensor, channels: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The offsets and the mask of a tile within a span."""
@@ -76,10 +76,14 @@ def _rows(
 
 
 @triton.jit
-def _spread(
-    per_group: tl.tensor, sample: tl.tensor, channel: tl.tensor, channels: tl.tensor, depth: tl.tensor
+def _load_by_channel(
+    per_group: tl.tensor, sample: tl.tensor, channel: tl.tensor, channels: tl.tensor, group_channels: tl.tensor
 ) -> tl.tensor:
-    return tl.load(per_group + sample.to(tl.int64) * (channels // depth) + channel // depth, channel < channels, 0.0)
+    return tl.load(
+        per_group + sample.to(tl.int64) * (channels // group_channels) + channel // group_channels,
+        channel < channels,
+        0.0,
+    )
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -94,20 +98,20 @@ def tw_group_norm_span_moments(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """Each channel's mean and its squares about it, summed about the first tile's mean so that they do not cancel."""
+    """Each channel's mean and centred sum of squares, summed about the first tile's mean so that they do not cancel."""
     await_earlier_kernels()
     channels = aligned(channels, ALIGN)
     part, channel, start, count = _locate(tl.program_id(0), channels, positions, span, spans, BLOCK)
-    at, inside = _rows(0, count, channel, channels, ROWS)
-    head = tl.load(x + start + at, inside, 0.0).to(tl.float32)
-    ahead_at, ahead_inside = _rows(ROWS, count, channel, channels, ROWS)
+    at, inside = _tile(0, count, channel, channels, ROWS)
+    first_tile = tl.load(x + start + at, inside, 0.0).to(tl.float32)
+    ahead_at, ahead_inside = _tile(ROWS, count, channel, channels, ROWS)
     ahead = tl.load(x + start + ahead_at, ahead_inside, 0.0)
-    pivot = tl.sum(head, 0)[None, :] / tl.minimum(count, ROWS)
-    offsets = tl.where(inside, head - pivot, 0.0)
+    pivot = tl.sum(first_tile, 0)[None, :] / tl.minimum(count, ROWS)
+    offsets = tl.where(inside, first_tile - pivot, 0.0)
     squares = offsets * offsets
     for first in range(ROWS, count, ROWS):
         value = ahead
-        next_at, next_inside = _rows(first + ROWS, count, channel, channels, ROWS)
+        next_at, next_inside = _tile(first + ROWS, count, channel, channels, ROWS)
         ahead = tl.load(x + start + next_at, next_inside, 0.0)
         offset = tl.where((first + tl.arange(0, ROWS) < count)[:, None], value.to(tl.float32) - pivot, 0.0)
         offsets += offset
@@ -124,7 +128,7 @@ def tw_group_norm_merge_moments(
     means: tl.tensor,
     rstds: tl.tensor,
     channels: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     span: tl.tensor,
     spans: tl.tensor,
@@ -132,17 +136,21 @@ def tw_group_norm_merge_moments(
     BLOCK: tl.constexpr,
 ) -> None:
     await_earlier_kernels()
-    unit, groups, size = tl.program_id(0).to(tl.int64), channels // depth, depth.to(tl.int64) * positions
-    partials += unit // groups * spans * 2 * channels + unit % groups * depth
+    unit, groups, size = (
+        tl.program_id(0).to(tl.int64),
+        channels // group_channels,
+        group_channels.to(tl.int64) * positions,
+    )
+    partials += unit // groups * spans * 2 * channels + unit % groups * group_channels
     mean = tl.load(partials)
     squares = 0.0
     # The first pass corrects the mean, and the second sums the squares about it.
     for corrected in tl.static_range(2):
         sums = tl.zeros((BLOCK,), tl.float32)
-        for first in range(0, spans * depth, BLOCK):
+        for first in range(0, spans * group_channels, BLOCK):
             index = first + tl.arange(0, BLOCK)
-            part = (index // depth).to(tl.int64)
-            source = partials + part * 2 * channels + index % depth
+            part = (index // group_channels).to(tl.int64)
+            source = partials + part * 2 * channels + index % group_channels
             counts = tl.maximum(tl.minimum(span, positions - part * span), 0).to(tl.float32)
             gap = tl.load(source, part < spans, 0.0) - mean
             if corrected:
@@ -166,7 +174,7 @@ def tw_group_norm_channels_last_forward(
     means: tl.tensor,
     rstds: tl.tensor,
     channels: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     span: tl.tensor,
     spans: tl.tensor,
@@ -179,12 +187,12 @@ def tw_group_norm_channels_last_forward(
     channels = aligned(channels, ALIGN)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the sums read last is still cached
     part, channel, start, count = _locate(program, channels, positions, span, spans, BLOCK)
-    mean = _spread(means, part // spans, channel, channels, depth)
-    scale = _spread(rstds, part // spans, channel, channels, depth)
+    mean = _load_by_channel(means, part // spans, channel, channels, group_channels)
+    scale = _load_by_channel(rstds, part // spans, channel, channels, group_channels)
     scale *= load_parameter(weight, channel, channel < channels, 1.0)
     shift = load_parameter(bias, channel, channel < channels, 0.0)
     for first in range(0, count, ROWS):
-        at, inside = _rows(first, count, channel, channels, ROWS)
+        at, inside = _tile(first, count, channel, channels, ROWS)
         value = tl.load(x + start + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
         tl.store(y + start + at, activated((value - mean) * scale + shift, SILU), inside, eviction_policy="evict_first")
 
@@ -198,10 +206,10 @@ def tw_group_norm_channels_last_backward(
     weight: tl.tensor,
     bias: tl.tensor,
     results: tl.tensor,
-    levels: tl.tensor,
+    intercepts: tl.tensor,
     slopes: tl.tensor,
     channels: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     span: tl.tensor,
     spans: tl.tensor,
@@ -217,29 +225,29 @@ def tw_group_norm_channels_last_backward(
     channels = aligned(channels, ALIGN)
     program = tl.num_programs(0) - 1 - tl.program_id(0) if WRITES else tl.program_id(0)
     part, channel, start, count = _locate(program, channels, positions, span, spans, BLOCK)
-    mean = _spread(means, part // spans, channel, channels, depth)
-    rstd = _spread(rstds, part // spans, channel, channels, depth)
+    mean = _load_by_channel(means, part // spans, channel, channels, group_channels)
+    rstd = _load_by_channel(rstds, part // spans, channel, channels, group_channels)
     scale = rstd * load_parameter(weight, channel, channel < channels, 1.0)
     shift = load_parameter(bias, channel, channel < channels, 0.0)
     if WRITES:
-        level = _spread(levels, part // spans, channel, channels, depth)
-        slope = _spread(slopes, part // spans, channel, channels, depth)
-    plain = tl.zeros((ROWS, BLOCK), tl.float32)
-    weighted = tl.zeros((ROWS, BLOCK), tl.float32)
+        intercept = _load_by_channel(intercepts, part // spans, channel, channels, group_channels)
+        slope = _load_by_channel(slopes, part // spans, channel, channels, group_channels)
+    grad_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    projection = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(0, count, ROWS):
-        at, inside = _rows(first, count, channel, channels, ROWS)
+        at, inside = _tile(first, count, channel, channels, ROWS)
         centred = tl.load(x + start + at, inside, 0.0, eviction_policy=EVICT).to(tl.float32) - mean
         grad = tl.load(dy + start + at, inside, 0.0, eviction_policy=EVICT).to(tl.float32)
         grad = before_activation(grad, centred, scale, shift, SILU)
         if WRITES:
-            tl.store(results + start + at, grad * scale - level - centred * slope, inside, eviction_policy=EVICT)
+            tl.store(results + start + at, grad * scale - intercept - centred * slope, inside, eviction_policy=EVICT)
         else:
-            plain += grad
-            weighted += grad * centred
+            grad_sum += grad
+            projection += grad * centred
     if not WRITES:
         target = results + part.to(tl.int64) * 2 * channels + channel
-        tl.store(target, tl.sum(plain, 0)[None, :], channel < channels)
-        tl.store(target + channels, tl.sum(weighted, 0)[None, :] * rstd, channel < channels)
+        tl.store(target, tl.sum(grad_sum, 0)[None, :], channel < channels)
+        tl.store(target + channels, tl.sum(projection, 0)[None, :] * rstd, channel < channels)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -247,29 +255,29 @@ def tw_group_norm_merge_sums(
     partials: tl.tensor,
     rstds: tl.tensor,
     weight: tl.tensor,
-    levels: tl.tensor,
+    intercepts: tl.tensor,
     slopes: tl.tensor,
     channels: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     spans: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A group's two terms in dx = g · rstd · weight - level - (x - mean) · slope."""
+    """A group's two terms in dx = g · rstd · weight - intercept - (x - mean) · slope."""
     await_earlier_kernels()
-    unit, groups = tl.program_id(0).to(tl.int64), channels // depth
+    unit, groups = tl.program_id(0).to(tl.int64), channels // group_channels
     rstd = tl.load(rstds + unit)
-    level = tl.zeros((BLOCK,), tl.float32)
+    intercept = tl.zeros((BLOCK,), tl.float32)
     slope = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, spans * depth, BLOCK):
+    for first in range(0, spans * group_channels, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        channel, inside = unit % groups * depth + index % depth, index < spans * depth
-        source = partials + (unit // groups * spans + index // depth) * 2 * channels + channel
+        channel, inside = unit % groups * group_channels + index % group_channels, index < spans * group_channels
+        source = partials + (unit // groups * spans + index // group_channels) * 2 * channels + channel
         scale = load_parameter(weight, channel, inside, 1.0)
-        level += scale * tl.load(source, inside, 0.0)
+        intercept += scale * tl.load(source, inside, 0.0)
         slope += scale * tl.load(source + channels, inside, 0.0)
-    factor = rstd / (depth.to(tl.int64) * positions)
-    tl.store(levels + unit, tl.sum(level) * factor)
+    factor = rstd / (group_channels.to(tl.int64) * positions)
+    tl.store(intercepts + unit, tl.sum(intercept) * factor)
     tl.store(slopes + unit, tl.sum(slope) * factor * rstd)
 
 
@@ -315,9 +323,9 @@ def _plan(target: Target, backward: bool, channels: int, positions: int, silu: b
 
 
 def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) -> None:
-    samples, groups, depth, positions = sizes
-    x, channels = tensors.x, groups * depth
-    shape = (channels, depth, positions)
+    samples, groups, group_channels, positions = sizes
+    x, channels = tensors.x, groups * group_channels
+    shape = (channels, group_channels, positions)
     sums, merge, write = _plan(target_of(x), False, channels, positions, silu)
     partials = new_partials(x, samples * sums.spans, channels)
     sums.launch((samples * sums.programs,), x, partials, channels, positions, sums.span, sums.spans)
@@ -327,13 +335,13 @@ def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) 
 
 def backward(inputs: BackwardInputs, dx: Tensor, sizes: GroupSizes, silu: bool) -> Tensor:
     """Writes `dx` and returns the parameters' partial gradients."""
-    samples, groups, depth, positions = sizes
-    channels = groups * depth
-    shape = (channels, depth, positions)
+    samples, groups, group_channels, positions = sizes
+    channels = groups * group_channels
+    shape = (channels, group_channels, positions)
     sums, merge, write = _plan(target_of(dx), True, channels, positions, silu)
     partials = new_partials(dx, samples * sums.spans, channels)
-    levels, slopes = torch.empty_like(inputs.mean), torch.empty_like(inputs.mean)
+    intercepts, slopes = torch.empty_like(inputs.mean), torch.empty_like(inputs.mean)
     sums.launch((samples * sums.programs,), *inputs, partials, None, None, *shape, sums.span, sums.spans)
-    merge((samples * groups,), partials, inputs.rstd, inputs.weight, levels, slopes, *shape, sums.spans)
-    write.launch((samples * write.programs,), *inputs, dx, levels, slopes, *shape, write.span, write.spans)
+    merge((samples * groups,), partials, inputs.rstd, inputs.weight, intercepts, slopes, *shape, sums.spans)
+    write.launch((samples * write.programs,), *inputs, dx, intercepts, slopes, *shape, write.span, write.spans)
     return partials

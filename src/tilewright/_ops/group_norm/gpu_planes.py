@@ -1,4 +1,4 @@
-"""GroupNorm in Triton with channels first, where a group is one run of memory: `depth` planes of `positions`.
+"""GroupNorm in Triton with channels first, where a group is one run of memory: a plane of `positions` a channel.
 
 Each direction reads a group twice, to sum it and then to write. A small group belongs to one program, whose second
 read hits the cache. A large one is cut into segments, and a program sums one segment, writes one, or does both:
@@ -55,7 +55,7 @@ _BACKWARD = {
     "default": _DEFAULT,
 }
 
-_SIZES = ["units", "groups", "depth", "positions", "segment", "segments", "lag"]
+_SIZES = ["units", "groups", "group_channels", "positions", "segment", "segments", "lag"]
 
 
 @triton.jit
@@ -91,21 +91,26 @@ def _await_sums(counters: tl.tensor, unit: tl.tensor, segments: tl.tensor) -> No
 
 @triton.jit
 def _tile_range(
-    part: tl.tensor, parts: tl.tensor, depth: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    part: tl.tensor,
+    parts: tl.tensor,
+    group_channels: tl.tensor,
+    positions: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    tiles = (tl.cdiv(depth, ROWS) * tl.cdiv(positions, BLOCK)).to(tl.int64)
+    tiles = (tl.cdiv(group_channels, ROWS) * tl.cdiv(positions, BLOCK)).to(tl.int64)
     return (tiles * part // parts).to(tl.int32), (tiles * (part + 1) // parts).to(tl.int32)
 
 
 @triton.jit
 def _tile(
-    tile: tl.tensor, depth: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    tile: tl.tensor, group_channels: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's planes, its offsets from the start of the group, and its mask."""
-    blocks = tl.cdiv(positions, BLOCK).to(tl.int32)
-    plane = (tile // blocks * ROWS + tl.arange(0, ROWS))[:, None]
-    position = (tl.cast(tile % blocks, positions.dtype) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    return plane, plane.to(tl.int64) * positions + position, (plane < depth) & (position < positions)
+    tiles_across = tl.cdiv(positions, BLOCK).to(tl.int32)
+    plane = (tile // tiles_across * ROWS + tl.arange(0, ROWS))[:, None]
+    position = (tl.cast(tile % tiles_across, positions.dtype) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    return plane, plane.to(tl.int64) * positions + position, (plane < group_channels) & (position < positions)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -120,7 +125,7 @@ def tw_group_norm_planes_forward(
     counters: tl.tensor,
     units: tl.tensor,
     groups: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     segment: tl.tensor,
     segments: tl.tensor,
@@ -134,7 +139,7 @@ def tw_group_norm_planes_forward(
     WRITES: tl.constexpr,
 ) -> None:
     positions, segment = aligned(positions, ALIGN), aligned(segment, ALIGN)
-    size = depth.to(tl.int64) * positions
+    size = group_channels.to(tl.int64) * positions
     summed, written = _pieces(counters, units * segments, lag)
     if pairs is None:
         written = summed
@@ -147,7 +152,7 @@ def tw_group_norm_planes_forward(
     if WRITES:
         if written >= 0:
             unit, part = (written // segments).to(tl.int64), written % segments
-            source, target, channel = x + unit * size, y + unit * size, unit % groups * depth
+            source, target, channel = x + unit * size, y + unit * size, unit % groups * group_channels
             if pairs is None:
                 pivot, shift, squares = run_moments(source, size.to(tl.int32), ROWS * BLOCK)
             else:
@@ -156,13 +161,13 @@ def tw_group_norm_planes_forward(
             rstd = tl.rsqrt(squares / size + eps)
             tl.store(means + unit, pivot + shift, part == 0)
             tl.store(rstds + unit, rstd, part == 0)
-            begin, end = _tile_range(part, segments, depth, positions, ROWS, BLOCK)
+            begin, end = _tile_range(part, segments, group_channels, positions, ROWS, BLOCK)
             for step in range(end - begin):
-                plane, at, inside = _tile(end - 1 - step, depth, positions, ROWS, BLOCK)
+                plane, at, inside = _tile(end - 1 - step, group_channels, positions, ROWS, BLOCK)
                 value = tl.load(source + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-                scale = rstd * load_parameter(weight, channel + plane, plane < depth, 1.0)
+                scale = rstd * load_parameter(weight, channel + plane, plane < group_channels, 1.0)
                 z = (value - pivot) * scale + (
-                    load_parameter(bias, channel + plane, plane < depth, 0.0) - shift * scale
+                    load_parameter(bias, channel + plane, plane < group_channels, 0.0) - shift * scale
                 )
                 tl.store(target + at, activated(z, SILU), inside, eviction_policy="evict_first")
 
@@ -181,7 +186,7 @@ def tw_group_norm_planes_backward(
     counters: tl.tensor,
     units: tl.tensor,
     groups: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     segment: tl.tensor,
     segments: tl.tensor,
@@ -195,33 +200,37 @@ def tw_group_norm_planes_backward(
 ) -> None:
     """Each tile leaves its planes' sums in `partials`, which has a part for each block of each sample."""
     positions = aligned(positions, ALIGN)
-    blocks, channels = tl.cdiv(positions, BLOCK).to(tl.int32), groups.to(tl.int64) * depth
+    tiles_across, channels = tl.cdiv(positions, BLOCK).to(tl.int32), groups.to(tl.int64) * group_channels
     summed, written = _pieces(counters, units * segments, lag)
-    level, slope = 0.0, 0.0
+    intercept, slope = 0.0, 0.0
     if SUMS:
         if summed < units * segments:
             unit = (summed // segments).to(tl.int64)
             mean, rstd = tl.load(means + unit), tl.load(rstds + unit)
-            shares = partials + unit // groups * blocks * 2 * channels + unit % groups * depth
-            levels = tl.zeros((ROWS, 1), tl.float32)
+            group_partials = partials + unit // groups * tiles_across * 2 * channels + unit % groups * group_channels
+            intercepts = tl.zeros((ROWS, 1), tl.float32)
             slopes = tl.zeros((ROWS, 1), tl.float32)
-            begin, end = _tile_range(summed % segments, segments, depth, positions, ROWS, BLOCK)
+            begin, end = _tile_range(summed % segments, segments, group_channels, positions, ROWS, BLOCK)
             for tile in range(begin, end):
-                plane, at, inside = _tile(tile, depth, positions, ROWS, BLOCK)
-                at += unit * depth * positions
+                plane, at, inside = _tile(tile, group_channels, positions, ROWS, BLOCK)
+                at += unit * group_channels * positions
                 grad = tl.load(dy + at, inside, 0.0).to(tl.float32)
                 centred = tl.load(x + at, inside, 0.0).to(tl.float32) - mean
-                scale = load_parameter(weight, unit % groups * depth + plane, plane < depth, 1.0)
-                shift = load_parameter(bias, unit % groups * depth + plane, plane < depth, 0.0)
+                scale = load_parameter(weight, unit % groups * group_channels + plane, plane < group_channels, 1.0)
+                shift = load_parameter(bias, unit % groups * group_channels + plane, plane < group_channels, 0.0)
                 grad = before_activation(grad, centred, scale * rstd, shift, SILU)
-                plain, weighted = tl.sum(grad, 1)[:, None], tl.sum(grad * centred, 1)[:, None] * rstd
-                tl.store(shares + tile % blocks * 2 * channels + plane, plain, plane < depth)
-                tl.store(shares + (tile % blocks * 2 + 1) * channels + plane, weighted, plane < depth)
-                levels += scale * plain
-                slopes += scale * weighted
-            level, slope = tl.sum(levels), tl.sum(slopes)
+                grad_sum, projection = tl.sum(grad, 1)[:, None], tl.sum(grad * centred, 1)[:, None] * rstd
+                tl.store(group_partials + tile % tiles_across * 2 * channels + plane, grad_sum, plane < group_channels)
+                tl.store(
+                    group_partials + (tile % tiles_across * 2 + 1) * channels + plane,
+                    projection,
+                    plane < group_channels,
+                )
+                intercepts += scale * grad_sum
+                slopes += scale * projection
+            intercept, slope = tl.sum(intercepts), tl.sum(slopes)
             if pairs is not None:
-                _publish(pairs, counters, summed, unit, level, slope)
+                _publish(pairs, counters, summed, unit, intercept, slope)
     if pairs is None:
         written = summed
     if WRITES:
@@ -230,19 +239,21 @@ def tw_group_norm_planes_backward(
             mean, rstd = tl.load(means + unit), tl.load(rstds + unit)
             if pairs is not None:
                 _await_sums(counters, unit, segments)
-                part_levels, part_slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
-                level, slope = tl.sum(part_levels), tl.sum(part_slopes)
-            factor = rstd / (depth.to(tl.int64) * positions)
-            level, slope = level * factor, slope * factor * rstd
-            begin, end = _tile_range(written % segments, segments, depth, positions, ROWS, BLOCK)
+                part_intercepts, part_slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
+                intercept, slope = tl.sum(part_intercepts), tl.sum(part_slopes)
+            factor = rstd / (group_channels.to(tl.int64) * positions)
+            intercept, slope = intercept * factor, slope * factor * rstd
+            begin, end = _tile_range(written % segments, segments, group_channels, positions, ROWS, BLOCK)
             for step in range(end - begin):
-                plane, at, inside = _tile(end - 1 - step, depth, positions, ROWS, BLOCK)
-                at += unit * depth * positions
+                plane, at, inside = _tile(end - 1 - step, group_channels, positions, ROWS, BLOCK)
+                at += unit * group_channels * positions
                 grad = tl.load(dy + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
                 centred = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32) - mean
-                scale = rstd * load_parameter(weight, unit % groups * depth + plane, plane < depth, 1.0)
-                shift = load_parameter(bias, unit % groups * depth + plane, plane < depth, 0.0)
-                result = before_activation(grad, centred, scale, shift, SILU) * scale - level - centred * slope
+                scale = rstd * load_parameter(
+                    weight, unit % groups * group_channels + plane, plane < group_channels, 1.0
+                )
+                shift = load_parameter(bias, unit % groups * group_channels + plane, plane < group_channels, 0.0)
+                result = before_activation(grad, centred, scale, shift, SILU) * scale - intercept - centred * slope
                 tl.store(dx + at, result, inside, eviction_policy="evict_first")
 
 
@@ -255,8 +266,8 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool) -> _Plan:
-    tuning, size = target.pick(_BACKWARD if backward else _FORWARD), depth * positions
+def _plan(target: Target, backward: bool, group_channels: int, positions: int, silu: bool) -> _Plan:
+    tuning, size = target.pick(_BACKWARD if backward else _FORWARD), group_channels * positions
     whole = size <= tuning.largest_whole
     tile, per_thread = (
         (tuning.whole_tile, min(tuning.per_thread, 16)) if whole else (tuning.split_tile, tuning.per_thread)
@@ -266,7 +277,7 @@ def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool
     elif size <= tile:  # small groups come in numbers, and small programs share a core better
         tile = min(tile, 2048)
     block = covering_block(positions, tile // 8, tile)
-    rows = min(tile // block, next_power_of_2(depth), 256)
+    rows = min(tile // block, next_power_of_2(group_channels), 256)
     tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(positions), "SILU": silu}
     if backward and alignment(positions) == 1:
         # With one column a thread, a fused multiply-add rounds each thread's copy of a row's sum differently,
@@ -299,8 +310,8 @@ def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) 
 
 def backward(inputs: BackwardInputs, dx: Tensor, sizes: GroupSizes, silu: bool) -> Tensor:
     """Writes `dx` and returns the parameters' partial gradients."""
-    samples, groups, depth, positions = sizes
-    plan = _plan(target_of(dx), True, depth, positions, silu)
-    partials = new_partials(dx, samples * ceil_div(positions, plan.block), groups * depth)
+    samples, groups, group_channels, positions = sizes
+    plan = _plan(target_of(dx), True, group_channels, positions, silu)
+    partials = new_partials(dx, samples * ceil_div(positions, plan.block), groups * group_channels)
     _run(plan, inputs.x, (*inputs, dx, partials), sizes)
     return partials

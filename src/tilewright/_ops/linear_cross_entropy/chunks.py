@@ -1,4 +1,4 @@
-"""Walks over the tokens in chunks: a chunk's logits, then their loss or gradient in place, then the products."""
+"""Loops over the tokens in chunks: a chunk's logits, then their loss or gradient in place, then the products."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS
 
 _ALWAYS_ONE_CHUNK = 64 << 20  # bytes of logits
-_ROOM = 32  # a gradient this many times the boosted 1024 still fits float16
+_ROOM = 32  # a gradient this many times the scaled 1024 still fits float16
 _LARGEST_LOG_CLASSES = 22.0
 
 
@@ -88,7 +88,7 @@ def sweep(
     return sums
 
 
-def float16_boost(head: Head, formula: Formula, incoming: Tensor | None, mass: Tensor | None) -> Tensor | None:
+def float16_grad_scale(head: Head, formula: Formula, incoming: Tensor | None, mass: Tensor | None) -> Tensor | None:
     """A factor that lifts the logits' gradient clear of float16's subnormals, where a softmax over a large vocabulary
     lies, and cannot make it overflow. `mass` is what `target_mass` gives."""
     if head.dtype != torch.float16:
@@ -116,7 +116,7 @@ def _largest_log_sum_exp(head: Head, formula: Formula) -> Tensor | float:
     """A bound, by Cauchy and Schwarz."""
     if not head.tokens:
         return 0.0
-    rows, classes = (vector_norm(x, dim=-1, dtype=torch.float32).max() for x in (head.input, head.weight))
-    logit = rows * classes if head.bias is None else rows * classes + head.bias.abs().max()
+    input_norm, weight_norm = (vector_norm(x, dim=-1, dtype=torch.float32).max() for x in (head.input, head.weight))
+    logit = input_norm * weight_norm if head.bias is None else input_norm * weight_norm + head.bias.abs().max()
     largest = formula.softcap or torch.finfo(torch.float16).max
     return logit.nan_to_num(largest).clamp_max(largest) + _LARGEST_LOG_CLASSES

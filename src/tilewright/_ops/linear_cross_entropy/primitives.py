@@ -20,7 +20,7 @@ from tilewright._kernels.cross_entropy import (
     write_gradients,
     write_losses,
 )
-from tilewright._ops.linear_cross_entropy.chunks import Head, float16_boost, sweep, target_mass, wanted_gradients
+from tilewright._ops.linear_cross_entropy.chunks import Head, float16_grad_scale, sweep, target_mass, wanted_gradients
 from tilewright._runtime.primitive import primitive
 
 _INPUTS = "Tensor input, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight"
@@ -58,17 +58,17 @@ def reduced(
     head, formula = Head(input, linear_weight, bias, dtype, chunk_size), Formula(*constants)
     targets = kernel_targets(op, kernels, target, weight, linear_weight.shape[0], formula.ignore_index)
     losses, statistics = new_losses(input, head.tokens), new_statistics(input, head.tokens)
-    boost = None
+    grad_scale = None
     if any(wanted):
-        boost = float16_boost(head, formula, None, target_mass(dtype, targets.probabilities, targets.weight))
+        grad_scale = float16_grad_scale(head, formula, None, target_mass(dtype, targets.probabilities, targets.weight))
 
     def visit(logits: Tensor, chunk: slice) -> None:
         results, dlogits = (statistics[chunk], losses[chunk]), logits if any(wanted) else None
-        write_losses(kernels, logits, targets.of_rows(chunk), formula, *results, factor=boost, dlogits=dlogits)
+        write_losses(kernels, logits, targets.of_rows(chunk), formula, *results, factor=grad_scale, dlogits=dlogits)
 
     sums = sweep(op, kernels, head, wanted, visit)
     loss, factor = reduce_losses(kernels, losses, statistics, mean)
-    return loss, factor if boost is None else factor / boost, *sums
+    return loss, factor if grad_scale is None else factor / grad_scale, *sums
 
 
 @primitive(
@@ -133,10 +133,12 @@ def per_token_backward(
         entropy = dentropy = None
     else:
         entropy, dentropy = entropy.reshape(-1), dentropy.reshape(-1).contiguous()
-    boost = None
+    grad_scale = None
     if dtype == torch.float16:
         steepest = (dlosses.abs() if dentropy is None else dlosses.abs() + dentropy.abs()) * formula.logit_scale
-        boost = float16_boost(head, formula, steepest, target_mass(dtype, targets.probabilities, targets.weight))
+        grad_scale = float16_grad_scale(
+            head, formula, steepest, target_mass(dtype, targets.probabilities, targets.weight)
+        )
 
     def visit(logits: Tensor, chunk: slice) -> None:
         write_gradients(
@@ -148,12 +150,12 @@ def per_token_backward(
             dlosses[chunk],
             entropy=take_rows(entropy, chunk),
             dentropy=take_rows(dentropy, chunk),
-            factor=boost,
+            factor=grad_scale,
             dlogits=logits,
         )
 
     sums = sweep(op, kernels, head, wanted, visit)
-    factor = dlosses.new_ones(()) if boost is None else 1 / boost
+    factor = dlosses.new_ones(()) if grad_scale is None else 1 / grad_scale
     return tuple(
         None if total is None or like is None else _scale(kernels, total, factor, like.dtype)
         for total, like in zip(sums, head.tensors, strict=True)

@@ -73,14 +73,14 @@ def tw_rms_norm_forward(
         value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
         values = values + (value,)
         squares += value * value
-    factor = tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None]
+    rstd = tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None]
     for chunk in tl.static_range(CHUNKS):
         column = (chunk * BLOCK + tl.arange(0, BLOCK))[None, :]
         inside = (row < rows) & (column < width)
         if residual is not None:
             tl.store(total + row * width + column, values[chunk], inside)
         scale = scales[chunk].to(tl.float32) + offset if EARLY_WEIGHT else load_scale(weight, column, width, offset)
-        tl.store(y + row * width + column, values[chunk] * factor * scale, inside)
+        tl.store(y + row * width + column, values[chunk] * rstd * scale, inside)
 
 
 @triton.jit(do_not_specialize=["dy_stride", "dtotal_stride", "x_stride", "residual_stride", "rows", "width"])
@@ -107,7 +107,7 @@ def tw_rms_norm_backward(
     ALIGN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Each program walks over many tiles, and keeps its share of the weight gradient in registers."""
+    """Each program loops over many tiles, and keeps its share of the weight gradient in registers."""
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     dy_stride, dtotal_stride = aligned(dy_stride, ALIGN), aligned(dtotal_stride, ALIGN)
     lanes = tl.arange(0, BLOCK)[None, :]
@@ -132,14 +132,14 @@ def tw_rms_norm_backward(
             squares += value * value
             projection += value * (grad * scales[chunk])
         # Rows past the end must add zero to the weight gradient even when eps is 0.
-        factor = tl.where(row < rows, tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None], 0.0)
-        along = tl.sum(projection, 1)[:, None] * factor / width
+        rstd = tl.where(row < rows, tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None], 0.0)
+        mean_projection = tl.sum(projection, 1)[:, None] * rstd / width
         updated = ()
         for chunk in tl.static_range(CHUNKS):
             column = chunk * BLOCK + lanes
             inside = (row < rows) & (column < width)
-            normed = values[chunk] * factor
-            result = (grads[chunk] * scales[chunk] - normed * along) * factor
+            normed = values[chunk] * rstd
+            result = (grads[chunk] * scales[chunk] - normed * mean_projection) * rstd
             if dtotal is not None:
                 result += tl.load(dtotal + row * dtotal_stride + column, inside, 0.0).to(tl.float32)
             tl.store(dx + row * width + column, result, inside)

@@ -127,25 +127,25 @@ def tw_rms_norm_wide_forward(
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     piece = tl.program_id(0).to(tl.int64)
     row, first = piece // segments, piece % segments * aligned(segment, BLOCK)
-    blocks = tl.cdiv(tl.minimum(segment, width - first), BLOCK)
+    steps = tl.cdiv(tl.minimum(segment, width - first), BLOCK)
     x_at, residual_at = row * x_stride, row * residual_stride
     if sums is not None:
         square_sum = _row_total(sums, row, segments, SEGMENTS)
     else:
         squares = tl.zeros((BLOCK,), tl.float32)
-        for block in range(blocks):
-            column = block * BLOCK + tl.arange(0, BLOCK)
+        for step in range(steps):
+            column = step * BLOCK + tl.arange(0, BLOCK)
             value = load_sum(x, residual, x_at + column, residual_at + column, column < width, "evict_last")
             squares += value * value
         square_sum = tl.sum(squares)
-    factor = tl.rsqrt(square_sum / width + eps)
-    for block in range(blocks):
+    rstd = tl.rsqrt(square_sum / width + eps)
+    for step in range(steps):
         # From the end, which was read last and is the likeliest to be cached.
-        column = first + (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        column = first + (steps - 1 - step) * BLOCK + tl.arange(0, BLOCK)
         value = load_sum(x, residual, x_at + column, residual_at + column, column < width, "evict_first")
         if residual is not None:
             tl.store(total + row * width + column, value, column < width)
-        result = value * factor * load_scale(weight, column, width, offset)
+        result = value * rstd * load_scale(weight, column, width, offset)
         tl.store(y + row * width + column, result, column < width, eviction_policy="evict_first")
 
 
@@ -175,7 +175,7 @@ def tw_rms_norm_wide_backward(
     SEGMENTS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """One block of columns, down one group of rows."""
+    """One block of columns, down one part of the rows."""
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     dy_stride, dtotal_stride = aligned(dy_stride, ALIGN), aligned(dtotal_stride, ALIGN)
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -186,10 +186,10 @@ def tw_rms_norm_wide_backward(
         row = tl.cast(rows - 1 - step, tl.int64)  # the last rows are still cached from their sums
         value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
         grad = tl.load(dy + row * dy_stride + column, inside, 0.0).to(tl.float32)
-        factor = tl.rsqrt(_row_total(sums, row, segments, SEGMENTS) / width + eps)
-        along = _row_total(sums + 1, row, segments, SEGMENTS) * factor / width
-        normed = value * factor
-        result = (grad * scale - normed * along) * factor
+        rstd = tl.rsqrt(_row_total(sums, row, segments, SEGMENTS) / width + eps)
+        mean_projection = _row_total(sums + 1, row, segments, SEGMENTS) * rstd / width
+        normed = value * rstd
+        result = (grad * scale - normed * mean_projection) * rstd
         if dtotal is not None:
             result += tl.load(dtotal + row * dtotal_stride + column, inside, 0.0).to(tl.float32)
         tl.store(dx + row * width + column, result, inside)
