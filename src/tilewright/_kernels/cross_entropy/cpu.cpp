@@ -8,7 +8,7 @@ namespace tw::TW_ISA {
 namespace {
 
 struct Statistics {
-  float largest, log_sum, softmax_factor, count;
+  float largest, log_sum, softmax_factor, row_weight;
 };
 
 struct Formula {
@@ -16,7 +16,7 @@ struct Formula {
   float smoothing, z_loss, softcap, logit_scale;
 };
 
-// The a_c of one row at a time: `peak` at class `index`, plus `spread` on every class if that is not null.
+// The a_c of one row at a time: `hard_weight` at class `index`, plus `soft_weights` on every class if that is not null.
 class Target {
  public:
   Target(const Tensor& indices, const Tensor& probabilities, const Tensor& weight, Index classes,
@@ -27,8 +27,8 @@ class Target {
         classes_(classes),
         formula_(formula),
         buffer_(probabilities || formula.smoothing ? classes : 0),
-        spread(buffer_.data()) {
-    if (spread && !probabilities) fill([](Index, auto) TW_LAMBDA { return Vec{}; });
+        soft_weights(buffer_.data()) {
+    if (soft_weights && !probabilities) fill([](Index, auto) TW_LAMBDA { return Vec{}; });
   }
 
   // False for an ignored row.
@@ -43,19 +43,19 @@ class Target {
     if (index == formula_.ignore_index) return false;
     if (index < 0 || index >= classes_)
       fail_index("cross_entropy: target %ld is out of range", static_cast<long>(index));
-    count = weights_ ? weights_[index] : 1.f;
-    peak = count * (1 - formula_.smoothing);
+    row_weight = weights_ ? weights_[index] : 1.f;
+    hard_weight = row_weight * (1 - formula_.smoothing);
     return true;
   }
 
  private:
   void fill(auto probability) {
     const float kept = 1 - formula_.smoothing, even = formula_.smoothing / classes_;
-    spread_sum = sum_vectors(classes_, [=, this](Vec sum, Index i, auto lanes) TW_LAMBDA {
-      Vec share = pad(probability(i, lanes) * kept + even, lanes, 0.f);
-      if (weights_) share *= load(weights_ + i, lanes);
-      store(spread + i, share, lanes);
-      return sum + share;
+    soft_mass = sum_vectors(classes_, [=, this](Vec sum, Index i, auto lanes) TW_LAMBDA {
+      Vec target_weight = pad(probability(i, lanes) * kept + even, lanes, 0.f);
+      if (weights_) target_weight *= load(weights_ + i, lanes);
+      store(soft_weights + i, target_weight, lanes);
+      return sum + target_weight;
     });
   }
 
@@ -66,10 +66,10 @@ class Target {
   Buffer<float> buffer_;
 
  public:
-  float* spread;
-  double spread_sum = 0;
+  float* soft_weights;
+  double soft_mass = 0;
   Index index = -1;
-  float peak = 0, count = 1;
+  float hard_weight = 0, row_weight = 1;
 };
 
 // A row of logits as the loss sees them: scaled, and capped if kCapped.
@@ -107,13 +107,13 @@ Statistics measure(Row row, Row next, Index classes, const Target& target, float
     __builtin_prefetch(next.data + i, 0, 2);  // this pass computes; let memory work meanwhile
     return total + pad(exp_bounded(below(i, lanes)), lanes, 0.f);
   });
-  const double log_sum = std::log(sum), log_sum_exp = largest + log_sum, mass = target.peak + target.spread_sum;
+  const double log_sum = std::log(sum), log_sum_exp = largest + log_sum, mass = target.hard_weight + target.soft_mass;
 
   double total = mass * log_sum + z_loss * log_sum_exp * log_sum_exp;
-  if (target.index >= 0) total -= target.peak * below(target.index, Partial{1})[0];
-  if (target.spread) {
-    total -= sum_vectors(classes, [=, spread = target.spread](Vec total, Index i, auto lanes) TW_LAMBDA {
-      return fma(load(spread + i, lanes), pad(below(i, lanes), lanes, 0.f), total);
+  if (target.index >= 0) total -= target.hard_weight * below(target.index, Partial{1})[0];
+  if (target.soft_weights) {
+    total -= sum_vectors(classes, [=, soft_weights = target.soft_weights](Vec total, Index i, auto lanes) TW_LAMBDA {
+      return fma(load(soft_weights + i, lanes), pad(below(i, lanes), lanes, 0.f), total);
     });
   }
   *loss = static_cast<float>(total);
@@ -124,7 +124,7 @@ Statistics measure(Row row, Row next, Index classes, const Target& target, float
                     return fma(exp_bounded(gap), gap, total);
                   }) / sum);
   }
-  return {largest, static_cast<float>(log_sum), static_cast<float>(mass + 2 * z_loss * log_sum_exp), target.count};
+  return {largest, static_cast<float>(log_sum), static_cast<float>(mass + 2 * z_loss * log_sum_exp), target.row_weight};
 }
 
 struct Incoming {
@@ -135,15 +135,15 @@ struct Incoming {
 template <class T, bool kCapped>
 void write_gradient(Logits<T, kCapped> row, Index classes, const Target& target, Statistics known, Incoming incoming,
                     T* dlogits, bool streaming) {
-  const auto gradient = [=, spread = target.spread](Index i, auto lanes, float peak) TW_LAMBDA {
+  const auto gradient = [=, soft_weights = target.soft_weights](Index i, auto lanes, float hard_weight) TW_LAMBDA {
     const auto point = row.at(i, lanes);
     const Vec log_prob = point.z - known.largest - known.log_sum;
     Vec factor = splat(incoming.loss * known.softmax_factor);
     if (incoming.entropy != 0) factor -= (max(splat(-1e30f), log_prob) + incoming.entropy_value) * incoming.entropy;
-    const Vec share = spread ? load(spread + i, lanes) + peak : splat(peak);
-    return fma(exp_bounded(log_prob), factor, share * -incoming.loss) * point.slope;
+    const Vec target_weight = soft_weights ? load(soft_weights + i, lanes) + hard_weight : splat(hard_weight);
+    return fma(exp_bounded(log_prob), factor, target_weight * -incoming.loss) * point.slope;
   };
-  const float at_target = target.index < 0 ? 0.f : gradient(target.index, Partial{1}, target.peak)[0];
+  const float at_target = target.index < 0 ? 0.f : gradient(target.index, Partial{1}, target.hard_weight)[0];
   for_each_vector(classes, streaming, [=](Index i, auto lanes) TW_LAMBDA {
     prefetch_ahead(row.data + i);
     store(dlogits + i, gradient(i, lanes, 0.f), lanes);
@@ -155,13 +155,13 @@ void write_gradient(Logits<T, kCapped> row, Index classes, const Target& target,
 template <class Body> void with_logits(const Tensor& logits, const Formula& formula, Body body) {
   with_float_type(logits.dtype, [&]<class T>(T) {
     parallel_for(logits.rows(), 4 * logits.size(-1), [&](Index begin, Index end) {
-      const auto rows = [&](auto capped) {
+      const auto row_reader = [&](auto capped) {
         return [&](Index row) {
           return Logits<T, decltype(capped)::value>{logits.row<T>(row), formula.logit_scale, formula.softcap};
         };
       };
-      if (formula.softcap) body(T{}, rows(std::true_type{}), begin, end);
-      else body(T{}, rows(std::false_type{}), begin, end);
+      if (formula.softcap) body(T{}, row_reader(std::true_type{}), begin, end);
+      else body(T{}, row_reader(std::false_type{}), begin, end);
     });
   });
 }
@@ -228,11 +228,11 @@ void cross_entropy_reduce(Tensor losses, Tensor statistics, Tensor loss, Tensor 
   double total = 0, count = 0;
   for (Index row = 0; row < statistics.size(0); ++row) {
     total += losses.as<float>()[row];
-    count += statistics.as<Statistics>()[row].count;
+    count += statistics.as<Statistics>()[row].row_weight;
   }
-  const double share = !mean ? 1 : count == 0 ? 0 : 1 / count;
-  *factor.as<float>() = static_cast<float>(share);
-  *loss.as<float>() = static_cast<float>(total * share);
+  const double scale = !mean ? 1 : count == 0 ? 0 : 1 / count;
+  *factor.as<float>() = static_cast<float>(scale);
+  *loss.as<float>() = static_cast<float>(total * scale);
 }
 
 TW_EXPORT(cross_entropy_forward);

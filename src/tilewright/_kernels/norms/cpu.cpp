@@ -11,7 +11,7 @@ constexpr Index kWidestWholeRow = 1 << 17;
 
 template <class X> struct Backward {
   const Tensor &dy, &x, &dx;
-  const float *means, *rstds, *excesses, *weights, *biases;
+  const float *means, *rstds, *mean_errors, *weights, *biases;
   Index groups, width;
   bool silu, streaming;
 
@@ -19,12 +19,12 @@ template <class X> struct Backward {
   struct Run {
     const X *x, *dy;
     const float *weight, *bias;
-    float mean, rstd, excess;
+    float mean, rstd, mean_error;
     bool silu;
 
     // The gradient before the activation, and the normalised x.
     TW_INLINE Pair at(Index i, auto lanes) const {
-      const Vec normed = pad(fma(load(x + i, lanes) - mean, splat(rstd), splat(excess)), lanes, 0.f);
+      const Vec normed = pad(fma(load(x + i, lanes) - mean, splat(rstd), splat(mean_error)), lanes, 0.f);
       const Vec incoming = load(dy + i, lanes);
       return {silu ? through_silu(incoming, fma(normed, load(weight + i, lanes), load(bias + i, lanes))) : incoming,
               normed};
@@ -39,7 +39,7 @@ template <class X> struct Backward {
             biases + column,
             means[unit],
             rstds[unit],
-            excesses[unit],
+            mean_errors[unit],
             silu};
   }
 
@@ -61,13 +61,13 @@ template <class X> struct Backward {
   void write(Index row, Index group, Index first, Index count, Sums sums, float* dweight, float* dbias) const {
     const Index column = group * width + first, ahead = width;
     const Run run = run_at(row, group, column);
-    const float level = static_cast<float>(sums.plain / width), slope = static_cast<float>(-sums.weighted / width);
+    const float grad_mean = static_cast<float>(sums.plain / width), slope = static_cast<float>(-sums.weighted / width);
     X* target = dx.row<X>(row) + column;
     if (dweight) dweight += column, dbias += column;
     for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
       prefetch_ahead(beyond(run.x + i, ahead)), prefetch_ahead(beyond(run.dy + i, ahead));
       const auto [grad, normed] = run.at(i, lanes);
-      store(target + i, fma(normed, splat(slope), grad * load(run.weight + i, lanes) - level) * run.rstd, lanes);
+      store(target + i, fma(normed, splat(slope), grad * load(run.weight + i, lanes) - grad_mean) * run.rstd, lanes);
       if (dweight) {
         store(dweight + i, fma(grad, normed, load(dweight + i, lanes)), cached(lanes));
         store(dbias + i, grad + load(dbias + i, lanes), cached(lanes));
@@ -133,7 +133,7 @@ void layer_norm_forward(Tensor x, Tensor weight, Tensor bias, Tensor y, Tensor m
       X* target = y.as<X>() + unit * width + begin;
       for_each_vector(end - begin, streaming, [=](Index i, auto lanes) TW_LAMBDA {
         prefetch_ahead(beyond(next, i));  // reads and writes then overlap
-        const Vec normed = fma(load(source + i, lanes) - found.mean, splat(found.rstd), splat(found.excess));
+        const Vec normed = fma(load(source + i, lanes) - found.mean, splat(found.rstd), splat(found.mean_error));
         store(target + i, activated(fma(normed, load(scale + i, lanes), load(shift + i, lanes)), silu), lanes);
       });
     };
@@ -149,16 +149,16 @@ void layer_norm_backward(Tensor dy, Tensor x, Tensor mean, Tensor rstd, Tensor w
   const bool streaming = prepare_runs(dx, width);
   with_float_type(x.dtype, [&]<class X>(X) {
     // The saved mean's rounding shows only where it dwarfs the deviation; those few runs are summed again.
-    Buffer<float> excesses(mean.numel());
+    Buffer<float> mean_errors(mean.numel());
     const float *means = mean.as<float>(), *rstds = rstd.as<float>();
     for (Index unit = 0, units = mean.numel(); unit < units; ++unit) {
-      excesses[unit] = 0.f;
+      mean_errors[unit] = 0.f;
       if (std::abs(means[unit]) * rstds[unit] > 16.f) {
         const X* run = x.row<X>(unit / groups) + unit % groups * width;
-        excesses[unit] = static_cast<float>(means[unit] - moments_of(run, width).mean) * rstds[unit];
+        mean_errors[unit] = static_cast<float>(means[unit] - moments_of(run, width).mean) * rstds[unit];
       }
     }
-    Backward<X>{dy,     x,     dx,   means,    rstds, excesses.data(), affine.weights.data(), affine.biases.data(),
+    Backward<X>{dy,     x,     dx,   means,    rstds, mean_errors.data(), affine.weights.data(), affine.biases.data(),
                 groups, width, silu, streaming}
         .run(dweight, dbias);
   });

@@ -11,9 +11,9 @@ namespace tw::TW_ISA::norms {
 // Sums run over segments of this many elements and merge in order, whichever threads computed them.
 constexpr Index kSegment = 1 << 14;
 
-// `excess` is what rounding added to the mean, times rstd: a normalised x is (x - mean) · rstd + excess.
+// `mean_error` is what rounding added to the mean, times rstd: a normalised x is (x - mean) · rstd + mean_error.
 struct Statistics {
-  float mean, rstd, excess;
+  float mean, rstd, mean_error;
 };
 
 struct Moments {

@@ -7,7 +7,7 @@ namespace {
 using namespace norms;
 
 struct Problem {
-  Index samples, channels, positions, groups, depth;  // depth: the channels of a group
+  Index samples, channels, positions, groups, group_channels;
   float *mean, *rstd;
   Affine affine;
   bool streaming;
@@ -18,25 +18,25 @@ struct Problem {
         channels(output.size(1)),
         positions(output.numel() / (samples * channels)),
         groups(means.size(1)),
-        depth(channels / groups),
+        group_channels(channels / groups),
         mean(means.as<float>()),
         rstd(rstds.as<float>()),
         affine(weight, bias, channels),
         streaming(prepare_runs(output, channels_last ? channels : positions)) {}
 
-  Index group_size() const { return depth * positions; }
+  Index group_size() const { return group_channels * positions; }
 
-  // dx = scale · g + slope · (x - mean) + level, where scale is rstd · weight and these two belong to the group.
+  // dx = scale · g + slope · (x - mean) + intercept, where scale is rstd · weight and these two belong to the group.
   struct Correction {
-    float slope, level;
+    float slope, intercept;
   };
 
   // From the partial sums of g and g · normalised x, in `spans` rows for each sample.
   Correction correction(Index unit, const ParameterPartials& partials, Index spans) const {
-    const Index first = unit % groups * depth;
+    const Index first = unit % groups * group_channels;
     Sums total;
     for (Index part = unit / groups * spans, end = part + spans; part < end; ++part) {
-      for (Index channel = first; channel < first + depth; ++channel) {
+      for (Index channel = first; channel < first + group_channels; ++channel) {
         const double weight = affine.weights[channel];
         total += {weight * partials.dbias(part)[channel], weight * partials.dweight(part)[channel]};
       }
@@ -58,12 +58,12 @@ template <class X, bool kSilu> void planes_forward(const Problem& p, const X* x,
   const auto start = [=](Index unit) { return x + unit * size; };
   normalize_runs(p.samples * p.groups, size, p.mean, p.rstd, eps, start,
                  [&](Index unit, Statistics found, Index begin, Index end) {
-                   for (Index plane = begin / p.positions, channel = unit % p.groups * p.depth + plane; begin < end;
-                        ++plane, ++channel) {
+                   for (Index plane = begin / p.positions, channel = unit % p.groups * p.group_channels + plane;
+                        begin < end; ++plane, ++channel) {
                      const Index stop = std::min(end, (plane + 1) * p.positions);
                      const float weight = p.affine.weights[channel];
                      const Vec scale = splat(found.rstd * weight),
-                               bias = splat(p.affine.biases[channel] + found.excess * weight);
+                               bias = splat(p.affine.biases[channel] + found.mean_error * weight);
                      const auto normalize = [=](Vec value) TW_LAMBDA {
                        return activated(fma(value - found.mean, scale, bias), kSilu);
                      };
@@ -87,7 +87,7 @@ void planes_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dw
   };
   const auto locate = [&](Index unit, Index piece) TW_LAMBDA {
     const Index plane = spans == 1 ? piece : piece / spans, span = piece - plane * spans;
-    const Index sample = unit / p.groups, channel = (unit - sample * p.groups) * p.depth + plane;
+    const Index sample = unit / p.groups, channel = (unit - sample * p.groups) * p.group_channels + plane;
     return Piece{sample * spans + span,
                  channel,
                  unit * size + plane * p.positions + span * kSegment,
@@ -106,20 +106,20 @@ void planes_backward(const Problem& p, const X* dy, const X* x, X* dx, Tensor dw
     partials.dweight(piece.part)[piece.channel] = static_cast<float>(sums.weighted * p.rstd[unit]);
   };
   const auto write = [&](Index unit, Index begin, Index end) {
-    const Vec slope = splat(corrections[unit].slope), level = splat(corrections[unit].level);
+    const Vec slope = splat(corrections[unit].slope), intercept = splat(corrections[unit].intercept);
     const Index ahead = size <= 2 * kSegment ? size : 0;
     for (Index index = begin; index < end; ++index) {
       const Piece piece = locate(unit, index);
       const auto result = [=](Vec value, Vec incoming) TW_LAMBDA {
         const Vec centred = value - piece.mean;
         return fma(gradient(incoming, centred, piece.scale, piece.bias, kSilu), piece.scale,
-                   fma(centred, slope, level));
+                   fma(centred, slope, intercept));
       };
       map_run(dx + piece.at, piece.count, p.streaming, ahead, result, x + piece.at, dy + piece.at);
     }
   };
   const auto merge = [&](Index unit) { corrections[unit] = p.correction(unit, partials, spans); };
-  in_two_passes(units, p.depth * spans, size, measure, merge, write);
+  in_two_passes(units, p.group_channels * spans, size, measure, merge, write);
   if (dweight || dbias) partials.sum_into(dweight, dbias);
 }
 
@@ -156,7 +156,7 @@ struct ChannelTerms {
   ChannelTerms(const Problem& p, Index sample, Index extras = 0)
       : memory((2 + extras) * p.channels), mean(memory.data()), scale(mean + p.channels), extra(scale + p.channels) {
     for (Index unit = sample * p.groups, channel = 0; channel < p.channels; ++unit) {
-      for (const Index end = channel + p.depth; channel < end; ++channel) {
+      for (const Index end = channel + p.group_channels; channel < end; ++channel) {
         mean[channel] = p.mean[unit];
         scale[channel] = p.rstd[unit] * p.affine.weights[channel];
       }
@@ -180,11 +180,11 @@ template <class X> void span_moments(const Problem& p, const X* x, Index rows, M
     return Pair{offset, offset};
   };
   sum_columns(rows, channels, offsets, squares, term, x);
-  const double count = static_cast<double>(rows * p.depth);
+  const double count = static_cast<double>(rows * p.group_channels);
   for (Index group = 0, channel = 0; group < p.groups; ++group) {
     const double base = pivots[channel];
     Sums about_base;
-    for (const Index end = channel + p.depth; channel < end; ++channel) {
+    for (const Index end = channel + p.group_channels; channel < end; ++channel) {
       const double gap = pivots[channel] - base, offset = offsets[channel];
       about_base += {offset + rows * gap, squares[channel] + gap * (2 * offset + rows * gap)};
     }
@@ -247,7 +247,7 @@ void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Te
     const Index at = (sample * p.positions + span * kSpan) * channels;
     sum_columns(rows, channels, partials.dbias(part), weighted, reader(terms, at), x + at, dy + at);
     for (Index unit = sample * p.groups, channel = 0; channel < channels; ++unit) {
-      for (const Index end = channel + p.depth; channel < end; ++channel) weighted[channel] *= p.rstd[unit];
+      for (const Index end = channel + p.group_channels; channel < end; ++channel) weighted[channel] *= p.rstd[unit];
     }
   };
   const auto merge = [&](Index sample) {
@@ -256,10 +256,11 @@ void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Te
   };
   const auto write = [&](Index sample, Index begin, Index end) {
     const ChannelTerms terms(p, sample, 2);
-    float *slope = terms.extra, *level = slope + channels;
+    float *slope = terms.extra, *intercept = slope + channels;
     for (Index group = 0; group < p.groups; ++group) {
-      std::fill_n(slope + group * p.depth, p.depth, corrections[sample * p.groups + group].slope);
-      std::fill_n(level + group * p.depth, p.depth, corrections[sample * p.groups + group].level);
+      std::fill_n(slope + group * p.group_channels, p.group_channels, corrections[sample * p.groups + group].slope);
+      std::fill_n(intercept + group * p.group_channels, p.group_channels,
+                  corrections[sample * p.groups + group].intercept);
     }
     for (Index position = begin * kSpan; position < std::min(p.positions, end * kSpan); ++position) {
       const Index at = (sample * p.positions + position) * channels;
@@ -267,7 +268,7 @@ void channels_last_backward(const Problem& p, const X* dy, const X* x, X* dx, Te
       for_each_vector(channels, p.streaming, [=, scale = terms.scale, target = dx + at](Index i, auto lanes) TW_LAMBDA {
         prefetch_ahead(x + at + i), prefetch_ahead(dy + at + i);
         const auto [grad, centred] = read(i, i, lanes);
-        const Vec correction = fma(centred, load(slope + i, lanes), load(level + i, lanes));
+        const Vec correction = fma(centred, load(slope + i, lanes), load(intercept + i, lanes));
         store(target + i, fma(grad, load(scale + i, lanes), correction), lanes);
       });
     }

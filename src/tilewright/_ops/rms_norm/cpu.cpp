@@ -48,7 +48,7 @@ template <class X, class Residual, bool kAdds> struct Forward {
     });
   }
 
-  void write(Index row, Index column, Index count, float factor) const {
+  void write(Index row, Index column, Index count, float rstd) const {
     const Row source(x, residual, row, column), next(x, residual, std::min(row + 1, x.rows() - 1), column);
     X* normed = y.row<X>(row) + column;
     Residual* sums = kAdds ? total.row<Residual>(row) + column : nullptr;
@@ -57,7 +57,7 @@ template <class X, class Residual, bool kAdds> struct Forward {
       next.prefetch(i);  // reads and writes then overlap
       const Vec value = source.at(i, lanes);
       if constexpr (kAdds) store(sums + i, value, cached(lanes));  // two streamed outputs would evict each other
-      store(normed + i, value * factor * load(scale + i, lanes), lanes);
+      store(normed + i, value * rstd * load(scale + i, lanes), lanes);
     });
   }
 
@@ -82,8 +82,8 @@ template <class X, class Residual, bool kAdds> struct Forward {
     }
     parallel_for(rows * segments, kSegment, [&](Index begin, Index end) {
       for (Index piece = begin; piece < end; ++piece) {
-        const float factor = inverse_rms(squares[piece - piece % segments], width, eps);
-        write(piece / segments, piece % segments * kSegment, length(piece), factor);
+        const float rstd = inverse_rms(squares[piece - piece % segments], width, eps);
+        write(piece / segments, piece % segments * kSegment, length(piece), rstd);
       }
       finish_streaming();
     });
@@ -125,32 +125,32 @@ template <class X, class Grad, bool kAdds> struct Backward {
 
   void write(Index row, Index column, Index count, RowSums sums, float* dweight) const {
     const Index width = x.size(-1), next_row = std::min(row + 1, x.rows() - 1);
-    const float factor = inverse_rms(sums.squares, width, eps);
-    const float along = static_cast<float>(-sums.projection / width * factor);
+    const float rstd = inverse_rms(sums.squares, width, eps);
+    const float slope = static_cast<float>(-sums.projection / width * rstd);
     const Row source(x, residual, row, column), next(x, residual, next_row, column);
     const Grad *grad = dy.row<Grad>(row) + column, *next_grad = dy.row<Grad>(next_row) + column;
     const X* carried = dtotal ? dtotal.row<X>(row) + column : nullptr;
     const float* scale = scales + column;
     X* target = dx.row<X>(row) + column;
-    Grad* again = y ? y.row<Grad>(row) + column : nullptr;
+    Grad* normed_output = y ? y.row<Grad>(row) + column : nullptr;
     for_each_vector(count, streaming, [=](Index i, auto lanes) TW_LAMBDA {
       next.prefetch(i);
       prefetch_ahead(next_grad + i);
-      const Vec normed = source.at(i, lanes) * factor, incoming = load(grad + i, lanes);
-      Vec result = fma(normed, splat(along), incoming * load(scale + i, lanes)) * factor;
+      const Vec normed = source.at(i, lanes) * rstd, incoming = load(grad + i, lanes);
+      Vec result = fma(normed, splat(slope), incoming * load(scale + i, lanes)) * rstd;
       if (carried) result += load(carried + i, lanes);
       store(target + i, result, lanes);
-      if (again) store(again + i, normed * load(scale + i, lanes), cached(lanes));
+      if (normed_output) store(normed_output + i, normed * load(scale + i, lanes), cached(lanes));
       if (dweight) store(dweight + i, fma(incoming, normed, load(dweight + i, lanes)), cached(lanes));
     });
   }
 
-  // Each group of rows has its own partial weight gradient, and the groups do not depend on the thread count.
+  // Each band of rows has its own partial weight gradient, and the bands do not depend on the thread count.
   void run(const Tensor& dweight) const {
     const Index rows = x.rows(), width = x.size(-1), pitch = round_up(width, 16);
     const bool split = width > kWidestWholeRow;
-    const Index groups = split ? ceil_div(rows, 256)
-                               : std::min({rows, ceil_div(rows * width, 1 << 15), std::max<Index>(32, rows / 128)});
+    const Index bands = split ? ceil_div(rows, 256)
+                              : std::min({rows, ceil_div(rows * width, 1 << 15), std::max<Index>(32, rows / 128)});
     const Index segments = split ? ceil_div(width, kSegment) : 1, segment = split ? kSegment : width;
     const auto length = [&](Index piece) { return std::min(segment, width - piece % segments * segment); };
 
@@ -165,19 +165,19 @@ template <class X, class Grad, bool kAdds> struct Backward {
       }
     }
 
-    Buffer<float> partials(dweight ? groups * pitch : 0);
-    parallel_for(groups * segments, ceil_div(rows, std::max<Index>(groups, 1)) * segment, [&](Index begin, Index end) {
+    Buffer<float> partials(dweight ? bands * pitch : 0);
+    parallel_for(bands * segments, ceil_div(rows, std::max<Index>(bands, 1)) * segment, [&](Index begin, Index end) {
       for (Index piece = begin; piece < end; ++piece) {
-        const Index group = piece / segments, column = piece % segments * segment, count = length(piece);
-        float* partial = dweight ? partials.data() + group * pitch + column : nullptr;
+        const Index band = piece / segments, column = piece % segments * segment, count = length(piece);
+        float* partial = dweight ? partials.data() + band * pitch + column : nullptr;
         if (partial) std::fill_n(partial, count, 0.f);
-        for (Index row = rows * group / groups; row < rows * (group + 1) / groups; ++row) {
+        for (Index row = rows * band / bands; row < rows * (band + 1) / bands; ++row) {
           write(row, column, count, split ? split_sums[row * segments] : sums(row, 0, width), partial);
         }
       }
       finish_streaming();
     });
-    if (dweight) sum_partials(partials.data(), groups, pitch, dweight);
+    if (dweight) sum_partials(partials.data(), bands, pitch, dweight);
   }
 };
 
