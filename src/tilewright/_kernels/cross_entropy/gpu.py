@@ -151,11 +151,8 @@ def tw_cross_entropy_rows(
             total = total * tl.exp2((largest - new_largest) * _LOG2E) + _row_sum(tl.exp2((z - new_largest) * _LOG2E))
             largest = new_largest
         log_sum = tl.log(total)
-        loss, mass, row_entropy = (
-            hard_weight * (largest - target_logit + log_sum),
-            hard_weight,
-            tl.full(row.shape, 0.0, tl.float32),
-        )
+        loss, mass = hard_weight * (largest - target_logit + log_sum), hard_weight
+        row_entropy = tl.full(row.shape, 0.0, tl.float32)
         if SOFT or entropy is not None:
             for step in range(tiles_across):
                 column = ((tiles_across - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
@@ -201,12 +198,10 @@ def tw_cross_entropy_rows(
                 on_softmax = on_softmax - centred * (tl.load(dentropy + row, valid, 0.0) * multiplier)
             target_weight = tl.where(column == index, hard_weight, 0.0)
             if SOFT:
-                target_weight += _soft_target(
-                    probabilities, weight, row, column, valid & (column < classes), classes, smoothing
-                )
-            gradient = tl.where(
-                valid, (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * target_weight) * slope, 0.0
-            )
+                inside = valid & (column < classes)
+                target_weight += _soft_target(probabilities, weight, row, column, inside, classes, smoothing)
+            gradient = (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * target_weight) * slope
+            gradient = tl.where(valid, gradient, 0.0)
             destination = dlogits + row * aligned(dlogits_stride, ALIGN) + column
             tl.store(destination, gradient, (row < rows) & (column < width), eviction_policy="evict_first")
             if dprobabilities is not None:

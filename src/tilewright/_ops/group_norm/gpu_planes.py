@@ -216,16 +216,12 @@ def tw_group_norm_planes_backward(
                 at += unit * group_channels * positions
                 grad = tl.load(dy + at, inside, 0.0).to(tl.float32)
                 centred = tl.load(x + at, inside, 0.0).to(tl.float32) - mean
-                scale = load_parameter(weight, unit % groups * group_channels + plane, plane < group_channels, 1.0)
-                shift = load_parameter(bias, unit % groups * group_channels + plane, plane < group_channels, 0.0)
+                channel, used = unit % groups * group_channels + plane, plane < group_channels
+                scale, shift = load_parameter(weight, channel, used, 1.0), load_parameter(bias, channel, used, 0.0)
                 grad = before_activation(grad, centred, scale * rstd, shift, SILU)
                 grad_sum, projection = tl.sum(grad, 1)[:, None], tl.sum(grad * centred, 1)[:, None] * rstd
-                tl.store(group_partials + tile % tiles_across * 2 * channels + plane, grad_sum, plane < group_channels)
-                tl.store(
-                    group_partials + (tile % tiles_across * 2 + 1) * channels + plane,
-                    projection,
-                    plane < group_channels,
-                )
+                tl.store(group_partials + tile % tiles_across * 2 * channels + plane, grad_sum, used)
+                tl.store(group_partials + (tile % tiles_across * 2 + 1) * channels + plane, projection, used)
                 intercepts += scale * grad_sum
                 slopes += scale * projection
             intercept, slope = tl.sum(intercepts), tl.sum(slopes)
@@ -249,10 +245,9 @@ def tw_group_norm_planes_backward(
                 at += unit * group_channels * positions
                 grad = tl.load(dy + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
                 centred = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32) - mean
-                scale = rstd * load_parameter(
-                    weight, unit % groups * group_channels + plane, plane < group_channels, 1.0
-                )
-                shift = load_parameter(bias, unit % groups * group_channels + plane, plane < group_channels, 0.0)
+                channel, used = unit % groups * group_channels + plane, plane < group_channels
+                scale = rstd * load_parameter(weight, channel, used, 1.0)
+                shift = load_parameter(bias, channel, used, 0.0)
                 result = before_activation(grad, centred, scale, shift, SILU) * scale - intercept - centred * slope
                 tl.store(dx + at, result, inside, eviction_policy="evict_first")
 

@@ -55,9 +55,8 @@ def _locate(
     """This program's sample, its channels, the offset of the sample, its groups, and (group, channel) membership."""
     strips, lane, group = channels // width, tl.arange(0, BLOCK), tl.arange(0, GROUPS)
     sample, channel = (tl.program_id(0) // strips).to(tl.int64), tl.program_id(0) % strips * width + lane
-    members = (lane[None, :] >= group[:, None] * group_channels) & (
-        lane[None, :] < (group[:, None] + 1) * group_channels
-    )
+    from_first = lane[None, :] >= group[:, None] * group_channels
+    members = from_first & (lane[None, :] < (group[:, None] + 1) * group_channels)
     unit = tl.program_id(0).to(tl.int64) * GROUPS + group
     return sample, channel, sample * positions * channels, unit, members
 
@@ -186,9 +185,8 @@ def _plan(target: Target, backward: bool, groups: int, group_channels: int, posi
     while strip_groups * group_channels < tuning.narrowest and groups % (2 * strip_groups) == 0:
         strip_groups *= 2
     width = strip_groups * group_channels
-    if (
-        width > _WIDEST or width * positions > tuning.largest or groups * group_channels * positions >= 2**30
-    ):  # 32-bit offsets
+    needs_64_bit_offsets = groups * group_channels * positions >= 2**30
+    if width > _WIDEST or width * positions > tuning.largest or needs_64_bit_offsets:
         return None
     block = next_power_of_2(width)
     # A short strip gets fewer threads and no pipeline; an unaligned one has an address for each element.

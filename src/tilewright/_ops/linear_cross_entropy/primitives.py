@@ -136,9 +136,8 @@ def per_token_backward(
     grad_scale = None
     if dtype == torch.float16:
         steepest = (dlosses.abs() if dentropy is None else dlosses.abs() + dentropy.abs()) * formula.logit_scale
-        grad_scale = float16_grad_scale(
-            head, formula, steepest, target_mass(dtype, targets.probabilities, targets.weight)
-        )
+        mass = target_mass(dtype, targets.probabilities, targets.weight)
+        grad_scale = float16_grad_scale(head, formula, steepest, mass)
 
     def visit(logits: Tensor, chunk: slice) -> None:
         write_gradients(
