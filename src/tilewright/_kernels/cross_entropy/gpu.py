@@ -1,7 +1,7 @@
-"""Cross-entropy in Triton. cpu.cpp gives the formulas, and a_c there is `share` here."""
+"""Cross-entropy in Triton. cpu.cpp gives the formulas, and a_c there is `target_weight` here."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
-# Elements of a tile, and threads. The fused pass keeps few rows in flight, so that it finds them again in the L2.
+# The fused pass keeps few rows in flight, so that it finds them again in the L2.
 _FORWARD = {"sm90": Tile(elements=8192, threads=256), "default": Tile(elements=2048, threads=256)}
 _FUSED = {"sm90": Tile(elements=16384, threads=512), "default": Tile(elements=2048, threads=256)}
 _BACKWARD = {"sm90": Tile(elements=4096, threads=256), "default": Tile(elements=2048, threads=256)}
@@ -30,9 +30,10 @@ def _row_sum(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _capped(stored: tl.tensor, formula: tl.tuple, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _capped(
+    stored: tl.tensor, softcap: tl.tensor, scale: tl.tensor, CAPPED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The logit that the loss sees, and its slope."""
-    softcap, scale = formula[2], formula[3]
     if CAPPED:
         squashed = tanh(stored.to(tl.float32) * (scale / softcap))
         z, slope = squashed * softcap, (1.0 - squashed * squashed) * scale
@@ -42,7 +43,7 @@ def _capped(stored: tl.tensor, formula: tl.tuple, CAPPED: tl.constexpr) -> tuple
 
 
 @triton.jit
-def _target(
+def _hard_target(
     indices: tl.tensor, weight: tl.tensor, row: tl.tensor, rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Whether each row counts, its class (-1 for none), and that class's weight: NaN if it is out of range."""
@@ -51,17 +52,17 @@ def _target(
         index = tl.load(indices + row, valid, 0)
         valid = valid & (index != ignore_index)
         known = valid & (index >= 0) & (index < classes)
-        count = tl.where(known, 1.0, tl.where(valid, float("nan"), 0.0))
+        row_weight = tl.where(known, 1.0, tl.where(valid, float("nan"), 0.0))
         if weight is not None:
-            count *= tl.load(weight + index, known, 0.0)
+            row_weight *= tl.load(weight + index, known, 0.0)
         index = tl.where(known, index, -1).to(classes.dtype)
     else:
-        index, count = tl.full(row.shape, -1, tl.int32), tl.where(valid, 1.0, 0.0)
-    return valid, index, count
+        index, row_weight = tl.full(row.shape, -1, tl.int32), tl.where(valid, 1.0, 0.0)
+    return valid, index, row_weight
 
 
 @triton.jit
-def _spread(
+def _soft_target(
     probabilities: tl.tensor,
     weight: tl.tensor,
     row: tl.tensor,
@@ -70,19 +71,19 @@ def _spread(
     classes: tl.tensor,
     smoothing: tl.tensor,
 ) -> tl.tensor:
-    """The share that probabilities and smoothing put on each class."""
-    share = tl.where(inside, smoothing / classes, 0.0)
+    """The weight that probabilities and smoothing put on each class."""
+    target_weight = tl.where(inside, smoothing / classes, 0.0)
     if probabilities is not None:
-        share += (1.0 - smoothing) * tl.load(probabilities + row * classes + column, inside, 0.0).to(tl.float32)
+        target_weight += (1.0 - smoothing) * tl.load(probabilities + row * classes + column, inside, 0.0).to(tl.float32)
     if weight is not None:
-        share *= tl.load(weight + column, column < classes, 0.0)
-    return share
+        target_weight *= tl.load(weight + column, column < classes, 0.0)
+    return target_weight
 
 
 @triton.jit(
-    do_not_specialize=["stride", "dlogits_stride", "dlosses_stride", "rows", "classes", "reach", "ignore_index"]
+    do_not_specialize=["stride", "dlogits_stride", "dlosses_stride", "rows", "classes", "width", "ignore_index"]
 )
-def _rows(
+def tw_cross_entropy_rows(
     logits: tl.tensor,
     indices: tl.tensor,
     probabilities: tl.tensor,
@@ -100,76 +101,79 @@ def _rows(
     dlosses_stride: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
-    reach: tl.tensor,
+    width: tl.tensor,
     ignore_index: tl.tensor,
-    formula: tl.tuple,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    softcap: tl.tensor,
+    logit_scale: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
-    SPREAD: tl.constexpr,
+    SOFT: tl.constexpr,
     CAPPED: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """The forward when there are `losses` to write, the gradient when there are `dlogits`, or one after the other.
 
-    Rows are read and written up to `reach`, which passes `classes` when they are PADDED for aligned access.
+    Rows are read and written up to `width`, which passes `classes` when they are PADDED for aligned access.
     """
-    smoothing, z_loss = formula[0], formula[1]
-    reach = aligned(reach, ALIGN)
-    blocks = tl.cdiv(reach, BLOCK)
+    width = aligned(width, ALIGN)
+    tiles_across = tl.cdiv(width, BLOCK)
     if losses is not None:
-        tile, first_block, end_block = tl.program_id(0), 0, blocks
-    else:  # with the statistics known, blocks are independent
-        tile, first_block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-        end_block = first_block + 1
+        tile, first_step, end_step = tl.program_id(0), 0, tiles_across
+    else:  # with the statistics known, a row's tiles are independent
+        tile, first_step = tl.program_id(0) // tiles_across, tl.program_id(0) % tiles_across
+        end_step = first_step + 1
     row = tile.to(tl.int64) * ROWS
     if ROWS > 1:  # a lone row stays a scalar, or each thread would load its statistics once an element
         row = (row + tl.arange(0, ROWS))[:, None]
     source = logits + row * aligned(stride, ALIGN)
-    valid, index, count = _target(indices, weight, row, rows, classes, ignore_index)
-    peak = count * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
+    valid, index, row_weight = _hard_target(indices, weight, row, rows, classes, ignore_index)
+    hard_weight = row_weight * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
 
     if losses is not None:
-        picked = _capped(tl.load(source + index, index >= 0, 0.0), formula, CAPPED)[0]
+        target_logit = _capped(tl.load(source + index, index >= 0, 0.0), softcap, logit_scale, CAPPED)[0]
         largest = tl.full(row.shape, -3e38, tl.float32)
         total = tl.full(row.shape, 0.0, tl.float32)
-        for block in range(blocks):
-            column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
+        for step in range(tiles_across):
+            column = (step * BLOCK + tl.arange(0, BLOCK))[None, :]
             stored = tl.load(
                 source + column,
-                valid & (column < reach),
+                valid & (column < width),
                 float("-inf"),
                 eviction_policy="evict_last" if dlogits is not None else "",
             )
-            z = _capped(stored, formula, CAPPED)[0]
+            z = _capped(stored, softcap, logit_scale, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
-            raised = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
-            total = total * tl.exp2((largest - raised) * _LOG2E) + _row_sum(tl.exp2((z - raised) * _LOG2E))
-            largest = raised
+            new_largest = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
+            total = total * tl.exp2((largest - new_largest) * _LOG2E) + _row_sum(tl.exp2((z - new_largest) * _LOG2E))
+            largest = new_largest
         log_sum = tl.log(total)
-        loss, mass, surprise = peak * (largest - picked + log_sum), peak, tl.full(row.shape, 0.0, tl.float32)
-        if SPREAD or entropy is not None:
-            for block in range(blocks):
-                column = ((blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
-                z = _capped(tl.load(source + column, valid & (column < reach), 0.0), formula, CAPPED)[0]
+        loss, mass = hard_weight * (largest - target_logit + log_sum), hard_weight
+        row_entropy = tl.full(row.shape, 0.0, tl.float32)
+        if SOFT or entropy is not None:
+            for step in range(tiles_across):
+                column = ((tiles_across - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
+                z = _capped(tl.load(source + column, valid & (column < width), 0.0), softcap, logit_scale, CAPPED)[0]
                 inside = valid & (column < classes)
                 log_prob = tl.where(inside, z - largest - log_sum, 0.0)
-                if SPREAD:
-                    share = _spread(probabilities, weight, row, column, inside, classes, smoothing)
-                    loss -= _row_sum(share * log_prob)
-                    mass += _row_sum(share)
+                if SOFT:
+                    target_weight = _soft_target(probabilities, weight, row, column, inside, classes, smoothing)
+                    loss -= _row_sum(target_weight * log_prob)
+                    mass += _row_sum(target_weight)
                 if entropy is not None:
-                    surprise -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
-        pull = z_loss * (largest + log_sum)
-        softmax_factor = mass + 2.0 * pull
-        tl.store(losses + row, tl.where(valid, loss + pull * (largest + log_sum), 0.0), row < rows)
+                    row_entropy -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
+        z_loss_factor = z_loss * (largest + log_sum)
+        softmax_factor = mass + 2.0 * z_loss_factor
+        tl.store(losses + row, tl.where(valid, loss + z_loss_factor * (largest + log_sum), 0.0), row < rows)
         tl.store(statistics + 4 * row, tl.where(valid, largest, 0.0), row < rows)
         tl.store(statistics + 4 * row + 1, tl.where(valid, log_sum, 0.0), row < rows)
         tl.store(statistics + 4 * row + 2, tl.where(valid, softmax_factor, 0.0), row < rows)
-        tl.store(statistics + 4 * row + 3, count, row < rows)
+        tl.store(statistics + 4 * row + 3, row_weight, row < rows)
         if entropy is not None:
-            tl.store(entropy + row, surprise, row < rows)
+            tl.store(entropy + row, row_entropy, row < rows)
         if dlogits is not None:
             tl.debug_barrier()  # the gradient may overwrite logits that other threads have just read
     else:
@@ -182,22 +186,24 @@ def _rows(
         incoming = tl.full(row.shape, 1.0, tl.float32) * multiplier
         if dlosses is not None:
             incoming *= tl.load(dlosses + row * dlosses_stride, valid, 0.0)
-        for block in range(first_block, end_block):
+        for step in range(first_step, end_step):
             # From the end of the row, which was read last and is the likeliest to be cached.
-            column = ((first_block + end_block - 1 - block) * BLOCK + tl.arange(0, BLOCK))[None, :]
-            stored = tl.load(source + column, valid & (column < reach), 0.0, eviction_policy="evict_first")
-            z, slope = _capped(stored, formula, CAPPED)
+            column = ((first_step + end_step - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
+            stored = tl.load(source + column, valid & (column < width), 0.0, eviction_policy="evict_first")
+            z, slope = _capped(stored, softcap, logit_scale, CAPPED)
             log_prob = z - largest - log_sum
             on_softmax = incoming * softmax_factor
             if dentropy is not None:
                 centred = tl.maximum(log_prob, -1e30) + tl.load(entropy + row, valid, 0.0)
                 on_softmax = on_softmax - centred * (tl.load(dentropy + row, valid, 0.0) * multiplier)
-            share = tl.where(column == index, peak, 0.0)
-            if SPREAD:
-                share += _spread(probabilities, weight, row, column, valid & (column < classes), classes, smoothing)
-            gradient = tl.where(valid, (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * share) * slope, 0.0)
-            target = dlogits + row * aligned(dlogits_stride, ALIGN) + column
-            tl.store(target, gradient, (row < rows) & (column < reach), eviction_policy="evict_first")
+            target_weight = tl.where(column == index, hard_weight, 0.0)
+            if SOFT:
+                inside = valid & (column < classes)
+                target_weight += _soft_target(probabilities, weight, row, column, inside, classes, smoothing)
+            gradient = (tl.exp2(log_prob * _LOG2E) * on_softmax - incoming * target_weight) * slope
+            gradient = tl.where(valid, gradient, 0.0)
+            destination = dlogits + row * aligned(dlogits_stride, ALIGN) + column
+            tl.store(destination, gradient, (row < rows) & (column < width), eviction_policy="evict_first")
             if dprobabilities is not None:
                 on_target = incoming * (smoothing - 1.0) * log_prob
                 if weight is not None:
@@ -206,7 +212,7 @@ def _rows(
 
 
 @triton.jit(do_not_specialize=["rows", "mean"])
-def _reduce(
+def tw_cross_entropy_reduce(
     losses: tl.tensor,
     statistics: tl.tensor,
     loss: tl.tensor,
@@ -215,59 +221,107 @@ def _reduce(
     mean: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    total, count = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)
-    share = tl.where(mean == 0, 1.0, tl.where(count == 0.0, 0.0, tl.div_rn(1.0, count)))
-    tl.store(factor, share)
-    tl.store(loss, total * share)
+    total, total_weight = sum_with_weights(losses, statistics + 3, rows, 4, BLOCK)  # Statistics.row_weight
+    scale = tl.where(mean == 0, 1.0, tl.where(total_weight == 0.0, 0.0, tl.div_rn(1.0, total_weight)))
+    tl.store(factor, scale)
+    tl.store(loss, total * scale)
+
+
+class _RowTile(NamedTuple):
+    rows: int
+    block: int
+    warps: int
 
 
 @functools.cache
-def _tiles(target: Target, classes: int, forward: bool, backward: bool, plain: bool) -> tuple[int, int, int]:
-    """Rows and columns of a tile, and its warps."""
+def _tile(target: Target, classes: int, forward: bool, backward: bool, plain: bool) -> _RowTile:
     table = _WITH_OPTIONS if not plain else _FUSED if forward and backward else _FORWARD if forward else _BACKWARD
     elements, threads = target.pick(table)
     block = min(elements, next_power_of_2(classes))
     rows = max(1, (2048 if plain else 512) // max(block, 8))
-    return rows, block, target.warps(min(threads, max(128, rows * block // 16)))
+    return _RowTile(rows, block, target.warps(min(threads, max(128, rows * block // 16))))
 
 
-def _launch(tensors: tuple[Any, ...], ignore_index: int, formula: tuple[float, ...]) -> None:
-    """`tensors` are `_rows`'s, in its order."""
-    logits, _, probabilities, _, statistics, losses, dlosses, entropy, _, _, dlogits, _ = tensors
+def _launch(
+    logits: Tensor,
+    indices: Tensor | None,
+    probabilities: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor,
+    entropy: Tensor | None,
+    factor: Tensor | None,
+    dlogits: Tensor | None,
+    formula: tuple[Any, ...],
+    *,
+    losses: Tensor | None = None,
+    dlosses: Tensor | None = None,
+    dentropy: Tensor | None = None,
+    dprobabilities: Tensor | None = None,
+) -> None:
+    _ignore_index, smoothing, _z_loss, softcap, _logit_scale = formula
     rows, classes = statistics.shape[0], logits.shape[-1]
     if not rows:
         return
     # Logits that get overwritten are our own scratch, whose rows are padded to a multiple of 8.
-    reach = ceil_div(classes, 8) * 8 if dlogits is logits else classes
+    width = ceil_div(classes, 8) * 8 if dlogits is logits else classes
     logits, stride = as_rows(logits)
     dlogits_stride = 0 if dlogits is None else as_rows(dlogits)[1]
-    spread, capped = probabilities is not None or formula[0] > 0, formula[2] > 0
-    plain = not (spread or capped or entropy is not None) and reach % 8 == 0 and logits.itemsize == 2
-    tile_rows, block, warps = _tiles(target_of(logits), reach, losses is not None, dlogits is not None, plain)
+    soft, capped = probabilities is not None or smoothing > 0, softcap > 0
+    plain = not (soft or capped or entropy is not None) and width % 8 == 0 and logits.itemsize == 2
+    tile_rows, block, warps = _tile(target_of(logits), width, losses is not None, dlogits is not None, plain)
     flags = {
-        "ALIGN": alignment(reach, stride, dlogits_stride),
-        "SPREAD": spread,
+        "ALIGN": alignment(width, stride, dlogits_stride),
+        "SOFT": soft,
         "CAPPED": capped,
-        "PADDED": reach > classes,
+        "PADDED": width > classes,
     }
     # A product fused into the first step of a sum would leave the lanes that share the sum a last bit apart.
-    launch = launcher(_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not spread)
-    programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(reach, block))
+    launch = launcher(
+        tw_cross_entropy_rows, ROWS=tile_rows, BLOCK=block, **flags, num_warps=warps, enable_fp_fusion=not soft
+    )
+    programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(width, block))
     strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
-    launch((programs,), logits, *tensors[1:], *strides, rows, classes, reach, ignore_index, formula)
+    inputs = (logits, indices, probabilities, weight)
+    per_row = (statistics, losses, dlosses, entropy, dentropy)
+    launch((programs,), *inputs, *per_row, factor, dlogits, dprobabilities, *strides, rows, classes, width, *formula)
 
 
-def cross_entropy_forward(*arguments: Any) -> None:
-    """Takes the arguments of its namesake in cpu.cpp."""
-    *inputs, losses, entropy, factor, dlogits = arguments[:9]
-    _launch((*inputs, losses, None, entropy, None, factor, dlogits, None), arguments[9], arguments[10:])
+def cross_entropy_forward(
+    logits: Tensor,
+    indices: Tensor | None,
+    probabilities: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor,
+    losses: Tensor,
+    entropy: Tensor | None,
+    factor: Tensor | None,
+    dlogits: Tensor | None,
+    *formula: Any,
+) -> None:
+    inputs = (logits, indices, probabilities, weight, statistics)
+    _launch(*inputs, entropy, factor, dlogits, formula, losses=losses)
 
 
-def cross_entropy_backward(*arguments: Any) -> None:
-    """Takes the arguments of its namesake in cpu.cpp."""
-    _launch((*arguments[:5], None, *arguments[5:11]), arguments[11], arguments[12:])
+def cross_entropy_backward(
+    logits: Tensor,
+    indices: Tensor | None,
+    probabilities: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor,
+    dlosses: Tensor,
+    entropy: Tensor | None,
+    dentropy: Tensor | None,
+    factor: Tensor | None,
+    dlogits: Tensor,
+    dprobabilities: Tensor | None,
+    *formula: Any,
+) -> None:
+    inputs = (logits, indices, probabilities, weight, statistics)
+    _launch(
+        *inputs, entropy, factor, dlogits, formula, dlosses=dlosses, dentropy=dentropy, dprobabilities=dprobabilities
+    )
 
 
 def cross_entropy_reduce(losses: Tensor, statistics: Tensor, loss: Tensor, factor: Tensor, mean: bool) -> None:
-    launch = launcher(_reduce, BLOCK=SCALAR_BLOCK, num_warps=target_of(loss).warps(SCALAR_THREADS))
+    launch = launcher(tw_cross_entropy_reduce, BLOCK=SCALAR_BLOCK, num_warps=target_of(loss).warps(SCALAR_THREADS))
     launch((1,), losses, statistics, loss, factor, statistics.shape[0], int(mean))

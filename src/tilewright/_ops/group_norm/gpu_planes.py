@@ -1,4 +1,4 @@
-"""GroupNorm in Triton with channels first, where a group is one run of memory: `depth` planes of `positions`.
+"""GroupNorm in Triton with channels first, where a group is one run of memory: a plane of `positions` a channel.
 
 Each direction reads a group twice, to sum it and then to write. A small group belongs to one program, whose second
 read hits the cache. A large one is cut into segments, and a program sums one segment, writes one, or does both:
@@ -9,7 +9,7 @@ The cuts depend on the group's shape alone, which keeps its bits apart from the 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,16 +19,18 @@ from torch import Tensor
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import covering_block, segments_of
 from tilewright._kernels.norms.gpu_shared import (
+    BackwardInputs,
+    ForwardTensors,
+    GroupSizes,
     activated,
     before_activation,
-    covering_block,
     load_parameter,
     load_segment_pairs,
     merge_moments,
     new_partials,
     run_moments,
-    segments_of,
 )
 from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
@@ -43,10 +45,17 @@ class _Tuning(NamedTuple):
     lag: int = 0  # segments for each core between summing and writing; 0 makes them separate launches
 
 
-_FORWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 8192, 2), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
-_BACKWARD = {"sm90": _Tuning(1 << 16, 8192, 4096, 32, 4096, 4), "default": _Tuning(1 << 16, 2048, 2048, 8, 16384)}
+_DEFAULT = _Tuning(largest_whole=1 << 16, whole_tile=2048, split_tile=2048, per_thread=8, segment=16384)
+_FORWARD = {
+    "sm90": _Tuning(largest_whole=1 << 16, whole_tile=8192, split_tile=4096, per_thread=32, segment=8192, lag=2),
+    "default": _DEFAULT,
+}
+_BACKWARD = {
+    "sm90": _Tuning(largest_whole=1 << 16, whole_tile=8192, split_tile=4096, per_thread=32, segment=4096, lag=4),
+    "default": _DEFAULT,
+}
 
-_SIZES = ["units", "groups", "depth", "positions", "segment", "segments", "lag"]
+_SIZES = ["units", "groups", "group_channels", "positions", "segment", "segments", "lag"]
 
 
 @triton.jit
@@ -82,25 +91,30 @@ def _await_sums(counters: tl.tensor, unit: tl.tensor, segments: tl.tensor) -> No
 
 @triton.jit
 def _tile_range(
-    part: tl.tensor, parts: tl.tensor, depth: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    part: tl.tensor,
+    parts: tl.tensor,
+    group_channels: tl.tensor,
+    positions: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    tiles = (tl.cdiv(depth, ROWS) * tl.cdiv(positions, BLOCK)).to(tl.int64)
+    tiles = (tl.cdiv(group_channels, ROWS) * tl.cdiv(positions, BLOCK)).to(tl.int64)
     return (tiles * part // parts).to(tl.int32), (tiles * (part + 1) // parts).to(tl.int32)
 
 
 @triton.jit
 def _tile(
-    tile: tl.tensor, depth: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    tile: tl.tensor, group_channels: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's planes, its offsets from the start of the group, and its mask."""
-    blocks = tl.cdiv(positions, BLOCK).to(tl.int32)
-    plane = (tile // blocks * ROWS + tl.arange(0, ROWS))[:, None]
-    position = (tl.cast(tile % blocks, positions.dtype) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    return plane, plane.to(tl.int64) * positions + position, (plane < depth) & (position < positions)
+    tiles_across = tl.cdiv(positions, BLOCK).to(tl.int32)
+    plane = (tile // tiles_across * ROWS + tl.arange(0, ROWS))[:, None]
+    position = (tl.cast(tile % tiles_across, positions.dtype) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    return plane, plane.to(tl.int64) * positions + position, (plane < group_channels) & (position < positions)
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _forward(
+def tw_group_norm_planes_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -111,7 +125,7 @@ def _forward(
     counters: tl.tensor,
     units: tl.tensor,
     groups: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     segment: tl.tensor,
     segments: tl.tensor,
@@ -125,7 +139,7 @@ def _forward(
     WRITES: tl.constexpr,
 ) -> None:
     positions, segment = aligned(positions, ALIGN), aligned(segment, ALIGN)
-    size = depth.to(tl.int64) * positions
+    size = group_channels.to(tl.int64) * positions
     summed, written = _pieces(counters, units * segments, lag)
     if pairs is None:
         written = summed
@@ -133,12 +147,12 @@ def _forward(
         if summed < units * segments:
             first = (summed % segments).to(tl.int64) * segment
             count = tl.minimum(segment, size - first).to(tl.int32)
-            moments = run_moments(x + summed // segments * size + first, count, ROWS * BLOCK)
-            _publish(pairs, counters, summed, summed // segments, moments[0] + moments[1], moments[2])
+            own_pivot, own_shift, own_squares = run_moments(x + summed // segments * size + first, count, ROWS * BLOCK)
+            _publish(pairs, counters, summed, summed // segments, own_pivot + own_shift, own_squares)
     if WRITES:
         if written >= 0:
             unit, part = (written // segments).to(tl.int64), written % segments
-            source, target, channel = x + unit * size, y + unit * size, unit % groups * depth
+            source, target, channel = x + unit * size, y + unit * size, unit % groups * group_channels
             if pairs is None:
                 pivot, shift, squares = run_moments(source, size.to(tl.int32), ROWS * BLOCK)
             else:
@@ -147,19 +161,19 @@ def _forward(
             rstd = tl.rsqrt(squares / size + eps)
             tl.store(means + unit, pivot + shift, part == 0)
             tl.store(rstds + unit, rstd, part == 0)
-            begin, end = _tile_range(part, segments, depth, positions, ROWS, BLOCK)
+            begin, end = _tile_range(part, segments, group_channels, positions, ROWS, BLOCK)
             for step in range(end - begin):
-                plane, at, inside = _tile(end - 1 - step, depth, positions, ROWS, BLOCK)
+                plane, at, inside = _tile(end - 1 - step, group_channels, positions, ROWS, BLOCK)
                 value = tl.load(source + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-                scale = rstd * load_parameter(weight, channel + plane, plane < depth, 1.0)
+                scale = rstd * load_parameter(weight, channel + plane, plane < group_channels, 1.0)
                 z = (value - pivot) * scale + (
-                    load_parameter(bias, channel + plane, plane < depth, 0.0) - shift * scale
+                    load_parameter(bias, channel + plane, plane < group_channels, 0.0) - shift * scale
                 )
                 tl.store(target + at, activated(z, SILU), inside, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _backward(
+def tw_group_norm_planes_backward(
     dy: tl.tensor,
     x: tl.tensor,
     means: tl.tensor,
@@ -172,7 +186,7 @@ def _backward(
     counters: tl.tensor,
     units: tl.tensor,
     groups: tl.tensor,
-    depth: tl.tensor,
+    group_channels: tl.tensor,
     positions: tl.tensor,
     segment: tl.tensor,
     segments: tl.tensor,
@@ -186,33 +200,33 @@ def _backward(
 ) -> None:
     """Each tile leaves its planes' sums in `partials`, which has a part for each block of each sample."""
     positions = aligned(positions, ALIGN)
-    blocks, channels = tl.cdiv(positions, BLOCK).to(tl.int32), groups.to(tl.int64) * depth
+    tiles_across, channels = tl.cdiv(positions, BLOCK).to(tl.int32), groups.to(tl.int64) * group_channels
     summed, written = _pieces(counters, units * segments, lag)
-    level, slope = 0.0, 0.0
+    intercept, slope = 0.0, 0.0
     if SUMS:
         if summed < units * segments:
             unit = (summed // segments).to(tl.int64)
             mean, rstd = tl.load(means + unit), tl.load(rstds + unit)
-            shares = partials + unit // groups * blocks * 2 * channels + unit % groups * depth
-            levels = tl.zeros((ROWS, 1), tl.float32)
+            group_partials = partials + unit // groups * tiles_across * 2 * channels + unit % groups * group_channels
+            intercepts = tl.zeros((ROWS, 1), tl.float32)
             slopes = tl.zeros((ROWS, 1), tl.float32)
-            begin, end = _tile_range(summed % segments, segments, depth, positions, ROWS, BLOCK)
+            begin, end = _tile_range(summed % segments, segments, group_channels, positions, ROWS, BLOCK)
             for tile in range(begin, end):
-                plane, at, inside = _tile(tile, depth, positions, ROWS, BLOCK)
-                at += unit * depth * positions
+                plane, at, inside = _tile(tile, group_channels, positions, ROWS, BLOCK)
+                at += unit * group_channels * positions
                 grad = tl.load(dy + at, inside, 0.0).to(tl.float32)
                 centred = tl.load(x + at, inside, 0.0).to(tl.float32) - mean
-                scale = load_parameter(weight, unit % groups * depth + plane, plane < depth, 1.0)
-                shift = load_parameter(bias, unit % groups * depth + plane, plane < depth, 0.0)
+                channel, used = unit % groups * group_channels + plane, plane < group_channels
+                scale, shift = load_parameter(weight, channel, used, 1.0), load_parameter(bias, channel, used, 0.0)
                 grad = before_activation(grad, centred, scale * rstd, shift, SILU)
-                plain, weighted = tl.sum(grad, 1)[:, None], tl.sum(grad * centred, 1)[:, None] * rstd
-                tl.store(shares + tile % blocks * 2 * channels + plane, plain, plane < depth)
-                tl.store(shares + (tile % blocks * 2 + 1) * channels + plane, weighted, plane < depth)
-                levels += scale * plain
-                slopes += scale * weighted
-            level, slope = tl.sum(levels), tl.sum(slopes)
+                grad_sum, projection = tl.sum(grad, 1)[:, None], tl.sum(grad * centred, 1)[:, None] * rstd
+                tl.store(group_partials + tile % tiles_across * 2 * channels + plane, grad_sum, used)
+                tl.store(group_partials + (tile % tiles_across * 2 + 1) * channels + plane, projection, used)
+                intercepts += scale * grad_sum
+                slopes += scale * projection
+            intercept, slope = tl.sum(intercepts), tl.sum(slopes)
             if pairs is not None:
-                _publish(pairs, counters, summed, unit, level, slope)
+                _publish(pairs, counters, summed, unit, intercept, slope)
     if pairs is None:
         written = summed
     if WRITES:
@@ -221,19 +235,20 @@ def _backward(
             mean, rstd = tl.load(means + unit), tl.load(rstds + unit)
             if pairs is not None:
                 _await_sums(counters, unit, segments)
-                part_levels, part_slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
-                level, slope = tl.sum(part_levels), tl.sum(part_slopes)
-            factor = rstd / (depth.to(tl.int64) * positions)
-            level, slope = level * factor, slope * factor * rstd
-            begin, end = _tile_range(written % segments, segments, depth, positions, ROWS, BLOCK)
+                part_intercepts, part_slopes = load_segment_pairs(pairs + 2 * unit * segments, segments)
+                intercept, slope = tl.sum(part_intercepts), tl.sum(part_slopes)
+            factor = rstd / (group_channels.to(tl.int64) * positions)
+            intercept, slope = intercept * factor, slope * factor * rstd
+            begin, end = _tile_range(written % segments, segments, group_channels, positions, ROWS, BLOCK)
             for step in range(end - begin):
-                plane, at, inside = _tile(end - 1 - step, depth, positions, ROWS, BLOCK)
-                at += unit * depth * positions
+                plane, at, inside = _tile(end - 1 - step, group_channels, positions, ROWS, BLOCK)
+                at += unit * group_channels * positions
                 grad = tl.load(dy + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
                 centred = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32) - mean
-                scale = rstd * load_parameter(weight, unit % groups * depth + plane, plane < depth, 1.0)
-                shift = load_parameter(bias, unit % groups * depth + plane, plane < depth, 0.0)
-                result = before_activation(grad, centred, scale, shift, SILU) * scale - level - centred * slope
+                channel, used = unit % groups * group_channels + plane, plane < group_channels
+                scale = rstd * load_parameter(weight, channel, used, 1.0)
+                shift = load_parameter(bias, channel, used, 0.0)
+                result = before_activation(grad, centred, scale, shift, SILU) * scale - intercept - centred * slope
                 tl.store(dx + at, result, inside, eviction_policy="evict_first")
 
 
@@ -246,8 +261,8 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool) -> _Plan:
-    tuning, size = target.pick(_BACKWARD if backward else _FORWARD), depth * positions
+def _plan(target: Target, backward: bool, group_channels: int, positions: int, silu: bool) -> _Plan:
+    tuning, size = target.pick(_BACKWARD if backward else _FORWARD), group_channels * positions
     whole = size <= tuning.largest_whole
     tile, per_thread = (
         (tuning.whole_tile, min(tuning.per_thread, 16)) if whole else (tuning.split_tile, tuning.per_thread)
@@ -257,7 +272,7 @@ def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool
     elif size <= tile:  # small groups come in numbers, and small programs share a core better
         tile = min(tile, 2048)
     block = covering_block(positions, tile // 8, tile)
-    rows = min(tile // block, next_power_of_2(depth), 256)
+    rows = min(tile // block, next_power_of_2(group_channels), 256)
     tiles = {"ROWS": rows, "BLOCK": block, "ALIGN": alignment(positions), "SILU": silu}
     if backward and alignment(positions) == 1:
         # With one column a thread, a fused multiply-add rounds each thread's copy of a row's sum differently,
@@ -267,33 +282,31 @@ def _plan(target: Target, backward: bool, depth: int, positions: int, silu: bool
     segment, segments = (size, 1) if whole else segments_of(size, tuning.segment)
     lag = 0 if whole or not tuning.lag else segments + tuning.lag * target.cores * tuning.segment // segment
     steps = [(True, True)] if whole or lag else [(True, False), (False, True)]
-    kernel = _backward if backward else _forward
+    kernel = tw_group_norm_planes_backward if backward else tw_group_norm_planes_forward
     launches = tuple(launcher(kernel, **tiles, SUMS=sums, WRITES=writes, num_warps=warps) for sums, writes in steps)
     return _Plan(launches, block, segment, segments, lag)
 
 
-def _run(plan: _Plan, tensors: tuple[Any, ...], units: int, sizes: tuple[int, ...], *scalars: float) -> None:
+def _run(plan: _Plan, x: Tensor, tensors: tuple[Tensor | None, ...], sizes: GroupSizes, *scalars: float) -> None:
+    units = sizes.samples * sizes.groups
     pieces = units * plan.segments
     lag = min(plan.lag, pieces)
-    pairs = tensors[0].new_empty((pieces, 2), dtype=torch.float32) if plan.segments > 1 else None
-    counters = tensors[0].new_zeros(1 + units, dtype=torch.int32) if lag else None
+    pairs = x.new_empty((pieces, 2), dtype=torch.float32) if plan.segments > 1 else None
+    counters = x.new_zeros(1 + units, dtype=torch.int32) if lag else None
+    shape = (units, sizes.groups, sizes.group_channels, sizes.positions)
     for launch in plan.launches:
-        launch((pieces + lag,), *tensors, pairs, counters, units, *sizes, plan.segment, plan.segments, lag, *scalars)
+        launch((pieces + lag,), *tensors, pairs, counters, *shape, plan.segment, plan.segments, lag, *scalars)
 
 
-def forward(
-    tensors: tuple[Any, ...], samples: int, groups: int, depth: int, positions: int, eps: float, silu: bool
-) -> None:
-    """`tensors` are x, weight, bias, y, mean and rstd."""
-    plan = _plan(target_of(tensors[0]), False, depth, positions, silu)
-    _run(plan, tensors, samples * groups, (groups, depth, positions), eps)
+def forward(tensors: ForwardTensors, sizes: GroupSizes, eps: float, silu: bool) -> None:
+    plan = _plan(target_of(tensors.x), False, sizes.group_channels, sizes.positions, silu)
+    _run(plan, tensors.x, tensors, sizes, eps)
 
 
-def backward(
-    sources: tuple[Any, ...], dx: Tensor, samples: int, groups: int, depth: int, positions: int, silu: bool
-) -> Tensor:
-    """Writes `dx` and returns the parameters' partial gradients. `sources` are dy, x, mean, rstd, weight and bias."""
-    plan = _plan(target_of(dx), True, depth, positions, silu)
-    partials = new_partials(dx, samples * ceil_div(positions, plan.block), groups * depth)
-    _run(plan, (*sources, dx, partials), samples * groups, (groups, depth, positions))
+def backward(inputs: BackwardInputs, dx: Tensor, sizes: GroupSizes, silu: bool) -> Tensor:
+    """Writes `dx` and returns the parameters' partial gradients."""
+    samples, groups, group_channels, positions = sizes
+    plan = _plan(target_of(dx), True, group_channels, positions, silu)
+    partials = new_partials(dx, samples * ceil_div(positions, plan.block), groups * group_channels)
+    _run(plan, inputs.x, (*inputs, dx, partials), sizes)
     return partials

@@ -1,7 +1,7 @@
-"""Walks over the tokens in chunks: a chunk's logits, then their loss or gradient in place, then the products."""
+"""Loops over the tokens in chunks: a chunk's logits, then their loss or gradient in place, then the products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS
 
 _ALWAYS_ONE_CHUNK = 64 << 20  # bytes of logits
-_ROOM = 32  # a gradient this many times the boosted 1024 still fits float16
+_ROOM = 32  # a gradient this many times the scaled 1024 still fits float16
 _LARGEST_LOG_CLASSES = 22.0
 
 
@@ -28,8 +28,19 @@ class Head(NamedTuple):
     chunk_size: int  # 0 for our own choice
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those that can have a gradient, in the order of every `wanted` and of `sweep`'s result."""
+        return self.input, self.weight, self.bias
+
+    @property
     def tokens(self) -> int:
         return math.prod(self.input.shape[:-1])
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """For an autograd node whose first inputs are `Head.tensors`."""
+    want_dinput, want_dweight, want_dbias, *_ = ctx.needs_input_grad
+    return [want_dinput, want_dweight, want_dbias]
 
 
 def default_chunk_size(head: Head) -> int:
@@ -44,13 +55,13 @@ def default_chunk_size(head: Head) -> int:
 
 
 def sweep(
-    op: str, kernels: Any, head: Head, wanted: list[bool], visit: Callable[[Tensor, slice], None]
+    op: str, kernels: Any, head: Head, wanted: Sequence[int], visit: Callable[[Tensor, slice], None]
 ) -> tuple[Tensor | None, ...]:
     """Call `visit(logits, tokens)` on each chunk. If any gradient is `wanted`, it must leave the logits' gradient
     there, and the result is the float32 gradients of the input, the weight and the bias."""
     dinput, dweight, dbias = sums = tuple(
         tensor.new_empty(tensor.shape, dtype=torch.float32) if want and tensor is not None else None
-        for tensor, want in zip(head[:3], wanted, strict=True)
+        for tensor, want in zip(head.tensors, wanted, strict=True)
     )
     if kernels is NO_KERNELS:
         return sums
@@ -77,7 +88,7 @@ def sweep(
     return sums
 
 
-def float16_boost(head: Head, formula: Formula, incoming: Tensor | None, mass: Tensor | None) -> Tensor | None:
+def float16_grad_scale(head: Head, formula: Formula, incoming: Tensor | None, mass: Tensor | None) -> Tensor | None:
     """A factor that lifts the logits' gradient clear of float16's subnormals, where a softmax over a large vocabulary
     lies, and cannot make it overflow. `mass` is what `target_mass` gives."""
     if head.dtype != torch.float16:
@@ -105,7 +116,7 @@ def _largest_log_sum_exp(head: Head, formula: Formula) -> Tensor | float:
     """A bound, by Cauchy and Schwarz."""
     if not head.tokens:
         return 0.0
-    rows, classes = (vector_norm(x, dim=-1, dtype=torch.float32).max() for x in (head.input, head.weight))
-    logit = rows * classes if head.bias is None else rows * classes + head.bias.abs().max()
+    input_norm, weight_norm = (vector_norm(x, dim=-1, dtype=torch.float32).max() for x in (head.input, head.weight))
+    logit = input_norm * weight_norm if head.bias is None else input_norm * weight_norm + head.bias.abs().max()
     largest = formula.softcap or torch.finfo(torch.float16).max
     return logit.nan_to_num(largest).clamp_max(largest) + _LARGEST_LOG_CLASSES

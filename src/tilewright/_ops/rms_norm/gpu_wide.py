@@ -1,27 +1,43 @@
 """RMSNorm in Triton for rows too wide for registers, which are read twice: for their sums, and to write them."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.row_planning import WideGrid, wide_backward_grid, wide_launcher, wide_segments
 from tilewright._kernels.gpu.tiles import Tile
-from tilewright._runtime.layout import alignment, ceil_div, next_power_of_2
+from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import target_of
-
-_WIDEST_UNSPLIT = 1 << 17  # up to here a forward program reads its whole row again, out of the L2 cache
-_SEGMENT = 1 << 15
-_MOST_SEGMENTS = 256
-_RESIDENT_THREADS = 1024  # what a core surely has registers for
-
 
 _FORWARD = {"sm90": Tile(elements=8192, threads=1024), "default": Tile(elements=4096, threads=512)}
 _SUMS = {"default": Tile(elements=2048, threads=256)}
 _BACKWARD = {"sm90": Tile(elements=1024, threads=128), "default": Tile(elements=2048, threads=256)}
+
+
+class BackwardTensors(NamedTuple):
+    """The first arguments of a backward kernel, in order."""
+
+    dy: Tensor
+    dtotal: Tensor | None
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    dx: Tensor
+    y: Tensor | None
+    partials: Tensor | None
+
+
+class BackwardStrides(NamedTuple):
+    """From one row to the next, in the backward kernels' order."""
+
+    dy: int
+    dtotal: int
+    x: int
+    residual: int
 
 
 @triton.jit
@@ -49,7 +65,7 @@ def load_scale(weight: tl.tensor, column: tl.tensor, width: tl.tensor, offset: t
 
 
 @triton.jit(do_not_specialize=["dy_stride", "x_stride", "residual_stride", "width", "segment", "segments"])
-def _segment_sums(
+def tw_rms_norm_segment_sums(
     dy: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
@@ -90,7 +106,7 @@ def _row_total(sums: tl.tensor, row: tl.tensor, segments: tl.tensor, SEGMENTS: t
 
 
 @triton.jit(do_not_specialize=["x_stride", "residual_stride", "width", "segment", "segments"])
-def _forward(
+def tw_rms_norm_wide_forward(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -111,32 +127,32 @@ def _forward(
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     piece = tl.program_id(0).to(tl.int64)
     row, first = piece // segments, piece % segments * aligned(segment, BLOCK)
-    blocks = tl.cdiv(tl.minimum(segment, width - first), BLOCK)
+    steps = tl.cdiv(tl.minimum(segment, width - first), BLOCK)
     x_at, residual_at = row * x_stride, row * residual_stride
     if sums is not None:
         square_sum = _row_total(sums, row, segments, SEGMENTS)
     else:
         squares = tl.zeros((BLOCK,), tl.float32)
-        for block in range(blocks):
-            column = block * BLOCK + tl.arange(0, BLOCK)
+        for step in range(steps):
+            column = step * BLOCK + tl.arange(0, BLOCK)
             value = load_sum(x, residual, x_at + column, residual_at + column, column < width, "evict_last")
             squares += value * value
         square_sum = tl.sum(squares)
-    factor = tl.rsqrt(square_sum / width + eps)
-    for block in range(blocks):
+    rstd = tl.rsqrt(square_sum / width + eps)
+    for step in range(steps):
         # From the end, which was read last and is the likeliest to be cached.
-        column = first + (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        column = first + (steps - 1 - step) * BLOCK + tl.arange(0, BLOCK)
         value = load_sum(x, residual, x_at + column, residual_at + column, column < width, "evict_first")
         if residual is not None:
             tl.store(total + row * width + column, value, column < width)
-        result = value * factor * load_scale(weight, column, width, offset)
+        result = value * rstd * load_scale(weight, column, width, offset)
         tl.store(y + row * width + column, result, column < width, eviction_policy="evict_first")
 
 
 @triton.jit(
     do_not_specialize=["dy_stride", "dtotal_stride", "x_stride", "residual_stride", "rows", "width", "segments"]
 )
-def _backward(
+def tw_rms_norm_wide_backward(
     dy: tl.tensor,
     dtotal: tl.tensor,
     x: tl.tensor,
@@ -159,7 +175,7 @@ def _backward(
     SEGMENTS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """One block of columns, down one group of rows."""
+    """One block of columns, down one part of the rows."""
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     dy_stride, dtotal_stride = aligned(dy_stride, ALIGN), aligned(dtotal_stride, ALIGN)
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -170,10 +186,10 @@ def _backward(
         row = tl.cast(rows - 1 - step, tl.int64)  # the last rows are still cached from their sums
         value = load_sum(x, residual, row * x_stride + column, row * residual_stride + column, inside)
         grad = tl.load(dy + row * dy_stride + column, inside, 0.0).to(tl.float32)
-        factor = tl.rsqrt(_row_total(sums, row, segments, SEGMENTS) / width + eps)
-        along = _row_total(sums + 1, row, segments, SEGMENTS) * factor / width
-        normed = value * factor
-        result = (grad * scale - normed * along) * factor
+        rstd = tl.rsqrt(_row_total(sums, row, segments, SEGMENTS) / width + eps)
+        mean_projection = _row_total(sums + 1, row, segments, SEGMENTS) * rstd / width
+        normed = value * rstd
+        result = (grad * scale - normed * mean_projection) * rstd
         if dtotal is not None:
             result += tl.load(dtotal + row * dtotal_stride + column, inside, 0.0).to(tl.float32)
         tl.store(dx + row * width + column, result, inside)
@@ -184,50 +200,42 @@ def _backward(
         tl.store(partials + tl.program_id(1).to(tl.int64) * width + column, dweight, inside)
 
 
-def _launcher(kernel: Any, table: dict[str, Tile], x: Tensor, width: int, **constants: int) -> Any:
-    target = target_of(x)
-    tile = target.pick(table)
-    return launcher(
-        kernel, BLOCK=tile.elements, ALIGN=alignment(width), num_warps=target.warps(tile.threads), **constants
-    )
+def forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    y: Tensor,
+    total: Tensor | None,
+    x_stride: int,
+    residual_stride: int,
+    rows: int,
+    width: int,
+    eps: float,
+    offset: float,
+) -> None:
+    target, sums = target_of(x), None
+    segment, segments = wide_segments(width)
+    grid, sizes = (rows * segments,), (x_stride, residual_stride, width, segment, segments)
+    if segments > 1:
+        sums = x.new_empty((rows, segments, 2), dtype=torch.float32)
+        launch = wide_launcher(tw_rms_norm_segment_sums, _SUMS, target, width)
+        launch(grid, None, x, residual, None, sums, 0, *sizes, offset)  # no dy, so no weight either
+    launch = wide_launcher(tw_rms_norm_wide_forward, _FORWARD, target, width, SEGMENTS=next_power_of_2(segments))
+    launch(grid, x, residual, weight, y, total, sums, *sizes, eps, offset)
 
 
-def _split(width: int) -> tuple[int, int]:
-    """The length of a segment, a multiple of every block, and how many a row has."""
-    segment = _WIDEST_UNSPLIT if width <= _WIDEST_UNSPLIT else _SEGMENT * ceil_div(width, _SEGMENT * _MOST_SEGMENTS)
-    return segment, ceil_div(width, segment)
+def backward_grid(x: Tensor, rows: int, width: int) -> WideGrid:
+    return wide_backward_grid(_BACKWARD, target_of(x), rows, width)
 
 
-def _sums(tensors: tuple[Any, ...], strides: tuple[int, ...], rows: int, width: int, offset: float) -> Tensor:
-    x = tensors[1]
-    segment, segments = _split(width)
-    sums = x.new_empty((rows, segments, 2), dtype=torch.float32)
-    launch = _launcher(_segment_sums, _SUMS, x, width)
-    launch((rows * segments,), *tensors, sums, *strides, width, segment, segments, offset)
-    return sums
-
-
-def forward(*arguments: Any) -> None:
-    """Takes the arguments of gpu.py's forward kernel."""
-    x, residual, weight, y, total, *strides, rows, width, eps, offset = arguments
-    segment, segments = _split(width)
-    sums = _sums((None, x, residual, None), (0, *strides), rows, width, offset) if segments > 1 else None
-    launch = _launcher(_forward, _FORWARD, x, width, SEGMENTS=next_power_of_2(segments))
-    launch((rows * segments,), x, residual, weight, y, total, sums, *strides, width, segment, segments, eps, offset)
-
-
-def row_groups(x: Tensor, rows: int, width: int) -> int:
-    """As many groups as fill the device once, since each one adds a row of partial sums."""
-    target = target_of(x)
-    tile = target.pick(_BACKWARD)
-    return max(1, min(rows, _RESIDENT_THREADS // tile.threads * target.cores // ceil_div(width, tile.elements)))
-
-
-def backward(groups: int, *arguments: Any) -> None:
-    """Takes the arguments of gpu.py's backward kernel."""
-    dy, _, x, residual, weight, *_, dy_stride, _, x_stride, residual_stride, rows, width, eps, offset = arguments
-    sums = _sums((dy, x, residual, weight), (dy_stride, x_stride, residual_stride), rows, width, offset)
-    segments = sums.shape[1]
-    launch = _launcher(_backward, _BACKWARD, x, width, SEGMENTS=next_power_of_2(segments))
-    grid = (ceil_div(width, target_of(x).pick(_BACKWARD).elements), groups)
-    launch(grid, *arguments[:8], sums, *arguments[8:14], segments, eps, offset)
+def backward(
+    grid: WideGrid, tensors: BackwardTensors, strides: BackwardStrides, rows: int, width: int, eps: float, offset: float
+) -> None:
+    target = target_of(tensors.x)
+    segment, segments = wide_segments(width)
+    sums = tensors.x.new_empty((rows, segments, 2), dtype=torch.float32)
+    sizes = (strides.dy, strides.x, strides.residual, width, segment, segments)
+    launch = wide_launcher(tw_rms_norm_segment_sums, _SUMS, target, width)
+    launch((rows * segments,), tensors.dy, tensors.x, tensors.residual, tensors.weight, sums, *sizes, offset)
+    launch = wide_launcher(tw_rms_norm_wide_backward, _BACKWARD, target, width, SEGMENTS=next_power_of_2(segments))
+    launch((grid.tiles_across, grid.parts), *tensors, sums, *strides, rows, width, segments, eps, offset)
