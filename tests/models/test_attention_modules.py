@@ -60,7 +60,7 @@ def test_skipping_both_ops_keeps_the_fusion_with_the_norm():
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
     for node in seen:
         seen.extend(parent for parent, _ in node.next_functions if parent is not None)
-    assert any("NormAndProject" in node.name() for node in seen)
+    assert any("FusedBlock" in node.name() for node in seen)
 
 
 @pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "eager_attention_forward"])
