@@ -24,8 +24,8 @@ from tilewright._ops.losses.pointwise import (
     smooth_l1_loss,
     vlb_loss,
 )
-from tilewright._ops.losses.rowwise.classes import focal_loss, js_divergence, kl_divergence, z_loss
-from tilewright._ops.losses.rowwise.pairs import (
+from tilewright._ops.losses.rows.classes import focal_loss, js_divergence, kl_divergence, z_loss
+from tilewright._ops.losses.rows.pairs import (
     contrastive_loss,
     cosine_embedding_loss,
     denoising_score_matching_loss,

@@ -15,7 +15,7 @@ from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import Norm, bypassable
 from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
-from tilewright._models.settling import child_of, settled
+from tilewright._models.settling import settled
 from tilewright._models.swapping import Forward, Role, active_role, with_body
 from tilewright._ops.rms_norm import add_rms_norm
 from tilewright._runtime import scope
@@ -40,20 +40,7 @@ class DecoderLayer(Role):
     def expected_names(self) -> frozenset[str]:
         return frozenset(("input_layernorm", "self_attn", self.after_attention, self.mlp_norm, "mlp", self.after_mlp))
 
-    def plan(self, layer: Any) -> "LayerPlan":
-        attention, mlp = child_of(layer, "self_attn"), child_of(layer, "mlp")
-        attention_role, mlp_role = active_role(attention, Attention), active_role(mlp, GatedMLP)
-        takes_projected = attention_role is not None and keywords_unseen(attention)
-        return LayerPlan(
-            norm=bypassable(child_of(layer, "input_layernorm")),
-            attention_inputs=readers_of(attention, attention_role.inputs) if takes_projected else (),
-            mlp_norm=bypassable(child_of(layer, self.mlp_norm)),
-            mlp_is_ours=mlp_role is not None,
-            mlp=mlp_role.plan(mlp) if mlp_role is not None and unobserved(mlp) else None,
-        )
-
     def build(self, stock: Forward) -> Forward:
-        plan_for = settled(self.plan)
         # After self and hidden_states, the named parameters all go on to the attention module.
         named = [p for p in list(inspect.signature(stock).parameters.values())[2:] if p.kind is not p.VAR_KEYWORD]
         defaults = {
@@ -63,12 +50,12 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            plan = plan_for(layer)
-            stream, attended = plan.attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
+            norm, attention = layer.input_layernorm, layer.self_attn
+            stream, attended = _settled_attention(norm, attention).run(norm, attention, hidden_states, options)
             if (after := _step(layer, self.after_attention)) is not None:
                 attended = after(attended)
-            norm = getattr(layer, self.mlp_norm)
-            return plan.feed_forward(norm, layer.mlp, attended, stream, _step(layer, self.after_mlp))
+            norm, mlp = getattr(layer, self.mlp_norm), layer.mlp
+            return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, _step(layer, self.after_mlp))
 
         return with_body(stock, forward)
 
@@ -94,31 +81,36 @@ def _norm_parameters(role: Norm | None, norm: Any, stream: Tensor) -> NormParame
     return parameters if ordinary and (weight.dtype == stream.dtype or not role.promotes) else None
 
 
-class LayerPlan(NamedTuple):
-    """Which of a layer's modules may be bypassed. A block still checks its tensors on every call, and may decline."""
+class AttentionPlan(NamedTuple):
+    """Which modules of a layer's first half may be bypassed. A block still checks its tensors, and may decline."""
 
     norm: Norm | None
-    attention_inputs: tuple[Reader, ...]
-    mlp_norm: Norm | None
-    mlp_is_ours: bool
-    mlp: MLPPlan | None
+    inputs: tuple[Reader, ...]
 
-    def attend(self, norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def run(self, norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
         if worth_fusing(x):
-            parameters = self.attention_inputs and _norm_parameters(self.norm, norm, x)
+            parameters = self.inputs and _norm_parameters(self.norm, norm, x)
             if parameters and (
-                fused := norm_and_project(x, None, parameters, read_projections(attention, self.attention_inputs))
+                fused := norm_and_project(x, None, parameters, read_projections(attention, self.inputs))
             ):
                 attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
                 return fused.stream, attended
             scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
         return x, attention(hidden_states=norm(x), **options)[0]
 
-    def feed_forward(self, norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
+
+class FeedForwardPlan(NamedTuple):
+    """The same for the second half. It is looked up after the attention, whose hooks may have added others."""
+
+    norm: Norm | None
+    mlp_is_ours: bool
+    mlp: MLPPlan | None
+
+    def run(self, norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
         """`h + after(mlp(norm(h)))` for `h = stream + update`."""
         alike = torch.promote_types(update.dtype, stream.dtype) == stream.dtype and update.shape == stream.shape
-        parameters = _norm_parameters(self.mlp_norm, norm, stream) if alike else None
+        parameters = _norm_parameters(self.norm, norm, stream) if alike else None
         inner, fusing, fused = self.mlp, worth_fusing(stream), None
         if parameters and fusing and inner and inner.inputs:
             inputs = read_projections(mlp, inner.inputs)
@@ -132,12 +124,29 @@ class LayerPlan(NamedTuple):
             if fusing and self.mlp_is_ours:
                 scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
             normed, stream = _add_and_normalize(norm, parameters, update, stream)
-            projected = inner.project(mlp, normed) if inner else []
+            if parameters is None:  # the norm was called
+                inner = _plan_feed_forward(norm, mlp).mlp
+            projected, inner = inner.project(mlp, normed) if inner else ([], None)
 
         if inner and after is None:
             return inner.finish(mlp, projected, stream)
         update = inner.finish(mlp, projected) if inner else mlp(normed)
         return stream + (update if after is None else after(update))
+
+
+def _plan_attention(norm: Any, attention: Any) -> AttentionPlan:
+    role = active_role(attention, Attention)
+    takes_projected = role is not None and keywords_unseen(attention)
+    return AttentionPlan(bypassable(norm), readers_of(attention, role.inputs) if takes_projected else ())
+
+
+def _plan_feed_forward(norm: Any, mlp: Any) -> FeedForwardPlan:
+    role = active_role(mlp, GatedMLP)
+    inner = role.plan(mlp) if role is not None and unobserved(mlp) else None
+    return FeedForwardPlan(bypassable(norm), mlp_is_ours=role is not None, mlp=inner)
+
+
+_settled_attention, _settled_feed_forward = settled(_plan_attention), settled(_plan_feed_forward)
 
 
 def _add_and_normalize(

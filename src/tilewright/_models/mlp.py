@@ -74,19 +74,22 @@ class GatedMLP(Role):
                     f"{type(module).__name__} ran stock code, since its activation is hooked, wrapped or replaced"
                 )
                 return stock(module, *args, **kwargs)
-            return plan.finish(module, plan.project(module, *args, *kwargs.values()))
+            projected, plan = plan.project(module, *args, *kwargs.values())
+            return plan.finish(module, projected)
 
         return with_body(stock, forward)
 
 
 class MLPPlan(NamedTuple):
     role: GatedMLP
-    activation: int
+    activation: int | None  # None where its module must be called
     inputs: tuple[Reader, ...]  # empty where the modules must be called
     down: tuple[Reader, ...]
 
-    def project(self, module: Any, x: Tensor) -> list[Tensor]:
-        return [getattr(module, name)(x) for name in self.role.inputs]
+    def project(self, module: Any, x: Tensor) -> tuple[list[Tensor], "MLPPlan"]:
+        """Calls the input projections, and gives the plan for the rest: a hook of theirs may have added others."""
+        projected = [getattr(module, name)(x) for name in self.role.inputs]
+        return projected, self if self.inputs else self.role.plan(module) or MLPPlan(self.role, None, (), ())
 
     def whole(
         self, module: Any, update: Tensor, stream: Tensor, norm: NormParameters, inputs: list[Projection]
@@ -100,7 +103,7 @@ class MLPPlan(NamedTuple):
     def finish(self, module: Any, projected: Sequence[Tensor], residual: Tensor | None = None) -> Tensor:
         """The rest of the MLP, from its input projections, plus `residual`."""
         gate, up = projected if len(projected) == 2 else (projected[0], None)
-        if self.down and worth_fusing(gate):
+        if self.activation is not None and self.down and worth_fusing(gate):
             (down,) = read_projections(module, self.down)
             if (result := gate_and_project(gate, up, self.activation, down, residual)) is not None:
                 return result
@@ -109,5 +112,6 @@ class MLPPlan(NamedTuple):
             gate, up = gate.chunk(2, -1) if up is None else (gate, up)
             return getattr(module, self.role.activation_name)(gate) * up
 
-        result = module.down_proj(or_stock(_FUNCTIONS[self.activation], stock, gate, up))
+        hidden = stock(gate, up) if self.activation is None else or_stock(_FUNCTIONS[self.activation], stock, gate, up)
+        result = module.down_proj(hidden)
         return result if residual is None else residual + result

@@ -43,7 +43,7 @@ def _reading(layer: Any) -> Callable[[Any], Projection] | None:
 
 def readers_of(owner: nn.Module, names: Sequence[str]) -> tuple[Reader, ...]:
     """For these children of `owner`; empty unless every one may be bypassed."""
-    if torch.compiler.is_compiling():  # where no block runs
+    if torch.compiler.is_dynamo_compiling():  # where no block runs; `is_compiling` would see other threads too
         return ()
     found = tuple(Reader(name, read) for name in names if (read := _reading(child_of(owner, name))))
     return found if len(found) == len(names) else ()

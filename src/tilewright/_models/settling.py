@@ -1,11 +1,11 @@
 """Decisions that follow from a module's structure, made once for each structure and not on every call.
 
 Nothing tells us when someone adds a hook, swaps a child or wraps a class. So a call takes a fingerprint of all that,
-which is far quicker than deciding, and looks the decision up. No module is referred to, so none is kept alive.
+which is far quicker than deciding, and looks the decision up. Only classes are kept, and no module.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ Decision = TypeVar("Decision")
 
 _METHODS = ("forward", "_norm", *CALL_METHODS)
 _MOST_STRUCTURES = 256
+_LEVELS = 4  # from an MLP down to the layers inside a PEFT adapter, and no further since children may form a cycle
 
 
 class _Settled(NamedTuple):
@@ -28,27 +29,29 @@ class _Settled(NamedTuple):
     methods: list[Any]  # what each of those classes had under each of those names
 
 
-def settled(decide: Callable[[Any], Decision]) -> Callable[[Any], Decision]:
-    """`decide(module)` may look only at the module, its children and theirs, and only at what the fingerprint holds.
+def settled(decide: Callable[..., Decision]) -> Callable[..., Decision]:
+    """`decide(*modules)` may look only at what the fingerprint holds of them, and of `_LEVELS` levels below them.
 
     That is their classes and those classes' `_METHODS`, the names of their attributes, and their hooks. It must not
-    depend on the values of attributes, or hold a module or a tensor.
+    depend on the values of attributes, or hold a module or a tensor. A decision is good until someone else's code runs.
     """
     known: dict[Hashable, _Settled] = {}
 
     @functools.wraps(decide)
-    def look_up(module: Any) -> Decision:
+    def look_up(*modules: Any) -> Decision:
         if is_dynamo_compiling():  # the compiler guards on what `decide` reads
-            return decide(module)
-        kinds, _, _ = structure = _fingerprint(module)
+            return decide(*modules)
+        kinds, children, _, _ = structure = _fingerprint(modules)
         found = known.get(structure)
         if found is None or _methods(found.classes, found.names) != found.methods:
+            if any("parametrizations" in names for names in children):  # such a module's class refers to the module
+                return decide(*modules)
             if len(known) >= _MOST_STRUCTURES:
                 known.clear()
             owners = {*kinds, *(getattr(kind, "_tilewright_base", kind) for kind in kinds)}
             classes, names = [kind for kind in owners for _ in _METHODS], [*_METHODS] * len(owners)
             methods = _methods(classes, names)
-            found = known[structure] = _Settled(decide(module), classes, names, methods)
+            found = known[structure] = _Settled(decide(*modules), classes, names, methods)
         return found.decision
 
     return with_own_code(look_up)
@@ -63,10 +66,14 @@ def _methods(classes: list[type], names: list[str]) -> list[Any]:
     return list(map(getattr, classes, names, repeat(None)))
 
 
-def _fingerprint(module: nn.Module) -> tuple[tuple[type, ...], Hashable, Hashable]:
-    parents = [module, *[child for child in children_of(module).values() if child is not None]]
-    tables = list(map(children_of, parents))
-    modules = [module, *[child for table in tables for child in table.values()]]
-    kinds, modules = tuple(map(type, modules)), [each for each in modules if each is not None]
-    names = (*[tuple(table.keys()) for table in tables], *map(tuple, map(vars, modules)))
-    return kinds, names, hook_counts(modules)
+def _fingerprint(level: Sequence[Any]) -> tuple[tuple[type, ...], tuple[tuple[str, ...], ...], Hashable, Hashable]:
+    """The classes, the names of the children, the names of the attributes, and the numbers of hooks."""
+    kinds: list[type] = []
+    modules: list[nn.Module] = []
+    for _ in range(1 + _LEVELS):
+        kinds += map(type, level)
+        modules += (level := [each for each in level if isinstance(each, nn.Module)])
+        if not (level := [child for each in level for child in children_of(each).values()]):
+            break
+    children = tuple([tuple(children_of(each).keys()) for each in modules])
+    return tuple(kinds), children, tuple(map(tuple, map(vars, modules))), hook_counts(modules)

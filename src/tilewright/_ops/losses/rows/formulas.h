@@ -6,7 +6,7 @@
 
 #include "_ops/losses/functions.h"
 
-namespace tw::TW_ISA::losses::rowwise {
+namespace tw::TW_ISA::losses::rows {
 
 using Three = std::array<Vec, 3>;
 
@@ -172,4 +172,4 @@ constexpr std::array kFormulas{Pass<Z>::run,       Pass<Focal>::run,    Pass<KL>
                                Pass<JS>::run,      Pass<Cosine>::run,   Pass<Contrastive>::run,
                                Pass<Triplet>::run, Pass<Implicit>::run, Pass<Denoising>::run};
 
-}  // namespace tw::TW_ISA::losses::rowwise
+}  // namespace tw::TW_ISA::losses::rows

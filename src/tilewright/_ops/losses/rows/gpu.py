@@ -19,8 +19,8 @@ from tilewright._kernels.gpu.math import LARGEST, aligned, exp
 from tilewright._kernels.gpu.reductions import reduce_loss
 from tilewright._ops.losses.arguments import check_range
 from tilewright._ops.losses.gpu_functions import NONE, mean_count
-from tilewright._ops.losses.rowwise import gpu_formulas, primitives
-from tilewright._ops.losses.rowwise.gpu_formulas import RowLossFormula, RowSummary
+from tilewright._ops.losses.rows import gpu_formulas, primitives
+from tilewright._ops.losses.rows.gpu_formulas import RowLossFormula, RowSummary
 from tilewright._runtime.layout import alignment, as_rows, ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 

@@ -5,7 +5,7 @@
 #include "_ops/losses/staging.h"
 #include "formulas.h"
 
-namespace tw::TW_ISA::losses::rowwise {
+namespace tw::TW_ISA::losses::rows {
 namespace {
 
 constexpr Index kPiece = 16 * kBlock;
@@ -272,4 +272,4 @@ TW_EXPORT(row_loss_forward);
 TW_EXPORT(row_loss_backward);
 
 }  // namespace
-}  // namespace tw::TW_ISA::losses::rowwise
+}  // namespace tw::TW_ISA::losses::rows

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.losses import arguments
-from tilewright._ops.losses.rowwise import reference
-from tilewright._ops.losses.rowwise.primitives import evaluate
+from tilewright._ops.losses.rows import reference
+from tilewright._ops.losses.rows.primitives import evaluate
 from tilewright._runtime import checks
 from tilewright._runtime.registry import Op
 
