@@ -6,8 +6,8 @@ import warnings
 from typing import Any
 
 from tilewright._models import patch, unpatch
+from tilewright._models.callers import UNLIKE_ROUNDING, logits_reader, trainer_reads_logits
 from tilewright._models.head import skipping_logits, skips_logits
-from tilewright._models.outputs import logits_reader, trainer_reads_logits
 from tilewright._models.swapping import Settings, settings_of
 from tilewright._ops.clip import clip_grad_norm_
 
@@ -54,6 +54,16 @@ class TrainerMixin:
     def ref_model(self) -> None:
         vars(self).pop("ref_model", None)
 
+    def _precompute_ref_logps(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # TRL caches these on disk under a hash of the weights, which patching does not change.
+        settings, key = _settings_in(self.model), vars(self).get("_precompute_model_hash")
+        vars(self).setdefault("_precomputed_settings", settings)
+        try:
+            self._precompute_model_hash = key if settings is None else f"{key} tilewright {sorted(settings.skip)}"
+            return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._precompute_model_hash = key
+
     def _clip_grad_norm(self: Any, model: Any) -> Any:
         if self.accelerator.distributed_type not in _WHOLE_GRADIENTS or _is_model_parallel(self):
             return super()._clip_grad_norm(model)  # type: ignore[misc]
@@ -65,6 +75,9 @@ class TrainerMixin:
     ) -> Any:
         from transformers import Trainer
 
+        if "_precomputed_settings" in vars(self) and self._precomputed_settings != _settings_in(self.model):
+            problem = "The reference log-probabilities were precomputed before the model was patched as it is now"
+            warnings.warn(f"{problem}: {UNLIKE_ROUNDING}; patch it before making the trainer", stacklevel=1)
         inherited = super().compute_loss  # type: ignore[misc]
         if _is_plain_sft(self, inherited) and model.training and not return_outputs and _loss_is_ours(self, inputs):
             _count_tokens(self, inputs)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate.utils import convert_to_fp32
 from tiny_models import assert_close_to, batch, loss_and_gradients, twins, with_lora
 from torch._dynamo.testing import CompileCounter
 
@@ -34,3 +35,13 @@ def test_layer_by_layer_with_lora_and_autocast():
         assert_close_to(seen.result, loss_and_gradients(stock, inputs), 0.1)
     assert {call.op for call in seen.calls} >= {"add_rms_norm", "rope", "attention", "silu_and_mul"}
     assert counter.frame_count == 1
+
+
+def test_compiled_outputs_keep_their_places_through_mixed_precision():
+    (stock, patched), inputs = twins(num_hidden_layers=1), batch()
+    theirs = stock(**inputs)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: convert_to_fp32(patched(**inputs)), fullgraph=True, backend="eager")
+    for ours in (compiled(), convert_to_fp32(compiled())):
+        assert list(ours) == list(theirs) and ours[1] is None
+        torch.testing.assert_close(ours.loss, theirs.loss)

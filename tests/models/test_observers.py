@@ -7,7 +7,8 @@ import pytest
 import torch
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, twins
 from torch import nn
-from transformers import activations
+from transformers import AttentionInterface, activations
+from transformers.integrations import sdpa_attention
 from transformers.loss import loss_utils
 from transformers.models.gemma import modeling_gemma
 from transformers.models.llama import modeling_llama
@@ -64,6 +65,23 @@ def test_a_wrapper_on_a_class_or_helper_runs_until_it_is_removed(family, owner, 
         assert not torch.allclose(expected["loss"], plain["loss"], rtol=1e-5)
         assert_close_to(loss_and_gradients(patched, inputs), expected, 1e-4)
     assert_close_to(loss_and_gradients(patched, inputs), plain, 1e-4)
+
+
+@pytest.mark.parametrize("skip", [[], ["attention"]], ids=str)
+@pytest.mark.parametrize("replaced", ["repeat_kv", "table"])
+def test_replaced_helpers_of_sdpa_run(replaced, skip, monkeypatch):
+    (stock, patched), inputs = twins(patch={"skip": skip}), batch()
+    inputs["attention_mask"] = torch.arange(13) < torch.tensor([[13], [9]])
+    plain = loss_and_gradients(patched, inputs)
+    if replaced == "table":
+        table = AttentionInterface()
+        table["sdpa"] = halving(table["sdpa"])
+        monkeypatch.setattr(modeling_llama, "ALL_ATTENTION_FUNCTIONS", table)
+    else:
+        monkeypatch.setattr(sdpa_attention, "repeat_kv", halving(sdpa_attention.repeat_kv))
+    expected = loss_and_gradients(stock, inputs)
+    assert not torch.allclose(expected["loss"], plain["loss"], rtol=1e-5)
+    assert_close_to(loss_and_gradients(patched, inputs), expected, 1e-4)
 
 
 def test_a_wrapped_class_is_reported_and_ours_returns_after_it(monkeypatch):

@@ -226,23 +226,44 @@ def test_sft_with_no_router_loss_adds_none(sft):
     assert_close_to(results, expected, 2e-4)
 
 
-@pytest.mark.parametrize("when", ["before", "after", "precomputed"])
-def test_dpo_starts_at_ln_2(tokenizer, when, tmp_path):
+@pytest.fixture
+def dpo(tokenizer, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     tiny(dtype=torch.bfloat16).save_pretrained(tmp_path)
-    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
-    if when != "after":
-        tw.patch(model)
     texts = [" ".join(map(str, ids.tolist())) + " " for ids in batch(shape=(12, 16))["input_ids"]]
     data = datasets.Dataset.from_dict({"prompt": texts[:4], "chosen": texts[4:8], "rejected": texts[8:]})
-    arguments = {"max_steps": 1, "beta": 5.0, "precompute_ref_log_probs": when == "precomputed"}
-    config = trl.DPOConfig(str(tmp_path), **ARGUMENTS | arguments | {"per_device_train_batch_size": 4})
-    kind = type("DPOTrainer", (TrainerMixin, trl.DPOTrainer), {})
-    run = kind(
-        model, reference if when == "precomputed" else None, config, train_dataset=data, processing_class=tokenizer
-    )
+
+    def make(patched=True, mixin=True, precomputed=False):
+        model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+        if patched:
+            tw.patch(model)
+        arguments = {"max_steps": 1, "beta": 5.0, "precompute_ref_log_probs": precomputed}
+        config = trl.DPOConfig(str(tmp_path), **ARGUMENTS | arguments | {"per_device_train_batch_size": 4})
+        kind = type("DPOTrainer", (TrainerMixin, trl.DPOTrainer), {}) if mixin else trl.DPOTrainer
+        return kind(model, reference if precomputed else None, config, train_dataset=data, processing_class=tokenizer)
+
+    return make
+
+
+@pytest.mark.filterwarnings("error:.*round differently")
+@pytest.mark.parametrize("when", ["before", "after", "precomputed"])
+def test_dpo_starts_at_ln_2(dpo, when):
+    if when == "precomputed":
+        dpo(patched=False, mixin=False, precomputed=True)  # leaves a stock model's in TRL's cache
+    run = dpo(patched=when != "after", precomputed=when == "precomputed")
     if when == "after":
         tw.patch(run.model)
     assert run.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
     del run.ref_model
     assert not hasattr(run, "ref_model")
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"mixin": False}, r"tw.patch\(trainer.ref_model\)"), ({"precomputed": True}, "before making the trainer")],
+)
+def test_dpo_against_a_stock_reference_says_what_to_do(dpo, options, advice):
+    run = dpo(patched=False, **options)
+    tw.patch(run.model)
+    with pytest.warns(UserWarning, match=advice):
+        run.train()

@@ -118,3 +118,12 @@ def test_a_freed_gradient_is_refused(place):
     parameter.grad.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=r"^clip_grad_norm_: each gradient must lie inside its storage"):
         tw.clip_grad_norm_(iter([parameter]), 1.0)
+
+
+def test_a_parameter_whose_own_memory_is_offloaded_is_clipped():
+    parameter = torch.nn.Parameter(torch.zeros(256))
+    parameter.grad = torch.ones(256)
+    parameter.untyped_storage().resize_(0)
+    norm, clipped = tw.clip_grad_norm_([parameter], 1.0), parameter.grad
+    assert norm == 16
+    torch.testing.assert_close(clipped, torch.full((256,), 1 / 16))

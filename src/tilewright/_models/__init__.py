@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import nn
 
 from tilewright._models import swapping
+from tilewright._models.callers import logits_reader
 from tilewright._models.families import role_of
-from tilewright._models.outputs import logits_reader
 from tilewright._models.report import NOT_THE_MODEL, PatchReport
 from tilewright._models.swapping import Settings
 from tilewright._runtime import checks

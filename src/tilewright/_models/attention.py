@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.fallback import or_stock
 from tilewright._models.norm import bypassable
 from tilewright._models.observers import origin
@@ -57,17 +58,20 @@ class Attention(Role):
 
     def build(self, stock: Forward) -> Forward:
         modeling = inspect.getmodule(inspect.unwrap(stock))
-        # The copies hold a snapshot of the module's names, and people do replace these two later.
+        # The copies hold a snapshot of the module's names, and people do replace these later.
         live = {name: _looked_up(modeling, name) for name in (_ROTARY, _EAGER)}
         rotations = {"stock": live}
         if self.rotary:
             rotations["narrow"] = live | {_ROTARY: _our_rotary(modeling, promotes=False)}
             rotations["wide"] = live | {_ROTARY: _our_rotary(modeling, promotes=True)}
-        interfaces = {_INTERFACES: Interfaces(getattr(modeling, _INTERFACES))}
-        with_ours = {key: with_globals(stock, **names, **interfaces) for key, names in rotations.items()}
-        with_theirs = {key: with_globals(stock, **names) for key, names in rotations.items()}
+        ours, theirs = ({_INTERFACES: Interfaces(modeling, ours=choice)} for choice in (True, False))
+        with_ours = {key: with_globals(stock, **names, **ours) for key, names in rotations.items()}
+        with_theirs = {key: with_globals(stock, **names, **theirs) for key, names in rotations.items()}
 
         def forward(module: Any, *args: Any, tilewright_projected: Any = None, **kwargs: Any) -> Any:
+            # Once a step, and here since TRL goes round the model's own forward.
+            if module.training and not torch.compiler.is_compiling() and vars(module).get("layer_idx") == 0:
+                warn_of_a_stock_reference()
             skip, parts, rotation = module.__dict__["_tilewright"].skip, {}, "stock"
             if self.rotary and "rope" not in skip:
                 rotation = "wide" if self.promotes else "narrow"

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._fused.projection import Dense
+from tilewright._models.callers import caller_reads_logits
 from tilewright._models.observers import observed_only_by_fsdp, origin, unobserved
-from tilewright._models.outputs import caller_reads_logits, without_logits
+from tilewright._models.outputs import without_logits
 from tilewright._models.projections import is_linear, unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
 from tilewright._ops.cross_entropy import cross_entropy

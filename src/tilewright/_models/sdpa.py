@@ -18,18 +18,19 @@ from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 from tilewright._runtime.targets import lacks_matrix_units
 from tilewright._runtime.torch_internals import stock_sdpa
 
-_SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
+_SDPA = "transformers.integrations.sdpa_attention"
 
 
 class Interfaces:
-    """Stands in for transformers' table of attention functions."""
+    """Stands in for the table of attention functions that a modeling file has at the time of the call."""
 
-    def __init__(self, table: Any) -> None:
-        self._table = table
+    def __init__(self, modeling: Any, *, ours: bool) -> None:
+        self._modeling, self._ours = modeling, ours
 
     def get_interface(self, name: str, default: Forward) -> Forward:
-        function = self._table.get_interface(name, default)
-        return functools.partial(_attend, function) if origin(function) == _SDPA else function
+        function = self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
+        replaces = self._ours and origin(function) == f"{_SDPA}.sdpa_attention_forward"
+        return functools.partial(_attend, function) if replaces else function
 
 
 def _attend(stock: Forward, module: Any, q: Tensor, *args: Any, **options: Any) -> Any:
@@ -65,12 +66,14 @@ def _why_stock(q: Tensor, options: dict[str, Any]) -> str:
         return "the call asks for the attention weights"
     if (type(q) not in PLAIN_TYPES and is_dtensor(q)) or not (q.is_cuda or q.is_cpu):
         return "the queries are sharded, or on a device that we have no kernels for"
-    return "scaled_dot_product_attention is replaced" if _is_sdpa_replaced() else lacks_matrix_units(q)
+    return "scaled_dot_product_attention or repeat_kv is replaced" if _is_sdpa_replaced() else lacks_matrix_units(q)
 
 
 def _is_sdpa_replaced() -> bool:
-    """PyTorch's context parallelism works by replacing this function."""
-    return F.scaled_dot_product_attention is not stock_sdpa
+    """PyTorch's context parallelism works by replacing the first of these."""
+    from transformers.integrations import sdpa_attention
+
+    return F.scaled_dot_product_attention is not stock_sdpa or origin(sdpa_attention.repeat_kv) != f"{_SDPA}.repeat_kv"
 
 
 def _attend_by_pattern(

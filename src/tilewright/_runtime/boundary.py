@@ -24,14 +24,15 @@ class StorageError(ValueError):
     """A tensor has lost its memory. PyTorch's own kernels crash on one, so nothing may fall back to them."""
 
 
-def guarded(op: str, function: Function) -> Function:
-    """`function`, refusing any tensor among its arguments that does not lie inside its storage."""
+def guarded(op: str, function: Function, unread: str = "") -> Function:
+    """`function`, refusing any tensor among its arguments but `unread` that does not lie inside its storage."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and find_freed(args, kwargs) is not None:
             for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items():
-                check_storage(op, name, value)
+                if name != unread:
+                    check_storage(op, name, value)
         return function(*args, **kwargs)
 
     return with_own_code(cast(Function, call))

@@ -51,7 +51,7 @@ class Op:
     `reference`, `vendor` and `sharded` take the public function's arguments. `sharded` serves DTensors by calling
     the op on their local parts. `replays` makes the function `replayable`. `matrix_units` is for attention and
     products, which are left to PyTorch on a GPU without them. `vendor_part` names what our kernels' route hands to a
-    vendor's library unless it is forced.
+    vendor's library unless it is forced. `unread` names an argument whose own memory the op never reads.
     """
 
     internal = False  # whether only patched models call it
@@ -68,11 +68,12 @@ class Op:
         replays: bool = False,
         matrix_units: bool = False,
         vendor_part: str = "",
+        unread: str = "",
     ) -> None:
         if name in OPS:
             raise ValueError(f"an op named {name} is registered already")
         self.name, self.package, self.reference = name, package, reference
-        self.kernel_package = kernels or package
+        self.kernel_package, self._unread = kernels or package, unread
         self._replays, self.matrix_units, self.vendor_part = replays, matrix_units, vendor_part
         self.cpu, self.triton = Route(self, "cpu"), Route(self, "triton")
         self._reference = Route(self, "reference", reference)
@@ -83,7 +84,7 @@ class Op:
 
     def public(self, function: Function) -> Function:
         """Decorates the function that users call."""
-        function = boundary.guarded(self.name, function)
+        function = boundary.guarded(self.name, function, self._unread)
         function = replay.replayable(function) if self._replays else function
         self.function: Callable[..., Any] = function
         return function

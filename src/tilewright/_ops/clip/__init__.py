@@ -14,7 +14,7 @@ from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.registry import PLAIN_TYPES, Op, Route, is_dtensor
 from tilewright._runtime.torch_internals import pytree
 
-CLIP_IN_PLACE = Op("clip_grad_norm_", __name__, reference.clip_grad_norm_)
+CLIP_IN_PLACE = Op("clip_grad_norm_", __name__, reference.clip_grad_norm_, unread="parameters")
 CLIP = Op("clip_grad_norm", __name__, reference.clip_grad_norm)
 
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
