@@ -69,18 +69,22 @@ def prepare(op: str, projections: Sequence[Projection], x: Tensor, *others: Tens
     return None if any(each is None for each in prepared) else prepared
 
 
-def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+def as_matrix(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    matrix = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+    return matrix if matrix.dtype is dtype else matrix.to(dtype)
 
 
-def project(op: str, projection: Any, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Saved]:
-    """`residual + projection(x)`, for an `x` of any shape."""
-    accumulate = residual is not None and residual.dtype == x.dtype
+def project(
+    op: str, projection: Any, x: Tensor, leading: Sequence[int], residual: Tensor | None = None
+) -> tuple[Tensor, Saved]:
+    """`residual + projection(x)` for a matrix `x`, with its rows as the `leading` axes."""
+    rows, inputs = x.shape
+    accumulate = residual is not None and residual.dtype is x.dtype
     if residual is not None and accumulate:
         result = residual.clone(memory_format=torch.contiguous_format)
     else:
-        result = x.new_empty((*x.shape[:-1], projection.outputs_for(x.shape[-1])))
-    saved = projection.forward(op, as_matrix(x), as_matrix(result), accumulate)
+        result = x.new_empty(*leading, projection.outputs_for(inputs))
+    saved = projection.forward(op, x, result.view(rows, -1), accumulate)
     return result if residual is None or accumulate else residual + result, saved
 
 
@@ -109,6 +113,8 @@ class Derivation(Protocol):
 
 def run(derivation: Derivation, inputs: tuple[Tensor | None, ...], projections: Sequence[Projection]) -> Any:
     """The block's results, as one autograd node. `inputs` is a named tuple."""
+    if not torch.is_grad_enabled():
+        return derivation.forward(inputs, projections).results
     parameters = [tensor for each in projections for tensor in each.tensors]
     return _apply((derivation, inputs, projections), *inputs, *parameters)
 

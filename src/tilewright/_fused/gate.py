@@ -54,15 +54,16 @@ class _GateAndProject(NamedTuple):
 
     def forward(self, inputs: _GateInputs, projections: Sequence[Projection]) -> Forward:
         (gate, up, residual), (down,) = inputs, projections
-        result, saved = project(self.op, down, gated.forward(self.route, gate, up, self.activation), residual)
+        hidden = as_matrix(gated.forward(self.route, gate, up, self.activation), gate.dtype)
+        result, saved = project(self.op, down, hidden, gate.shape[:-1], residual)
         return Forward(result, (gate, up), [saved])
 
     def backward(
         self, wanted: _GateInputs, kept: Sequence[Any], projections: Sequence[Gradients], grads: Sequence[Tensor]
     ) -> Backward:
         (gate, up), (down,), (dresult,) = kept, projections, grads
-        dy, dhidden = as_matrix(dresult).to(gate.dtype), gate.new_empty((*gate.shape[:-1], self.width))
-        down.of_input(dy, matrix := as_matrix(dhidden), False)
+        dy, dhidden = as_matrix(dresult, gate.dtype), gate.new_empty((*gate.shape[:-1], self.width))
+        down.of_input(dy, matrix := as_matrix(dhidden, gate.dtype), False)
         dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
         hidden = dhidden if down.reads_input else None  # written over its own gradient
         self.route.kernels.gated_backward(dhidden, gate, up, dgate, dup, hidden, self.activation)

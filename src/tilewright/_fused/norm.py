@@ -55,15 +55,15 @@ class NormAndProject(NamedTuple):
 
     def forward(self, inputs: NormInputs, projections: Sequence[Projection]) -> Forward:
         normed, stream = self.normalize(inputs)
-        op, rounded = self.op, normed.to(self.dtype)
-        projected, saved = zip(*[project(op, each, rounded) for each in projections], strict=True)
+        op, rounded, leading = self.op, as_matrix(normed, self.dtype), normed.shape[:-1]
+        projected, saved = zip(*[project(op, each, rounded, leading) for each in projections], strict=True)
         return Forward((stream, normed, *projected), (stream, inputs.weight), saved)
 
     def backward(
         self, wanted: NormInputs, kept: Sequence[Tensor], projections: Sequence[Gradients], grads: Sequence[Any]
     ) -> Backward:
         (stream, weight), (dstream, dnormed, *dys) = kept, grads
-        dys = [dy if dy is None else as_matrix(dy) for dy in dys]
+        dys = [dy if dy is None else as_matrix(dy, self.dtype) for dy in dys]
         used = [(each, dy) for each, dy in zip(projections, dys, strict=True) if dy is not None]
         if dnormed is None and not used:
             return Backward(NormInputs(dstream, dstream if wanted.residual else None, None), [None] * len(dys))
@@ -71,17 +71,18 @@ class NormAndProject(NamedTuple):
         total = stream.new_empty(stream.shape, dtype=self.dtype)
         if dnormed is not None:
             total.copy_(dnormed)
+        matrix = as_matrix(total, self.dtype)
         for index, (each, dy) in enumerate(used):
-            each.of_input(dy, as_matrix(total), index > 0 or dnormed is not None)
+            each.of_input(dy, matrix, index > 0 or dnormed is not None)
 
         # The norm's backward has the row at hand, so it also writes the output that the weights' gradients need.
-        total = total if stream.dtype == torch.float32 else total.to(stream.dtype)
+        total = total if stream.dtype in (self.dtype, torch.float32) else total.to(stream.dtype)
         normed = torch.empty_like(total) if any(each.reads_input for each, _ in used) else None
         dx, dweight = fresh_like(stream), fresh_like(weight) if wanted.weight else None
         sources = (total, dstream if dstream is None else unit_stride(dstream), unit_stride(stream), None, weight)
         self.route.kernels.rms_norm_backward(*sources, dx, normed, dweight, self.eps, self.offset)
 
-        normed = normed if normed is None else as_matrix(normed.to(self.dtype))
+        normed = normed if normed is None else as_matrix(normed, self.dtype)
         return Backward(
             NormInputs(dx, dx if wanted.residual else None, dweight),
             [dy if dy is None else each.of_parameters(dy, normed) for each, dy in zip(projections, dys, strict=True)],

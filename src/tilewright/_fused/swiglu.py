@@ -75,19 +75,19 @@ class _NormAndSwiGLU(NamedTuple):
     def forward(self, inputs: NormInputs, projections: Sequence[Dense]) -> Forward:
         *first, down = projections
         normed, stream = self.norm.normalize(inputs)
-        normed, width = as_matrix(normed).to(self.norm.dtype), down.weight.shape[1]
+        normed, width = as_matrix(normed, self.norm.dtype), down.weight.shape[1]
         halves = [each.weight for each in first] if len(first) == 2 else first[0].weight.chunk(2)
         w_gate, w_up = (half.T[None] for half in halves)
         hidden, gate_up = normed.new_empty((len(normed), width)), normed.new_empty((len(normed), 2 * width))
         self._one_group(normed, w_gate, w_up).gate(normed, w_gate, w_up, hidden, gate_up)
-        result, _ = project(self.op, down, hidden.view(*stream.shape[:-1], -1), stream)
+        result, _ = project(self.op, down, hidden, stream.shape[:-1], stream)
         return Forward(result, (gate_up, stream, inputs.weight), [each.saved() for each in projections])
 
     def backward(
         self, wanted: NormInputs, kept: Sequence[Tensor], projections: Sequence[DenseGradients], grads: Sequence[Tensor]
     ) -> Backward:
         (gate_up, *of_norm), (*first, down), (dresult,) = kept, projections, grads
-        dy, w_down = as_matrix(dresult).to(self.norm.dtype).contiguous(), down.weight[None]
+        dy, w_down = as_matrix(dresult, self.norm.dtype).contiguous(), down.weight[None]
         dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(dy), down.weight.shape[1]))
         self._one_group(dy, w_down).gate_backward(dy, w_down, gate_up, dgate_up, hidden, None)
         ddown = down.of_parameters(dy, hidden)

@@ -50,8 +50,7 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            norm, attention = layer.input_layernorm, layer.self_attn
-            stream, attended = _settled_attention(norm, attention).run(norm, attention, hidden_states, options)
+            stream, attended = _attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
             if (after := _step(layer, self.after_attention)) is not None:
                 attended = after(attended)
             norm, mlp = getattr(layer, self.mlp_norm), layer.mlp
@@ -87,17 +86,17 @@ class AttentionPlan(NamedTuple):
     norm: Norm | None
     inputs: tuple[Reader, ...]
 
-    def run(self, norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
-        if worth_fusing(x):
-            parameters = self.inputs and _norm_parameters(self.norm, norm, x)
-            if parameters and (
-                fused := norm_and_project(x, None, parameters, read_projections(attention, self.inputs))
-            ):
-                attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
-                return fused.stream, attended
-            scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
-        return x, attention(hidden_states=norm(x), **options)[0]
+
+def _attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
+    if worth_fusing(x):
+        plan = _settled_attention(norm, attention)
+        parameters = plan.inputs and _norm_parameters(plan.norm, norm, x)
+        if parameters and (fused := norm_and_project(x, None, parameters, read_projections(attention, plan.inputs))):
+            attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
+            return fused.stream, attended
+        scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
+    return x, attention(hidden_states=norm(x), **options)[0]
 
 
 class FeedForwardPlan(NamedTuple):
