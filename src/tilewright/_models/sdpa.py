@@ -1,6 +1,7 @@
 """Our attention, in the place of transformers' "sdpa"."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -71,9 +72,8 @@ def _why_stock(q: Tensor, options: dict[str, Any]) -> str:
 
 def _is_sdpa_replaced() -> bool:
     """PyTorch's context parallelism works by replacing the first of these."""
-    from transformers.integrations import sdpa_attention
-
-    return F.scaled_dot_product_attention is not stock_sdpa or origin(sdpa_attention.repeat_kv) != f"{_SDPA}.repeat_kv"
+    repeats_as_stock = origin(sys.modules[_SDPA].repeat_kv) == f"{_SDPA}.repeat_kv"
+    return F.scaled_dot_product_attention is not stock_sdpa or not repeats_as_stock
 
 
 def _attend_by_pattern(
