@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
+from tilewright._kernels.product import vendor
 from tilewright._runtime.registry import OPS
 from tilewright._runtime.replay import IMPLEMENTATIONS
 from tilewright._testing.comparison import same_bits
@@ -66,6 +67,10 @@ def sample(request):
     return Sample(OPS[request.param])
 
 
+# The blocks are not: they leave bad arguments, and any call under a dispatch mode, to the ops.
+only_public = pytest.mark.parametrize("sample", [name for name, op in OPS.items() if not op.internal], indirect=True)
+
+
 def test_default_is_not_the_reference(sample, native):
     calls = tw.explain(sample.run, native.device).calls
     assert calls
@@ -89,8 +94,8 @@ def test_meta_tensors_give_shapes_and_dtypes(sample):
 def test_same_outputs_without_autograd(sample, native, mode):
     expected = sample.bound(sample.inputs(native.device))()
     with mode():
-        outputs = sample.bound(sample.inputs(native.device))()
-    assert not any(output.requires_grad for output in outputs)
+        outputs = sample.bound(inputs := sample.inputs(native.device))()
+    assert {id(output) for output in outputs if output.requires_grad} <= set(map(id, inputs.tensors))
     torch.testing.assert_close(outputs, [tensor.detach() for tensor in expected])
 
 
@@ -149,6 +154,7 @@ class PrimitiveCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@only_public
 def test_opcheck(sample, native):
     with PrimitiveCalls() as calls, tw.use_backend(native.backend):
         sample.run(native.device)
@@ -168,6 +174,7 @@ def test_python_threads(sample, native):
         assert_same_bits(list(pool.map(lambda seed: sample.run(native.device, seed=seed), range(4))), expected)
 
 
+@only_public
 def test_a_non_tensor_is_refused_by_name(sample):
     def with_a_string(first, *args, **kwargs):
         return sample.op.function("text", *args, **kwargs)
@@ -258,6 +265,8 @@ def test_a_gradient_that_has_changed_is_refused(sample, native):
 
 @pytest.mark.parametrize("kept_bytes", [0, 64])
 def test_a_freed_argument_is_refused_by_name(sample, native, kept_bytes):
+    if sample.op.name == "clip_grad_norm_":
+        pytest.skip("it reads only its arguments' gradients; test_clip.py frees those")
     refused = []
 
     def with_each_freed(*args, **kwargs):
@@ -338,6 +347,7 @@ def test_flops_are_counted_as_for_pytorch(sample, native):
     assert flops(None) == flops(sample.op.reference)
 
 
+@only_public
 def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
     class VendorCalls(TorchDispatchMode):
         found = False
@@ -357,6 +367,18 @@ def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
         seen = tw.explain(sample.run, native.device)
     assert not forced.found
     assert {call.backend for call in seen.calls} == {native.backend}
+
+
+@pytest.mark.parametrize("sample", [name for name, op in OPS.items() if op.internal], indirect=True)
+def test_a_blocks_products_are_listed_and_obey_use_backend(sample, native, monkeypatch):
+    calls, multiply = [], vendor.multiply
+    monkeypatch.setattr(vendor, "preferred", lambda x: "it is faster")
+    monkeypatch.setattr(vendor, "multiply", lambda *args: calls.append(multiply(*args)))
+    with tw.use_backend(native.backend):
+        assert {call.backend for call in tw.explain(sample.run, native.device).calls} == {native.backend}
+    assert not calls
+    assert ("products", "vendor") in {(call.part, call.backend) for call in tw.explain(sample.run, native.device).calls}
+    assert calls
 
 
 @pytest.mark.gpu

@@ -57,7 +57,7 @@ class TrainerMixin:
     def _precompute_ref_logps(self: Any, *args: Any, **kwargs: Any) -> Any:
         # TRL caches these on disk under a hash of the weights, which patching does not change.
         settings, key = _settings_in(self.model), vars(self).get("_precompute_model_hash")
-        vars(self).setdefault("_precomputed_settings", settings)
+        vars(self).setdefault("_precomputed_with", settings)
         try:
             self._precompute_model_hash = key if settings is None else f"{key} tilewright {sorted(settings.skip)}"
             return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
@@ -75,7 +75,7 @@ class TrainerMixin:
     ) -> Any:
         from transformers import Trainer
 
-        if "_precomputed_settings" in vars(self) and self._precomputed_settings != _settings_in(self.model):
+        if "_precomputed_with" in vars(self) and vars(self)["_precomputed_with"] != _settings_in(self.model):
             problem = "The reference log-probabilities were precomputed before the model was patched as it is now"
             warnings.warn(f"{problem}: {UNLIKE_ROUNDING}; patch it before making the trainer", stacklevel=1)
         inherited = super().compute_loss  # type: ignore[misc]

@@ -120,10 +120,13 @@ def test_a_freed_gradient_is_refused(place):
         tw.clip_grad_norm_(iter([parameter]), 1.0)
 
 
-def test_a_parameter_whose_own_memory_is_offloaded_is_clipped():
-    parameter = torch.nn.Parameter(torch.zeros(256))
-    parameter.grad = torch.ones(256)
+def test_only_the_gradients_need_their_memory(native):
+    parameter = torch.nn.Parameter(torch.zeros(256, device=native.device))
+    parameter.grad = torch.ones_like(parameter)
     parameter.untyped_storage().resize_(0)
     norm, clipped = tw.clip_grad_norm_([parameter], 1.0), parameter.grad
     assert norm == 16
-    torch.testing.assert_close(clipped, torch.full((256,), 1 / 16))
+    torch.testing.assert_close(clipped, torch.full_like(clipped, 1 / 16))
+    clipped.untyped_storage().resize_(64)
+    with pytest.raises(ValueError, match="each gradient must lie inside its storage"):
+        tw.clip_grad_norm_([parameter], 1.0)
