@@ -1,6 +1,9 @@
 """The choice of back end: explain, use_backend, the instruction-set cap, and tensors that are not plain."""
 
+import _thread
+import contextlib
 import os
+import queue
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -211,3 +214,23 @@ def test_a_gradient_of_zeros_that_has_no_memory():
     x = torch.randn(3, 8, requires_grad=True)
     (tw.rms_norm(x).sgn().sum() + x.sum()).backward()
     assert x.grad.eq(1).all()
+
+
+def test_a_backward_on_autograds_own_thread_ignores_what_another_thread_forced():
+    x, results = torch.randn(4, 64, requires_grad=True), queue.Queue()
+
+    def forward(backend):
+        with tw.use_backend(backend) if backend else contextlib.nullcontext():
+            return tw.spectral.dct(x).sum()
+
+    def backward(loss):
+        try:
+            results.put(tw.explain(loss.backward))
+        except Exception as error:
+            results.put(error)
+
+    for backend in ("cpu", None):  # two new threads give their nodes the same numbers
+        with ThreadPoolExecutor(1) as pool:
+            loss = pool.submit(forward, backend).result()
+    _thread.start_new_thread(backward, (loss,))  # to Python, this looks like the thread that autograd has for a GPU
+    assert [call.backend for call in results.get(timeout=60).calls] == ["vendor"]

@@ -58,7 +58,8 @@ def test_the_meta_device_gives_stocks_shapes_and_dtypes(family, training):
         results = loss_and_gradients(model.train(training), inputs) | {"logits": model(inputs["input_ids"]).logits}
         return {name: (result.shape, result.dtype, result.is_meta) for name, result in results.items()}
 
-    (stock, patched), inputs = twins(family, "meta", torch.bfloat16), batch("meta")
+    # transformers 5.17's router loss reads values.
+    (stock, patched), inputs = twins(family, "meta", torch.bfloat16, output_router_logits=False), batch("meta")
     assert layouts(patched) == layouts(stock)
 
 

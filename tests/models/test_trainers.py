@@ -238,6 +238,7 @@ def dpo(tokenizer, tmp_path):
         if patched:
             tw.patch(model)
         arguments = {"max_steps": 1, "beta": 5.0, "precompute_ref_log_probs": precomputed}
+        arguments["model_init_kwargs"] = {"dtype": torch.bfloat16}  # or TRL 1.15 makes its reference in float32
         config = trl.DPOConfig(str(tmp_path), **ARGUMENTS | arguments | {"per_device_train_batch_size": 4})
         kind = type("DPOTrainer", (TrainerMixin, trl.DPOTrainer), {}) if mixin else trl.DPOTrainer
         return kind(model, reference if precomputed else None, config, train_dataset=data, processing_class=tokenizer)

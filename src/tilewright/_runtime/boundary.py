@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewright._C import Layouts, find_freed
+from tilewright._runtime.scope import forced_backend
 from tilewright._runtime.torch_internals import is_zero_tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,6 +66,7 @@ class _Layout(NamedTuple):
 def save(ctx: Any, tensors: tuple[Any, ...], results: Any) -> None:
     """`ctx.save_for_backward`, noting what `restore` will expect of these tensors and of the results' gradients."""
     ctx.save_for_backward(*tensors)
+    ctx.forced_backend = forced_backend()  # the backward may run on another thread, or after `use_backend` has ended
     ctx.layouts = Layouts(tensors), Layouts(results if isinstance(results, tuple) else (results,))
 
 

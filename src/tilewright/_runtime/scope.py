@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from tilewright._runtime.torch_internals import graph_task, next_sequence_number, running_sequence_number
+from tilewright._runtime.torch_internals import graph_task, next_sequence_number, running_node, sequence_number
 
 BACKENDS = ("cpu", "triton", "vendor", "reference")
 
@@ -105,11 +105,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def forced_backend() -> str | None:
-    if graph_task() == this_thread.task or (number := running_sequence_number()) is None:
+    if not (open_scopes or spans):
+        return None
+    if graph_task() == this_thread.task or (node := running_node()) is None:
         return this_thread.backend
+    if hasattr(node, "forced_backend"):  # one of ours, which noted it
+        return node.forced_backend
     # A checkpoint is recomputing, maybe after the block ended or on one of autograd's own threads. It has to
     # repeat its forward's choice, and the node that asked for it tells which block that was.
-    thread = threading.current_thread()
+    thread, number = threading.current_thread(), sequence_number(node)
     on_autograd_thread = isinstance(thread, threading._DummyThread)
     for span in reversed(tuple(spans)):
         if span.first_node <= number < span.end_node and (on_autograd_thread or span.thread == thread.ident):

@@ -50,10 +50,14 @@ graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
 next_sequence_number = torch.autograd._get_sequence_nr
 
 
-def running_sequence_number() -> int | None:
-    """Of the autograd node whose backward is running."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+def running_node() -> Any:
+    """The autograd node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def sequence_number(node: Any) -> int:
+    """Each thread numbers the nodes that it makes for itself."""
+    return node._sequence_nr()
 
 
 def transforms_active() -> bool:
