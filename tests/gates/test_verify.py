@@ -9,7 +9,7 @@ from tilewright._fused import cases as block_cases
 from tilewright._fused import gate
 from tilewright._fused.projection import DenseGradients
 from tilewright._ops.rms_norm import cases
-from tilewright._runtime import cpu, targets
+from tilewright._runtime import cpu, scope, targets
 from tilewright._tools import evidence, workers
 
 VERIFY = ("verify", "rms_norm", "--device", "cpu", "--jobs", 1)
@@ -24,6 +24,7 @@ def one_case(monkeypatch):
 def plant(monkeypatch, kernel, spoil):
     """Call `spoil` with the arguments of a C++ kernel, after the kernel."""
     right = getattr(cpu.kernels, kernel)
+    monkeypatch.setattr(scope, "open_scopes", {object()})  # or a replay from an earlier test would skip `spoil`
     monkeypatch.setattr(cpu.kernels, kernel, lambda *arguments: (right(*arguments), spoil(*arguments)))
 
 
