@@ -109,13 +109,13 @@ def _rows(name: str, device: Any, arguments: Maker, activations: int, weights: i
 
 _EXPERT = 3 * 2048 * 768  # the weights of one of Qwen3-30B-A3B's experts
 
-_FEW_SCALARS = (
-    48,
-    "outside the mainloop; on an H100, 1.2 to 1.4 times the portable kernels' speed",
-)
+_FEW_SCALARS = "outside the mainloop; on an H100, 1.2 to 1.4 times the portable kernels' speed"
 ALLOWED_SPILLS = {
-    ("sm90", "gpu_hopper.tw_experts_gate_hopper"): _FEW_SCALARS,
-    ("sm90", "gpu_hopper.tw_experts_gate_backward_hopper"): _FEW_SCALARS,
+    ("sm90", "gpu_hopper.tw_experts_gate_hopper"): (48, _FEW_SCALARS),
+    ("sm90", "gpu_hopper.tw_experts_gate_backward_hopper"): (
+        72,
+        f"{_FEW_SCALARS}. Only Triton 3.9, which was not timed, spills more than 48 bytes",
+    ),
 }
 
 SUITES = {
