@@ -1,7 +1,7 @@
 """Decisions that follow from a module's structure, made once for each structure and not on every call.
 
 Nothing tells us when someone adds a hook, swaps a child or wraps a class. So a call takes a fingerprint of all that,
-which is far quicker than deciding, and looks the decision up. Only classes are kept, and no module.
+and looks the decision up. Only classes are kept, and no module.
 """
 
 import functools

@@ -259,10 +259,22 @@ def _plan(kernel: Any, target: Target, index: int, padded_width: int, align: int
     return _RowLossLaunch(launcher(kernel, **parts, ROWS=rows, BLOCK=block, ALIGN=align, num_warps=warps), rows, block)
 
 
-def _as_rows(operands: Sequence[Any]) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-    """The operands that are present, and the row strides of x, y and z, with 0 for an absent one."""
+class _Prepared(NamedTuple):
+    plan: _RowLossLaunch
+    tensors: tuple[Tensor, ...]  # the operands that are present
+    strides: tuple[int, ...]  # between the rows of x, y and z, with 0 for an absent one
+    rows: int
+    width: int
+    pieces: int  # of a row
+
+
+def _prepare(kernel: Any, operands: Sequence[Any], formula: int) -> _Prepared:
+    x, width = operands[0], operands[0].shape[-1]
     tensors, strides = zip(*(as_rows(operand) for operand in operands if operand is not None), strict=True)
-    return tensors, (*strides, 0, 0)[:3]
+    align = 8 if alignment(width, *strides) == 8 else 1
+    plan = _plan(kernel, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
+    pieces = max(1, ceil_div(width, plan.tile_columns))
+    return _Prepared(plan, tensors, (*strides, 0, 0)[:3], math.prod(x.shape[:-1]), width, pieces)
 
 
 def row_loss_forward(
@@ -276,11 +288,7 @@ def row_loss_forward(
     fill: float,
     constant: float,
 ) -> None:
-    x, (tensors, strides) = operands[0], _as_rows(operands)
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    align = 8 if alignment(width, *strides) == 8 else 1
-    plan = _plan(tw_row_loss_forward, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
-    pieces = max(1, ceil_div(width, plan.tile_columns))
+    plan, tensors, strides, rows, width, pieces = _prepare(tw_row_loss_forward, operands, formula)
     if labels is not None:
         check_range("focal_loss", "targets", labels, 0, width - 1)
     scalars = (rows, width, pieces, int(reduction != NONE), fill, constant)
@@ -307,11 +315,7 @@ def row_loss_backward(
     formula: int,
     reduction: int,
 ) -> None:
-    x, (tensors, strides) = operands[0], _as_rows(operands)
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    align = 8 if alignment(width, *strides) == 8 else 1
-    plan = _plan(tw_row_loss_backward, target_of(x), formula, next_power_of_2(width), align, x.itemsize == 4)
-    pieces = max(1, ceil_div(width, plan.tile_columns))
+    plan, tensors, strides, rows, width, pieces = _prepare(tw_row_loss_backward, operands, formula)
     dx, dy, dz, dside = results
     scalars = (rows, width, pieces, int(reduction != NONE), 1 / mean_count(reduction, rows))
     grid = (ceil_div(rows, plan.tile_rows) * pieces,)
