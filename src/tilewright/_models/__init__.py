@@ -13,22 +13,28 @@ from tilewright._runtime import checks
 from tilewright._runtime.registry import OPS
 
 
-def patch(model: nn.Module, *, logits: str = "auto", skip: Iterable[str] | str = ()) -> PatchReport:
+def patch(
+    model: nn.Module, *, logits: str = "auto", skip: Iterable[str] | str = (), padding: str = "auto"
+) -> PatchReport:
     """Run `model` on Tilewright's kernels: in place, this instance only. Print the result to see what changed.
 
     Parameters, their names and their tying are untouched. With `logits="auto"`, a language model in training mode
     that is given labels returns `logits=None`; `"keep"` always returns them, and `skip_logits=` overrides one call.
-    `skip` names ops to leave alone, such as "rope". Patching again replaces the options.
+    `skip` names ops to leave alone, such as "rope", or "lora" for PEFT's adapters. With `padding="auto"`, a call that
+    returns no logits leaves out the masked tokens that predict no label; `"drop"` leaves out masked tokens in every
+    uncached call, and their hidden states are zeros; `"keep"` never does. Patching again replaces the options.
     """
     _check_model("patch", model)
     checks.one_of("patch", "logits", logits, ("auto", "keep"))
+    checks.one_of("patch", "padding", padding, ("auto", "drop", "keep"))
     if not isinstance(skip, Iterable):
         raise TypeError(f"patch: skip must be a list of op names; got {checks.describe(skip)}")
     skipped = [skip] if isinstance(skip, str) else list(skip)
+    skippable = sorted(["lora", *(op.name for op in OPS.values() if not op.internal)])
     for name in skipped:
-        checks.one_of("patch", "each name in skip", name, sorted(op.name for op in OPS.values() if not op.internal))
+        checks.one_of("patch", "each name in skip", name, skippable)
     reader = logits_reader(model)
-    settings = Settings(frozenset(skipped), logits == "keep" or bool(reader))
+    settings = Settings(frozenset(skipped), logits == "keep" or bool(reader), padding=padding)
 
     # Everything that can fail comes before the first change.
     report, changes = PatchReport(notes=[f"The logits are kept, since {reader} reads them."] if reader else []), []

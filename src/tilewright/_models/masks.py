@@ -27,6 +27,18 @@ class Pattern:
     longest: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Given to a layer in place of a mask: its (1, T, H) input holds sequences end to end, each causal in itself.
+
+    It is no tuple, so that wrappers which rebuild or move a call's arguments pass it on whole.
+    """
+
+    boundaries: Tensor  # int32 cu_seqlens, on the device
+    longest: int
+    window: tuple[int, int] | None = None  # (left, 0)
+
+
 _seen = WeakIdKeyDictionary()  # a mask -> its version, its pattern, and the layers that have asked
 
 

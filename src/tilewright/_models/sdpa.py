@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._models.fallback import or_stock
-from tilewright._models.masks import Pattern, pattern_of
+from tilewright._models.masks import Packing, Pattern, pattern_of
 from tilewright._models.observers import origin
 from tilewright._models.swapping import Forward
 from tilewright._ops.attention import attention, attention_varlen
@@ -35,6 +35,8 @@ class Interfaces:
 
 
 def _attend(stock: Forward, module: Any, q: Tensor, *args: Any, **options: Any) -> Any:
+    if len(args) == 3 and isinstance(args[2], Packing):
+        return _attend_packed(q, *args, options.get("dropout", 0.0), options.get("scaling")), None
     if why := _why_stock(q, options):
         scope.note(f"attention stayed with SDPA: {why}")
         return stock(module, q, *args, **options)
@@ -79,10 +81,15 @@ def _is_sdpa_replaced() -> bool:
 def _attend_by_pattern(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern, dropout: float, scale: float | None
 ) -> Tensor:
-    options: dict[str, Any] = {"is_causal": True, "dropout_p": dropout, "scale": scale, "window": pattern.window}
-    if pattern.boundaries is None:
-        return attention(q, k, v, pattern.keys if pattern.exact else mask, **options).transpose(1, 2).contiguous()
+    if pattern.boundaries is not None:
+        return _attend_packed(q, k, v, Packing(pattern.boundaries, pattern.longest, pattern.window), dropout, scale)
+    keys = pattern.keys if pattern.exact else mask
+    return attention(q, k, v, keys, dropout, True, scale=scale, window=pattern.window).transpose(1, 2).contiguous()
+
+
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, dropout: float, scale: float | None) -> Tensor:
+    options: dict[str, Any] = {"is_causal": True, "dropout_p": dropout, "scale": scale, "window": packing.window}
     batch_and_length = q.shape[0], q.shape[2]
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    packing = (pattern.boundaries, pattern.boundaries, pattern.longest, pattern.longest)
-    return attention_varlen(q, k, v, *packing, **options).unflatten(0, batch_and_length)
+    sequences = (packing.boundaries, packing.boundaries, packing.longest, packing.longest)
+    return attention_varlen(q, k, v, *sequences, **options).unflatten(0, batch_and_length)

@@ -27,6 +27,7 @@ class Settings:
     skip: frozenset[str]
     keep_logits: bool
     skip_logits: bool | None = None  # a trainer's choice, for as long as one of its calls lasts
+    padding: str = "auto"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,90 @@
+"""What a caller has told us about the masked tokens of its calls: that it will not read them, or only for a loss."""
+
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tilewright._runtime.torch_internals import graph_task, next_sequence_number, running_node, sequence_number
+
+
+class Loss(NamedTuple):
+    """All that will be computed from the hidden states of `model`'s backbone."""
+
+    model: nn.Module
+    shift_labels: Tensor
+    ignore_index: int
+
+
+@dataclass(eq=False)
+class _Block:
+    """One `dropping` block, with the sequence numbers of the autograd nodes made inside it."""
+
+    model: weakref.ref[nn.Module]
+    first_node: int
+    end_node: int = sys.maxsize
+
+
+class _ThreadState(threading.local):
+    loss: Loss | None = None
+    blocks: tuple[_Block, ...] = ()
+
+
+_this_thread = _ThreadState()
+_ended: deque[_Block] = deque(maxlen=256)
+
+
+@contextmanager
+def _setting(name: str, value: Any) -> Iterator[None]:
+    before = getattr(_this_thread, name)
+    try:
+        setattr(_this_thread, name, value)
+        yield
+    finally:
+        setattr(_this_thread, name, before)
+
+
+@contextmanager
+def dropping(model: nn.Module) -> Iterator[None]:
+    """This thread's calls of `model` or its parts, and their recomputation, take `padding="auto"` as "drop"."""
+    if torch.compiler.is_compiling():
+        yield
+        return
+    block = _Block(weakref.ref(model), next_sequence_number())
+    try:
+        with _setting("blocks", (*_this_thread.blocks, block)):
+            yield
+    finally:
+        block.end_node = next_sequence_number()
+        if block.end_node > block.first_node:
+            _ended.append(block)
+
+
+@contextmanager
+def for_loss(model: nn.Module, shift_labels: Tensor, ignore_index: int) -> Iterator[None]:
+    """Around the `forward` of a language model that returns no logits. `shift_labels` is what each token predicts."""
+    if torch.compiler.is_compiling():
+        yield
+        return
+    with _setting("loss", Loss(model, shift_labels, ignore_index)):
+        yield
+
+
+def is_dropping(backbone: nn.Module) -> bool:
+    blocks = _this_thread.blocks
+    if _ended and graph_task() != -1 and (node := running_node()) is not None:  # a checkpoint around the backbone
+        number = sequence_number(node)
+        blocks += tuple(block for block in tuple(_ended) if block.first_node <= number < block.end_node)
+    return any((model := block.model()) is not None and backbone in model.modules() for block in blocks)
+
+
+def loss_of(backbone: nn.Module) -> Loss | None:
+    loss = _this_thread.loss
+    return loss if loss is not None and backbone in loss.model.children() else None
