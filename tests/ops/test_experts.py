@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from places import EVERYWHERE, TRITON
 
 import tilewright as tw
+from tilewright._ops.experts import GROUPED_SWIGLU
 from tilewright._testing.suite import FLOATS, call
 
 # On a GPU each layout would be a compilation.
@@ -56,6 +57,30 @@ def test_matches_a_loop_over_tokens(place):
     hidden = F.silu(torch.einsum("tk,tjki->tji", x.double(), gate)) * torch.einsum("tk,tjki->tji", x.double(), up)
     expected = torch.einsum("tji,tjin,tj->tn", hidden, down, scales.double())
     torch.testing.assert_close(tw.moe_swiglu(x, *weights, ids, scales), expected.float())
+
+
+@pytest.mark.parametrize(("rank", "transposed"), [(16, True), (80, False)])
+def test_low_rank_terms_join_the_gating_products(place, rank, transposed):
+    rows, dtype = (1100, torch.bfloat16) if place.device == "cuda" else (40, torch.float32)  # enough for Hopper
+    sizes, size_k, width = torch.tensor([rows - 7, 0, 7], device=place.device), 72, 40
+    x, low = (torch.randint(-1, 2, (rows, k), device=place.device).to(dtype) for k in (size_k, rank))
+    w, b = (torch.randint(-1, 2, (3, k, 2 * width), device=place.device).to(dtype) / 8 for k in (size_k, rank))
+    w, b = (w.mT.contiguous().mT, b.mT.contiguous().mT) if transposed else (w, b)
+    exact = torch.einsum(
+        "tk,tkn->tn", torch.cat([x, low], 1).double(), torch.cat([w, b], 1).double().repeat_interleave(sizes, 0)
+    )
+    (w_gate, w_up), (b_gate, b_up) = w.chunk(2, 2), b.chunk(2, 2)
+    groups = GROUPED_SWIGLU.choose(x).kernels.by_sizes("grouped_swiglu", sizes, x, (w_gate, w_up))
+    hidden, gate_up, dgate_up = (x.new_empty(rows, columns) for columns in (width, 2 * width, 2 * width))
+
+    groups.gate(x, w_gate, w_up, hidden, gate_up, (low, b_gate, b_up))
+    groups.gate_backward(x, w_gate, gate_up, dgate_up, torch.empty_like(hidden), None, (low, b_gate))
+
+    assert torch.equal(gate_up.double(), exact)
+    gate, up = exact.requires_grad_().chunk(2, 1)
+    expected = F.silu(gate) * up
+    torch.testing.assert_close(hidden, expected.to(dtype))
+    torch.testing.assert_close(dgate_up, torch.autograd.grad(expected, exact, gate)[0].to(dtype))
 
 
 def test_an_empty_expert_is_not_read_and_gets_zero_gradients(place):

@@ -2,6 +2,9 @@
 
 A back end's `by_sizes` or `by_expert` returns its `groups`, whose methods are the kernels. Under `by_expert` a row is
 a (token, choice) pair, in order of expert, and the kernels gather from the operands that have a row a token.
+
+`product` sums one or two products. `gate` and `gate_backward` take a second as `low_rank`: a contiguous input of
+(rows, R), and its weights of (E, R, N). R is a multiple of 16. Both products' weights are dense along the same axis.
 """
 
 from typing import Any

@@ -20,19 +20,42 @@ class CpuGroups:
         for term, (x, matrices) in enumerate(zip(inputs, weights, strict=True)):
             kernels.grouped_product(self.sizes, x, None, matrices, out, term > 0)
 
-    def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
+    def gate(
+        self,
+        x: Tensor,
+        w_gate: Tensor,
+        w_up: Tensor,
+        hidden: Tensor,
+        gate_up: Tensor | None,
+        low_rank: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> None:
         rows, width = hidden.shape
         gate_up = x.new_empty((rows, 2 * width)) if gate_up is None else gate_up
-        kernels.grouped_product(self.sizes, x, self.tokens, w_gate, gate_up[:, :width], False)
-        kernels.grouped_product(self.sizes, x, self.tokens, w_up, gate_up[:, width:], False)
+        gates, ups = gate_up[:, :width], gate_up[:, width:]
+        if low_rank:  # first, so that the large term is rounded only once
+            low, b_gate, b_up = low_rank
+            self.product((low,), (b_gate,), gates)
+            self.product((low,), (b_up,), ups)
+        kernels.grouped_product(self.sizes, x, self.tokens, w_gate, gates, bool(low_rank))
+        kernels.grouped_product(self.sizes, x, self.tokens, w_up, ups, bool(low_rank))
         kernels.experts_gate(gate_up, hidden)
 
     def gate_backward(
-        self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
+        self,
+        dy: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        dgate_up: Tensor,
+        hidden: Tensor,
+        dscales: Tensor | None,
+        low_rank: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         # float32, since it is not yet scaled by the routing weight and could overflow float16.
         dhidden = torch.empty_like(hidden, dtype=torch.float32)
         kernels.grouped_product(self.sizes, dy, self.tokens, weights, dhidden, False)
+        if low_rank:
+            dlow, a = low_rank
+            kernels.grouped_product(self.sizes, dlow, None, a, dhidden, True)
         by_row = None if self.scales is None else torch.empty_like(self.scales)
         kernels.experts_gate_backward(dhidden, gate_up, self.scales, dgate_up, hidden, by_row)
         if dscales is not None and by_row is not None:

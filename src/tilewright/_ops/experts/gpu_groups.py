@@ -58,6 +58,14 @@ _FLOAT32 = {
 }
 
 
+_NO_TERM = (None,) * 5
+
+
+def _term(x: Tensor, weights: Tensor) -> tuple[Any, ...]:
+    """One product of a sum, as the kernels take it."""
+    return x, weights, x.stride(0), weights.stride(), x.shape[1]
+
+
 class GpuGroups:
     """Groups of rows with their schedule, on the portable kernels."""
 
@@ -82,25 +90,46 @@ class GpuGroups:
         launcher(kernel, **tile.constants(self.target))(grid, self.schedule, *arguments)
 
     def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
-        _, size_k, columns = weights[0].shape
-        strides = inputs[0].stride(0), weights[0].stride(), weights[-1].stride()
-        arguments = inputs, weights, out, *strides, self.experts, columns, size_k
+        columns = out.shape[1]
+        first = _term(inputs[0], weights[0])
+        second = _term(inputs[1], weights[1]) if len(inputs) == 2 else _NO_TERM
+        arguments = *first, *second, out, self.experts, columns
         self._launch(gpu_products.tw_experts_product, self.tiles.product, columns, *arguments)
 
-    def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
+    def gate(
+        self,
+        x: Tensor,
+        w_gate: Tensor,
+        w_up: Tensor,
+        hidden: Tensor,
+        gate_up: Tensor | None,
+        low_rank: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> None:
         _, size_k, columns = w_gate.shape
         strides = x.stride(0), w_gate.stride(), w_up.stride()
         arguments = x, self.tokens, w_gate, w_up, hidden, gate_up, *strides, self.experts, columns, size_k
-        self._launch(gpu_products.tw_experts_gate, self.tiles.gate, columns, *arguments)
+        second: tuple[Any, ...] = (None,) * 6
+        if low_rank:
+            low, b_gate, b_up = low_rank
+            second = low, b_gate, b_up, b_gate.stride(), b_up.stride(), low.shape[1]
+        self._launch(gpu_products.tw_experts_gate, self.tiles.gate, columns, *arguments, *second)
 
     def gate_backward(
-        self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
+        self,
+        dy: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        dgate_up: Tensor,
+        hidden: Tensor,
+        dscales: Tensor | None,
+        low_rank: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         (rows, columns), tile = hidden.shape, self.tiles.gate_backward
         partials = self._partial_dscales(hidden, tile.block_n)
         tensors = dy, self.tokens, self.scales, weights, gate_up, dgate_up, hidden, partials
         scalars = dy.stride(0), weights.stride(), self.experts, rows, columns, dy.shape[1]
-        self._launch(gpu_products.tw_experts_gate_backward, tile, columns, *tensors, *scalars)
+        second = _term(*low_rank) if low_rank else _NO_TERM
+        self._launch(gpu_products.tw_experts_gate_backward, tile, columns, *tensors, *scalars, *second)
         self._total_dscales(partials, dscales)
 
     def _partial_dscales(self, hidden: Tensor, block_n: int) -> Tensor | None:

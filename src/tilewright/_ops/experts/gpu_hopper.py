@@ -36,7 +36,7 @@ from tilewright._kernels.product.gpu_tiles import locate
 from tilewright._ops.experts.gpu_routing import TILE_COUNTER, count_tiles, group_bounds, initial_sum, locate_in_group
 
 _GATHERED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_SIZES = ["experts", "rows", "columns", "size_k", "tiles", "x_stride"]
+_SIZES = ["experts", "rows", "columns", "size_k", "second_k", "tiles", "x_stride"]
 
 
 class _GroupedProblem(NamedTuple):
@@ -44,6 +44,7 @@ class _GroupedProblem(NamedTuple):
     experts: gl.tensor
     columns: gl.tensor
     size_k: gl.tensor
+    second_k: gl.tensor  # None, unless a second product joins the sums: its steps follow the first one's
 
 
 class _GroupTile(NamedTuple):
@@ -59,10 +60,8 @@ class _GroupTile(NamedTuple):
 
 
 @gluon.jit
-def _locate_rows(
-    problem: _GroupedProblem, tile_id: gl.tensor, tokens: gl.tensor, WIDTH: gl.constexpr, TERMS: gl.constexpr
-) -> _GroupTile:
-    """For tiles of WIDTH columns of the output, which sum TERMS products."""
+def _locate_rows(problem: _GroupedProblem, tile_id: gl.tensor, tokens: gl.tensor, WIDTH: gl.constexpr) -> _GroupTile:
+    """For tiles of WIDTH columns of the output."""
     expert, row, end, column = locate_in_group(
         tile_id, problem.schedule, problem.experts, problem.columns, BLOCK_M, WIDTH
     )
@@ -72,7 +71,9 @@ def _locate_rows(
         for i in gl.static_range(CONSUMERS):
             at = row + i * SUBTILE + gl.arange(0, SUBTILE, gl.SliceLayout(1, _GATHERED))
             own_tokens += (gl.load(tokens + at, at < end, -1),)
-    k_steps = gl.cdiv(problem.size_k, BLOCK_K) * TERMS
+    k_steps = gl.cdiv(problem.size_k, BLOCK_K)
+    if problem.second_k is not None:
+        k_steps += gl.cdiv(problem.second_k, BLOCK_K)
     return _GroupTile(expert.to(gl.int32), row, end, column.to(gl.int32), own_tokens, end - row, k_steps)
 
 
@@ -100,30 +101,33 @@ def _load_term(
 
 
 @gluon.jit
+def _load_terms(params: gl.tuple, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
+    """For `params` with a `problem`, and with `inputs` and `weights` that hold a descriptor for each of two terms."""
+    if params.problem.second_k is None:
+        _load_term(params.inputs[0], params.weights[0], tile, step, smem, stage)
+    else:
+        second_step = step - gl.cdiv(params.problem.size_k, BLOCK_K)
+        if second_step < 0:
+            _load_term(params.inputs[0], params.weights[0], tile, step, smem, stage)
+        else:
+            _load_term(params.inputs[1], params.weights[1], tile, second_step, smem, stage)
+
+
+@gluon.jit
 def _subtile_at(tile: _GroupTile, CONSUMER: gl.constexpr, index: gl.tensor) -> gl.tuple:
     return ragged_at(tile.row + CONSUMER * SUBTILE, tile.end, tile.column + index * SUBTILE)
 
 
 class _ProductParams(NamedTuple):
     problem: _GroupedProblem
-    inputs: Any  # a descriptor for each term
+    inputs: Any
     weights: Any
     out: tma.tensor_descriptor
 
 
 @gluon.jit
 def _product_locate(params: _ProductParams, tile_id: gl.tensor) -> _GroupTile:
-    return _locate_rows(params.problem, tile_id, None, BLOCK_N, len(params.inputs))
-
-
-@gluon.jit
-def _product_load(
-    params: _ProductParams, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor
-) -> None:
-    term_steps = gl.cdiv(params.problem.size_k, BLOCK_K)
-    for term in gl.static_range(len(params.inputs)):
-        if (step >= term_steps) == (term == 1):
-            _load_term(params.inputs[term], params.weights[term], tile, step - term * term_steps, smem, stage)
+    return _locate_rows(params.problem, tile_id, None, BLOCK_N)
 
 
 @gluon.jit
@@ -152,23 +156,20 @@ def tw_experts_product_hopper(
     experts: gl.tensor,
     columns: gl.tensor,
     size_k: gl.tensor,
+    second_k: gl.tensor,
     WEIGHTS_K_MAJOR: gl.constexpr,
     STAGES: gl.constexpr,
     EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
     """The sum of one or two inputs times their weights."""
     smem = pipeline.allocate(out.dtype, STAGES, EPILOGUE_STAGES, WEIGHTS_K_MAJOR)
-    problem = _GroupedProblem(schedule, experts, columns, size_k)
-    if second_x is None:
-        params = _ProductParams(problem, (x,), (weights,), out)
-    else:
-        params = _ProductParams(problem, (x, second_x), (weights, second_weights), out)
+    problem = _GroupedProblem(schedule, experts, columns, size_k, second_k)
     pipeline.run(
-        params,
+        _ProductParams(problem, (x, second_x), (weights, second_weights), out),
         smem,
         count_tiles(schedule, columns, BLOCK_N),
         _product_locate,
-        _product_load,
+        _load_terms,
         _product_epilogue,
         tile_counter=schedule + TILE_COUNTER,
         initial_sum=initial_sum(schedule),
@@ -182,6 +183,9 @@ class _GateParams(NamedTuple):
     tokens: gl.tensor  # or None
     w_gate: tma.tensor_descriptor
     w_up: tma.tensor_descriptor
+    low: tma.tensor_descriptor  # None, as are its two weights, without a low-rank term
+    b_gate: tma.tensor_descriptor
+    b_up: tma.tensor_descriptor
     hidden: tma.tensor_descriptor
     gates: tma.tensor_descriptor  # None, as is `ups`, unless they are kept for the backward
     ups: tma.tensor_descriptor
@@ -189,7 +193,7 @@ class _GateParams(NamedTuple):
 
 @gluon.jit
 def _gate_locate(params: _GateParams, tile_id: gl.tensor) -> _GroupTile:
-    return _locate_rows(params.problem, tile_id, params.tokens, BLOCK_N // 2, 1)
+    return _locate_rows(params.problem, tile_id, params.tokens, BLOCK_N // 2)
 
 
 @gluon.jit
@@ -207,15 +211,42 @@ def _gather_rows(params: _GateParams, tile: _GroupTile, k: gl.tensor, smem: Shar
 
 
 @gluon.jit
-def _gate_load(params: _GateParams, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
-    if params.tokens is None:
-        _load_rows(params.x, tile, step * BLOCK_K, smem, stage)
-    else:
-        _gather_rows(params, tile, step * BLOCK_K, smem, stage)
+def _load_gate_and_up(
+    gate: tma.tensor_descriptor,
+    up: tma.tensor_descriptor,
+    tile: _GroupTile,
+    k: gl.tensor,
+    smem: SharedStorage,
+    stage: gl.tensor,
+) -> None:
     for i in gl.static_range(SUBTILES_N // 2):
-        at = right_at(smem, tile.expert, tile.column + i * SUBTILE, step * BLOCK_K)
-        pipeline.load_right(params.w_gate, at, smem, stage, 2 * i)
-        pipeline.load_right(params.w_up, at, smem, stage, 2 * i + 1)
+        at = right_at(smem, tile.expert, tile.column + i * SUBTILE, k)
+        pipeline.load_right(gate, at, smem, stage, 2 * i)
+        pipeline.load_right(up, at, smem, stage, 2 * i + 1)
+
+
+@gluon.jit
+def _gate_load_x(params: _GateParams, tile: _GroupTile, k: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
+    if params.tokens is None:
+        _load_rows(params.x, tile, k, smem, stage)
+    else:
+        _gather_rows(params, tile, k, smem, stage)
+    _load_gate_and_up(params.w_gate, params.w_up, tile, k, smem, stage)
+
+
+@gluon.jit
+def _gate_load(params: _GateParams, tile: _GroupTile, step: gl.tensor, smem: SharedStorage, stage: gl.tensor) -> None:
+    if params.low is None:
+        _gate_load_x(params, tile, step * BLOCK_K, smem, stage)
+    else:
+        low_step = step - gl.cdiv(params.problem.size_k, BLOCK_K)
+        if low_step < 0:
+            _gate_load_x(params, tile, step * BLOCK_K, smem, stage)
+        else:
+            if params.tokens is not None:
+                synchronize()  # each of the producer's warps must see the stage free before it can be freed again
+            _load_rows(params.low, tile, low_step * BLOCK_K, smem, stage)
+            _load_gate_and_up(params.b_gate, params.b_up, tile, low_step * BLOCK_K, smem, stage)
 
 
 @gluon.jit
@@ -245,21 +276,25 @@ def tw_experts_gate_hopper(
     x_stride: gl.tensor,
     w_gate: tma.tensor_descriptor,
     w_up: tma.tensor_descriptor,
+    low: tma.tensor_descriptor,
+    b_gate: tma.tensor_descriptor,
+    b_up: tma.tensor_descriptor,
     hidden: tma.tensor_descriptor,
     gates: tma.tensor_descriptor,
     ups: tma.tensor_descriptor,
     experts: gl.tensor,
     columns: gl.tensor,
     size_k: gl.tensor,
+    second_k: gl.tensor,
     WEIGHTS_K_MAJOR: gl.constexpr,
     STAGES: gl.constexpr,
     EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
     """A tile's subtiles are gate, up, gate and up, so it makes half as many columns of `hidden`."""
     smem = pipeline.allocate(hidden.dtype, STAGES, EPILOGUE_STAGES, WEIGHTS_K_MAJOR)
-    problem = _GroupedProblem(schedule, experts, columns, size_k)
+    problem = _GroupedProblem(schedule, experts, columns, size_k, second_k)
     pipeline.run(
-        _GateParams(problem, x, x_stride, tokens, w_gate, w_up, hidden, gates, ups),
+        _GateParams(problem, x, x_stride, tokens, w_gate, w_up, low, b_gate, b_up, hidden, gates, ups),
         smem,
         count_tiles(schedule, columns, BLOCK_N // 2),
         _gate_locate,
@@ -272,8 +307,8 @@ def tw_experts_gate_hopper(
 
 class _GateBackwardParams(NamedTuple):
     problem: _GroupedProblem
-    dy: tma.tensor_descriptor
-    weights: tma.tensor_descriptor
+    inputs: Any
+    weights: Any
     gates: tma.tensor_descriptor
     ups: tma.tensor_descriptor
     dgate: tma.tensor_descriptor
@@ -286,7 +321,7 @@ class _GateBackwardParams(NamedTuple):
 
 @gluon.jit
 def _gate_backward_locate(params: _GateBackwardParams, tile_id: gl.tensor) -> _GroupTile:
-    return _locate_rows(params.problem, tile_id, None, BLOCK_N, 1)
+    return _locate_rows(params.problem, tile_id, None, BLOCK_N)
 
 
 @gluon.jit
@@ -295,7 +330,7 @@ def _gate_backward_load(
 ) -> None:
     subtile = step - tile.k_steps
     if subtile < 0:
-        _load_term(params.dy, params.weights, tile, step, smem, stage)
+        _load_terms(params, tile, step, smem, stage)
     else:  # for the epilogue, a stage brings each consumer one subtile of the forward's gate and one of its up
         pipeline.expect(smem, stage, 2 * CONSUMERS)
         for i in gl.static_range(CONSUMERS):
@@ -338,6 +373,8 @@ def tw_experts_gate_backward_hopper(
     schedule: gl.tensor,
     dy: tma.tensor_descriptor,
     weights: tma.tensor_descriptor,
+    dlow: tma.tensor_descriptor,
+    a: tma.tensor_descriptor,
     gates: tma.tensor_descriptor,
     ups: tma.tensor_descriptor,
     dgate: tma.tensor_descriptor,
@@ -349,14 +386,17 @@ def tw_experts_gate_backward_hopper(
     experts: gl.tensor,
     columns: gl.tensor,
     size_k: gl.tensor,
+    second_k: gl.tensor,
     WEIGHTS_K_MAJOR: gl.constexpr,
     STAGES: gl.constexpr,
     EPILOGUE_STAGES: gl.constexpr,
 ) -> None:
     smem = pipeline.allocate(dgate.dtype, STAGES, EPILOGUE_STAGES, WEIGHTS_K_MAJOR)
-    problem = _GroupedProblem(schedule, experts, columns, size_k)
+    problem = _GroupedProblem(schedule, experts, columns, size_k, second_k)
     pipeline.run(
-        _GateBackwardParams(problem, dy, weights, gates, ups, dgate, dup, scaled_hidden, scales, partial_dscales, rows),
+        _GateBackwardParams(
+            problem, (dy, dlow), (weights, a), gates, ups, dgate, dup, scaled_hidden, scales, partial_dscales, rows
+        ),
         smem,
         count_tiles(schedule, columns, BLOCK_N),
         _gate_backward_locate,

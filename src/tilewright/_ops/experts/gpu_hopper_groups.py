@@ -31,6 +31,10 @@ def _describe_halves(gate_up: Tensor | None) -> tuple[Descriptor | None, Descrip
     return describe_ragged(gates), describe_ragged(ups)
 
 
+def _describe_term(x: Tensor, *weights: Tensor) -> tuple[Descriptor, ...]:
+    return describe_ragged(x), *map(describe, weights)
+
+
 class HopperGroups(GpuGroups):
     def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
         super().__init__(sizes, rows, operands, choices)
@@ -40,11 +44,11 @@ class HopperGroups(GpuGroups):
     def block_m(self) -> int:
         return BLOCK_M.value
 
-    def _run(self, kernel: Any, weights: Tensor, *operands: Any) -> None:
-        """For the kernels that take the schedule, their own operands, and then the sizes of `weights`."""
-        _, size_k, columns = weights.shape
+    def _run(self, kernel: Any, weights: Tensor, second_x: Tensor | None, *operands: Any) -> None:
+        """For the kernels that take the schedule, their own operands, the sizes of `weights` and `second_x`'s width."""
+        (_, size_k, columns), second_k = weights.shape, None if second_x is None else second_x.shape[1]
         launch = launcher(kernel, WEIGHTS_K_MAJOR=not is_row_major(weights), **_STAGES.constants())
-        launch((self.target.cores,), self.schedule, *operands, self.experts, columns, size_k)
+        launch((self.target.cores,), self.schedule, *operands, self.experts, columns, size_k, second_k)
 
     def _by_row(self, x: Tensor) -> Tensor:
         """A copy of each row's token, for the backward: TMA then feeds every product that reads it."""
@@ -56,23 +60,41 @@ class HopperGroups(GpuGroups):
         return self._gathered
 
     def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
-        first = describe_ragged(inputs[0]), describe(weights[0])
-        second = (describe_ragged(inputs[1]), describe(weights[1])) if len(inputs) == 2 else (None, None)
-        self._run(gpu_hopper.tw_experts_product_hopper, weights[0], *first, *second, describe_ragged(out))
+        first, second_x = _describe_term(inputs[0], weights[0]), inputs[1] if len(inputs) == 2 else None
+        second = (None, None) if second_x is None else _describe_term(second_x, weights[1])
+        self._run(gpu_hopper.tw_experts_product_hopper, weights[0], second_x, *first, *second, describe_ragged(out))
 
-    def gate(self, x: Tensor, w_gate: Tensor, w_up: Tensor, hidden: Tensor, gate_up: Tensor | None) -> None:
+    def gate(
+        self,
+        x: Tensor,
+        w_gate: Tensor,
+        w_up: Tensor,
+        hidden: Tensor,
+        gate_up: Tensor | None,
+        low_rank: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> None:
         source = describe_ragged(x) if self.tokens is None else x, self.tokens, x.stride(0)
+        low, second = (low_rank[0], _describe_term(*low_rank)) if low_rank else (None, (None, None, None))
+        inputs = *source, describe(w_gate), describe(w_up), *second
         outputs = describe_ragged(hidden), *_describe_halves(gate_up)
-        self._run(gpu_hopper.tw_experts_gate_hopper, w_gate, *source, describe(w_gate), describe(w_up), *outputs)
+        self._run(gpu_hopper.tw_experts_gate_hopper, w_gate, low, *inputs, *outputs)
 
     def gate_backward(
-        self, dy: Tensor, weights: Tensor, gate_up: Tensor, dgate_up: Tensor, hidden: Tensor, dscales: Tensor | None
+        self,
+        dy: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        dgate_up: Tensor,
+        hidden: Tensor,
+        dscales: Tensor | None,
+        low_rank: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         partials = self._partial_dscales(hidden, SUBTILE.value)
-        inputs = describe_ragged(self._by_row(dy)), describe(weights), *_describe_halves(gate_up)
+        dlow, second = (low_rank[0], _describe_term(*low_rank)) if low_rank else (None, (None, None))
+        inputs = *_describe_term(self._by_row(dy), weights), *second, *_describe_halves(gate_up)
         outputs = *_describe_halves(dgate_up), describe_ragged(hidden)
         routing = self.scales, partials, len(hidden)
-        self._run(gpu_hopper.tw_experts_gate_backward_hopper, weights, *inputs, *outputs, *routing)
+        self._run(gpu_hopper.tw_experts_gate_backward_hopper, weights, dlow, *inputs, *outputs, *routing)
         self._total_dscales(partials, dscales)
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:

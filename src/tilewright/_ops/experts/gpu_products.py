@@ -16,6 +16,11 @@ def _source_rows(tokens: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def _row_tile(x: tl.tensor, stride: tl.tensor, row: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    return x + row[:, None] * stride + tl.arange(0, BLOCK_K)[None, :]
+
+
+@triton.jit
 def _weight_tile(
     weights: tl.tensor, strides: tl.tuple, expert: tl.tensor, column: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
@@ -25,15 +30,19 @@ def _weight_tile(
 @triton.jit(do_not_specialize=["experts"])
 def tw_experts_product(
     schedule: tl.tensor,
-    inputs: tl.tuple,
-    weights: tl.tuple,
-    out: tl.tensor,
-    input_stride: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    x_stride: tl.tensor,
     weight_strides: tl.tuple,
+    size_k: tl.tensor,
+    second_x: tl.tensor,
+    second_weights: tl.tensor,
+    second_x_stride: tl.tensor,
     second_strides: tl.tuple,
+    second_k: tl.tensor,
+    out: tl.tensor,
     experts: tl.tensor,
     columns: tl.tensor,
-    size_k: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -46,13 +55,42 @@ def tw_experts_product(
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for term in tl.static_range(len(inputs)):
-        strides = weight_strides if term == 0 else second_strides
-        left = inputs[term] + row[:, None] * input_stride + tl.arange(0, BLOCK_K)[None, :]
-        right = _weight_tile(weights[term], strides, expert, column, BLOCK_K)
-        sums = add_product(sums, left, right, 1, strides[1], row < end, column < columns, size_k)
+    left = _row_tile(x, x_stride, row, BLOCK_K)
+    right = _weight_tile(weights, weight_strides, expert, column, BLOCK_K)
+    sums = add_product(sums, left, right, 1, weight_strides[1], row < end, column < columns, size_k)
+    if second_x is not None:
+        left = _row_tile(second_x, second_x_stride, row, BLOCK_K)
+        right = _weight_tile(second_weights, second_strides, expert, column, BLOCK_K)
+        sums = add_product(sums, left, right, 1, second_strides[1], row < end, column < columns, second_k)
     inside = (row < end)[:, None] & (column < columns)[None, :]
     tl.store(out + row[:, None] * columns + column[None, :], sums + initial_sum(schedule), inside)
+
+
+@triton.jit
+def _add_gate_and_up(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    x: tl.tensor,
+    w_gate: tl.tensor,
+    w_up: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    row_inside: tl.tensor,
+    column_inside: tl.tensor,
+    size_k: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `add_product`, for two right operands that share the left one."""
+    BLOCK_K: tl.constexpr = x.shape[1]
+    k = tl.arange(0, BLOCK_K)
+    for done in range(0, size_k, BLOCK_K):
+        left = tl.load(x, row_inside[:, None] & (k < size_k - done)[None, :], 0.0)
+        weight_inside = (k < size_k - done)[:, None] & column_inside[None, :]
+        gates = tl.dot(left, tl.load(w_gate, weight_inside, 0.0), gates, input_precision="ieee")
+        ups = tl.dot(left, tl.load(w_up, weight_inside, 0.0), ups, input_precision="ieee")
+        x += BLOCK_K
+        w_gate += tl.cast(gate_stride, tl.int64) * BLOCK_K
+        w_up += tl.cast(up_stride, tl.int64) * BLOCK_K
+    return gates, ups
 
 
 @triton.jit(do_not_specialize=["experts"])
@@ -70,6 +108,12 @@ def tw_experts_gate(
     experts: tl.tensor,
     columns: tl.tensor,
     size_k: tl.tensor,
+    low: tl.tensor,
+    b_gate: tl.tensor,
+    b_up: tl.tensor,
+    b_gate_strides: tl.tuple,
+    b_up_strides: tl.tuple,
+    rank: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -84,14 +128,16 @@ def tw_experts_gate(
     w_gate = _weight_tile(w_gate, gate_strides, expert, column, BLOCK_K)
     w_up = _weight_tile(w_up, up_strides, expert, column, BLOCK_K)
     gates, ups = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for done in range(0, size_k, BLOCK_K):
-        left = tl.load(x, (row < end)[:, None] & (k < size_k - done)[None, :], 0.0)
-        weight_inside = (k < size_k - done)[:, None] & (column < columns)[None, :]
-        gates = tl.dot(left, tl.load(w_gate, weight_inside, 0.0), gates, input_precision="ieee")
-        ups = tl.dot(left, tl.load(w_up, weight_inside, 0.0), ups, input_precision="ieee")
-        x += BLOCK_K
-        w_gate += tl.cast(gate_strides[1], tl.int64) * BLOCK_K
-        w_up += tl.cast(up_strides[1], tl.int64) * BLOCK_K
+    gates, ups = _add_gate_and_up(
+        gates, ups, x, w_gate, w_up, gate_strides[1], up_strides[1], row < end, column < columns, size_k
+    )
+    if low is not None:
+        low = _row_tile(low, rank, row, BLOCK_K)
+        b_gate = _weight_tile(b_gate, b_gate_strides, expert, column, BLOCK_K)
+        b_up = _weight_tile(b_up, b_up_strides, expert, column, BLOCK_K)
+        gates, ups = _add_gate_and_up(
+            gates, ups, low, b_gate, b_up, b_gate_strides[1], b_up_strides[1], row < end, column < columns, rank
+        )
     inside = (row < end)[:, None] & (column < columns)[None, :]
     tl.store(hidden + row[:, None] * columns + column[None, :], swiglu(gates, ups), inside)
     if gate_up is not None:
@@ -117,6 +163,11 @@ def tw_experts_gate_backward(
     rows: tl.tensor,
     columns: tl.tensor,
     size_k: tl.tensor,
+    dlow: tl.tensor,
+    a: tl.tensor,
+    dlow_stride: tl.tensor,
+    a_strides: tl.tuple,
+    rank: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -127,10 +178,13 @@ def tw_experts_gate_backward(
         tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
-    left = dy + _source_rows(tokens, row, end)[:, None] * dy_stride + tl.arange(0, BLOCK_K)[None, :]
+    left = _row_tile(dy, dy_stride, _source_rows(tokens, row, end), BLOCK_K)
     right = _weight_tile(weights, weight_strides, expert, column, BLOCK_K)
     dhidden = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     dhidden = add_product(dhidden, left, right, 1, weight_strides[1], row < end, column < columns, size_k)
+    if dlow is not None:
+        left, right = _row_tile(dlow, dlow_stride, row, BLOCK_K), _weight_tile(a, a_strides, expert, column, BLOCK_K)
+        dhidden = add_product(dhidden, left, right, 1, a_strides[1], row < end, column < columns, rank)
 
     inside = (row < end)[:, None] & (column < columns)[None, :]
     gate_at = row[:, None] * 2 * columns + column[None, :]
