@@ -66,10 +66,8 @@ class GatedMLP(Role):
         return MLPPlan(self, kernel, readers_of(module, self.inputs), readers_of(module, ("down_proj",)))
 
     def build(self, stock: Forward) -> Forward:
-        plan_for = settled(self.plan)
-
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-            if (plan := plan_for(module)) is None:
+            if (plan := _settled_plan(module)) is None:
                 scope.note(
                     f"{type(module).__name__} ran stock code, since its activation is hooked, wrapped or replaced"
                 )
@@ -78,6 +76,9 @@ class GatedMLP(Role):
             return plan.finish(module, projected)
 
         return with_body(stock, forward)
+
+
+_settled_plan = settled(lambda module: type(module)._tilewright_role.plan(module))
 
 
 class MLPPlan(NamedTuple):
@@ -89,7 +90,7 @@ class MLPPlan(NamedTuple):
     def project(self, module: Any, x: Tensor) -> tuple[list[Tensor], "MLPPlan"]:
         """Calls the input projections, and gives the plan for the rest: a hook of theirs may have added others."""
         projected = [getattr(module, name)(x) for name in self.role.inputs]
-        return projected, self if self.inputs else self.role.plan(module) or MLPPlan(self.role, None, (), ())
+        return projected, self if self.inputs else _settled_plan(module) or MLPPlan(self.role, None, (), ())
 
     def whole(
         self, module: Any, update: Tensor, stream: Tensor, norm: NormParameters, inputs: list[Projection]

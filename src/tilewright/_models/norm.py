@@ -12,6 +12,7 @@ from tilewright._models.observers import origin, unobserved
 from tilewright._models.swapping import Forward, Role, Settings, active_role, with_body
 from tilewright._ops.rms_norm import rms_norm
 from tilewright._runtime import scope
+from tilewright._runtime.torch_internals import parameter_of
 
 _NAMES = frozenset(("dtype", "to", "torch", "float32", "float", "type_as", "pow", "mean", "rsqrt", "weight", "_norm"))
 
@@ -39,11 +40,11 @@ class Norm(Role):
         return helper is None or ("_norm" not in module.__dict__ and origin(helper).startswith("transformers.models."))
 
     def parameters(self, module: Any) -> NormParameters:
-        return NormParameters(module.weight, getattr(module, self.eps_name), self.offset)
+        return NormParameters(parameter_of(module, "weight"), getattr(module, self.eps_name), self.offset)
 
     def normalize(self, module: Any, x: Tensor) -> Tensor:
         """In `x`'s dtype."""
-        weight, eps, offset = module.weight, getattr(module, self.eps_name), self.offset
+        weight, eps, offset = self.parameters(module)
         if x.ndim == 4 and x.stride(1) < x.stride(2):  # heads, transposed: keep their layout and spare a copy
             return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=offset).transpose(1, 2)
         return rms_norm(x, weight, eps, weight_offset=offset)

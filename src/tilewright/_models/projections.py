@@ -10,7 +10,7 @@ from tilewright._fused.projection import Dense, Projection
 from tilewright._models.observers import forward_origin, unobserved
 from tilewright._models.settling import child_of
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
-from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp
+from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, parameter_of
 
 
 def is_linear(module: Any) -> bool:
@@ -33,7 +33,7 @@ class Reader(NamedTuple):
 
 
 def _as_dense(layer: Any) -> Dense:
-    return Dense(layer.weight, layer.bias)
+    return Dense(parameter_of(layer, "weight"), parameter_of(layer, "bias"))
 
 
 def _reading(layer: Any) -> Callable[[Any], Projection] | None:

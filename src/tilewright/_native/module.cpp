@@ -8,7 +8,7 @@ NB_MODULE(_C, module) {
   tw::dlpack::connect(torch);
   tw::bind_cpu_kernels(module, torch);
   tw::bind_cuda_launcher(module);
+  tw::bind_fingerprint(module);
   tw::bind_signature(module);
-  tw::bind_steps(module);
   tw::bind_storage(module, torch);
 }

@@ -1,8 +1,13 @@
 // The native half of _runtime/replay.py: the signature of a call, and the log of the kernels that it launches.
-#include <string>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
 #include <utility>
+#include <vector>
 
 #include "bindings.h"
+#include "steps.h"
 #include "storage.h"
 
 namespace nb = nanobind;
@@ -14,70 +19,110 @@ thread_local PyObject* launch_log = nullptr;
 
 bool is_true(nb::handle value) { return PyObject_IsTrue(value.ptr()) == 1; }
 
-class Signer {
+// Bytes that hold everything about some values but their tensors' contents.
+class Signature {
  public:
-  Signer(nb::object grad_enabled, nb::tuple vetoes)
-      : grad_enabled_(std::move(grad_enabled)), vetoes_(std::move(vetoes)) {}
+  enum class Tensors { kAnywhere, kAnywhereWithoutGradient, kWhereTheyLie };
 
-  // Bytes that hold everything about the arguments but their tensors' values and addresses. None if a veto answers
-  // true, a gradient is needed, a storage is gone, or an argument is of a kind that we cannot describe.
-  nb::object operator()(nb::tuple args, nb::dict kwargs) const {
-    for (nb::handle veto : vetoes_) {
-      if (is_true(veto())) return nb::none();
-    }
-    std::string key;
-    key.reserve(256);
-    const bool tracking = is_true(grad_enabled_());
-    for (nb::handle value : args) {
-      if (!add(key, value, tracking)) return nb::none();
-    }
-    for (auto [name, value] : kwargs) {
-      if (!add(key, name, tracking) || !add(key, value, tracking)) return nb::none();
-    }
-    return nb::bytes(key.data(), key.size());
-  }
+  explicit Signature(Tensors tensors) : tensors_(tensors) { words_.reserve(64); }
 
- private:
-  template <class T> static bool append(std::string& key, char kind, const T* values, size_t count = 1) {
-    key.push_back(kind);
-    key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
-    return true;
-  }
+  nb::bytes bytes() const { return nb::bytes(words_.data(), words_.size() * sizeof(uint64_t)); }
 
-  bool add(std::string& key, nb::handle value, bool tracking) const {
+  // False if a storage is gone, or the value is of a kind that we cannot describe.
+  bool add(nb::handle value) {
     PyObject* object = value.ptr();
-    if (dlpack::is_plain(object)) return add_tensor(key, value, tracking);
-    if (object == Py_None || PyBool_Check(object) || PyModule_Check(object)) return append(key, 'o', &object);
-    if (PyFloat_CheckExact(object)) {
-      const double real = PyFloat_AsDouble(object);
-      return append(key, 'f', &real);
-    }
+    if (dlpack::is_plain(object)) return add_tensor(value);
+    if (object == Py_None || PyBool_Check(object)) return append('o', address_of(object));
+    if (PyFloat_CheckExact(object)) return append('f', std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(object)));
     if (PyLong_CheckExact(object)) {
       int overflow;
       const long long integer = PyLong_AsLongLongAndOverflow(object, &overflow);
-      return !overflow && append(key, 'i', &integer);
+      return !overflow && append('i', integer);
     }
+    if (PyTuple_Check(object)) return tensors_ == Tensors::kWhereTheyLie && add_tuple(nb::borrow<nb::tuple>(object));
+    if (PyModule_Check(object)) return append('o', address_of(object));
     if (!PyUnicode_CheckExact(object)) return false;
     Py_ssize_t size;
     const char* text = PyUnicode_AsUTF8AndSize(object, &size);
-    if (!text) PyErr_Clear();
-    return text && append(key, 's', &size) && append(key, ':', text, size);
+    if (!text) return PyErr_Clear(), false;
+    append('s', size);
+    words_.insert(words_.end(), text, text + size);
+    return true;
   }
 
-  bool add_tensor(std::string& key, nb::handle tensor, bool tracking) const {
-    if ((tracking && is_true(tensor.attr(requires_grad_))) || is_true(tensor.attr(is_neg_)())) return false;
+ private:
+  static uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+  bool append(uint64_t kind, uint64_t value) {
+    words_.push_back(kind);
+    words_.push_back(value);
+    return true;
+  }
+
+  bool add_tuple(const nb::tuple& items) {
+    append('(' | items.size() << 8, address_of(Py_TYPE(items.ptr())));
+    for (nb::handle item : items) {
+      if (!add(item)) return false;
+    }
+    return true;
+  }
+
+  bool add_tensor(nb::handle tensor) {
+    static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad"),
+                            is_neg = PyUnicode_InternFromString("is_neg");
+    const bool learns = tensors_ != Tensors::kAnywhere && is_true(nb::getattr(tensor, requires_grad));
+    if ((learns && tensors_ == Tensors::kAnywhereWithoutGradient) || is_true(tensor.attr(is_neg)())) return false;
     dlpack::View view;
-    if (!dlpack::try_view(tensor.ptr(), view) || !has_storage(tensor.ptr(), view)) return false;
-    const auto misalignment = static_cast<int32_t>(reinterpret_cast<uintptr_t>(view.address()) % 16);
-    const int32_t facts[] = {view.device_type, view.device_id, view.code, view.bits, view.ndim, misalignment};
-    return append(key, 'T', facts, 6) && append(key, ':', view.shape, view.ndim) &&
-           append(key, ':', view.strides, view.ndim);
+    if (!dlpack::try_view(tensor.ptr(), view) || view.ndim > 255 || !has_storage(tensor.ptr(), view)) return false;
+    uint64_t kind = 0;
+    for (const int fact : {view.device_id, view.device_type, int{view.code}, int{view.bits}, view.ndim, int{learns}}) {
+      kind = kind << 8 | fact;
+    }
+    const uint64_t address = address_of(view.address());
+    append(kind << 8 | 'T', tensors_ == Tensors::kWhereTheyLie ? address : address % 16);
+    for (int axis = 0; axis < view.ndim; ++axis) append(view.shape[axis], view.strides[axis]);
+    return true;
   }
 
+  Tensors tensors_;
+  std::vector<uint64_t> words_;
+};
+
+// For tuples of constants and tensors, with the tensors' addresses; None if there is anything else.
+nb::object placed_signature(nb::handle value) {
+  Signature signature(Signature::Tensors::kWhereTheyLie);
+  return signature.add(value) ? nb::object(signature.bytes()) : nb::none();
+}
+
+class Replayer {
+ public:
+  Replayer(nb::object grad_enabled, nb::tuple vetoes, nb::dict forward_ad, nb::str level)
+      : grad_enabled_(grad_enabled), vetoes_(vetoes), forward_ad_(forward_ad), level_(level) {}
+
+  // The results of the steps that `replays` has for these arguments. If it has none, their signature: empty if a veto
+  // answers true or a derivative is needed.
+  nb::object run(nb::dict replays, nb::tuple args, nb::dict kwargs) const {
+    for (nb::handle veto : vetoes_) {
+      if (is_true(veto())) return unsigned_;
+    }
+    if (nb::cast<int>(nb::object(forward_ad_[level_])) >= 0) return unsigned_;
+    using Tensors = Signature::Tensors;
+    Signature signature(is_true(grad_enabled_()) ? Tensors::kAnywhereWithoutGradient : Tensors::kAnywhere);
+    for (nb::handle value : args) {
+      if (!signature.add(value)) return unsigned_;
+    }
+    for (auto [name, value] : kwargs) {
+      if (!signature.add(name) || !signature.add(value)) return unsigned_;
+    }
+    const nb::object key = signature.bytes(), steps = nb::borrow(PyDict_GetItem(replays.ptr(), key.ptr()));
+    return steps && !steps.is_none() ? nb::cast<const Steps&>(steps).run(args, kwargs) : key;
+  }
+
+ private:
   nb::object grad_enabled_;
   nb::tuple vetoes_;
-  nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
-  nb::object is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
+  nb::dict forward_ad_;
+  nb::object level_, unsigned_ = nb::bytes("");
 };
 
 // Calls `function` under the dispatch mode `mode`, noting its launches in `log`. No Python runs between that call and
@@ -106,7 +151,12 @@ void log_launch(nb::handle kernel, nb::handle arguments) {
 }
 
 void bind_signature(nb::module_& module) {
-  nb::class_<Signer>(module, "Signer").def(nb::init<nb::object, nb::tuple>()).def("__call__", &Signer::operator());
+  nb::class_<Steps>(module, "Steps")
+      .def(nb::init<nb::tuple, std::vector<std::pair<nb::object, Steps::Places>>, Steps::Places>());
+  nb::class_<Replayer>(module, "Replayer")
+      .def(nb::init<nb::object, nb::tuple, nb::dict, nb::str>())
+      .def("run", &Replayer::run);
+  module.def("placed_signature", &placed_signature);
   module.def("watch", &watch);
 }
 

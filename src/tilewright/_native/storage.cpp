@@ -20,7 +20,21 @@ namespace {
 // long.
 using Getter = int32_t(void* const* tensor, int64_t* result);
 Getter *storage_bytes, *storage_offset;
-PyObject *implementation_name, *dtype_name, *dispatch_name;
+PyObject *dtype_name, *dispatch_name;
+
+// PyTorch's handle is the address of a pointer to the tensor's implementation. Each Python tensor has that pointer as
+// one of its words, and reading it there takes a tenth as long as asking for it.
+Py_ssize_t handle_word;
+
+Py_ssize_t find_handle_word(nb::handle torch) {
+  const nb::object tensor = torch.attr("Tensor")();
+  void* const implementation = PyLong_AsVoidPtr(nb::object(tensor.attr("_cdata")).ptr());
+  void* const* const words = reinterpret_cast<void* const*>(tensor.ptr());
+  void* const* const end = words + dlpack::tensor_type->tp_basicsize / sizeof(void*);
+  void* const* const found = std::find(words, end, implementation);
+  if (found == end) throw nb::import_error("tilewright does not know how this torch lays out its tensors");
+  return found - words;
+}
 
 // A subclass with a __torch_dispatch__ of its own, such as DTensor, only stands for other tensors.
 bool holds_its_values(nb::handle value) {
@@ -122,11 +136,9 @@ class Layouts {
 bool has_storage(PyObject* tensor, const dlpack::View& view) {
   const int64_t reach = view.reach();
   if (!reach) return true;
-  // PyTorch's handle is the address of a pointer to the tensor's implementation.
-  void* const implementation = PyLong_AsVoidPtr(nb::getattr(tensor, implementation_name).ptr());
+  void* const* const handle = reinterpret_cast<void* const*>(tensor) + handle_word;
   int64_t bytes, offset;
-  if (!implementation) throw nb::python_error();
-  if (storage_bytes(&implementation, &bytes) || storage_offset(&implementation, &offset)) return false;
+  if (storage_bytes(handle, &bytes) || storage_offset(handle, &offset)) return false;
   return view.data && offset * view.item_size() + reach <= bytes;
 }
 
@@ -135,7 +147,7 @@ void bind_storage(nb::module_& module, nb::handle torch) {
   storage_bytes = reinterpret_cast<Getter*>(dlsym(library, "aoti_torch_get_storage_size"));
   storage_offset = reinterpret_cast<Getter*>(dlsym(library, "aoti_torch_get_storage_offset"));
   if (!storage_bytes || !storage_offset) throw nb::import_error("tilewright needs a torch with the stable C interface");
-  implementation_name = PyUnicode_InternFromString("_cdata");
+  handle_word = find_handle_word(torch);
   dtype_name = PyUnicode_InternFromString("dtype");
   dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
 

@@ -18,15 +18,15 @@ from tilewright import _C
 from tilewright._runtime import scope, targets
 from tilewright._runtime.boundary import with_own_code
 from tilewright._runtime.torch_internals import (
+    FORWARD_AD_LEVEL,
     UncompiledDispatchMode,
     count_dispatch_modes,
+    functorch_active,
     graph_task,
     jit_tracing,
-    transforms_active,
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 CALLS_BEFORE_WATCHING = 8  # watching costs about as much as twenty calls
 _MOST_SIGNATURES = 512
@@ -36,24 +36,24 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty_like.default, _aten.new_empty.default, _aten.empty.memory_format)
-_signature = _C.Signer(torch.is_grad_enabled, (count_dispatch_modes, jit_tracing))
+_replay = _C.Replayer(
+    torch.is_grad_enabled, (count_dispatch_modes, jit_tracing, functorch_active), *FORWARD_AD_LEVEL
+).run
 
 
 def replayable(function: Function) -> Function:
     """For a function whose work follows from its arguments' signature alone: not from autocast, flags or the RNG."""
-    replays: dict[bytes | None, _Replay | None] = {}
+    replays: dict[bytes, _C.Steps | None] = {}
     sightings: dict[bytes, int] = {}
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or scope.open_scopes or (scope.spans and graph_task() != -1):
+        if is_dynamo_compiling() or scope.open_scopes or targets.override or (scope.spans and graph_task() != -1):
             return function(*args, **kwargs)
-        if targets.override or transforms_active():
-            return function(*args, **kwargs)
-        key = _signature(args, kwargs)
-        if replay := replays.get(key):
-            return replay(args, kwargs)
-        if key is None or key in replays:
+        found = _replay(replays, args, kwargs)
+        if type(found) is not bytes:
+            return found
+        if not (key := found) or key in replays:
             return function(*args, **kwargs)
 
         if len(sightings) >= _MOST_SIGNATURES:
@@ -71,7 +71,7 @@ def replayable(function: Function) -> Function:
     return with_own_code(cast(Function, call))
 
 
-def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> _Replay:
+def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> _C.Steps:
     """A step is (function, arguments, result). Raises KeyError for a tensor that came from nowhere we know."""
     returned = results if isinstance(results, tuple) else (results,)
     used = [*(value for _, arguments, _ in steps for value in arguments), *returned]
@@ -81,7 +81,7 @@ def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], 
     first_step = len(inputs) + len(constants)
     places |= {id(made): first_step + i for i, (_, _, made) in enumerate(steps) if made is not None}
     calls = [(function, [places[id(value)] for value in arguments]) for function, arguments, _ in steps]
-    return _C.Steps(constants, calls, [places[id(value)] for value in returned]).run
+    return _C.Steps(constants, calls, [places[id(value)] for value in returned])
 
 
 class _Watcher(UncompiledDispatchMode):
@@ -108,13 +108,15 @@ class _Watcher(UncompiledDispatchMode):
             self._did_more = True
         return result
 
-    def replay(self, inputs: tuple[Any, ...], results: Any) -> _Replay | None:
+    def replay(self, inputs: tuple[Any, ...], results: Any) -> _C.Steps | None:
         tensors = [value for value in inputs if isinstance(value, Tensor)]
         if self._did_more or len(set(map(id, tensors))) < len(tensors):
             return None
         steps = [(*_allocation(made, tensors), made) for made in self._allocated]
+        # Calling the method is quicker than calling the object.
+        launches = [(kernel.__call__, arguments, None) for kernel, arguments in self._launches]
         try:
-            return _as_replay(inputs, [*steps, *((*launch, None) for launch in self._launches)], results)
+            return _as_replay(inputs, [*steps, *launches], results)
         except KeyError:
             return None
 

@@ -1,8 +1,6 @@
 """Every private name of PyTorch's that the package's Python uses. Look here first when a new torch breaks something."""
 
-import operator
-from collections.abc import Callable, Hashable, Iterable
-from itertools import chain
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +63,9 @@ def transforms_active() -> bool:
     return forward_ad._current_level >= 0 or functorch_active()
 
 
+FORWARD_AD_LEVEL = vars(forward_ad), "_current_level"  # where C++ reads it
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python that it runs for torch.func's sake."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
@@ -121,21 +122,25 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 # Modules. The hook tables are read on every call, since nothing tells us when they change.
 
 _CALL, _CALL_IMPL = nn.Module._wrapped_call_impl, nn.Module._call_impl
-CALL_METHODS = ("__call__", "_call_impl")
-_hook_tables = operator.attrgetter(
-    "_forward_pre_hooks", "_forward_hooks", "_forward_hooks_with_kwargs", "_backward_pre_hooks", "_backward_hooks"
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_backward_pre_hooks",
+    "_backward_hooks",
 )
-_global_hook_tables = operator.attrgetter(
-    "_global_forward_pre_hooks",
-    "_global_forward_hooks",
-    "_global_forward_hooks_with_kwargs",
-    "_global_backward_pre_hooks",
-    "_global_backward_hooks",
-)
+# Where a module has its children and its hooks, and where the global hooks are.
+MODULE_TABLES = "_modules", _HOOK_TABLES, vars(torch_module), tuple(f"_global{name}" for name in _HOOK_TABLES)
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, without the failed look-up and the Python that stand before a module's parameters."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters and name not in module.__dict__ else getattr(module, name)
 
 
 def own_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -173,8 +178,3 @@ def is_call_intercepted(module: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
-
-
-def hook_counts(modules: Iterable[nn.Module]) -> Hashable:
-    """How many hooks of each kind these modules have, and how many are global."""
-    return tuple(map(len, chain(_global_hook_tables(torch_module), *map(_hook_tables, modules))))

@@ -1,23 +1,23 @@
-// Runs the steps that _runtime/replay.py recorded of a call.
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
+// The steps that _runtime/replay.py recorded of a call.
+#pragma once
 
-#include "bindings.h"
+#include <nanobind/nanobind.h>
 
-namespace nb = nanobind;
+#include <vector>
 
 namespace tw {
-namespace {
 
-using Places = std::vector<size_t>;
+namespace nb = nanobind;
 
 // Steps over a list of values: the call's arguments, then constants, then what each step returned.
 class Steps {
  public:
+  using Places = std::vector<size_t>;
+
   Steps(nb::tuple constants, std::vector<std::pair<nb::object, Places>> steps, Places results)
       : constants_(std::move(constants)), steps_(std::move(steps)), results_(std::move(results)) {}
 
-  nb::object operator()(nb::tuple args, nb::dict kwargs) const {
+  nb::object run(const nb::tuple& args, const nb::dict& kwargs) const {
     std::vector<nb::object> values;
     values.reserve(args.size() + kwargs.size() + constants_.size() + steps_.size());
     for (nb::handle value : args) values.push_back(nb::borrow(value));
@@ -45,13 +45,5 @@ class Steps {
   std::vector<std::pair<nb::object, Places>> steps_;
   Places results_;
 };
-
-}  // namespace
-
-void bind_steps(nb::module_& module) {
-  nb::class_<Steps>(module, "Steps")
-      .def(nb::init<nb::tuple, std::vector<std::pair<nb::object, Places>>, Places>())
-      .def("run", &Steps::operator());
-}
 
 }  // namespace tw
