@@ -1,0 +1,40 @@
+"""Dropout's random bits: a hash of a seed and an element's position, so backward and every back end see the same ones.
+
+gpu.py and hash.h compute the same hash.
+"""
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Two words from the device's generator. They stay on the device, so a CUDA graph draws anew on each replay."""
+    return torch.randint(2**31, (2,), device=device)
+
+
+def _mix(word: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, on 32-bit words held in int64."""
+    word = word & _WORD
+    word = (word ^ (word >> 16)) * 0x85EBCA6B & _WORD
+    word = (word ^ (word >> 13)) * 0xC2B2AE35 & _WORD
+    return word ^ (word >> 16)
+
+
+def kept(seed: Tensor, shape: torch.Size, probability: float) -> Tensor:
+    """Which elements of a batch of matrices, such as (B, H, queries, keys), survive."""
+    batch, heads, queries, keys = shape
+    head = torch.arange(batch * heads, device=seed.device).view(batch, heads, 1, 1)
+    row = _mix(_mix(head + seed[0]) + torch.arange(queries, device=seed.device)[:, None])
+    column = _mix(torch.arange(keys, device=seed.device) + seed[1])
+    return _mix(row ^ column) >> 8 >= threshold(probability)
+
+
+def threshold(probability: float) -> int:
+    """An element survives if its 24 random bits are at least this."""
+    return int(probability * 2**24)
+
+
+def gain(probability: float) -> float:
+    return 1 / (1 - probability) if probability < 1 else 0.0
