@@ -49,7 +49,7 @@ def test_a_pattern_never_differs_from_its_mask(seed, left, features):
 @pytest.mark.parametrize("layout", ["plain", "left padding", "right padding", "packed", "with holes"])
 def test_long_batches_with_windowed_and_full_layers(native, layout):
     length = masks.SHORTEST + 3
-    stock, patched = twins("qwen2", native.device, sliding_window=70)
+    stock, patched = twins("qwen2", native.device, sliding_window=70, patch={"padding": "keep"})
     inputs = batch(native.device, (2, length)) | {"use_cache": False}
     if layout == "packed":
         positions = [[*range(100), *range(length - 100)], [0, *range(length - 9), *range(8)]]

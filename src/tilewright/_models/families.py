@@ -10,6 +10,7 @@ from tilewright._models.head import CausalLM
 from tilewright._models.layer import DecoderLayer
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import Norm
+from tilewright._models.padding_backbone import Backbone
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.torch_modules import Linear, TorchNorm
 
@@ -21,6 +22,7 @@ _LLAMA: _Roles = {
     "MLP": GatedMLP(),
     "Attention": Attention(),
     "DecoderLayer": DecoderLayer(),
+    "Model": Backbone(),
     "ForCausalLM": CausalLM(),
 }
 _GEMMA = _LLAMA | {"RMSNorm": Norm(offset=1.0, eps_name="eps", promotes=False)}
@@ -28,6 +30,7 @@ _GEMMA2 = _GEMMA | {
     "DecoderLayer": DecoderLayer("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
     "ForCausalLM": CausalLM(softcap="final_logit_softcapping"),
 }
+_GEMMA3 = {"TextModel" if suffix == "Model" else suffix: role for suffix, role in _GEMMA2.items()}
 _PHI3 = _LLAMA | {
     "MLP": GatedMLP(("gate_up_proj",), "activation_fn"),
     "Attention": Attention(("qkv_proj",)),
@@ -40,6 +43,7 @@ _GRANITE = _LLAMA | {
 }
 _GPT2: _Roles = {
     "Attention": Attention(("c_attn",), rotary=False),
+    "Model": Backbone("h", "ln_f"),
     "LMHeadModel": CausalLM(),
     "Block": None,
     "MLP": None,
@@ -55,7 +59,7 @@ _FAMILIES = [
     ("smollm3", "SmolLM3", _LLAMA),
     ("gemma", "Gemma", _GEMMA),
     ("gemma2", "Gemma2", _GEMMA2),
-    ("gemma3", "Gemma3", _GEMMA2),
+    ("gemma3", "Gemma3", _GEMMA3),
     ("phi3", "Phi3", _PHI3),
     ("olmo2", "Olmo2", _OLMO2),
     ("granite", "Granite", _GRANITE),

@@ -5,6 +5,7 @@ only that must visit every tile. The pattern is read from the values, so it hold
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,12 +32,17 @@ class Pattern:
 class Packing:
     """Given to a layer in place of a mask: its (1, T, H) input holds sequences end to end, each causal in itself.
 
-    It is no tuple, so that wrappers which rebuild or move a call's arguments pass it on whole.
+    Tokens after the last boundary see no key, and attention gives them zeros.
     """
 
     boundaries: Tensor  # int32 cu_seqlens, on the device
     longest: int
     window: tuple[int, int] | None = None  # (left, 0)
+    ndim: ClassVar[int] = 4  # GPT-2 reshapes a mask with fewer
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Packing":
+        """accelerate calls this for a layer on another device."""
+        return Packing(self.boundaries.to(device, non_blocking=non_blocking), self.longest, self.window)
 
 
 _seen = WeakIdKeyDictionary()  # a mask -> its version, its pattern, and the layers that have asked

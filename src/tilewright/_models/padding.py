@@ -28,6 +28,7 @@ class _Block:
     """One `dropping` block, with the sequence numbers of the autograd nodes made inside it."""
 
     model: weakref.ref[nn.Module]
+    task: int
     first_node: int
     end_node: int = sys.maxsize
 
@@ -38,7 +39,7 @@ class _ThreadState(threading.local):
 
 
 _this_thread = _ThreadState()
-_ended: deque[_Block] = deque(maxlen=256)
+_recent: deque[_Block] = deque(maxlen=256)
 
 
 @contextmanager
@@ -57,14 +58,15 @@ def dropping(model: nn.Module) -> Iterator[None]:
     if torch.compiler.is_compiling():
         yield
         return
-    block = _Block(weakref.ref(model), next_sequence_number())
+    block = _Block(weakref.ref(model), graph_task(), next_sequence_number())
+    _recent.append(block)
     try:
         with _setting("blocks", (*_this_thread.blocks, block)):
             yield
     finally:
         block.end_node = next_sequence_number()
-        if block.end_node > block.first_node:
-            _ended.append(block)
+        if block.end_node == block.first_node and block in _recent:
+            _recent.remove(block)
 
 
 @contextmanager
@@ -78,10 +80,11 @@ def for_loss(model: nn.Module, shift_labels: Tensor, ignore_index: int) -> Itera
 
 
 def is_dropping(backbone: nn.Module) -> bool:
-    blocks = _this_thread.blocks
-    if _ended and graph_task() != -1 and (node := running_node()) is not None:  # a checkpoint around the backbone
+    task = graph_task()
+    blocks = [block for block in _this_thread.blocks if block.task == task]
+    if task != -1 and (node := running_node()) is not None:  # a checkpoint around the backbone is recomputing
         number = sequence_number(node)
-        blocks += tuple(block for block in tuple(_ended) if block.first_node <= number < block.end_node)
+        blocks += [block for block in tuple(_recent) if block.first_node <= number < block.end_node]
     return any((model := block.model()) is not None and backbone in model.modules() for block in blocks)
 
 

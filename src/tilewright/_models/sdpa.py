@@ -30,14 +30,17 @@ class Interfaces:
 
     def get_interface(self, name: str, default: Forward) -> Forward:
         function = self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
-        replaces = self._ours and origin(function) == f"{_SDPA}.sdpa_attention_forward"
-        return functools.partial(_attend, function) if replaces else function
+        return functools.partial(_attend, function) if self._ours and is_stock_sdpa(function) else function
+
+
+def is_stock_sdpa(function: Any) -> bool:
+    return origin(function) == f"{_SDPA}.sdpa_attention_forward"
 
 
 def _attend(stock: Forward, module: Any, q: Tensor, *args: Any, **options: Any) -> Any:
     if len(args) == 3 and isinstance(args[2], Packing):
         return _attend_packed(q, *args, options.get("dropout", 0.0), options.get("scaling")), None
-    if why := _why_stock(q, options):
+    if why := why_stock(q, options):
         scope.note(f"attention stayed with SDPA: {why}")
         return stock(module, q, *args, **options)
     if torch.compiler.is_compiling():
@@ -61,7 +64,7 @@ def _attend_on_ours(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor |
     return attention(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2).contiguous(), None
 
 
-def _why_stock(q: Tensor, options: dict[str, Any]) -> str:
+def why_stock(q: Tensor, options: dict[str, Any]) -> str:
     # A soft cap is refused by some releases and dropped by others; either way stock decides.
     if options.get("softcap") is not None or options.get("position_bias") is not None:
         return "the call has a soft cap or a position bias"

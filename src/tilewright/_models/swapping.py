@@ -59,7 +59,7 @@ class Role:
 
     def obstacle(self, module: Any, settings: Settings) -> str:
         """Why this module must be left alone; empty if it can be patched."""
-        if "forward" in vars(module) and settings_of(module) is None and not _has_only_device_hook(module):
+        if "forward" in vars(module) and settings_of(module) is None and not has_only_device_hook(module):
             return "another library has replaced its forward"
         if is_parametrized(module) and settings_of(module) is None:
             return "it is parametrized"  # removing a parametrization would take off our class in place of its own
@@ -147,7 +147,7 @@ def swap_out(module: nn.Module) -> None:
         _set_class(module, kind._tilewright_base)
 
 
-def _has_only_device_hook(module: Any) -> bool:
+def has_only_device_hook(module: Any) -> bool:
     """Whether accelerate's `device_map` hook is all that stands around the `forward` of the module's class."""
     hook, outer, inner = (vars(module).get(name) for name in ("_hf_hook", "forward", "_old_forward"))
     return (
@@ -158,7 +158,7 @@ def _has_only_device_hook(module: Any) -> bool:
 
 
 def _set_class(module: Any, kind: Any) -> None:
-    if _has_only_device_hook(module):  # it looks this up on each call
+    if has_only_device_hook(module):  # it looks this up on each call
         module._old_forward = types.MethodType(kind.forward, module)
     module.__class__ = kind
 

@@ -156,6 +156,17 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or torch_module._global_forward_hooks)
 
 
+def has_backward_or_global_hooks(module: nn.Module) -> bool:
+    forward = torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks
+    backward = torch_module._global_backward_pre_hooks or torch_module._global_backward_hooks
+    return bool(module._backward_pre_hooks or module._backward_hooks or forward or backward)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `module.compile()` or `torch.compile(module)`."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 def has_keyword_hooks(module: nn.Module) -> bool:
     """Whether a forward hook or pre-hook is shown the module's keyword arguments."""
     return bool(

@@ -1,0 +1,77 @@
+"""Which tokens of a (B, S) batch the layers run on. It is worked out on the host, from one copy of the mask."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright._models.masks import Packing
+
+
+@dataclass(frozen=True)
+class Layout:
+    batch: int
+    length: int
+    packing: Packing
+    index: Tensor | None = None  # of each token in the flattened batch; None if that is all of them, in order
+    column: Tensor | None = None  # and in its row
+
+    def gather(self, x: Tensor) -> Tensor:
+        """(B or 1, S, ...) -> (1, T, ...)"""
+        if self.index is None or self.column is None:
+            return x.expand(self.batch, *x.shape[1:]).flatten(0, 1).unsqueeze(0)
+        if x.shape[0] == 1:
+            return x.index_select(1, self.column)
+        return x.flatten(0, 1).index_select(0, self.index).unsqueeze(0)
+
+    def scatter_rows(self, rows: Tensor) -> Tensor:
+        """(T, N) -> (B × S, N), with zeros for the tokens that were left out."""
+        if self.index is None:
+            return rows
+        return rows.new_zeros(self.batch * self.length, rows.shape[1]).index_copy_(0, self.index.to(rows.device), rows)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """(1, T, N) -> (B, S, N)"""
+        return self.scatter_rows(x.squeeze(0)).unflatten(0, (self.batch, self.length))
+
+
+def without_padding(mask: Tensor, needed: Tensor | None, window: int | None, device: torch.device) -> Layout | str:
+    """The tokens that are unmasked or `needed`. Or why they would not get stock's values; empty if none is masked."""
+    batch, length = mask.shape
+    if needed is None:
+        real = mask.cpu().bool()
+    else:
+        real, needed = torch.stack((mask.bool(), needed.to(mask.device))).cpu()
+    seen = real.cumsum(1)
+    lengths = seen[:, -1]
+    index = real.flatten().nonzero().squeeze(1)
+    if len(index) == batch * length:
+        return ""
+    if not len(index):
+        return "every token is masked"
+    boundaries = F.pad(lengths[lengths > 0].cumsum(0), (1, 0))
+
+    if window is not None and window < length:
+        spans = index[boundaries[1:] - 1] - index[boundaries[:-1]] + 1
+        if ((spans > window) & (spans > boundaries.diff())).any():
+            return "a row has masked tokens inside it, which the sliding window counts"
+    if needed is not None and (loose := needed & ~real).any():
+        if seen[loose].any():
+            return "a masked token after a real one predicts a label; set that label to -100"
+        # These see no key, and attention gives them zeros, as it does for tokens after the last sequence.
+        index = torch.cat((index, loose.flatten().nonzero().squeeze(1)))
+    index, column = torch.stack((index, index % length)).to(device, non_blocking=True)
+    return Layout(batch, length, _packing(boundaries, device), index, column)
+
+
+def of_packed_rows(position_ids: Tensor, batch: int, device: torch.device) -> Layout | str:
+    """A sequence starts wherever a position is not the last one plus 1, as in transformers. Empty if only rows do."""
+    positions = position_ids.cpu().expand(batch, -1)
+    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1)
+    return Layout(batch, positions.shape[1], _packing(boundaries, device)) if len(boundaries) > batch + 1 else ""
+
+
+def _packing(boundaries: Tensor, device: torch.device) -> Packing:
+    return Packing(boundaries.int().to(device, non_blocking=True), int(boundaries.diff().max()))
