@@ -19,7 +19,7 @@ OF_OTHERS = {
     *("_replace", "_asdict", "_fields", "_make", "_DummyThread", "_getframe"),  # Python
     *("_reinterpret", "_active"),  # Triton
     *("_attn_implementation", "_experts_implementation", "_apply_gate", "_clip_grad_norm"),  # transformers
-    *("_old_forward", "_total_train_tokens", "_metrics"),  # accelerate and TRL
+    *("_old_forward", "_compute_loss"),  # accelerate and TRL
 }
 
 

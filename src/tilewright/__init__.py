@@ -11,6 +11,7 @@ from tilewright._ops.group_norm import group_norm, group_norm_backward
 from tilewright._ops.kv_cache import append_paged_kv
 from tilewright._ops.layer_norm import layer_norm
 from tilewright._ops.linear_cross_entropy import linear_cross_entropy, linear_logprobs
+from tilewright._ops.linear_cross_entropy.divergence import linear_divergence
 from tilewright._ops.matmul import linear, matmul
 from tilewright._ops.quantize import QuantizedTensor, dequantize, fake_quantize, quantize
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
@@ -43,6 +44,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_logprobs",
     "losses",
     "matmul",

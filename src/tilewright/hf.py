@@ -5,11 +5,15 @@ import sys
 import warnings
 from typing import Any
 
-from tilewright._models import patch, unpatch
+from torch import nn
+
+from tilewright._models import padding, patch, unpatch
 from tilewright._models.callers import UNLIKE_ROUNDING, logits_reader, trainer_reads_logits
 from tilewright._models.head import skipping_logits, skips_logits
-from tilewright._models.swapping import Settings, settings_of
+from tilewright._models.swapping import Settings
+from tilewright._models.trl_heads import adopt_fused_head, language_model, settings_in, summing, with_our_divergence
 from tilewright._ops.clip import clip_grad_norm_
+from tilewright._runtime import scope
 
 __all__ = ["TrainerMixin"]
 
@@ -18,11 +22,16 @@ _WHOLE_GRADIENTS = ("NO", "MULTI_GPU", "MULTI_CPU")
 
 
 class TrainerMixin:
-    """Makes a trainer use our clipping, and a patched model's loss without logits wherever that is the same loss.
+    """Makes a trainer use our clipping, and our losses on a patched model wherever they give the same values.
 
     List it before the trainer, as in `class Trainer(TrainerMixin, transformers.Trainer): pass`, and call `tw.patch`
-    on the model before giving it to the trainer. A reference model, as in `DPOTrainer`, is patched like the model.
+    on the model before giving it to the trainer. Reference and teacher models are patched like the model.
     """
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if hasattr(self, "model"):
+            adopt_fused_head(language_model(self.model))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -40,10 +49,11 @@ class TrainerMixin:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute 'ref_model'")
         reference = vars(self)["ref_model"]
         if hasattr(reference, "modules") and hasattr(self, "model"):
-            settings = _settings_in(self.model)
+            settings = settings_in(self.model)
             if settings != vars(self).get("_reference_settings"):
                 _patch_like(reference, settings)
                 self._reference_settings = settings
+            adopt_fused_head(language_model(reference))
         return reference
 
     @ref_model.setter
@@ -55,11 +65,14 @@ class TrainerMixin:
         vars(self).pop("ref_model", None)
 
     def _precompute_ref_logps(self: Any, *args: Any, **kwargs: Any) -> Any:
+        adopt_fused_head(language_model(self.model))  # this runs inside __init__
         # TRL caches these on disk under a hash of the weights, which patching does not change.
-        settings, key = _settings_in(self.model), vars(self).get("_precompute_model_hash")
+        settings, key = settings_in(self.model), vars(self).get("_precompute_model_hash")
         vars(self).setdefault("_precomputed_with", settings)
         try:
-            self._precompute_model_hash = key if settings is None else f"{key} tilewright {sorted(settings.skip)}"
+            self._precompute_model_hash = (
+                key if settings is None else f"{key} tilewright {sorted(settings.skip)} {settings.padding}"
+            )
             return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._precompute_model_hash = key
@@ -73,20 +86,38 @@ class TrainerMixin:
     def compute_loss(
         self: Any, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        from transformers import Trainer
 
-        if "_precomputed_with" in vars(self) and vars(self)["_precomputed_with"] != _settings_in(self.model):
+        if "_precomputed_with" in vars(self) and vars(self)["_precomputed_with"] != settings_in(self.model):
             problem = "The reference log-probabilities were precomputed before the model was patched as it is now"
             warnings.warn(f"{problem}: {UNLIKE_ROUNDING}; patch it before making the trainer", stacklevel=1)
         inherited = super().compute_loss  # type: ignore[misc]
-        if _is_plain_sft(self, inherited) and model.training and not return_outputs and _loss_is_ours(self, inputs):
-            _count_tokens(self, inputs)
-            inputs = {**inputs, "use_cache": False}
-            if getattr(self.model.config, "output_router_logits", False):  # TRL's coefficient is 0, not the config's
-                inputs["output_router_logits"] = False
-            return Trainer.compute_loss(self, model, inputs, False, num_items_in_batch)
-        with skipping_logits(_language_model(self), False) if _reads_logits(self) else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if _reads_logits(self):
+                stack.enter_context(skipping_logits(language_model(self.model), False))
+            if _is_plain_sft(self, inherited):
+                stack.enter_context(summing())
             return inherited(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
+
+    def _compute_loss(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inherited, teachers = super()._compute_loss, _teachers(self)  # type: ignore[misc]
+        if not teachers:
+            return inherited(*args, **kwargs)
+        if (settings := settings_in(self.model)) != vars(self).get("_teacher_settings"):
+            for teacher in teachers:
+                _patch_like(teacher, settings)
+            self._teacher_settings = settings
+        if settings is None:
+            return inherited(*args, **kwargs)
+        if (ours := with_our_divergence(inherited)) is None:
+            scope.note("the trainer's own divergence ran, since its loss is not the one we know")
+            return inherited(*args, **kwargs)
+        if "linear_divergence" in settings.skip:
+            scope.note("TRL's own divergence ran, since linear_divergence is named in skip")
+            ours = inherited
+        with contextlib.ExitStack() as stack:
+            for model in (self.model, *teachers):
+                stack.enter_context(padding.dropping(model))
+            return ours(*args, **kwargs)
 
     def prediction_step(
         self: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -96,26 +127,21 @@ class TrainerMixin:
         losses = type(self).compute_loss, super().compute_loss.__func__  # type: ignore[misc]
         only_loss = prediction_loss_only and losses == (TrainerMixin.compute_loss, Trainer.compute_loss)
         skips = only_loss and _loss_is_ours(self, inputs)
-        with skipping_logits(_language_model(self), True) if skips else contextlib.nullcontext():
+        with skipping_logits(language_model(self.model), True) if skips else contextlib.nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
-
-
-def _language_model(trainer: Any) -> Any:
-    model = trainer.model
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def _settings_in(model: Any) -> Settings | None:
-    """The options that `model` was patched with."""
-    found = next((settings for module in model.modules() if (settings := settings_of(module))), None)
-    return found and Settings(found.skip, found.keep_logits)
 
 
 def _patch_like(model: Any, settings: Settings | None) -> None:
     if settings is None:
         unpatch(model)
     else:
-        patch(model, logits="keep" if settings.keep_logits else "auto", skip=settings.skip)
+        patch(model, logits="keep" if settings.keep_logits else "auto", skip=settings.skip, padding=settings.padding)
+
+
+def _teachers(trainer: Any) -> list[nn.Module]:
+    several = getattr(trainer, "teacher_models", None)
+    found = several.values() if isinstance(several, dict) else [getattr(trainer, "teacher_model", None)]
+    return [teacher for teacher in found if isinstance(teacher, nn.Module)]
 
 
 def _reads_logits(trainer: Any) -> bool:
@@ -128,20 +154,12 @@ def _is_model_parallel(trainer: Any) -> bool:
 
 def _loss_is_ours(trainer: Any, inputs: Any) -> bool:
     """Whether the trainer wants just the model's own loss, and the model can compute that without logits."""
-    return not _reads_logits(trainer) and inputs.get("labels") is not None and skips_logits(_language_model(trainer))
+    return (
+        not _reads_logits(trainer) and inputs.get("labels") is not None and skips_logits(language_model(trainer.model))
+    )
 
 
 def _is_plain_sft(trainer: Any, compute_loss: Any) -> bool:
+    """Whether the loss is a multiple of the sum of the log-probabilities."""
     sft = sys.modules.get("trl.trainer.sft_trainer")
-    if sft is None or compute_loss.__func__ is not sft.SFTTrainer.compute_loss or _is_model_parallel(trainer):
-        return False
-    # TRL weighs a router's loss in its own way.
-    return trainer.args.loss_type == "nll" and not trainer.aux_loss_enabled and trainer.model_accepts_loss_kwargs
-
-
-def _count_tokens(trainer: Any, inputs: Any) -> None:
-    """Keeps up the `num_tokens` that SFTTrainer logs, which its own `compute_loss` counts."""
-    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-    count = ids.new_tensor(ids.numel()) if mask is None else mask.sum()
-    trainer._total_train_tokens += trainer.accelerator.gather_for_metrics(count).sum().item()
-    trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
+    return sft is not None and compute_loss.__func__ is sft.SFTTrainer.compute_loss and trainer.args.loss_type == "nll"

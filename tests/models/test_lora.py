@@ -27,7 +27,7 @@ def test_adapters_train_as_on_the_stock_model(native, targets, order):
     patched = with_lora(base, **TARGETS[targets])
     if order == "wrap, then patch":
         tw.patch(patched)
-    loss = "cross_entropy" if targets in ("head", "saved copies") else "linear_cross_entropy"
+    loss = "lora_cross_entropy" if targets == "head" else "linear_cross_entropy"
     assert ops_called(patched, **inputs) >= {"rms_norm", "add_rms_norm", "rope", "attention", "silu_and_mul", loss}
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 5e-5)
 

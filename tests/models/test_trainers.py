@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import transformers
-from tiny_models import SIZES, assert_close_to, batch, ops_called, tiny, twins, with_lora
+from tiny_models import assert_close_to, batch, ops_called, tiny, twins, with_lora, word_tokenizer
 
 import tilewright as tw
 from tilewright.hf import TrainerMixin
@@ -132,11 +132,7 @@ def test_resuming_a_checkpoint_of_the_other_kind(tmp_path):
 
 @pytest.fixture
 def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(SIZES["vocab_size"])}, "3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", bos_token="1", eos_token="2")
+    return word_tokenizer()
 
 
 @pytest.fixture
@@ -154,36 +150,39 @@ def sft(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "lora", "arguments", "our_loss"),
+    ("family", "lora", "arguments", "summed"),
     [
         ("llama", False, {}, True),
         ("qwen3", True, {}, True),
         ("llama", False, {"packing": True, "max_length": 32}, True),
         ("llama", False, {"loss_type": "dft", "max_grad_norm": 0.01}, False),
-        ("mixtral", False, {}, False),
+        ("mixtral", False, {}, True),
     ],
     ids=str,
 )
-def test_sft_with_the_mixin(sft, family, lora, arguments, our_loss):
+def test_sft_with_the_mixin(sft, family, lora, arguments, summed):
     models = [with_lora(model, target_modules="all-linear") if lora else model for model in twins(family)]
     theirs, ours = sft(models[0], **arguments), sft(models[1], mixin=True, **arguments)
     (expected, _), (results, ops) = outcome(theirs), outcome(ours)
-    assert ops >= {"add_rms_norm", "rope", "attention", "clip_grad_norm_"}
-    assert ("linear_cross_entropy" in ops) == our_loss
+    assert ops >= {"add_rms_norm", "rope", "attention_varlen", "clip_grad_norm_"}
+    assert ops & {"linear_cross_entropy", "linear_logprobs"} == {
+        "linear_cross_entropy" if summed else "linear_logprobs"
+    }
     assert_close_to(results, expected, 2e-4)
-    assert ours.state.log_history[-2]["num_tokens"] == theirs.state.log_history[-2]["num_tokens"]
+    for name in ("num_tokens", "entropy", "mean_token_accuracy"):
+        assert ours.state.log_history[-2][name] == pytest.approx(theirs.state.log_history[-2][name], rel=1e-4)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize("mixin", [False, True])
-def test_sft_patched_after_it_took_the_model_keeps_its_own_head(sft, mixin):
+def test_sft_patched_after_it_took_the_model(sft, mixin):
     stock, late = twins()
     tw.unpatch(late)
     ours = sft(late, mixin=mixin)
     assert "another library" in tw.patch(ours.model).left[""]
     results, ops = outcome(ours)
     assert "add_rms_norm" in ops
-    assert not ops & {"linear_cross_entropy", "cross_entropy"}
+    assert ("linear_cross_entropy" in ops) == mixin
     assert_close_to(results, outcome(sft(stock))[0], 2e-4)
 
 

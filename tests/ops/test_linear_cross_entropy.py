@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright._ops.linear_cross_entropy import chunks
+from tilewright._ops.linear_cross_entropy import chunks, token_values
 
 
 def head(device, tokens=12, hidden=16, classes=50, dtype=torch.float32):
@@ -108,8 +108,8 @@ def test_bad_input():
         tw.linear_cross_entropy(x, weight, target, linear_bias=bias[1:])
     with pytest.raises(ValueError, match="chunk_size"):
         tw.linear_cross_entropy(x, weight, target, chunk_size=0)
-    with pytest.raises(IndexError, match=r"linear_logprobs: target .*got -100"):
-        tw.linear_logprobs(x, weight, target * 0 - 100)
+    with pytest.raises(IndexError, match=r"linear_logprobs: target .*got -1"):
+        tw.linear_logprobs(x, weight, target * 0 - 1)
     with pytest.raises(ValueError, match="temperature must be positive"):
         tw.linear_logprobs(x, weight, target, temperature=0.0)
 
@@ -136,3 +136,55 @@ def test_float16_gradients_that_are_large_do_not_overflow(place, cause, reductio
     with tw.use_backend("reference"):
         exact = tw.linear_cross_entropy(x.double(), weight.double(), target, **options).mean()
     assert all(error < 3e-2 for error in relative_errors(ours, exact, (x, weight, bias)))
+
+
+@settings(max_examples=8)
+@given(counts=st.lists(st.booleans(), min_size=1, max_size=6), frozen=st.booleans(), each=st.booleans())
+def test_the_products_skip_ignored_tokens(place, counts, frozen, each):
+    (x, weight, bias), target = head(place.device, len(counts))
+    counts, leaves = torch.tensor(counts, device=place.device), [x] if frozen else [x, weight, bias]
+    weight, bias, target = weight.requires_grad_(not frozen), bias.requires_grad_(not frozen), target.where(counts, -7)
+    spoiled = x.where(counts[:, None], torch.nan)  # a product over such a row would spoil the weight's gradient
+    if each:
+        ours = -tw.linear_logprobs(spoiled, weight, target, linear_bias=bias, ignore_index=-7)
+    else:
+        ours = tw.linear_cross_entropy(spoiled, weight, target, linear_bias=bias, ignore_index=-7, reduction="sum")
+    exact = stock(x, weight, bias, target, ignore_index=-7, reduction="none" if each else "sum").float()
+    found, expected = ((loss, *torch.autograd.grad(loss.square().sum(), leaves)) for loss in (ours, exact))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_frozen_head_takes_two_products_and_keeps_the_bits(native, monkeypatch):
+    (x, weight, _), target = head(native.device, 6, 16, 20000, torch.bfloat16)
+    with torch.no_grad():
+        expected = tw.linear_logprobs(x, weight, target)
+    products, product = [], chunks.product
+    monkeypatch.setattr(chunks, "product", lambda *args: products.append(product(*args)))
+    logprobs, _ = tw.linear_logprobs(x, weight.detach(), target, return_entropy=True)
+    logprobs.sum().backward()
+    assert len(products) == 2
+    assert torch.equal(logprobs, expected)
+
+
+def test_a_frozen_heads_entropy_has_its_gradient(place):
+    (x, weight, _), target = head(place.device)
+    logprobs, entropy = tw.linear_logprobs(x, weight.detach(), target, return_entropy=True)
+    policy = torch.distributions.Categorical(logits=F.linear(x.double(), weight.double()))
+    assert (
+        max(relative_errors((logprobs * entropy).sum(), (policy.log_prob(target) * policy.entropy()).sum(), (x,)))
+        < 1e-5
+    )
+
+
+@pytest.mark.parametrize(("classes", "summed"), [(77, True), (4500, False)])
+def test_metrics_for_trainers(place, classes, summed):
+    (x, weight, _), target = head(place.device, 4, 16, classes)
+    with torch.no_grad():
+        x[1], weight[2] = x[0], x[0]
+        weight[-1] = weight[2]  # a tie, which the first class wins
+        target[:3] = torch.tensor([2, classes - 1, (x[2] @ weight.T).argmax()])
+    found = token_values((x, weight, None), target, 2.0, None, entropy=True, metrics=True, summed=summed)
+    z = F.linear(x.double(), weight.double()) / 2
+    p = z.softmax(-1)
+    expected = torch.stack((p.square().sum(-1).log(), z.mean(-1), z.new_tensor([1, 0, 1, 0])), 1)
+    torch.testing.assert_close((found.metrics, found.entropy), (expected.float(), -(p * p.log()).sum(-1).float()))

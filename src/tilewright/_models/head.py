@@ -8,19 +8,20 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._fused.projection import Dense
+from tilewright._models import padding
 from tilewright._models.callers import caller_reads_logits
-from tilewright._models.observers import observed_only_by_fsdp, origin, unobserved
+from tilewright._models.head_layer import parts_of, update_of, why_logits
+from tilewright._models.observers import origin, unobserved
 from tilewright._models.outputs import without_logits
-from tilewright._models.projections import is_linear, unusable_weight
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
 from tilewright._ops.cross_entropy import cross_entropy
-from tilewright._ops.linear_cross_entropy import linear_cross_entropy
+from tilewright._ops.linear_cross_entropy import head_loss
+from tilewright._ops.linear_cross_entropy.counted import Counted
 from tilewright._runtime import scope
 
 _FUSED, _PLAIN = "linear_cross_entropy", "cross_entropy"
@@ -44,12 +45,12 @@ class CausalLM(Role):
     def describe(self, module: Any, settings: Settings) -> str:
         if _FUSED in settings.skip or settings.keep_logits:
             return "its own loss on the full logits" if _PLAIN in settings.skip else _PLAIN
-        if why := _why_logits(module.lm_head):
+        if why := why_logits(module.lm_head, settings):
             return f"{_PLAIN} on the full logits, since {why}"
         return super().describe(module, settings)
 
     def note(self, module: Any, settings: Settings) -> str:
-        if _FUSED in settings.skip or settings.keep_logits or _why_logits(module.lm_head):
+        if _FUSED in settings.skip or settings.keep_logits or why_logits(module.lm_head, settings):
             return ""
         return (
             "In training mode with labels, the output's logits are None. To get them, call the model with "
@@ -73,17 +74,19 @@ class CausalLM(Role):
             if skip_logits is None:
                 skip_logits = model.training and not (settings.keep_logits or caller_reads_logits())
             if skip_logits and _FUSED not in settings.skip:
-                if not (why := _why_logits(model.lm_head)):
-                    return self._fused(stock, model, args, kwargs)
+                if not (why := why_logits(model.lm_head, settings)):
+                    return self._fused(stock, model, _targets(labels, kwargs), args, kwargs)
                 scope.note(f"the full logits were computed, since {why}")
             return stock(model if _PLAIN in settings.skip else StandIn(model, loss_function=_loss), *args, **kwargs)
 
         return forward
 
-    def _fused(self, stock: Forward, model: Any, args: Any, kwargs: Any) -> Any:
+    def _fused(self, stock: Forward, model: Any, targets: "_Targets", args: Any, kwargs: Any) -> Any:
         divisor = getattr(model.config, self.divisor) if self.divisor else None
-        head = _FusedHead(model.lm_head, divisor, getattr(model.config, self.softcap) if self.softcap else None)
-        output = stock(StandIn(model, lm_head=head.note_input, loss_function=head.loss), *args, **kwargs)
+        softcap = getattr(model.config, self.softcap) if self.softcap else None
+        head = _FusedHead(model.lm_head, divisor, softcap, targets)
+        with padding.for_loss(model, head.shifted, targets.ignore_index):
+            output = stock(StandIn(model, lm_head=head.note_input, loss_function=head.loss), *args, **kwargs)
         return without_logits(output, head.placeholder)
 
 
@@ -94,7 +97,7 @@ def skips_logits(model: Any) -> bool:
         return False
     if settings.keep_logits or _FUSED in settings.skip or is_suspended(type(model)):
         return False
-    return _has_stock_loss(model) and not _why_logits(model.lm_head)
+    return _has_stock_loss(model) and not why_logits(model.lm_head, settings)
 
 
 @contextmanager
@@ -119,71 +122,87 @@ def _has_stock_loss(model: Any) -> bool:
     )
 
 
-def _why_logits(head: Any) -> str:
-    """Why the loss cannot stand in for this head; empty if it can."""
-    if not (is_linear(head) and (unobserved(head) or observed_only_by_fsdp(head))):
-        return "lm_head is hooked, wrapped or no plain linear layer"
-    if why := unusable_weight(head, head.weight):
-        return f"lm_head is sharded or quantized: {why}"
-    fits = Dense(head.weight, head.bias).outputs_for(head.weight.shape[-1]) is not None
-    return "" if fits else "lm_head's bias does not match its weight"
+class _Targets(NamedTuple):
+    """What transformers' ForCausalLMLoss is told of its targets."""
+
+    labels: Tensor
+    shift_labels: Tensor | None
+    ignore_index: int
+
+    def shifted(self) -> Tensor:
+        if self.shift_labels is not None:
+            return self.shift_labels
+        return F.pad(self.labels[..., 1:], (0, 1), value=self.ignore_index)
+
+    def same_as(self, other: "_Targets") -> bool:
+        same_tensors = self.labels is other.labels and self.shift_labels is other.shift_labels
+        return same_tensors and self.ignore_index == other.ignore_index
 
 
-def _next_token_loss(
-    loss: Any,
-    rows: Tensor,
-    labels: Tensor,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **unused: Any,
-) -> Tensor:
-    """transformers' ForCausalLMLoss, around `loss(rows, target, ...)`."""
-    if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    rows, target = rows.reshape(-1, rows.shape[-1]), shift_labels.reshape(-1).to(rows.device)
-    if num_items_in_batch is None:
+def _targets(labels: Tensor, options: dict[str, Any]) -> _Targets:
+    return _Targets(labels, options.get("shift_labels"), options.get("ignore_index", -100))
+
+
+def _next_token_loss(loss: Any, rows: Tensor, shifted: Tensor, ignore_index: int, count: Any) -> Tensor:
+    """transformers' ForCausalLMLoss, around `loss(rows, target, ...)`. `count` is its `num_items_in_batch`."""
+    rows, target = rows.reshape(-1, rows.shape[-1]), shifted.reshape(-1).to(rows.device)
+    if count is None:
         return loss(rows, target, ignore_index=ignore_index)
-    count = num_items_in_batch.to(rows.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+    count = count.to(rows.device) if isinstance(count, Tensor) else count
     # With no label at all the loss is 0, as our mean over nothing is.
     return loss(rows, target, ignore_index=ignore_index, reduction="sum") / (count + (count == 0))
 
 
-def _loss(logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:
-    return _next_token_loss(cross_entropy, logits, labels, **kwargs)
+def _loss(logits: Tensor, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None, **kwargs: Any) -> Tensor:
+    targets = _targets(labels, kwargs)
+    return _next_token_loss(cross_entropy, logits, targets.shifted(), targets.ignore_index, num_items_in_batch)
 
 
 class _FusedHead:
-    def __init__(self, layer: Any, divisor: float | None, softcap: float | None) -> None:
+    """Made before the layers are launched, so that the loss need not wait for them to learn how many tokens count."""
+
+    def __init__(self, layer: Any, divisor: float | None, softcap: float | None, targets: _Targets) -> None:
         self._layer, self._divisor, self._softcap = layer, divisor, softcap
+        self._count(targets)
+
+    def _count(self, targets: _Targets) -> None:
+        self._targets, self.shifted = targets, targets.shifted()
+        self._counted = Counted(self.shifted.long() != targets.ignore_index)
 
     def note_input(self, hidden: Tensor) -> Tensor:
         self._hidden, self.placeholder = hidden, hidden.detach()[..., :0]
         return self.placeholder
 
-    def loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Tensor:
+    def loss(
+        self, logits: Tensor, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None, **kwargs: Any
+    ) -> Tensor:
         if logits is not self.placeholder and self._divisor is None and self._softcap is None:
             raise RuntimeError(
                 'this model changes its logits in a way that we do not know; patch it with logits="keep"'
             )
+        if not (targets := _targets(labels, kwargs)).same_as(self._targets):
+            self._count(targets)
         self.placeholder, layer = logits, self._layer
         if unobserved(layer):
-            return self._loss_of(self._hidden, labels, kwargs)
+            return self._loss_of(self._hidden, num_items_in_batch)
 
         # FSDP2's hooks gather the weight and reduce its gradient, so the loss runs between them, in the layer's place.
         # They round a real result to the policy's output dtype, and leave a complex one alone.
         try:
-            layer.forward = lambda hidden: self._loss_of(hidden, labels, kwargs) + 0j
+            layer.forward = lambda hidden: self._loss_of(hidden, num_items_in_batch) + 0j
             return layer(self._hidden).real.clone()
         finally:
             vars(layer).pop("forward", None)
 
-    def _loss_of(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        if self._divisor not in (None, 1):
-            hidden, bias = hidden / self._divisor, bias if bias is None else bias / self._divisor
+    def _loss_of(self, hidden: Tensor, count: Any) -> Tensor:
+        if (parts := parts_of(self._layer)) is None:
+            raise RuntimeError("the adapter on lm_head was changed during the model's forward")
 
         def fused(rows: Tensor, target: Tensor, **options: Any) -> Tensor:
-            return linear_cross_entropy(rows, weight, target, linear_bias=bias, softcap=self._softcap, **options)
+            divisor, bias = self._divisor or 1, parts.layer.bias
+            options |= {"update": update_of(parts.adapters, rows, divisor), "counted": self._counted}
+            if divisor != 1:
+                rows, bias = rows / divisor, bias if bias is None else bias / divisor
+            return head_loss(rows, parts.layer.weight, target, linear_bias=bias, softcap=self._softcap, **options)
 
-        return _next_token_loss(fused, hidden, labels, **options)
+        return _next_token_loss(fused, hidden, self.shifted, self._targets.ignore_index, count)

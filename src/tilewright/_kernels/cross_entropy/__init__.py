@@ -18,6 +18,14 @@ class Statistics(NamedTuple):
     row_weight: Tensor  # what the row adds to the mean's denominator
 
 
+class Metrics(NamedTuple):
+    """What trainers log of each row, with no gradient: the columns of a float32 (rows, 3) tensor."""
+
+    log_sum_sq_probs: Tensor
+    mean_logit: Tensor
+    is_top1: Tensor  # 1 where the target is the first largest logit
+
+
 class Targets(NamedTuple):
     """Class indices or probabilities, a row each, and the class weights, as the kernels take them."""
 
@@ -86,11 +94,12 @@ def write_losses(
     losses: Tensor,
     *,
     entropy: Tensor | None = None,
+    metrics: Tensor | None = None,
     factor: Tensor | None = None,
     dlogits: Tensor | None = None,
 ) -> None:
-    """Fills `statistics`, `losses` and `entropy`. `dlogits`, which may be `logits`, gets the gradient × `factor`."""
-    kernels.cross_entropy_forward(logits, *targets, statistics, losses, entropy, factor, dlogits, *formula)
+    """Fills the results; `metrics` needs `entropy`. `dlogits`, which may be `logits`, gets the gradient × `factor`."""
+    kernels.cross_entropy_forward(logits, *targets, statistics, losses, entropy, metrics, factor, dlogits, *formula)
 
 
 def write_gradients(
@@ -126,6 +135,10 @@ def new_losses(like: Tensor, *shape: int) -> Tensor:
 
 def new_statistics(like: Tensor, rows: int) -> Tensor:
     return like.new_empty((rows, len(Statistics._fields)), dtype=torch.float32)
+
+
+def new_metrics(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty((*shape, len(Metrics._fields)), dtype=torch.float32)
 
 
 def take_rows(tensor: Tensor | None, rows: slice) -> Tensor | None:

@@ -11,6 +11,10 @@ struct Statistics {
   float largest, log_sum, softmax_factor, row_weight;
 };
 
+struct Metrics {
+  float log_sum_sq_probs, mean_logit, is_top1;
+};
+
 struct Formula {
   Index ignore_index;
   float smoothing, z_loss, softcap, logit_scale;
@@ -99,15 +103,46 @@ template <class T, bool kCapped> struct Logits {
   }
 };
 
+// With gap = z - largest: the sums of exp(gap), of gap exp(gap), of exp(gap)² and of z.
+struct Moments {
+  double sum = 0, gaps = 0, squares = 0, logits = 0;
+};
+
+// `sum` has the bits that sum_vectors gives it, so asking for an entropy does not change the loss.
+template <class Row> Moments moments_of(Row row, Row next, Index classes, float largest) {
+  constexpr Index kRun = 128 * kLanes;
+  Moments total;
+  for (Index begin = 0; begin < classes; begin += kRun) {
+    Vec gaps{}, squares{}, logits{};
+    total.sum += sum_vectors(std::min(kRun, classes - begin), [&](Vec sum, Index i, auto lanes) TW_LAMBDA {
+      __builtin_prefetch(next.data + begin + i, 0, 2);
+      const Vec z = row.at(begin + i, lanes).z;
+      const Vec gap = max(splat(-1e30f), pad(z - largest, lanes, 0.f));  // so that 0 log 0 is 0
+      const Vec term = pad(exp_bounded(gap), lanes, 0.f);
+      gaps = fma(term, gap, gaps);
+      squares = fma(term, term, squares);
+      logits += pad(z, lanes, 0.f);
+      return sum + term;
+    });
+    total.gaps += reduce_sum(gaps);
+    total.squares += reduce_sum(squares);
+    total.logits += reduce_sum(logits);
+  }
+  return total;
+}
+
 template <class Row>
-Statistics measure(Row row, Row next, Index classes, const Target& target, float z_loss, float* loss, float* entropy) {
+Statistics measure(Row row, Row next, Index classes, const Target& target, float z_loss, float* loss, float* entropy,
+                   Metrics* metrics) {
   const float largest = row.largest(classes);
   const auto below = [=](Index i, auto lanes) TW_LAMBDA { return row.at(i, lanes).z - largest; };
-  const double sum = sum_vectors(classes, [=](Vec total, Index i, auto lanes) TW_LAMBDA {
+  const auto add_term = [=](Vec total, Index i, auto lanes) TW_LAMBDA {
     __builtin_prefetch(next.data + i, 0, 2);  // this pass computes; let memory work meanwhile
     return total + pad(exp_bounded(below(i, lanes)), lanes, 0.f);
-  });
-  const double log_sum = std::log(sum), log_sum_exp = largest + log_sum, mass = target.hard_weight + target.soft_mass;
+  };
+  const Moments moments = entropy ? moments_of(row, next, classes, largest) : Moments{sum_vectors(classes, add_term)};
+  const double log_sum = std::log(moments.sum), log_sum_exp = largest + log_sum,
+               mass = target.hard_weight + target.soft_mass;
 
   double total = mass * log_sum + z_loss * log_sum_exp * log_sum_exp;
   if (target.index >= 0) total -= target.hard_weight * below(target.index, Partial{1})[0];
@@ -117,12 +152,12 @@ Statistics measure(Row row, Row next, Index classes, const Target& target, float
     });
   }
   *loss = static_cast<float>(total);
-  if (entropy) {
-    *entropy = static_cast<float>(
-        log_sum - sum_vectors(classes, [=](Vec total, Index i, auto lanes) TW_LAMBDA {
-                    const Vec gap = max(splat(-1e30f), pad(below(i, lanes), lanes, 0.f));  // so that 0 log 0 is 0
-                    return fma(exp_bounded(gap), gap, total);
-                  }) / sum);
+  if (entropy) *entropy = static_cast<float>(log_sum - moments.gaps / moments.sum);
+  if (metrics) {
+    const bool is_top1 = target.index >= 0 && below(target.index, Partial{1})[0] == 0 &&
+                         (target.index == 0 || row.largest(target.index) < largest);
+    *metrics = {static_cast<float>(std::log(moments.squares) - 2 * log_sum),
+                static_cast<float>(moments.logits / classes), static_cast<float>(is_top1)};
   }
   return {largest, static_cast<float>(log_sum), static_cast<float>(mass + 2 * z_loss * log_sum_exp), target.row_weight};
 }
@@ -168,8 +203,8 @@ template <class Body> void with_logits(const Tensor& logits, const Formula& form
 
 // With `dlogits`, which may be `logits`, each row's gradient times `factor` is written while the row is still cached.
 void cross_entropy_forward(Tensor logits, Tensor indices, Tensor probabilities, Tensor weight, Tensor statistics,
-                           Tensor losses, Tensor entropy, Tensor factor, Tensor dlogits, Index ignore_index,
-                           float smoothing, float z_loss, float softcap, float logit_scale) {
+                           Tensor losses, Tensor entropy, Tensor metrics, Tensor factor, Tensor dlogits,
+                           Index ignore_index, float smoothing, float z_loss, float softcap, float logit_scale) {
   const Formula formula{ignore_index, smoothing, z_loss, softcap, logit_scale};
   const Index classes = logits.size(-1);
   with_logits(logits, formula, [&]<class T>(T, auto row_of, Index begin, Index end) {
@@ -180,11 +215,13 @@ void cross_entropy_forward(Tensor logits, Tensor indices, Tensor probabilities, 
         known = {};
         losses.as<float>()[row] = 0;
         if (entropy) entropy.as<float>()[row] = 0;
+        if (metrics) metrics.as<Metrics>()[row] = {};
         if (dlogits) std::fill_n(dlogits.row<T>(row), classes, T{});
         continue;
       }
-      known = measure(row_of(row), row_of(std::min(row + 1, end - 1)), classes, target, z_loss,
-                      losses.as<float>() + row, entropy ? entropy.as<float>() + row : nullptr);
+      known =
+          measure(row_of(row), row_of(std::min(row + 1, end - 1)), classes, target, z_loss, losses.as<float>() + row,
+                  entropy ? entropy.as<float>() + row : nullptr, metrics ? metrics.as<Metrics>() + row : nullptr);
       if (dlogits)
         write_gradient(row_of(row), classes, target, known, {factor ? *factor.as<float>() : 1.f}, dlogits.row<T>(row),
                        false);

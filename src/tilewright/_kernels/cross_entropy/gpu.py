@@ -30,7 +30,12 @@ def _row_sum(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _capped(
+def _row_max(tile: tl.tensor) -> tl.tensor:
+    return tl.max(tile, 1)[:, None] if tile.shape[0] > 1 else tl.max(tile)
+
+
+@triton.jit
+def capped_logit(
     stored: tl.tensor, softcap: tl.tensor, scale: tl.tensor, CAPPED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The logit that the loss sees, and its slope."""
@@ -93,6 +98,7 @@ def tw_cross_entropy_rows(
     dlosses: tl.tensor,
     entropy: tl.tensor,
     dentropy: tl.tensor,
+    metrics: tl.tensor,
     factor: tl.tensor,
     dlogits: tl.tensor,
     dprobabilities: tl.tensor,
@@ -133,9 +139,12 @@ def tw_cross_entropy_rows(
     hard_weight = row_weight * (1.0 - smoothing) if indices is not None else tl.full(row.shape, 0.0, tl.float32)
 
     if losses is not None:
-        target_logit = _capped(tl.load(source + index, index >= 0, 0.0), softcap, logit_scale, CAPPED)[0]
+        target_logit = capped_logit(tl.load(source + index, index >= 0, 0.0), softcap, logit_scale, CAPPED)[0]
         largest = tl.full(row.shape, -3e38, tl.float32)
         total = tl.full(row.shape, 0.0, tl.float32)
+        # With gap = z - largest: the sums of gap exp(gap), of exp(gap)² and of z.
+        gaps, squares, logit_sum = total, total, total
+        before_target = tl.full(row.shape, float("-inf"), tl.float32)
         for step in range(tiles_across):
             column = (step * BLOCK + tl.arange(0, BLOCK))[None, :]
             stored = tl.load(
@@ -144,27 +153,33 @@ def tw_cross_entropy_rows(
                 float("-inf"),
                 eviction_policy="evict_last" if dlogits is not None else "",
             )
-            z = _capped(stored, softcap, logit_scale, CAPPED)[0]
+            z = capped_logit(stored, softcap, logit_scale, CAPPED)[0]
             if CAPPED or PADDED:
                 z = tl.where(column < classes, z, float("-inf"))
-            new_largest = tl.maximum(largest, tl.max(z, 1)[:, None] if ROWS > 1 else tl.max(z))
-            total = total * tl.exp2((largest - new_largest) * _LOG2E) + _row_sum(tl.exp2((z - new_largest) * _LOG2E))
+            new_largest = tl.maximum(largest, _row_max(z))
+            if metrics is not None:
+                logit_sum += _row_sum(tl.where(column < classes, z, 0.0))
+                before_target = tl.maximum(before_target, _row_max(tl.where(column < index, z, float("-inf"))))
+            shift, gap = largest - new_largest, z - new_largest
+            rescale, terms = tl.exp2(shift * _LOG2E), tl.exp2(gap * _LOG2E)
+            if entropy is not None:  # the floors make 0 log 0 come to 0
+                gaps = (gaps + total * tl.maximum(shift, -1e30)) * rescale + _row_sum(terms * tl.maximum(gap, -1e30))
+            if metrics is not None:
+                squares = squares * rescale * rescale + _row_sum(terms * terms)
+            total = total * rescale + _row_sum(terms)
             largest = new_largest
         log_sum = tl.log(total)
         loss, mass = hard_weight * (largest - target_logit + log_sum), hard_weight
-        row_entropy = tl.full(row.shape, 0.0, tl.float32)
-        if SOFT or entropy is not None:
+        if SOFT:
             for step in range(tiles_across):
                 column = ((tiles_across - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
-                z = _capped(tl.load(source + column, valid & (column < width), 0.0), softcap, logit_scale, CAPPED)[0]
+                stored = tl.load(source + column, valid & (column < width), 0.0)
+                z = capped_logit(stored, softcap, logit_scale, CAPPED)[0]
                 inside = valid & (column < classes)
                 log_prob = tl.where(inside, z - largest - log_sum, 0.0)
-                if SOFT:
-                    target_weight = _soft_target(probabilities, weight, row, column, inside, classes, smoothing)
-                    loss -= _row_sum(target_weight * log_prob)
-                    mass += _row_sum(target_weight)
-                if entropy is not None:
-                    row_entropy -= _row_sum(tl.exp2(log_prob * _LOG2E) * tl.maximum(log_prob, -1e30))
+                target_weight = _soft_target(probabilities, weight, row, column, inside, classes, smoothing)
+                loss -= _row_sum(target_weight * log_prob)
+                mass += _row_sum(target_weight)
         z_loss_factor = z_loss * (largest + log_sum)
         softmax_factor = mass + 2.0 * z_loss_factor
         tl.store(losses + row, tl.where(valid, loss + z_loss_factor * (largest + log_sum), 0.0), row < rows)
@@ -173,7 +188,12 @@ def tw_cross_entropy_rows(
         tl.store(statistics + 4 * row + 2, tl.where(valid, softmax_factor, 0.0), row < rows)
         tl.store(statistics + 4 * row + 3, row_weight, row < rows)
         if entropy is not None:
-            tl.store(entropy + row, row_entropy, row < rows)
+            tl.store(entropy + row, tl.where(valid, log_sum - gaps / total, 0.0), row < rows)
+        if metrics is not None:
+            is_top1 = valid & (target_logit >= largest) & (target_logit > before_target)
+            tl.store(metrics + 3 * row, tl.where(valid, tl.log(squares) - 2.0 * log_sum, 0.0), row < rows)
+            tl.store(metrics + 3 * row + 1, tl.where(valid, logit_sum / classes, 0.0), row < rows)
+            tl.store(metrics + 3 * row + 2, tl.where(is_top1, 1.0, 0.0), row < rows)
         if dlogits is not None:
             tl.debug_barrier()  # the gradient may overwrite logits that other threads have just read
     else:
@@ -190,7 +210,7 @@ def tw_cross_entropy_rows(
             # From the end of the row, which was read last and is the likeliest to be cached.
             column = ((first_step + end_step - 1 - step) * BLOCK + tl.arange(0, BLOCK))[None, :]
             stored = tl.load(source + column, valid & (column < width), 0.0, eviction_policy="evict_first")
-            z, slope = _capped(stored, softcap, logit_scale, CAPPED)
+            z, slope = capped_logit(stored, softcap, logit_scale, CAPPED)
             log_prob = z - largest - log_sum
             on_softmax = incoming * softmax_factor
             if dentropy is not None:
@@ -256,6 +276,7 @@ def _launch(
     losses: Tensor | None = None,
     dlosses: Tensor | None = None,
     dentropy: Tensor | None = None,
+    metrics: Tensor | None = None,
     dprobabilities: Tensor | None = None,
 ) -> None:
     _ignore_index, smoothing, _z_loss, softcap, _logit_scale = formula
@@ -267,7 +288,7 @@ def _launch(
     logits, stride = as_rows(logits)
     dlogits_stride = 0 if dlogits is None else as_rows(dlogits)[1]
     soft, capped = probabilities is not None or smoothing > 0, softcap > 0
-    plain = not (soft or capped or entropy is not None) and width % 8 == 0 and logits.itemsize == 2
+    plain = not (soft or capped or dentropy is not None) and width % 8 == 0 and logits.itemsize == 2
     tile_rows, block, warps = _tile(target_of(logits), width, losses is not None, dlogits is not None, plain)
     flags = {
         "ALIGN": alignment(width, stride, dlogits_stride),
@@ -282,7 +303,7 @@ def _launch(
     programs = ceil_div(rows, tile_rows) * (1 if losses is not None else ceil_div(width, block))
     strides = (stride, dlogits_stride, 0 if dlosses is None else dlosses.stride(0))
     inputs = (logits, indices, probabilities, weight)
-    per_row = (statistics, losses, dlosses, entropy, dentropy)
+    per_row = (statistics, losses, dlosses, entropy, dentropy, metrics)
     launch((programs,), *inputs, *per_row, factor, dlogits, dprobabilities, *strides, rows, classes, width, *formula)
 
 
@@ -294,12 +315,13 @@ def cross_entropy_forward(
     statistics: Tensor,
     losses: Tensor,
     entropy: Tensor | None,
+    metrics: Tensor | None,
     factor: Tensor | None,
     dlogits: Tensor | None,
     *formula: Any,
 ) -> None:
     inputs = (logits, indices, probabilities, weight, statistics)
-    _launch(*inputs, entropy, factor, dlogits, formula, losses=losses)
+    _launch(*inputs, entropy, factor, dlogits, formula, losses=losses, metrics=metrics)
 
 
 def cross_entropy_backward(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright._ops.cross_entropy.cases import targets
+from tilewright._ops.linear_cross_entropy import LINEAR_LOGPROBS, token_values
 from tilewright._ops.losses.pointwise.policy import grpo_policy_loss
 from tilewright._testing.comparison import rounded_intermediates
 from tilewright._testing.suite import (
@@ -49,6 +50,61 @@ def _head(
 def _probabilities(make: Inputs) -> Arguments:
     target = make.tensor(make.noise(9, 30).softmax(1), grad=False)
     return call(make.randn(16, 9).T, make.randn(16, 30, scale=0.3).T, target, chunk_size=4)
+
+
+def _for_trainers(function: Callable[..., Any], input: Any, linear_weight: Any, target: Any) -> Any:
+    """Both ways through `token_values`, or the same values from the reference."""
+    if function is LINEAR_LOGPROBS.function:
+        each: Any
+        summed: Any
+        each, summed = (
+            token_values((input, linear_weight, None), target, 1.0, None, entropy=True, metrics=True, summed=summed)
+            for summed in (False, True)
+        )
+        return each.losses, summed.loss, *[(found.entropy.detach(), found.metrics) for found in (each, summed)]
+    logprobs, entropy = function(input, linear_weight, target, return_entropy=True)
+    z = F.linear(input, linear_weight).detach().to(logprobs.dtype)
+    metrics = torch.stack((z.softmax(-1).square().sum(-1).log(), z.mean(-1), z.argmax(-1) == target), -1)
+    return -logprobs, -logprobs.sum(), *[(entropy.detach(), metrics)] * 2
+
+
+def _adapted(make: Inputs) -> Arguments:
+    args, kwargs = _head((18,), 32, 200, frozen=True, chunk_size=8)(make)
+    return call(*args, make.randn(18, 4), make.randn(200, 4, scale=0.3, dtype=torch.float32), **kwargs)
+
+
+def _two_heads(
+    tokens: tuple[int, ...],
+    hidden: int,
+    teacher_hidden: int,
+    classes: int,
+    *,
+    masked: bool = True,
+    bias: bool = False,
+    **options: Any,
+) -> Callable[[Inputs], Arguments]:
+    def arguments(make: Inputs) -> Arguments:
+        student = make.randn(*tokens, hidden), make.randn(classes, hidden, scale=2 / hidden**0.5)
+        teacher_input = make.randn(*tokens, teacher_hidden, grad=False)
+        teacher_weight = make.randn(classes, teacher_hidden, scale=2 / teacher_hidden**0.5, grad=False)
+        extra = {"linear_bias": make.randn(classes), "teacher_bias": make.randn(classes, grad=False)} if bias else {}
+        extra |= {"mask": make.randint(3, *tokens)} if masked else {}
+        return call(*student, teacher_input, teacher_weight, **extra, **options)
+
+    return arguments
+
+
+def _divergence_row(device: Any, tokens: int, hidden: int, classes: int, **options: Any) -> Benchmark:
+    """With a teacher that is twice as wide."""
+    arguments, flops = _two_heads((tokens,), hidden, 2 * hidden, classes, masked=False), 10 * tokens * hidden * classes
+    return Benchmark(f"{tokens}x{hidden}x{classes} +bwd", device, arguments, flops=flops, backward=True, **options)
+
+
+def _liger_divergence() -> Callable[..., Any]:
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    loss = LigerFusedLinearJSD()
+    return lambda *heads: loss(*heads, None)
 
 
 def _liger() -> Callable[..., Any]:
@@ -125,6 +181,9 @@ SUITES = {
         cases=[
             Case("entropy", _head((2, 5), 32, 200, ignoring=False, temperature=0.7, return_entropy=True, chunk_size=4)),
             Case("bias", _head((7,), 24, 77, ignoring=False, bias=True), FLOAT32),
+            Case("for trainers", _head((5,), 16, 200, ignoring=False), BFLOAT16, adapter=_for_trainers),
+            Case("for trainers, wide", _head((5,), 16, 40000, ignoring=False), BFLOAT16, "large", _for_trainers),
+            Case("frozen weight", _head((2, 5), 24, 77, frozen=True, temperature=0.7, softcap=5.0, chunk_size=4)),
             Case("over 2 GiB", _head((16384,), 2048, 300000, ignoring=False), BFLOAT16, "huge"),
         ],
         benchmarks=[
@@ -132,6 +191,31 @@ SUITES = {
             _row("cuda", 16384, 2048, 128256, 4, " in GRPO", adapter=_grpo),
         ],
         peers=[Peer("liger", _liger_grpo)],
+        compare=rounded_intermediates,
+    ),
+    "lora_cross_entropy": Suite(cases=[Case("chunks", _adapted)], compare=rounded_intermediates),
+    "linear_divergence": Suite(
+        cases=[
+            Case("chunks", _two_heads((2, 5), 32, 24, 200, beta=0.3, temperature=2.0, chunk_size=4)),
+            Case("forward KL", _two_heads((5,), 24, 32, 77, masked=False, beta=0.0, reduction="sum"), BFLOAT16),
+            Case(
+                "reverse KL of each token",
+                _two_heads((2, 3), 24, 16, 77, bias=True, beta=1.0, reduction="none", return_entropy=True),
+                FLOAT32 + FLOAT16,
+            ),
+            Case(
+                "scales and caps",
+                _two_heads((3,), 8, 8, 4100, logit_scale=0.5, teacher_logit_scale=2, softcap=3, teacher_softcap=5),
+                FLOAT32,
+            ),
+            Case("empty batch", _two_heads((0,), 8, 8, 20), BFLOAT16),
+            Case("over 2 GiB", _two_heads((16384,), 2048, 1024, 300000), BFLOAT16, "huge"),
+        ],
+        benchmarks=[
+            _divergence_row("cuda", 4096, 2048, 128256),
+            _divergence_row("cpu", 256, 576, 49152, dtype=torch.float32),
+        ],
+        peers=[Peer("liger", _liger_divergence)],
         compare=rounded_intermediates,
     ),
 }

@@ -9,82 +9,128 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from tilewright._kernels.cross_entropy import Formula
-from tilewright._kernels.product import Epilogue, product
+from tilewright._kernels.product import ACCUMULATE, STORE, Epilogue, product
+from tilewright._runtime import checks
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.primitive import NO_KERNELS
 
 _ALWAYS_ONE_CHUNK = 64 << 20  # bytes of logits
+_FILLS_A_GPU = 2048  # tokens
 _ROOM = 32  # a gradient this many times the scaled 1024 still fits float16
 _LARGEST_LOG_CLASSES = 22.0
 
 
 class Head(NamedTuple):
-    """The inputs of the linear layer, and the dtype of its products."""
+    """The inputs of the linear layer, and the dtype of its products. An adapter adds `low @ up.T` to the logits."""
 
     input: Tensor
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
     chunk_size: int  # 0 for our own choice
+    low: Tensor | None = None  # (tokens, rank)
+    up: Tensor | None = None  # (classes, rank)
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+    def tensors(self) -> tuple[Tensor | None, ...]:
         """Those that can have a gradient, in the order of every `wanted` and of `sweep`'s result."""
-        return self.input, self.weight, self.bias
+        return self.input, self.weight, self.bias, self.low, self.up
 
     @property
     def tokens(self) -> int:
         return math.prod(self.input.shape[:-1])
 
 
+def check_head(op: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    checks.floating(op, "input", input, None, 1)
+    checks.floating(op, "linear_weight", weight, input)
+    if weight.ndim != 2 or weight.shape[1] != input.shape[-1] or weight.shape[0] == 0:
+        expected = f"(at least one class, {input.shape[-1]})"
+        raise ValueError(f"{op}: linear_weight must have shape {expected}; got {tuple(weight.shape)}")
+    if bias is not None:
+        checks.shaped(op, "linear_bias", bias, input, (weight.shape[0],))
+
+
+def check_chunk_size(op: str, chunk_size: int | None) -> int:
+    return 0 if chunk_size is None else checks.integer(op, "chunk_size", chunk_size, 1)
+
+
+def wants_gradients(*tensors: Tensor | None) -> list[int]:
+    """As integers, since torch.jit.trace cannot record a list of booleans."""
+    grad = torch.is_grad_enabled()
+    return [int(grad and tensor is not None and tensor.requires_grad) for tensor in tensors]
+
+
 def wanted_gradients(ctx: Any) -> list[bool]:
-    """For an autograd node whose first inputs are `Head.tensors`."""
+    """For an autograd node whose first inputs are a head's input, weight and bias."""
     want_dinput, want_dweight, want_dbias, *_ = ctx.needs_input_grad
     return [want_dinput, want_dweight, want_dbias]
 
 
-def default_chunk_size(head: Head) -> int:
-    """Each chunk adds to the whole float32 weight gradient, so small chunks are slow. At twice the hidden size, a
+def default_chunk_size(head: Head, accumulates: bool = True) -> int:
+    """Where each chunk adds to the whole float32 weight gradient, small chunks are slow. At twice the hidden size, a
     chunk's 16-bit logits take as much memory as that gradient does."""
     classes, hidden = head.weight.shape
-    most = min(max(2 * hidden, 2048), 4096) if head.input.device.type != "cpu" else 1024
+    if not (accumulates or head.input.is_cpu):
+        return _FILLS_A_GPU
+    most = 1024 if head.input.is_cpu else min(max(2 * hidden, _FILLS_A_GPU), 4096)
     if head.tokens * classes * head.dtype.itemsize <= _ALWAYS_ONE_CHUNK:
         return head.tokens
     even = ceil_div(head.tokens, max(2, ceil_div(head.tokens, most)))
     return ceil_div(even, 128) * 128 if even > 128 else even
 
 
+class Logits:
+    """A head's operands in the dtype of its products, and room for the logits of `step` tokens."""
+
+    def __init__(self, op: str, head: Head, step: int) -> None:
+        classes, hidden = head.weight.shape
+        self.op, self.rows = op, head.input.reshape(head.tokens, hidden).to(head.dtype)
+        self.weight = head.weight.to(head.dtype)
+        self.bias, self.low, self.up = (x if x is None else x.to(head.dtype) for x in (head.bias, head.low, head.up))
+        # Padded rows keep the products and the row kernels on their aligned paths for any vocabulary.
+        self._scratch = self.rows.new_empty((step, ceil_div(classes, 64) * 64))[:, :classes]
+
+    def of(self, chunk: slice) -> Tensor:
+        """They last until the next call."""
+        logits = self._scratch[: self.rows.shape[0] - chunk.start]
+        product(self.op, self.rows[chunk], self.weight.T, logits, Epilogue(bias=self.bias))
+        if self.low is not None and self.up is not None:
+            product(self.op, self.low[chunk], self.up.T, logits, ACCUMULATE)
+        return logits
+
+
 def sweep(
     op: str, kernels: Any, head: Head, wanted: Sequence[int], visit: Callable[[Tensor, slice], None]
 ) -> tuple[Tensor | None, ...]:
     """Call `visit(logits, tokens)` on each chunk. If any gradient is `wanted`, it must leave the logits' gradient
-    there, and the result is the float32 gradients of the input, the weight and the bias."""
-    dinput, dweight, dbias = sums = tuple(
+    there. The result is the float32 gradients of as many of `head.tensors` as `wanted` has entries."""
+    sums = tuple(
         tensor.new_empty(tensor.shape, dtype=torch.float32) if want and tensor is not None else None
-        for tensor, want in zip(head.tensors, wanted, strict=True)
+        for tensor, want in zip(head.tensors, wanted, strict=False)
     )
     if kernels is NO_KERNELS:
         return sums
-    tokens, (classes, hidden) = head.tokens, head.weight.shape
-    if not tokens:
+    if not (tokens := head.tokens):
         return tuple(total if total is None else total.zero_() for total in sums)
 
-    rows, weight = head.input.reshape(tokens, hidden).to(head.dtype), head.weight.to(head.dtype)
-    bias = head.bias if head.bias is None else head.bias.to(head.dtype)
-    step = min(head.chunk_size or default_chunk_size(head), tokens)
-    # Padded rows keep the products and the row kernels on their aligned paths for any vocabulary.
-    scratch = rows.new_empty((step, ceil_div(classes, 64) * 64))[:, :classes]
+    dinput, dweight, dbias, dlow, dup, *_ = *sums, None, None
+    step = min(head.chunk_size or default_chunk_size(head, dweight is not None), tokens)
+    source = Logits(op, head, step)
     for first in range(0, tokens, step):
-        chunk = slice(first, first + step)
-        logits = scratch[: tokens - first]
-        product(op, rows[chunk], weight.T, logits, Epilogue(bias=bias))
+        chunk, adding = slice(first, first + step), ACCUMULATE if first else STORE
+        logits = source.of(chunk)
         visit(logits, chunk)
         if dinput is not None:
-            product(op, logits, weight, dinput.view(tokens, hidden)[chunk])
+            product(op, logits, source.weight, dinput.view(source.rows.shape)[chunk])
         if dweight is not None:
-            product(op, logits.T, rows[chunk], dweight, Epilogue(accumulate=first > 0))
+            product(op, logits.T, source.rows[chunk], dweight, adding)
         if dbias is not None:
-            product(op, rows.new_ones((1, logits.shape[0])), logits, dbias[None], Epilogue(accumulate=first > 0))
+            product(op, logits.new_ones((1, logits.shape[0])), logits, dbias[None], adding)
+        if dlow is not None and source.up is not None:
+            product(op, logits, source.up, dlow[chunk])
+        if dup is not None and source.low is not None:
+            product(op, logits.T, source.low[chunk], dup, adding)
     return sums
 
 
