@@ -1,5 +1,7 @@
 """Elementary functions for Triton kernels. None needs libdevice, so they run on every target."""
 
+from collections.abc import Iterable
+
 import triton
 import triton.language as tl
 
@@ -11,6 +13,14 @@ LOG_2 = tl.constexpr(0.6931471805599453)
 def aligned(length: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
     """`length` itself, in a form that proves it a multiple of MULTIPLE."""
     return length // MULTIPLE * MULTIPLE
+
+
+def off_by_a_remainder(strides: Iterable[int], multiple: int) -> tuple[int, ...]:
+    """Odd numbers that `aligned(..., multiple)` turns back into these strides, which follow from a token count.
+
+    Triton compiles apart for multiples of 16, and `do_not_specialize` does not reach into a tuple.
+    """
+    return tuple([stride + multiple - 1 for stride in strides])
 
 
 @triton.jit

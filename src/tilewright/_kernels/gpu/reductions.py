@@ -52,10 +52,15 @@ def _plan(target: Target, sums: int, parts: int) -> tuple[Launcher, int]:
     return launcher(tw_sum_partials, SUMS=sums, PARTS=rows, BLOCK=block, num_warps=target.warps(256)), block
 
 
-def sum_partials(partials: Tensor, total: Tensor | None, second_total: Tensor | None = None) -> None:
-    """Adds up contiguous float32 `partials` along their first axis: (parts, width), or (parts, 2, width) for two."""
+def sum_partials(
+    partials: Tensor, total: Tensor | None, second_total: Tensor | None = None, *, most_parts: int = 0
+) -> None:
+    """Adds up contiguous float32 `partials` along their first axis: (parts, width), or (parts, 2, width) for two.
+
+    If the parts follow a token count, give `most_parts`, so that one kernel serves every count.
+    """
     parts, width = partials.shape[0], partials.shape[-1]
-    launch, block = _plan(target_of(partials), partials.ndim - 1, parts)
+    launch, block = _plan(target_of(partials), partials.ndim - 1, most_parts or parts)
     launch((ceil_div(width, block),), partials, total, second_total, parts, width)
 
 

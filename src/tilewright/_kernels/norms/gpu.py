@@ -230,4 +230,4 @@ def layer_norm_backward(
         grid = gpu_wide.backward_grid(x, rows, groups, width)
         partials = new_partials(x, grid.parts, channels) if wanted else None
         gpu_wide.backward(grid, inputs, dx, partials, dy_stride, x_stride, rows, groups, width, silu)
-    sum_parameters(partials, dweight, dbias)
+    sum_parameters(partials, dweight, dbias, plan.most_programs // groups if plan else 0)

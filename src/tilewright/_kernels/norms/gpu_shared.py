@@ -119,10 +119,10 @@ def new_partials(x: Tensor, parts: int, channels: int) -> Tensor:
     return x.new_empty((parts, 2, channels), dtype=torch.float32)
 
 
-def sum_parameters(partials: Tensor | None, dweight: Tensor | None, dbias: Tensor | None) -> None:
+def sum_parameters(partials: Tensor | None, dweight: Tensor | None, dbias: Tensor | None, most_parts: int = 0) -> None:
     """Add up `new_partials` in a fixed order."""
     if partials is not None and (dweight is not None or dbias is not None):
-        sum_partials(partials, dbias, dweight)
+        sum_partials(partials, dbias, dweight, most_parts=most_parts)
 
 
 def on_boundary(x: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Launches attention's Triton kernels."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -13,25 +12,32 @@ from tilewright._ops.attention import indices
 from tilewright._ops.attention.gpu_backward import tw_attention_backward_dkdv, tw_attention_backward_dq
 from tilewright._ops.attention.gpu_forward import tw_attention_combine, tw_attention_forward
 from tilewright._ops.attention.gpu_plans import PackedSequences, find_extents, plan_tiles
-from tilewright._ops.attention.gpu_tiles import tile_order
+from tilewright._ops.attention.gpu_tiles import tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
 from tilewright._ops.attention.tuning import AttentionTiling, is_aligned, suits_hopper, tiling_for
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
+_DECODE_ROWS = 16
 _SHORTEST_SPLIT = 256  # keys
 _SHORT = 64  # kShort in cpu_backward.h
 _FEWEST_SKIPPED = 256  # with fewer keys or queries than this, finding a mask's extent costs more than it saves
 
 
-def _strided(*tensors: Tensor) -> tuple[list[tuple[Any, ...]], int]:
-    """Each tensor with its three outer strides, and their alignment."""
-    strided, multiple = [], 8
-    for x in tensors:
-        batch, head, token, _ = x.stride()
-        strided.append((x, batch, head, token))
-        multiple = math.gcd(multiple, batch, head, token)
-    return strided, multiple
+def _with_aligned_rows(mask: Tensor | None) -> Tensor | None:
+    """A mask that the heads share, copied if need be so that every length takes the kernels for aligned rows.
+
+    They also hold fewer registers. A decoding step is not worth another launch.
+    """
+    if mask is None or mask.shape[2] <= _DECODE_ROWS:
+        return mask
+    batch_stride, head_stride, row_stride, column_stride = mask.stride()
+    (batch, heads, rows, columns), aligned = mask.shape, batch_stride % 16 == row_stride % 16 == 0
+    if (head_stride and heads > 1) or column_stride != 1 or aligned:
+        return mask
+    distinct = mask[: batch if batch_stride else 1, :1, : rows if row_stride else 1]
+    room = mask.new_empty((*distinct.shape[:3], ceil_div(columns, 16) * 16))
+    return room[..., :columns].copy_(distinct).expand_as(mask)
 
 
 def _score_mods(
@@ -113,11 +119,11 @@ def _portable_forward(
     page_size = 0
     if page_table is not None:
         page_size, keys = max(keys, 1), params.max_k if pages else 0
-    target, group = target_of(q), heads // kv_heads
+    target, group, mask = target_of(q), heads // kv_heads, _with_aligned_rows(mask)
     score_mods, plain = _score_mods(q, mask, slopes, seed, params)
     typical_rows = queries * group // (1 if cu_q is None else max(cu_q.shape[0] - 1, 1))
     tiling = tiling_for(
-        target, "decode" if typical_rows <= 16 else "forward", max(head_dim, v_head_dim), q.itemsize, plain
+        target, "decode" if typical_rows <= _DECODE_ROWS else "forward", max(head_dim, v_head_dim), q.itemsize, plain
     )
 
     plan, blocks = None, ceil_div(queries * group, tiling.block)
@@ -136,7 +142,7 @@ def _portable_forward(
         partials = lse.new_empty((programs, splits, tiling.block, max(16, next_power_of_2(v_head_dim)) + 4))
     extents = find_extents(mask) if mask is not None and min(queries, keys) >= _FEWEST_SKIPPED else None
 
-    (*qkv, strided_out), align = _strided(q, k, v, out)
+    (*qkv, strided_out), align = with_strides(q, k, v, out)
     paging = (page_table, kv_lens, 0 if page_table is None else page_table.stride(0), pages)
     common = (strided_out, lse, residue, partials, plan, *order, group, queries)
     limits = (*params.limits(queries, keys), params.drop_below)
@@ -226,8 +232,9 @@ def attention_backward(
         return
     (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q.shape, v.shape
     target, group, row_bytes = target_of(q), heads // kv_heads, (head_dim + v_head_dim) * q.itemsize
+    mask = _with_aligned_rows(mask)
     score_mods, plain = _score_mods(q, mask, slopes, seed, params)
-    (*inputs, strided_out, strided_dq, strided_dk, strided_dv), align = _strided(q, k, v, dout, out, dq, dk, dv)
+    (*inputs, strided_out, strided_dq, strided_dk, strided_dv), align = with_strides(q, k, v, dout, out, dq, dk, dv)
     offsets, deltas = torch.empty_like(lse), torch.empty_like(lse)
     limits = (*params.limits(queries, keys), params.drop_below)
     common = (*inputs, score_mods, offsets, residue, deltas, *limits, group, queries, keys)

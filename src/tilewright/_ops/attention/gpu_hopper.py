@@ -17,7 +17,7 @@ from tilewright._ops.attention.gpu_hopper_backward import (
 from tilewright._ops.attention.gpu_hopper_forward import tw_attention_forward_hopper
 from tilewright._ops.attention.gpu_hopper_pipeline import BLOCK, HALF, PACKED_END
 from tilewright._ops.attention.gpu_plans import PackedSequences, plan_tiles
-from tilewright._ops.attention.gpu_tiles import TileOrder, tile_order
+from tilewright._ops.attention.gpu_tiles import TileOrder, tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
@@ -153,7 +153,7 @@ def backward(
     heads, all_heads, query_blocks, _ = tiles.order
     statistics = lse.new_empty(2 * all_heads * query_blocks * BLOCK.value)
     counters = lse.new_empty(8, dtype=torch.int32)  # a tile counter for each kernel, 16 bytes apart
-    strided = ((x, *x.stride()[:3]) for x in (out, dout))
+    strided, _ = with_strides(out, dout)
     sizes = (heads, all_heads, query_blocks, tiles.length)
     preprocess = launcher(tw_attention_backward_preprocess_hopper, DV=v.shape[3], num_warps=8)
     preprocess((all_heads * query_blocks,), statistics, counters, *strided, lse, dlse, tiles.plan, *sizes)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned, off_by_a_remainder
 from tilewright._ops.attention.gpu_tiles import PLAN_FIELDS
 from tilewright._runtime.layout import ceil_div
 
@@ -156,14 +157,15 @@ def tw_attention_mask_extents(
     tl.store(target + 1, tl.max(end, 1), row < rows)
 
 
-def find_extents(mask: Tensor) -> tuple[Tensor, int, int, int]:
+def find_extents(mask: Tensor) -> tuple[Any, ...]:
     """For each row of a (B, H, rows, columns) mask, its first visible column and one past its last; and strides."""
     batch, heads, rows = (size if stride else 1 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False))
     extents = mask.new_empty((batch, heads, rows, 2), dtype=torch.int32)
     block, step = (64, 32) if mask.stride(2) == 1 else (8, 256)
     launch = launcher(tw_attention_mask_extents, ROWS=block, COLUMNS=step, num_warps=4)
     launch((batch * heads * ceil_div(rows, block),), extents, (mask, *mask.stride()), heads, rows, mask.shape[3])
-    return extents, 2 * heads * rows * (batch > 1), 2 * rows * (heads > 1), 2 * (rows > 1)
+    strides = 2 * heads * rows * (batch == mask.shape[0]), 2 * rows * (heads > 1), 2 * (rows > 1)
+    return extents, *off_by_a_remainder(strides, 2)
 
 
 @triton.jit
@@ -179,7 +181,8 @@ def clip_to_mask(
     """The part of a range in which the mask lets any of these rows see something."""
     if extents is not None:
         pointer, batch_stride, head_stride, row_stride = extents
-        at = pointer + batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + row * row_stride
+        at = pointer + batch.to(tl.int64) * aligned(batch_stride, 2) + head.to(tl.int64) * aligned(head_stride, 2)
+        at += row * aligned(row_stride, 2)
         begin = tl.maximum(begin, tl.min(tl.load(at, inside, 2**30)))
         end = tl.minimum(end, tl.max(tl.load(at + 1, inside, 0)))
     return begin, end

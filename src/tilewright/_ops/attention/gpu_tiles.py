@@ -4,12 +4,14 @@ A program owns a block of queries or of keys. A (B, H, S, D) tensor comes as (po
 """
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from tilewright._kernels.gpu.math import aligned
+from tilewright._kernels.gpu.math import aligned, off_by_a_remainder
 
 _SECTION_BYTES = 16 << 20  # of keys and values, in the heads that are worked on together
 PLAN_FIELDS = tl.constexpr(8)  # the width of a row of a plan
@@ -50,6 +52,18 @@ def tile_order(batch: int, heads: int, blocks: int, head_bytes: int) -> TileOrde
     """`head_bytes` is how much of the other side a head's tiles read."""
     section = max(1, min(batch * heads, _SECTION_BYTES // max(head_bytes, 1)))
     return TileOrder(heads, batch * heads, blocks, section)
+
+
+def with_strides(*tensors: Tensor) -> tuple[list[tuple[Any, ...]], int]:
+    """Each tensor with its three outer strides, for `rows_at`, and their alignment."""
+    strided, common = [], 16
+    for x in tensors:
+        batch, head, token, _ = x.stride()
+        strided.append((x, batch, head, token))
+        common = math.gcd(common, batch, head, token)
+    if common == 16:  # as for every length, if the head sizes are multiples of 16
+        return strided, 8
+    return [(x, *off_by_a_remainder(strides, common)) for x, *strides in strided], common
 
 
 @triton.jit

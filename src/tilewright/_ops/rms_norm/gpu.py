@@ -240,4 +240,4 @@ def rms_norm_backward(
     else:
         gpu_wide.backward(grid, tensors, strides, rows, width, eps, offset)
     if dweight is not None and partials is not None and parts > 1:
-        sum_partials(partials, dweight)
+        sum_partials(partials, dweight, most_parts=plan.most_programs if plan else 0)

@@ -1,6 +1,7 @@
 """Rotary embedding in Triton. A program takes one token, and loads its angles once for every head of q and k."""
 
 import functools
+import math
 from typing import Any
 
 import triton
@@ -9,12 +10,21 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.math import aligned, off_by_a_remainder
 from tilewright._kernels.gpu.rotation import Rotation, load_pairs, rotate_heads
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
 _TILES = {"default": Tile(elements=512, threads=64)}  # an element is a pair of features
+
+
+@triton.jit
+def _aligned(strides: tl.tuple, ALIGN: tl.constexpr) -> tl.tuple:
+    result = ()
+    for i in tl.static_range(len(strides)):
+        result = result + (aligned(strides[i], ALIGN),)
+    return result
 
 
 @triton.jit(do_not_specialize=["q_heads", "k_heads", "length", "transposed"])
@@ -37,7 +47,11 @@ def tw_rope_rotate(
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
+    if ALIGN < 16:
+        q_strides, k_strides = _aligned(q_strides, ALIGN), _aligned(k_strides, ALIGN)
+        table_strides = _aligned(table_strides, ALIGN)
     batch, token = (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
     once = tl.zeros((1, 1), tl.int32)
     cos_batch_stride, cos_token_stride, sin_batch_stride, sin_token_stride = table_strides
@@ -55,11 +69,11 @@ def tw_rope_rotate(
 
 
 @functools.cache
-def _plan(target: Target, head_dim: int, rotary: int, interleaved: bool) -> Launcher:
+def _plan(target: Target, head_dim: int, rotary: int, interleaved: bool, multiple: int) -> Launcher:
     tile, threads = target.pick(_TILES)
     pairs = next_power_of_2(rotary // 2)
     shape = {"HEADS": max(1, min(16, tile // pairs)), "HALF": rotary // 2, "PAIRS": pairs, "REST": head_dim - rotary}
-    return launcher(tw_rope_rotate, **shape, INTERLEAVED=interleaved, num_warps=target.warps(threads))
+    return launcher(tw_rope_rotate, **shape, INTERLEAVED=interleaved, ALIGN=multiple, num_warps=target.warps(threads))
 
 
 def _heads_and_strides(x: Tensor | None, out: Any) -> tuple[int, tuple[int, ...]]:
@@ -74,6 +88,8 @@ def rope_rotate(
     tables, _, rotary = cos.shape
     shared = tables == 1
     table_strides = (0 if shared else cos.stride(0), cos.stride(1), 0 if shared else sin.stride(0), sin.stride(1))
-    launch = _plan(target_of(cos), head_dim, rotary, interleaved)
-    tensors, strides = (q, k, cos, sin, q_out, k_out), (q_strides, k_strides, table_strides)
+    tensors, strides = (q, k, cos, sin, q_out, k_out), [q_strides, k_strides, table_strides]
+    if (multiple := math.gcd(16, *q_strides, *k_strides, *table_strides)) < 16:
+        strides = [off_by_a_remainder(each, multiple) for each in strides]
+    launch = _plan(target_of(cos), head_dim, rotary, interleaved, multiple)
     launch((batch * length,), *tensors, *strides, q_heads, k_heads, length, int(transposed))

@@ -1,0 +1,71 @@
+"""Once a model has taken a step, other lengths and batch sizes compile no kernel."""
+
+import functools
+
+import pytest
+import torch
+from tiny_models import tiny
+
+import tilewright as tw
+from tilewright._ops.attention import tuning
+from tilewright._runtime import targets
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def specialisations(monkeypatch):
+    """What Triton would compile for, by its own rules. No kernel is compiled or run."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import create_function_from_signature
+
+    from tilewright._kernels.gpu import launch
+    from tilewright._kernels.product import gpu_portable
+
+    found = set()
+
+    @functools.cache
+    def binder(kernel):
+        kernel = triton.JITFunction(kernel.fn, **kernel.kwargs) if isinstance(kernel, InterpretedFunction) else kernel
+        return create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
+
+    def run(kernel, *args, grid, warmup, **options):
+        if kernel.fn.__module__ != gpu_portable.__name__:
+            found.add((kernel.fn.__name__, str(binder(kernel)(*args, **options)[1:])))
+
+    monkeypatch.setattr(triton.JITFunction, "run", run)
+    monkeypatch.setattr(triton.JITFunction, "__hash__", object.__hash__)  # Gluon's own refuses interpreted helpers
+    monkeypatch.setattr(InterpretedFunction, "run", run)
+    monkeypatch.setattr(launch, "without_spills", lambda kernel, arguments, constants: constants)
+    # Only a forced back end gives the projections to these, which are tiled by size.
+    monkeypatch.setattr(gpu_portable, "sum_partials", lambda *arguments: None)
+    with targets.use_target(targets.TARGETS["sm90"]), tw.use_backend("triton"):
+        yield found
+
+
+@pytest.mark.parametrize(
+    ("layout", "head_dim"),
+    [("packed", 24), ("packed on Hopper", 64), ("full on Hopper", 24), ("padded", 64), ("dense mask", 24)],
+)
+def test_attention_rope_norms_and_gating(specialisations, monkeypatch, layout, head_dim):
+    if "Hopper" in layout:
+        monkeypatch.setattr(tuning, "HOPPER_FROM", 1)
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": head_dim}
+    model = tiny("qwen3", dtype=torch.bfloat16, **sizes).model
+    tw.patch(model, padding="drop" if "packed" in layout else "keep")
+    after_the_first = None
+    for rows, length in [(2, 301), (2, 304), (3, 264), (4, 512), (16, 258), (1, 1001)]:
+        mask = torch.arange(length) < torch.arange(length - rows, length)[:, None]
+        if layout == "dense mask":
+            mask = mask[:, None, None].repeat(1, 1, length, 1)
+        positions = torch.arange(length).repeat(rows, 1)
+        ids = torch.ones_like(positions)
+        model(ids, None if "full" in layout else mask, positions, use_cache=False)[0].sum().backward()
+        after_the_first = after_the_first or set(specialisations)
+
+    assert {name for name, _ in specialisations - after_the_first} == set()
+    names = {name for name, _ in specialisations}
+    assert names >= {"tw_rope_rotate", "tw_rms_norm_backward", "tw_sum_partials", "tw_gated_activation"}
+    assert ("tw_attention_forward_hopper" if "Hopper" in layout else "tw_attention_forward") in names
