@@ -129,7 +129,7 @@ def test_the_training_step_runs_when_named_or_when_nothing_is(rig, monkeypatch):
         return len(report["rows"]), report["training"], report["failed"]
 
     monkeypatch.setattr(training, "run", lambda args, device: {"steps": args.steps})
-    assert timed() == (2, {"steps": 5}, {})
+    assert timed() == (2, {"steps": None}, {})
     assert timed("--steps", 3, "training") == (0, {"steps": 3}, {})
     assert timed("rms_norm") == (2, None, {})
     monkeypatch.setattr(training, "run", lambda args, device: 1 / 0)

@@ -99,6 +99,8 @@ def run(args: argparse.Namespace) -> int:
         raise output.UsageError("--record needs eager's time, which --check measures against")
     if "training" in args.ops and (args.record or args.check or args.recorded):
         raise output.UsageError("the training step has no baseline; run `tilewright bench training` by itself")
+    if args.train and "training" not in args.ops:
+        raise output.UsageError("--train goes with `tilewright bench training`")
     if args.plot:
         plot.check_destination(args.plot)
     if args.recorded:
@@ -146,7 +148,9 @@ def _time(args: argparse.Namespace, device: str) -> int:
 def _time_training(args: argparse.Namespace, device: str, failed: dict[str, str]) -> dict[str, Any] | None:
     """If it was named, or nothing was. Unasked, its failure goes into `failed`, so as not to lose the rows."""
     if "training" in args.ops:
-        return training.run(args, device)
+        result = training.run(args, device)
+        failed.update(result.get("failed", {}))
+        return result
     if args.ops or args.match or args.hot or args.brief or args.record:
         return None
     try:

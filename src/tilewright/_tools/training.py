@@ -11,57 +11,10 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright._tools import measure, output
-from tilewright._tools.training_step import SMOLLM2, random_model, train
+from tilewright._tools import measure, output, training_race
+from tilewright._tools.training_jobs import SHAPES, SYNTAX, parse_job
+from tilewright._tools.training_step import random_model, train
 
-_LLAMA_1B = SMOLLM2 | {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-_QWEN3_1_7B = _LLAMA_1B | {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "head_dim": 128,
-}
-_GEMMA3_1B = _LLAMA_1B | {
-    "model_type": "gemma3_text",
-    "vocab_size": 262144,
-    "hidden_size": 1152,
-    "intermediate_size": 6912,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 256,
-    "sliding_window": 512,
-}
-# Four of the 48 layers of Qwen3-30B-A3B, with the router's loss.
-_QWEN3_MOE = _QWEN3_1_7B | {
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 4,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "output_router_logits": True,
-    "tie_word_embeddings": False,
-}
-# A config, and the batch's sequences and length.
-SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
-    "smollm2": (SMOLLM2, (1, 512)),
-    "llama": (_LLAMA_1B, (8, 2048)),
-    "qwen3": (_QWEN3_1_7B, (4, 2048)),
-    "gemma3": (_GEMMA3_1B, (4, 2048)),
-    "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
-}
 _NEW_TOKENS = 32
 
 
@@ -69,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the training step")
     group.add_argument("--shape", choices=SHAPES, help="default: llama on a GPU, smollm2 on a CPU")
     group.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    group.add_argument("--steps", type=int, default=5, help="timed steps, after a first one (default: 5)")
+    group.add_argument("--steps", type=int, help="timed steps (default: 5; in a job, 7, or 12 if the lengths vary)")
+    group.add_argument("--train", nargs="+", metavar="JOB", help=f"time these jobs instead. A job is {SYNTAX}")
+    group.add_argument("--contenders", nargs="+", choices=training_race.CONTENDERS, help="only these")
 
 
 @contextlib.contextmanager
@@ -110,8 +65,16 @@ def _measure(name: str, shape: str, dtype: torch.dtype, device: str, steps: int)
 
 
 def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
-    if args.steps < 1:
+    if args.steps is not None and args.steps < 1:
         raise output.UsageError(f"--steps must be at least 1; got {args.steps}")
+    if args.train:
+        if args.shape:
+            raise output.UsageError("a job names its own shape, so --train cannot go with --shape")
+        default = ("eager", "tilewright", *(("liger", "unsloth", "unsloth-trainer") if device == "cuda" else ()))
+        names = [name for name in args.contenders or default if name not in args.without]
+        return training_race.run([parse_job(text, args.dtype) for text in args.train], names, device, args.steps)
+    if any(name.startswith("unsloth") for name in args.contenders or ()):
+        raise output.UsageError("Unsloth runs LoRA jobs only, as in --train 1b,lora")
     shape = args.shape or ("llama" if device == "cuda" else "smollm2")
     result: dict[str, Any] = {
         "shape": shape,
@@ -120,12 +83,12 @@ def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
         "steps": {},
         "skipped": {},
     }
-    for name in ("eager", "tilewright", *(("liger", "compile") if device == "cuda" else ())):
+    for name in args.contenders or ("eager", "tilewright", *(("liger", "compile") if device == "cuda" else ())):
         if name in args.without:
             continue
         print(f"training step: {name}", file=sys.stderr)
         try:
-            result["steps"][name] = _measure(name, shape, getattr(torch, args.dtype), device, args.steps)
+            result["steps"][name] = _measure(name, shape, getattr(torch, args.dtype), device, args.steps or 5)
         except Exception as error:
             if name == "tilewright" or isinstance(error, output.UsageError):
                 raise
@@ -136,6 +99,8 @@ def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
 
 
 def format_result(result: dict[str, Any]) -> str:
+    if "jobs" in result:
+        return training_race.format_result(result)
     steps = result["steps"]
     ours = steps.get("tilewright")
     rows = [

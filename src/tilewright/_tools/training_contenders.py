@@ -1,0 +1,104 @@
+"""One contender's run of one job. Liger and Unsloth change transformers for good, so each needs its own process."""
+
+import dataclasses
+import importlib
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tilewright as tw
+from tilewright._tools import training_trl
+from tilewright._tools.training_jobs import Job
+from tilewright._tools.training_meter import Meter
+from tilewright._tools.training_step import random_model
+
+_UNSLOTH_ENVIRONMENT = {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_AUTO_INSTALL": "0", "HF_HUB_OFFLINE": "1"}
+
+
+def takes(name: str, job: Job) -> bool:
+    if name == "unsloth-trainer":  # its padding-free mode, which only its trainer reaches
+        return job.lora and job.varied and not job.dpo
+    return job.lora if name == "unsloth" else not (name in ("liger", "compile") and (job.sft or job.dpo))
+
+
+def save_for_unsloth(job: Job, device: str, folder: Path) -> None:
+    if not (folder / job.shape).exists():
+        random_model(job.config, device, job.dtype).save_pretrained(folder / job.shape)
+        training_trl.byte_tokenizer().save_pretrained(folder / job.shape)
+
+
+def run_job(name: str, job: Job, device: str, steps: int | None, folder: Path) -> dict[str, Any]:
+    warm_up = 1 if device == "cpu" else 6 if job.varied else 2
+    meter = Meter(device, warm_up, steps or (12 if job.varied else 7))
+    if name == "unsloth-trainer":
+        job = dataclasses.replace(job, sft=True, flat=True)
+    adapters = tokenizer = None
+    if name.startswith("unsloth"):
+        model, tokenizer = _unsloth_model(job, folder)
+    else:
+        model, adapters = _model(name, job, device)
+    if job.sft or job.dpo:
+        return training_trl.train(job, model, adapters, tokenizer, meter, folder, ours=name == "tilewright")
+    if adapters is not None:
+        with torch.device(device):
+            model = importlib.import_module("peft").get_peft_model(model, adapters)
+    if name == "tilewright":
+        tw.patch(model)
+    return _train(name, job, model, meter)
+
+
+def _unsloth_model(job: Job, folder: Path) -> tuple[Any, Any]:
+    os.environ.update(_UNSLOTH_ENVIRONMENT)
+    os.chdir(folder)  # it writes a cache where it runs
+    unsloth = importlib.import_module("unsloth").FastLanguageModel  # before transformers, as it asks
+    loading = {"max_seq_length": 16384, "dtype": job.dtype, "load_in_4bit": False}
+    model, tokenizer = unsloth.from_pretrained(str(folder / job.shape), **loading)
+    adapters = {"r": job.rank, "lora_alpha": job.rank, "lora_dropout": job.dropout}
+    return unsloth.get_peft_model(model, **adapters, use_gradient_checkpointing=job.ckpt and "unsloth"), tokenizer
+
+
+def _model(name: str, job: Job, device: str) -> tuple[Any, Any]:
+    """The base model, and PEFT's config if it is to get adapters."""
+    if name == "liger":
+        patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+        patches.MODEL_TYPE_TO_APPLY_LIGER_FN[job.config["model_type"]]()
+    model = random_model(job.config, device, job.dtype)
+    if job.ckpt and not (job.sft or job.dpo):  # a trainer does this itself
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
+    if not job.lora:
+        return model, None
+    adapters = {"r": job.rank, "lora_alpha": job.rank, "lora_dropout": job.dropout, "target_modules": "all-linear"}
+    return model, importlib.import_module("peft").LoraConfig(**adapters)
+
+
+def _inputs(job: Job, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    ids, mask, labels = batch["input_ids"], batch["attention_mask"].bool(), batch["labels"]
+    if not job.flat:
+        return batch if job.varied else {"input_ids": ids, "labels": labels}
+    padded = {"input_ids": ids, "labels": labels, "position_ids": mask.cumsum(1) - 1}
+    return {name: x[mask].unsqueeze(0) for name, x in padded.items()}
+
+
+def _train(name: str, job: Job, model: Any, meter: Meter) -> dict[str, Any]:
+    """Forward, backward, clipping and fused AdamW. PEFT's adapters are float32, so those jobs run under autocast."""
+    trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+    clip: Any = tw.clip_grad_norm_ if name == "tilewright" else torch.nn.utils.clip_grad_norm_
+    forward, tokens = torch.compile(model) if name == "compile" else model, []
+    with meter.running():
+        for batch in itertools.islice(job.batches(), meter.steps):
+            tokens.append(int(batch["attention_mask"].sum()))
+            inputs = {key: x.to(meter.device) for key, x in _inputs(job, batch).items()}
+            meter.begin()
+            with torch.autocast(meter.device, torch.bfloat16, enabled=job.lora and not job.float32):
+                loss = forward(**inputs).loss
+            loss.backward()
+            clip(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            meter.end()
+    return meter.figures(tokens, loss.item())

@@ -1,0 +1,147 @@
+"""The models and the jobs of `tilewright bench training`, and their data."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._tools.output import UsageError
+from tilewright._tools.training_step import SMOLLM2
+
+_LLAMA_1B = SMOLLM2 | {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+_LLAMA_8B = _LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+_QWEN3_1_7B = _LLAMA_1B | {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
+_GEMMA3_1B = _LLAMA_1B | {
+    "model_type": "gemma3_text",
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+}
+# Four of the 48 layers of Qwen3-30B-A3B, with the router's loss.
+_QWEN3_MOE = _QWEN3_1_7B | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "output_router_logits": True,
+    "tie_word_embeddings": False,
+}
+# A config, and the batch's sequences and length.
+SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
+    "smollm2": (SMOLLM2, (1, 512)),
+    "llama": (_LLAMA_1B, (8, 2048)),
+    "llama-8b": (_LLAMA_8B, (2, 2048)),
+    "qwen3": (_QWEN3_1_7B, (4, 2048)),
+    "gemma3": (_GEMMA3_1B, (4, 2048)),
+    "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
+}
+_ALIASES = {"1b": "llama", "8b": "llama-8b"}
+_FLAGS = ("lora", "ragged", "short", "flat", "ckpt", "float32", "sft", "dpo")
+_NUMBERS = {"rank": (r"r([1-9]\d*)", int), "dropout": (r"dropout(0\.\d+)", float), "rows": (r"b([1-9]\d*)", int)}
+SYNTAX = (
+    "a shape (1b is llama, 8b is llama-8b) and options, with commas between: lora, rN (its rank; 16), dropoutP, ragged "
+    "(16 padded rows of new lengths, half of each a prompt), short (two of about 300 tokens), flat (those rows joined "
+    "into one), bN (rows), ckpt, float32, sft or dpo (through TRL's trainer; DPO has 8 ragged rows)"
+)
+_LONGEST = 2048
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    shape: str
+    lora: bool = False
+    rank: int = 16
+    dropout: float = 0.0
+    ragged: bool = False
+    short: bool = False
+    flat: bool = False
+    rows: int = 0
+    ckpt: bool = False
+    float32: bool = False
+    sft: bool = False
+    dpo: bool = False
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return SHAPES[self.shape][0] | {"use_cache": False}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.float32 else torch.bfloat16
+
+    @property
+    def varied(self) -> bool:
+        return self.ragged or self.short or self.dpo
+
+    def lengths(self) -> Iterator[list[int]]:
+        """Of each step's rows; the same in every process."""
+        rng, (_, length) = random.Random(0), SHAPES[self.shape][1]
+        middle = 5.6 if self.short else 6.3
+        while True:
+            if self.varied:
+                yield [min(_LONGEST, 16 + int(rng.lognormvariate(middle, 0.6))) for _ in range(self.rows)]
+            else:
+                yield [length] * self.rows
+
+    def batches(self) -> Iterator[dict[str, Tensor]]:
+        """Padded on the right, on the host."""
+        generator = torch.Generator().manual_seed(1)
+        for lengths in map(torch.tensor, self.lengths()):
+            at = torch.arange(int(lengths.max()))
+            ids = torch.randint(self.config["vocab_size"], (len(lengths), len(at)), generator=generator)
+            mask = at < lengths[:, None]
+            labels = ids.masked_fill(~mask | (at < lengths[:, None] // 2), -100) if self.varied else ids
+            yield {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def parse_job(text: str, dtype: str = "bfloat16") -> Job:
+    shape, *options = text.split(",")
+    if (shape := _ALIASES.get(shape, shape)) not in SHAPES:
+        raise UsageError(f"job {text}: the shape must be one of {', '.join([*_ALIASES, *SHAPES])}")
+    fields: dict[str, Any] = {"float32": dtype == "float32"}
+    for option in options:
+        found = {name: kind(m[1]) for name, (form, kind) in _NUMBERS.items() if (m := re.fullmatch(form, option))}
+        if not found and option not in _FLAGS:
+            raise UsageError(f"job {text}: there is no option {option!r}; a job is {SYNTAX}")
+        fields |= found or {option: True}
+    job = Job(text, shape, **fields)
+    if not job.lora and fields.keys() & {"rank", "dropout"}:
+        raise UsageError(f"job {text}: a rank and dropout go with lora")
+    if job.dpo and (job.sft or job.flat or job.rows % 2):
+        raise UsageError(f"job {text}: dpo takes an even number of rows, and neither sft nor flat")
+    rows = 2 if job.short else 8 if job.dpo else 16 if job.ragged else SHAPES[shape][1][0]
+    return dataclasses.replace(job, rows=job.rows or rows)

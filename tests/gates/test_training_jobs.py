@@ -1,0 +1,67 @@
+"""The jobs of `tilewright bench training --train`, on a tiny shape. Nothing here depends on a time."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tiny_models import SIZES
+
+from tilewright._tools import cli, measure, training_contenders, training_jobs, training_meter, training_race
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    config = SIZES | {"model_type": "llama", "vocab_size": 300, "num_hidden_layers": 1}
+    monkeypatch.setitem(training_jobs.SHAPES, "tiny", (config, (2, 16)))
+    monkeypatch.setattr(training_race, "_start", lambda: ThreadPoolExecutor(1))  # another process has no such shape
+    monkeypatch.setattr(training_race, "_free_memory", lambda: None)
+    monkeypatch.setattr(measure, "copy_rate", lambda device: 1.0)
+
+    def run(*arguments):
+        status = cli.main(["bench", "training", "--device", "cpu", "--json", "--steps", "1", *arguments])
+        out, errors = capsys.readouterr()
+        return status, json.loads(out)["training"] if out else errors
+
+    return run
+
+
+def test_every_way_to_run_a_job_trains_on_the_same_tokens(bench):
+    jobs = [f"tiny,lora,r4,short{more}" for more in ("", ",flat,ckpt", ",flat,sft", ",dpo")]
+    status, result = bench("--dtype", "float32", "--train", *jobs)
+    assert (status, result["failed"], result["skipped"]) == (0, {}, {})
+    losses = [[result["jobs"][job][name]["last_loss"] for name in ("eager", "tilewright")] for job in jobs]
+    torch.testing.assert_close(losses[:3], [[losses[0][0]] * 2] * 3, rtol=1e-4, atol=0)
+    assert losses[3] == pytest.approx([0.693] * 2, abs=0.01)
+    lengths = training_jobs.parse_job(jobs[0]).lengths()
+    tokens = [sum(next(lengths)) for _ in range(2)][1]
+    for figures in (each for contenders in result["jobs"].values() for each in contenders.values()):
+        assert figures["tokens_per_second"] * figures["seconds"] == pytest.approx(tokens)
+    assert training_race.format_result(result).count("×") == len(jobs)
+
+
+def test_a_failure_of_ours_fails_the_command_and_loses_no_other_figure(bench, monkeypatch):
+    monkeypatch.setattr(training_contenders.tw, "patch", lambda model: 1 / 0)
+    status, result = bench("--train", "tiny", "--contenders", "tilewright", "eager")
+    assert (status, list(result["failed"]), list(result["jobs"]["tiny"])) == (1, ["tilewright on tiny"], ["eager"])
+
+
+@pytest.mark.parametrize("job", ["2b", "1b,raged", "1b,r64", "1b,lora,dropout2", "1b,dpo,b3", "1b,b0"])
+def test_a_bad_job_is_refused(bench, job):
+    status, message = bench("--train", job)
+    assert (status, f"job {job}:" in message) == (2, True)
+
+
+@pytest.mark.gpu
+def test_only_compilations_after_the_tenth_step_count():
+    import tilewright as tw
+
+    meter = training_meter.Meter("cuda", 2, 10)
+    with meter.running():
+        for step in range(meter.steps):
+            meter.begin()
+            x = torch.ones(1, 1, 1, 94 if step < 11 else 98, device="cuda")  # widths that no other test rotates
+            tw.rope(x, x, x[0], x[0])
+            meter.end()
+    assert set(meter.figures([1] * meter.steps, 0.0)["compiled_late"]) == {"tw_rope_rotate"}
+    assert len(meter.compiled_late) <= 2  # a kernel that spills is compiled again
