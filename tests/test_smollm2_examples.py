@@ -1,5 +1,6 @@
-"""The examples that serve and quantize the real SmolLM2."""
+"""The examples that serve, quantize and fine-tune the real SmolLM2."""
 
+import copy
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -47,3 +48,20 @@ def test_quantized_weights_are_smaller_and_still_work(smollm2):
     assert 0 < abs(fp8_loss - loss) < 0.1
     assert loss < fp4_loss < loss + 1
     assert (size - fp4_size) / (size - fp8_size) == pytest.approx((16 - 4.5) / (16 - 8), rel=1e-4)
+
+
+def test_a_lora_fine_tune_learns_what_stock_does(smollm2, native):
+    trl, (model, tokenizer) = pytest.importorskip("trl"), smollm2
+    chat, model = example("lora_chat.py"), copy.deepcopy(model)
+    del model.model.layers[3:]  # for time
+    stock, patched = (chat.with_adapters(copy.deepcopy(model).to(native.device)) for _ in range(2))
+    tw.patch(patched)
+    expected = chat.fine_tune(stock, tokenizer, steps=2, rows=2, kind=trl.SFTTrainer)
+    seen = tw.explain(chat.fine_tune, patched, tokenizer, steps=2, rows=2)
+    assert ("attention_varlen", native.backend) in {(call.op, call.backend) for call in seen.calls}
+    assert seen.result == pytest.approx(expected, rel=1e-3)
+    # Adam gives even a gradient that is all rounding a full step, so single weights may differ.
+    ours, theirs = (
+        torch.cat([p.flatten() for n, p in m.named_parameters() if "lora_B" in n]) for m in (patched, stock)
+    )
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()

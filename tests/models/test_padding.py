@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import FAMILIES, assert_close_to, batch, loss_and_gradients, twins, with_lora
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -16,6 +17,13 @@ from tilewright._models import padding
 RIGHT = ["1111111111111", "1111111100000", "1000000000000"]
 LEFT = ["0000111111111", "0000000000000", "0011111111000"]
 HOLES = ["1101111001111", "0010100000000", "1111111111110"]
+
+
+@pytest.fixture(autouse=True)
+def by_the_formula():
+    """What a token that sees no key gets differs between PyTorch's fused kernels."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def padded(rows, device="cpu"):
@@ -110,6 +118,17 @@ def test_lora_under_checkpointing(native, reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.enable_input_require_grads()
     check(*models, padded(LEFT, native.device), count(LEFT) + 2)
+
+
+def test_pytorchs_checkpoint_wrappers_and_device_hooks_are_no_observers():
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    models = twins(use_cache=False)
+    for layers in (model.model.layers for model in models):
+        layers[0] = checkpoint_wrapper(layers[0])
+        add_hook_to_module(layers[1], AlignDevicesHook("cpu"))
+    check(*models, padded(LEFT), count(LEFT) + 2)
 
 
 def test_embeddings_get_their_gradients():
@@ -232,3 +251,11 @@ def test_a_step_synchronises_once():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
+
+
+def test_drop_gives_zeros_under_torch_compile():
+    (stock, patched), inputs = twins(num_hidden_layers=1, patch={"padding": "drop"}), padded(LEFT)
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    with torch.no_grad():
+        ours = torch.compile(patched.model, backend="eager", fullgraph=True)(ids, mask, use_cache=False)[0]
+        assert_close_to({"": ours}, {"": stock.model(ids, mask)[0] * mask.unsqueeze(2)})

@@ -29,7 +29,7 @@ _NOTES = {
 }
 _CONSEQUENCES = (
     "Their router logits are zeros, and a training call that leaves any out returns no cache unless it passes "
-    'use_cache=True. To keep them, use tw.patch(model, padding="keep").'
+    'use_cache=True. To run on every token, use tw.patch(model, padding="keep").'
 )
 
 
