@@ -12,6 +12,7 @@ from tilewright._ops.kv_cache import append_paged_kv
 from tilewright._ops.layer_norm import layer_norm
 from tilewright._ops.linear_cross_entropy import linear_cross_entropy, linear_logprobs
 from tilewright._ops.linear_cross_entropy.divergence import linear_divergence
+from tilewright._ops.lora import lora_linear
 from tilewright._ops.matmul import linear, matmul
 from tilewright._ops.quantize import QuantizedTensor, dequantize, fake_quantize, quantize
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
@@ -46,6 +47,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_divergence",
     "linear_logprobs",
+    "lora_linear",
     "losses",
     "matmul",
     "moe_swiglu",

@@ -6,86 +6,76 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from tiny_models import assert_close_to, batch, loss_and_gradients, tiny
-from torch import Tensor, nn
+from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, with_lora
+from torch import nn
 
 import tilewright as tw
 from tilewright._fused.projection import Saved
 from tilewright._kernels.formats import FORMATS
-from tilewright._kernels.product import ACCUMULATE, Epilogue, Operand, product
+from tilewright._kernels.product import Operand, product
 from tilewright._models import projections
-from tilewright._models.observers import unobserved
 
 
-class AdapterOnMXFP4(nn.Module):
+class MXFP4Linear(nn.Linear):
     def __init__(self, linear):
-        super().__init__()
-        self.base, self.calls = tw.quantize(linear.weight.detach(), "mxfp4"), 0
-        self.a = nn.Parameter(torch.randn_like(linear.weight[:4]) / 8)
-        self.b = nn.Parameter(torch.randn_like(linear.weight[:, :4]).contiguous() / 8)
+        super().__init__(linear.in_features, linear.out_features, bias=False, device=linear.weight.device)
+        self.packed, self.calls = tw.quantize(linear.weight.detach(), "mxfp4"), 0
 
     def forward(self, x):
         self.calls += 1
-        return x @ tw.dequantize(self.base).T + x @ self.a.T @ self.b.T
+        return x @ tw.dequantize(self.packed).T
 
 
-class Adapted(NamedTuple):
-    base: Operand
-    a: Tensor
-    b: Tensor
+class Packed(NamedTuple):
+    weight: Operand
 
     @property
     def tensors(self):
-        return self.a, self.b, self.base.data, self.base.scale, self.base.block_scales
+        return self.weight.data, self.weight.scale, self.weight.block_scales
 
     def outputs_for(self, inputs):
-        return len(self.b) if inputs == self.base.width else None
+        return len(self.weight.data) if inputs == self.weight.width else None
 
     def prepared(self, dtype, autocast):
-        return self if dtype == self.a.dtype else None
+        return self
 
-    def forward(self, op, x, out, accumulate):
-        product(op, x, self.a.T, low := x.new_empty((len(x), len(self.a))))
-        product(op, x, self.base.T, out, Epilogue(accumulate=accumulate))
-        product(op, low, self.b.T, out, ACCUMULATE)
-        return Saved(functools.partial(AdaptedGradients, self.base.format), (low, *self.tensors))
+    def forward(self, op, x, out, epilogue):
+        product(op, x, self.weight.T, out, epilogue)
+
+    def saved(self):
+        return Saved(functools.partial(PackedGradients, self.weight.format, self.weight.width), self.tensors)
 
 
-class AdaptedGradients:
-    reads_input = True
+class PackedGradients:
+    reads_input = False
 
-    def __init__(self, format, op, wanted, low, a, b, data, scale, block_scales):
-        self.op, self.low, self.a, self.b = op, low, a, b
-        self.base = Operand(data, format, scale, block_scales, a.shape[1])
+    def __init__(self, format, width, op, wanted, data, scale, block_scales):
+        self.op, self.weight = op, Operand(data, format, scale, block_scales, width)
 
-    def of_input(self, dy, out, accumulate):
-        self.dlow = dy @ self.b
-        product(self.op, dy, self.base, out, Epilogue(accumulate=accumulate))
-        product(self.op, self.dlow, self.a, out, ACCUMULATE)
+    def of_input(self, dy, out, epilogue):
+        product(self.op, dy, self.weight, out, epilogue)
 
     def of_parameters(self, dy, x):
-        return self.dlow.T @ x, dy.T @ self.low, None, None, None
+        return None, None, None
 
 
-def as_adapted(layer):
-    q = layer.base
-    base = Operand(q.data, FORMATS[q.format], q.scale, q.block_scales.view(torch.uint8), q.shape[1])
-    return Adapted(base, layer.a, layer.b)
+def as_packed(layer):
+    q = layer.packed
+    return Packed(Operand(q.data, FORMATS[q.format], q.scale, q.block_scales.view(torch.uint8), q.shape[1]))
 
 
 @pytest.mark.parametrize("names", [("q_proj", "up_proj"), ("k_proj", "v_proj", "gate_proj", "down_proj")], ids="+".join)
-def test_blocks_take_a_new_kind_beside_plain_layers(native, monkeypatch, names):
-    plain = projections._reading
+def test_blocks_take_a_new_kind_beside_plain_layers_and_under_adapters(native, monkeypatch, names):
+    plain = projections.reading_inside
     monkeypatch.setattr(
-        projections,
-        "_reading",
-        lambda layer: as_adapted if type(layer) is AdapterOnMXFP4 and unobserved(layer) else plain(layer),
+        projections, "reading_inside", lambda layer: as_packed if isinstance(layer, MXFP4Linear) else plain(layer)
     )
     stock, inputs = tiny(device=native.device), batch(native.device)
-    paths = [path for path, _ in stock.named_modules() if path.endswith(names)]
-    for path in paths:
-        stock.set_submodule(path, AdapterOnMXFP4(stock.get_submodule(path)))
+    for path in [path for path, _ in stock.named_modules() if path.endswith(names)]:
+        stock.set_submodule(path, MXFP4Linear(stock.get_submodule(path)))
+    stock = with_lora(stock, target_modules=["q_proj", "v_proj", "down_proj"])
     tw.patch(patched := copy.deepcopy(stock))
 
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
-    assert {(stock.get_submodule(path).calls, patched.get_submodule(path).calls) for path in paths} == {(1, 0)}
+    calls = [{each.calls for each in model.modules() if isinstance(each, MXFP4Linear)} for model in (stock, patched)]
+    assert calls == [{1}, {0}]

@@ -1,14 +1,17 @@
 """What every block shares: its entry in the registry, its checks, and its autograd node."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from tilewright._fused.projection import Gradients, Projection, Saved
+from tilewright._fused.joint import Joint, JointGradients
+from tilewright._fused.projection import Projection
 from tilewright._runtime import boundary
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.layout import product_dtype
@@ -74,29 +77,38 @@ def as_matrix(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return matrix if matrix.dtype is dtype else matrix.to(dtype)
 
 
-def project(
-    op: str, projection: Any, x: Tensor, leading: Sequence[int], residual: Tensor | None = None
-) -> tuple[Tensor, Saved]:
-    """`residual + projection(x)` for a matrix `x`, with its rows as the `leading` axes."""
-    rows, inputs = x.shape
-    accumulate = residual is not None and residual.dtype is x.dtype
-    if residual is not None and accumulate:
-        result = residual.clone(memory_format=torch.contiguous_format)
-    else:
-        result = x.new_empty(*leading, projection.outputs_for(inputs))
-    saved = projection.forward(op, x, result.view(rows, -1), accumulate)
-    return result if residual is None or accumulate else residual + result, saved
-
-
 class Forward(NamedTuple):
     results: Any
-    kept: tuple[Tensor | None, ...]  # for the block's own part of the backward
-    saved: Sequence[Saved]  # for each projection's
+    kept: Sequence[Tensor | None]  # for the block's own part of the backward
+    joints: Sequence[Joint]  # which have the projections between them, in order
+    finish: Callable[[], None] | None = None  # fills in results that the backward does not read
 
 
 class Backward(NamedTuple):
     of_inputs: Sequence[Tensor | None]
-    of_projections: Sequence[Sequence[Tensor | None] | None]  # None for a projection whose result was not used
+    of_projections: Sequence[Tensor | None]  # one for each of their `tensors`
+
+
+def last_projection(
+    op: str, projection: Projection, x: Tensor, like: Tensor, residual: Tensor | None = None
+) -> tuple[Tensor, Joint, Callable[[], None]]:
+    """Room for `residual + projection(x)`, with the rows of `like`, and the function that fills it."""
+    joint, (rows, inputs) = Joint(op, (projection,), x), x.shape
+    shape = rows, projection.outputs_for(inputs) or 0
+    if residual is None or residual.dtype is x.dtype:
+        result = x.new_empty(*like.shape[:-1], shape[1])
+        return (
+            result,
+            joint,
+            lambda: joint.project(0, result.view(shape), residual if residual is None else residual.reshape(shape)),
+        )
+
+    def finish() -> None:
+        joint.project(0, narrow := x.new_empty(shape))
+        torch.add(residual, narrow.view(residual.shape), out=result)
+
+    result = x.new_empty(residual.shape, dtype=torch.promote_types(residual.dtype, x.dtype))
+    return result, joint, finish
 
 
 class Derivation(Protocol):
@@ -107,22 +119,48 @@ class Derivation(Protocol):
 
     def forward(self, inputs: Any, projections: Sequence[Any]) -> Forward: ...
 
-    def backward(self, wanted: Any, kept: Sequence[Any], projections: Sequence[Any], grads: Sequence[Any]) -> Backward:
-        """`wanted` is a record like the inputs, `projections` are their `Gradients`, and unused `grads` are None."""
+    def backward(self, wanted: Any, kept: Sequence[Any], joints: Sequence[Any], grads: Sequence[Any]) -> Backward:
+        """`wanted` is a record like the inputs, `joints` are `JointGradients`, and unused `grads` are None."""
+
+
+class _Thread(threading.local):
+    unfinished = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def leaving_unfinished(wanted: bool) -> Iterator[None]:
+    """For a caller that needs only the gradients: blocks do not fill in results that their backward does not read."""
+    try:
+        _thread.unfinished = wanted
+        yield
+    finally:
+        _thread.unfinished = False
 
 
 def run(derivation: Derivation, inputs: tuple[Tensor | None, ...], projections: Sequence[Projection]) -> Any:
     """The block's results, as one autograd node. `inputs` is a named tuple."""
     if not torch.is_grad_enabled():
-        return derivation.forward(inputs, projections).results
+        results, _, _, finish = derivation.forward(inputs, projections)
+        if finish:
+            finish()
+        return results
+    pending: list[Any] = []
     parameters = [tensor for each in projections for tensor in each.tensors]
-    return _apply((derivation, inputs, projections), *inputs, *parameters)
+    results = _apply((derivation, inputs, projections, pending), *inputs, *parameters)
+    # A checkpoint stops recomputing once the last tensor has been saved, which may spare it this product.
+    if (finish := pending.pop()) and not _thread.unfinished:
+        with torch.no_grad():
+            finish()
+    return results
 
 
 class _Slot(NamedTuple):
-    """A projection's share of the node's arguments, and of its saved tensors."""
+    """A joint's share of the node's arguments, and of its saved tensors."""
 
-    restore: Callable[..., Gradients]
+    restore: Callable[..., JointGradients]
     arguments: int
     saved: int
 
@@ -130,15 +168,16 @@ class _Slot(NamedTuple):
 class FusedBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> Any:
-        derivation, inputs, projections = call
-        results, kept, saved = derivation.forward(inputs, projections)
-        ctx.derivation, ctx.record, ctx.kept = derivation, type(inputs), len(kept)
-        ctx.slots = [
-            _Slot(left.restore, len(each.tensors), len(left.tensors))
-            for each, left in zip(projections, saved, strict=True)
-        ]
+        derivation, inputs, projections, pending = call
+        results, kept, joints, finish = derivation.forward(inputs, projections)
+        pending.append(finish)
+        ctx.derivation, ctx.record, ctx.kept, ctx.slots, saved = derivation, type(inputs), len(kept), [], list(kept)
+        for joint in joints:
+            restore, own = joint.saved()
+            ctx.slots.append(_Slot(restore, sum([len(each.tensors) for each in joint.projections]), len(own)))
+            saved += own
         ctx.set_materialize_grads(False)
-        boundary.save(ctx, (*kept, *[tensor for left in saved for tensor in left.tensors]), results)
+        boundary.save(ctx, tuple(saved), results)
         return results
 
     @staticmethod
@@ -151,14 +190,11 @@ class FusedBlock(torch.autograd.Function):
 def _backward(ctx: Any, saved: tuple[Any, ...], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     flags, tensors, op = islice(ctx.needs_input_grad, 1, None), iter(saved), ctx.derivation.op
     wanted, kept = ctx.record._make(islice(flags, len(ctx.record._fields))), tuple(islice(tensors, ctx.kept))
-    projections = [
+    joints = [
         slot.restore(op, tuple(islice(flags, slot.arguments)), *islice(tensors, slot.saved)) for slot in ctx.slots
     ]
-    of_inputs, of_projections = ctx.derivation.backward(wanted, kept, projections, grads)
-    found = [None, *of_inputs]
-    for slot, gradients in zip(ctx.slots, of_projections, strict=True):
-        found += gradients or [None] * slot.arguments
-    return tuple(found)
+    of_inputs, of_projections = ctx.derivation.backward(wanted, kept, joints, grads)
+    return None, *of_inputs, *of_projections
 
 
 _apply = direct_apply(FusedBlock)  # under torch.func, blocks decline

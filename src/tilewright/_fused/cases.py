@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._fused.projection import Dense
+from tilewright._fused.projection import Dense, LoRA
 from tilewright._fused.reference import NormParameters
 from tilewright._ops.gated import GELU, GELU_TANH, SILU
+from tilewright._ops.lora.cases import adapter_of, seeded
 from tilewright._runtime.torch_internals import pytree
 from tilewright._testing.comparison import rounded_intermediates
 from tilewright._testing.suite import (
@@ -87,6 +88,26 @@ def _gated(
     return arguments
 
 
+def _adapted(sample: Sample, *ranks: tuple[int, ...], dropout_p: float = 0.0) -> Sample:
+    """The sample's projections, frozen, with adapters of these ranks on each in turn."""
+
+    def arguments(make: Inputs) -> Arguments:
+        remaining = iter(ranks)
+
+        def adapt(base: Dense) -> Any:
+            outputs, inputs = base.weight.shape
+            adapters = tuple(adapter_of(make, inputs, outputs, rank, dropout_p) for rank in next(remaining))
+            return LoRA(base._replace(weight=base.weight.detach()), adapters) if adapters else base
+
+        return pytree.tree_map_only(Dense, adapt, sample(make), is_leaf=lambda each: type(each) is Dense)
+
+    return arguments
+
+
+def _alone(rows: int, inputs: int, outputs: int, **options: Any) -> Sample:
+    return lambda make: call(make.randn(1, rows, inputs), _linear(make, inputs, outputs, **options))
+
+
 def _using(*, stream: bool = False, normed: bool = False, projected: slice = slice(0)) -> Adapter:
     """Only these results get a gradient."""
 
@@ -121,15 +142,27 @@ def _sliced_and_constant(make: Inputs) -> Arguments:
     return call(x, None, NormParameters(weight, 1e-6, 0.0), [_linear(make, 64, 48)])
 
 
-def _timed(name: str, arguments: Sample, weights: int, adapter: Adapter | None = None) -> Benchmark:
+def _timed(name: str, arguments: Sample, weights: int, products: int = 3, adapter: Adapter | None = None) -> Benchmark:
     """A 1B model's shapes, for 16,384 tokens. `weights` is the number of them in the projections."""
-    return Benchmark(f"{name} +bwd", "cuda", arguments, flops=6 * 16384 * weights, backward=True, adapter=adapter)
+    return Benchmark(
+        f"{name} +bwd", "cuda", arguments, flops=2 * products * 16384 * weights, backward=True, adapter=adapter
+    )
 
 
 _AS_IN_A_LAYER = _using(stream=True, projected=slice(None))
 _QKV = (64, 32, 32)
 
+_RANK_16 = ((16,),) * 3
+
 SUITES = {
+    "project": Suite(
+        cases=[
+            Case("adapter", _adapted(_alone(9, 64, 48, bias=True), (8,)), FLOAT32 + BFLOAT16),
+            Case("two with dropout", _adapted(_alone(9, 64, 48), (8, 20), dropout_p=0.3), BFLOAT16, adapter=seeded),
+        ],
+        benchmarks=[_timed("16384x2048 to 2048, rank 16", _adapted(_alone(16384, 2048, 2048), (16,)), 2048 * 2048, 2)],
+        compare=rounded_intermediates,
+    ),
     "norm_and_project": Suite(
         cases=[
             Case("q, k and v", _normed((2, 9, 64), _QKV), adapter=_AS_IN_A_LAYER),
@@ -144,13 +177,40 @@ SUITES = {
             Case("sliced input with no gradient", _sliced_and_constant, BFLOAT16),
             *_under_autocast("q, k and v", _normed((7, 64), _QKV, bias=True, master=torch.float32)),
             *_under_autocast("added", _normed((7, 64), (48,), adds=True, master=torch.float32)),
+            Case("adapters on q and v", _adapted(_normed((7, 64), _QKV, bias=True), (8,), (), (20, 4)), BFLOAT16),
+            Case(
+                "adapters with dropout",
+                _adapted(_normed((7, 64), _QKV), *_RANK_16, dropout_p=0.2),
+                FLOAT32,
+                adapter=seeded,
+            ),
+            Case(
+                "adapters, only k is used",
+                _adapted(_normed((7, 64), _QKV), *_RANK_16),
+                FLOAT32,
+                adapter=_using(projected=slice(1, 2)),
+            ),
+            Case(
+                "adapters, many tiles",
+                _adapted(_normed((4200, 1024), (1024, 1000, 984), bias=True), *_RANK_16),
+                BFLOAT16,
+                "large",
+                _AS_IN_A_LAYER,
+            ),
             Case("10000 columns", _normed((3, 10000), (16,), adds=True), BFLOAT16, "large"),
             Case("split row", _normed((2, 140000), (16,), adds=True), FLOAT32, "large"),
             Case("many tiles", _normed((2, 150, 2048), (256, 64, 64)), size="large", adapter=_AS_IN_A_LAYER),
             Case("over 2 GiB", _normed((300000, 4096), (4096,), adds=True), BFLOAT16, "huge", _AS_IN_A_LAYER),
         ],
         benchmarks=[
-            _timed("16384x2048 to q, k, v", _normed((16384, 2048), (2048, 512, 512)), 2048 * 3072, _AS_IN_A_LAYER),
+            _timed("16384x2048 to q, k, v", _normed((16384, 2048), (2048, 512, 512)), 2048 * 3072, 3, _AS_IN_A_LAYER),
+            _timed(
+                "16384x2048 to q, k, v, rank 16",
+                _adapted(_normed((16384, 2048), (2048, 512, 512)), *_RANK_16),
+                2048 * 3072,
+                2,
+                _AS_IN_A_LAYER,
+            ),
         ],
         compare=rounded_intermediates,
     ),
@@ -161,6 +221,8 @@ SUITES = {
             Case("gemma", _gated((7, 80), 64, GELU_TANH, adds=False), BFLOAT16),
             Case("frozen", _gated((7, 80), 64, grad=False), BFLOAT16),
             *_under_autocast("llama", _gated((7, 80), 64, master=torch.float32)),
+            Case("adapter", _adapted(_gated((7, 80), 64), (8,)), BFLOAT16),
+            Case("adapter, many tiles", _adapted(_gated((4200, 264), 1000), (72,)), HALVES, "large"),
             Case("many tiles", _gated((2, 150, 2056), 256), size="large"),
             Case("over 2 GiB", _gated((150000, 8192), 2048), BFLOAT16, "huge"),
         ],
@@ -173,11 +235,16 @@ SUITES = {
             Case("joined", _mlp((40, 64), 48, joined=True, offset=1.0), BFLOAT16),
             Case("frozen gate and down", _mlp((40, 64), 48, frozen=("projection 0", "down")), FLOAT32),
             *_under_autocast("llama", _mlp((40, 64), 48, master=torch.float32)),
+            Case("adapters", _adapted(_mlp((40, 64), 48), (), (8,), (20,)), BFLOAT16),
+            Case("adapters, for Hopper", _adapted(_mlp((4200, 1024), 272), *_RANK_16), BFLOAT16, "large"),
             Case("enough rows for Hopper", _mlp((2, 550, 128), 272), _WITH_RESIDUAL, "large"),
             Case("joined, for Hopper", _mlp((1100, 128), 272, joined=True), BFLOAT16, "large"),
             Case("over 2 GiB", _mlp((150000, 2048), 8192), BFLOAT16, "huge"),
         ],
-        benchmarks=[_timed("16384x2048x8192", _mlp((16384, 2048), 8192), 3 * 2048 * 8192)],
+        benchmarks=[
+            _timed("16384x2048x8192", _mlp((16384, 2048), 8192), 3 * 2048 * 8192),
+            _timed("16384x2048x8192, rank 16", _adapted(_mlp((16384, 2048), 8192), *_RANK_16), 3 * 2048 * 8192, 2),
+        ],
         compare=rounded_intermediates,
     ),
 }

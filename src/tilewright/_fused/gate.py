@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._fused import reference
-from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, project, run
-from tilewright._fused.projection import Gradients, Projection
+from tilewright._fused.block import Backward, Block, Forward, as_matrix, last_projection, prepare, run
+from tilewright._fused.joint import JointGradients
+from tilewright._fused.projection import Projection
 from tilewright._ops import gated
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import Route
@@ -55,17 +56,18 @@ class _GateAndProject(NamedTuple):
     def forward(self, inputs: _GateInputs, projections: Sequence[Projection]) -> Forward:
         (gate, up, residual), (down,) = inputs, projections
         hidden = as_matrix(gated.forward(self.route, gate, up, self.activation), gate.dtype)
-        result, saved = project(self.op, down, hidden, gate.shape[:-1], residual)
-        return Forward(result, (gate, up), [saved])
+        result, joint, finish = last_projection(self.op, down, hidden, gate, residual)
+        return Forward(result, (gate, up), [joint], finish)
 
     def backward(
-        self, wanted: _GateInputs, kept: Sequence[Any], projections: Sequence[Gradients], grads: Sequence[Tensor]
+        self, wanted: _GateInputs, kept: Sequence[Any], joints: Sequence[JointGradients], grads: Sequence[Tensor]
     ) -> Backward:
-        (gate, up), (down,), (dresult,) = kept, projections, grads
-        dy, dhidden = as_matrix(dresult, gate.dtype), gate.new_empty((*gate.shape[:-1], self.width))
-        down.of_input(dy, matrix := as_matrix(dhidden, gate.dtype), False)
+        (gate, up), (down,), (dresult,) = kept, joints, grads
+        down.receive([as_matrix(dresult, gate.dtype)])
+        dhidden = gate.new_empty((*gate.shape[:-1], self.width))
+        down.of_input(matrix := as_matrix(dhidden, gate.dtype), False)
         dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
         hidden = dhidden if down.reads_input else None  # written over its own gradient
         self.route.kernels.gated_backward(dhidden, gate, up, dgate, dup, hidden, self.activation)
-        dparameters = down.of_parameters(dy, None if hidden is None else matrix)
-        return Backward(_GateInputs(dgate, dup, dresult if wanted.residual else None), [dparameters])
+        dparameters = down.of_parameters(None if hidden is None else matrix)
+        return Backward(_GateInputs(dgate, dup, dresult if wanted.residual else None), dparameters)

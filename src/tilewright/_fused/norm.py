@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._fused import reference
-from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, project, run
-from tilewright._fused.projection import Gradients, Projection
+from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, run
+from tilewright._fused.joint import Joint, JointGradients
+from tilewright._fused.projection import Projection
 from tilewright._fused.reference import Normed, NormParameters
 from tilewright._ops import rms_norm
 from tilewright._runtime.layout import fresh_like, product_dtype, unit_stride
@@ -55,38 +56,40 @@ class NormAndProject(NamedTuple):
 
     def forward(self, inputs: NormInputs, projections: Sequence[Projection]) -> Forward:
         normed, stream = self.normalize(inputs)
-        op, rounded, leading = self.op, as_matrix(normed, self.dtype), normed.shape[:-1]
-        projected, saved = zip(*[project(op, each, rounded, leading) for each in projections], strict=True)
-        return Forward((stream, normed, *projected), (stream, inputs.weight), saved)
+        joint, projected = Joint(self.op, projections, rounded := as_matrix(normed, self.dtype)), []
+        (rows, features), leading = rounded.shape, normed.shape[:-1]
+        for index, each in enumerate(projections):
+            projected.append(result := rounded.new_empty(*leading, outputs := each.outputs_for(features) or 0))
+            joint.project(index, result.view(rows, outputs))
+        return Forward((stream, normed, *projected), (stream, inputs.weight), [joint])
 
     def backward(
-        self, wanted: NormInputs, kept: Sequence[Tensor], projections: Sequence[Gradients], grads: Sequence[Any]
+        self, wanted: NormInputs, kept: Sequence[Tensor], joints: Sequence[JointGradients], grads: Sequence[Any]
     ) -> Backward:
-        (stream, weight), (dstream, dnormed, *dys) = kept, grads
-        dys = [dy if dy is None else as_matrix(dy, self.dtype) for dy in dys]
-        used = [(each, dy) for each, dy in zip(projections, dys, strict=True) if dy is not None]
-        if dnormed is None and not used:
-            return Backward(NormInputs(dstream, dstream if wanted.residual else None, None), [None] * len(dys))
+        (stream, weight), (joint,), (dstream, dnormed, *dys) = kept, joints, grads
+        joint.receive([dy if dy is None else as_matrix(dy, self.dtype) for dy in dys])
+        if dnormed is None and all(dy is None for dy in dys):
+            return Backward(NormInputs(dstream, dstream if wanted.residual else None, None), joint.of_parameters(None))
+        if not any(wanted):  # as in the first layer, above frozen embeddings
+            normed = self.normalize(NormInputs(stream, None, weight))[0] if joint.reads_input else None
+            return Backward(
+                [None] * len(wanted), joint.of_parameters(normed if normed is None else as_matrix(normed, self.dtype))
+            )
 
         total = stream.new_empty(stream.shape, dtype=self.dtype)
         if dnormed is not None:
             total.copy_(dnormed)
-        matrix = as_matrix(total, self.dtype)
-        for index, (each, dy) in enumerate(used):
-            each.of_input(dy, matrix, index > 0 or dnormed is not None)
+        joint.of_input(as_matrix(total, self.dtype), dnormed is not None)
 
         # The norm's backward has the row at hand, so it also writes the output that the weights' gradients need.
         total = total if stream.dtype in (self.dtype, torch.float32) else total.to(stream.dtype)
-        normed = torch.empty_like(total) if any(each.reads_input for each, _ in used) else None
+        normed = torch.empty_like(total) if joint.reads_input else None
         dx, dweight = fresh_like(stream), fresh_like(weight) if wanted.weight else None
         sources = (total, dstream if dstream is None else unit_stride(dstream), unit_stride(stream), None, weight)
         self.route.kernels.rms_norm_backward(*sources, dx, normed, dweight, self.eps, self.offset)
 
         normed = normed if normed is None else as_matrix(normed, self.dtype)
-        return Backward(
-            NormInputs(dx, dx if wanted.residual else None, dweight),
-            [dy if dy is None else each.of_parameters(dy, normed) for each, dy in zip(projections, dys, strict=True)],
-        )
+        return Backward(NormInputs(dx, dx if wanted.residual else None, dweight), joint.of_parameters(normed))
 
 
 def choose_norm(x: Tensor, residual: Tensor | None, norm: NormParameters) -> NormAndProject | None:

@@ -1,40 +1,41 @@
-"""What a block needs of a linear layer, whatever that is made of, and the plain kind."""
+"""What a block needs of a linear layer, whatever that is made of, and the kinds that there are."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tilewright._kernels.product import ACCUMULATE, STORE, Epilogue, product
+from tilewright._kernels.product import Epilogue, product
+from tilewright._ops.lora import LORA_LINEAR
+from tilewright._ops.lora.reference import Adapter
 from tilewright._ops.matmul.reference import linear
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.layout import product_dtype
 
 
 class Gradients(Protocol):
-    """One backward of a projection. `of_input` runs first, and may keep what `of_parameters` needs too."""
+    """One backward of a base. `of_input` runs first, and may keep what `of_parameters` needs too."""
 
     @property
     def reads_input(self) -> bool:
         """Whether `of_parameters` needs `x`, which a block would have to compute again."""
 
-    def of_input(self, dy: Tensor, out: Tensor, accumulate: bool) -> None:
-        """Writes it to `out`, or adds it."""
+    def of_input(self, dy: Tensor, out: Tensor, epilogue: Epilogue) -> None: ...
 
     def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
-        """One for each of the projection's `tensors`."""
+        """One for each of the base's `tensors`."""
 
 
 class Saved(NamedTuple):
     """What a forward leaves for its backward. Autograd keeps the tensors, so `restore` must hold none."""
 
-    restore: Callable[..., Gradients]  # of the op's name, which of `Projection.tensors` want a gradient, and `tensors`
+    restore: Callable[..., Any]  # of the op's name, which of the `tensors` that were read want a gradient, and these
     tensors: tuple[Tensor | None, ...]
 
 
 class Projection(Protocol):
-    """A linear layer, for one call. Its inputs, results and their gradients are matrices in the product's dtype."""
+    """A linear layer, for one call: a `Base`, or `LoRA` around one."""
 
     @property
     def tensors(self) -> Sequence[Tensor | None]:
@@ -43,11 +44,18 @@ class Projection(Protocol):
     def outputs_for(self, inputs: int) -> int | None:
         """How many features it makes of this many; None unless all of its shapes fit."""
 
-    def prepared(self, dtype: torch.dtype, autocast: bool) -> "Projection | None":
+    def prepared(self, dtype: torch.dtype, autocast: bool) -> Any:
         """Itself, differentiably cast for products in `dtype`; None if its dtypes do not allow them."""
 
-    def forward(self, op: str, x: Tensor, out: Tensor, accumulate: bool) -> Saved:
-        """Writes the result to `out`, or adds it."""
+
+class Base(Projection, Protocol):
+    """Its inputs, results and their gradients are matrices in the product's dtype."""
+
+    def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        """The epilogue has no bias: that is the base's own to add."""
+
+    def saved(self) -> Saved:
+        """For its `Gradients`. It is asked before `forward`, which a recomputation may never reach."""
 
     def reference(self, x: Tensor) -> Tensor:
         """The result in plain PyTorch, for an `x` of any shape and dtype."""
@@ -76,16 +84,8 @@ class Dense(NamedTuple):
             return Dense(weight.to(dtype), bias if bias is None else bias.to(dtype))
         return None
 
-    def forward(self, op: str, x: Tensor, out: Tensor, accumulate: bool) -> Saved:
-        if self.bias is None:
-            product(op, x, self.weight.T, out, ACCUMULATE if accumulate else STORE)
-        elif accumulate:  # the vendor's product takes a bias or a residual, but not both
-            biased = torch.empty_like(out)
-            product(op, x, self.weight.T, biased, Epilogue(self.bias))
-            out.add_(biased)
-        else:
-            product(op, x, self.weight.T, out, Epilogue(self.bias))
-        return self.saved()
+    def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        product(op, x, self.weight.T, out, epilogue if self.bias is None else epilogue._replace(bias=self.bias))
 
     def saved(self) -> Saved:
         return Saved(DenseGradients, (self.weight,))
@@ -105,8 +105,8 @@ class DenseGradients(NamedTuple):
         wants_weight, _ = self.wanted
         return wants_weight
 
-    def of_input(self, dy: Tensor, out: Tensor, accumulate: bool) -> None:
-        product(self.op, dy, self.weight, out, ACCUMULATE if accumulate else STORE)
+    def of_input(self, dy: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        product(self.op, dy, self.weight, out, epilogue)
 
     def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
         (wants_weight, wants_bias), dweight = self.wanted, None
@@ -115,3 +115,38 @@ class DenseGradients(NamedTuple):
             dweight = self.weight.new_empty(self.weight.shape)
             product(self.op, dy.T, x, dweight)
         return dweight, dy.sum(0) if wants_bias else None
+
+
+class LoRA(NamedTuple):
+    """A base, and at least one adapter."""
+
+    base: Base
+    adapters: tuple[Adapter, ...]
+    kernels: Any = None  # once it is prepared
+
+    @property
+    def tensors(self) -> Sequence[Tensor | None]:
+        return [*self.base.tensors, *[matrix for a, b, _, _ in self.adapters for matrix in (a, b)]]
+
+    def outputs_for(self, inputs: int) -> int | None:
+        outputs = self.base.outputs_for(inputs)
+        for a, b, _, _ in self.adapters:
+            if a.shape[1:] != (inputs,) or b.shape != (outputs, a.shape[0]):
+                return None
+        return outputs
+
+    def prepared(self, dtype: torch.dtype, autocast: bool) -> "LoRA | None":
+        """The kernels cast the adapters as they stack them."""
+        for a, b, _, dropout_p in self.adapters:
+            if a.dtype not in KERNEL_DTYPES or b.dtype not in KERNEL_DTYPES or not 0 <= dropout_p <= 1:
+                return None
+        base, route = self.base.prepared(dtype, autocast), LORA_LINEAR.choose(self.adapters[0].a)
+        return None if base is None or route.fallback else LoRA(base, self.adapters, route.kernels)
+
+
+def base_of(projection: Any) -> Any:
+    return projection.base if type(projection) is LoRA else projection
+
+
+def adapters_in(projection: Projection) -> tuple[Adapter, ...]:
+    return projection.adapters if type(projection) is LoRA else ()

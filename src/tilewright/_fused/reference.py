@@ -1,12 +1,14 @@
 """The blocks in plain PyTorch, as a transformer layer computes them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewright._fused.projection import Projection
+from tilewright._fused.projection import Projection, adapters_in, base_of
 from tilewright._ops import gated
+from tilewright._ops.lora.reference import seed_for, update
 from tilewright._ops.rms_norm.reference import rms_norm
 
 
@@ -22,18 +24,30 @@ class Normed(NamedTuple):
     projected: Sequence[Tensor]
 
 
+def _project_all(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+    seed, numbers = seed_for(sum(map(adapters_in, projections), ()), x), itertools.count()
+    return [
+        sum((update(x, adapter, seed, next(numbers)) for adapter in adapters_in(each)), base_of(each).reference(x))
+        for each in projections
+    ]
+
+
+def project(x: Tensor, projection: Projection) -> Tensor:
+    return _project_all(x, [projection])[0]
+
+
 def norm_and_project(
     x: Tensor, residual: Tensor | None, norm: NormParameters, projections: Sequence[Projection]
 ) -> Normed:
     stream = x if residual is None else x + residual
     normed = rms_norm(stream, norm.weight, norm.eps, weight_offset=norm.offset).to(x.dtype)
-    return Normed(stream, normed, [each.reference(normed) for each in projections])
+    return Normed(stream, normed, _project_all(normed, projections))
 
 
 def gate_and_project(
     gate: Tensor, up: Tensor | None, activation: int, projection: Projection, residual: Tensor | None
 ) -> Tensor:
-    projected = projection.reference(gated.ACTIVATIONS[activation].reference(gate, up))
+    projected = project(gated.ACTIVATIONS[activation].reference(gate, up), projection)
     return projected if residual is None else residual + projected
 
 

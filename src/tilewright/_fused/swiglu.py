@@ -1,6 +1,7 @@
 """A whole SwiGLU MLP as one expert, whose kernels gate inside the products and so save two passes over memory.
 
-Those kernels read the weights themselves, so this block takes only `Dense` projections with no bias.
+Those kernels read the weights themselves, so this block takes only `Dense` bases with no bias. The last
+projection's adapters must have no dropout, whose mask cannot join a product.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from tilewright._fused import reference
-from tilewright._fused.block import Backward, Block, Forward, as_matrix, prepare, project, run
+from tilewright._fused.block import Backward, Block, Forward, as_matrix, last_projection, prepare, run
+from tilewright._fused.joint import Joint
 from tilewright._fused.norm import NormAndProject, NormInputs, choose_norm
-from tilewright._fused.projection import Dense, DenseGradients, Projection
+from tilewright._fused.projection import Dense, Projection, adapters_in, base_of
 from tilewright._fused.reference import NormParameters
 from tilewright._ops import experts
 from tilewright._runtime.layout import product_dtype
@@ -49,9 +51,10 @@ def beats_the_vendor(x: Tensor, projections: Sequence[Projection]) -> bool:
 
 
 def _weights(projections: Sequence[Projection]) -> list[Tensor]:
-    """Empty unless each projection is a weight and no more."""
-    weights = [each.weight for each in projections if type(each) is Dense and each.bias is None]
-    return weights if len(weights) == len(projections) else []
+    """The bases' weights; empty unless the kernels can take these projections."""
+    weights = [base.weight for base in map(base_of, projections) if type(base) is Dense and base.bias is None]
+    fusable = not any(adapter.dropout_p for adapter in adapters_in(projections[-1]))
+    return weights if fusable and len(weights) == len(projections) else []
 
 
 def _fit_together(features: int, projections: Sequence[Projection]) -> bool:
@@ -72,25 +75,29 @@ class _NormAndSwiGLU(NamedTuple):
     def _one_group(self, x: Tensor, *matrices: Tensor) -> Any:
         return self.route.kernels.by_sizes(self.op, x.new_full((1,), len(x), dtype=torch.int64), x, matrices)
 
-    def forward(self, inputs: NormInputs, projections: Sequence[Dense]) -> Forward:
+    def forward(self, inputs: NormInputs, projections: Sequence[Projection]) -> Forward:
         *first, down = projections
         normed, stream = self.norm.normalize(inputs)
-        normed, width = as_matrix(normed, self.norm.dtype), down.weight.shape[1]
-        halves = [each.weight for each in first] if len(first) == 2 else first[0].weight.chunk(2)
+        normed, width = as_matrix(normed, self.norm.dtype), base_of(down).weight.shape[1]
+        halves = [base_of(each).weight for each in first] if len(first) == 2 else base_of(first[0]).weight.chunk(2)
         w_gate, w_up = (half.T[None] for half in halves)
+        joint, group = Joint(self.op, first, normed), self._one_group(normed, w_gate, w_up)
+        low_rank = joint.update and (joint.update.low, *(half.T[None] for half in joint.update.b.chunk(2)))
         hidden, gate_up = normed.new_empty((len(normed), width)), normed.new_empty((len(normed), 2 * width))
-        self._one_group(normed, w_gate, w_up).gate(normed, w_gate, w_up, hidden, gate_up)
-        result, _ = project(self.op, down, hidden, stream.shape[:-1], stream)
-        return Forward(result, (gate_up, stream, inputs.weight), [each.saved() for each in projections])
+        group.gate(normed, w_gate, w_up, hidden, gate_up, low_rank)
+        result, last, finish = last_projection(self.op, down, hidden, stream, stream)
+        return Forward(result, (gate_up, stream, inputs.weight), [joint, last], finish)
 
     def backward(
-        self, wanted: NormInputs, kept: Sequence[Tensor], projections: Sequence[DenseGradients], grads: Sequence[Tensor]
+        self, wanted: NormInputs, kept: Sequence[Tensor], joints: Sequence[Any], grads: Sequence[Tensor]
     ) -> Backward:
-        (gate_up, *of_norm), (*first, down), (dresult,) = kept, projections, grads
-        dy, w_down = as_matrix(dresult, self.norm.dtype).contiguous(), down.weight[None]
-        dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(dy), down.weight.shape[1]))
-        self._one_group(dy, w_down).gate_backward(dy, w_down, gate_up, dgate_up, hidden, None)
-        ddown = down.of_parameters(dy, hidden)
+        (gate_up, *of_norm), (first, down), (dresult,) = kept, joints, grads
+        dy, w_down = as_matrix(dresult, self.norm.dtype).contiguous(), down.bases[0].weight[None]
+        down.receive([dy])
+        low_rank = down.adapters and next((dlow, a[None]) for dlow, a in down.adapters.input_terms())
+        dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(dy), w_down.shape[2]))
+        self._one_group(dy, w_down).gate_backward(dy, w_down, gate_up, dgate_up, hidden, None, low_rank)
+        ddown = down.of_parameters(hidden)
         del hidden
-        before = self.norm.backward(wanted, of_norm, first, (dresult, None, *dgate_up.chunk(len(first), 1)))
-        return Backward(before.of_inputs, [*before.of_projections, ddown])
+        before = self.norm.backward(wanted, of_norm, [first], (dresult, None, *dgate_up.chunk(len(first.bases), 1)))
+        return Backward(before.of_inputs, [*before.of_projections, *ddown])

@@ -30,7 +30,7 @@ def patch(
     if not isinstance(skip, Iterable):
         raise TypeError(f"patch: skip must be a list of op names; got {checks.describe(skip)}")
     skipped = [skip] if isinstance(skip, str) else list(skip)
-    skippable = sorted(["lora", *(op.name for op in OPS.values() if not op.internal)])
+    skippable = sorted(["lora", "graphs", *(op.name for op in OPS.values() if not op.internal)])
     for name in skipped:
         checks.one_of("patch", "each name in skip", name, skippable)
     reader = logits_reader(model)

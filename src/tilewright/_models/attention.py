@@ -10,21 +10,23 @@ from torch import Tensor
 
 from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.fallback import or_stock
+from tilewright._models.lora_role import call_lora
 from tilewright._models.norm import bypassable
-from tilewright._models.observers import origin
+from tilewright._models.observers import origin, unobserved
 from tilewright._models.sdpa import Interfaces
 from tilewright._models.swapping import (
     Forward,
     Role,
     Settings,
     StandIn,
+    settings_of,
     stock_class,
     with_globals,
 )
 from tilewright._ops.rope import rope
 from tilewright._runtime import scope
 from tilewright._runtime.targets import lacks_matrix_units
-from tilewright._runtime.torch_internals import any_autocast
+from tilewright._runtime.torch_internals import any_autocast, children_of
 
 _ROTARY, _INTERFACES, _EAGER = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
@@ -52,7 +54,7 @@ class Attention(Role):
         for name in (_INTERFACES, _ROTARY) if self.rotary else (_INTERFACES,):
             if name not in body.__code__.co_names:
                 return f"its forward does not use {name}"
-        if self.rotary and not _has_stock_rotary(inspect.getmodule(body)):
+        if self.rotary and not has_stock_rotary(inspect.getmodule(body)):
             return f"another library has replaced {_ROTARY} or rotate_half"
         return super().obstacle(module, settings)
 
@@ -80,10 +82,17 @@ class Attention(Role):
             if tilewright_projected is not None:  # the layer computed these together with its norm
                 for name, result in zip(self.inputs, tilewright_projected, strict=True):
                     parts[name] = lambda _, result=result: result
+            if _is_unpatched_lora(output := children_of(module).get("o_proj")) and "lora" not in skip:
+                parts["o_proj"] = functools.partial(call_lora, output, type(output).__call__)
             body = (with_theirs if "attention" in skip else with_ours)[rotation]
             return body(StandIn(module, **parts) if parts else module, *args, **kwargs)
 
         return forward
+
+
+def _is_unpatched_lora(layer: Any) -> bool:
+    """As when PEFT wraps a model that is patched already."""
+    return layer is not None and "lora_A" in children_of(layer) and settings_of(layer) is None and unobserved(layer)
 
 
 def _why_attention_stays(module: Any) -> str:
@@ -122,7 +131,7 @@ def _our_rotary(modeling: Any, *, promotes: bool) -> Forward:
 
     def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
         stock = getattr(modeling, _ROTARY)
-        if not _has_stock_rotary(modeling):
+        if not has_stock_rotary(modeling):
             scope.note(f"stock code ran, since {_ROTARY} or rotate_half is wrapped or replaced")
         elif not (args or kwargs) and cos.ndim == 3 and cos.shape[1] == q.shape[2]:
             return or_stock(ours, stock, q, k, cos, sin)
@@ -131,7 +140,7 @@ def _our_rotary(modeling: Any, *, promotes: bool) -> Forward:
     return rotary
 
 
-def _has_stock_rotary(modeling: Any) -> bool:
+def has_stock_rotary(modeling: Any) -> bool:
     rotary, home = getattr(modeling, _ROTARY), modeling.__name__
     if isinstance(rotary, torch.nn.Module):  # as transformers wraps it where the `kernels` package is installed
         stock = origin(type(rotary).forward).startswith(("kernels.", "transformers."))

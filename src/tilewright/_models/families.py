@@ -8,6 +8,7 @@ from tilewright._models.attention import Attention
 from tilewright._models.experts import Experts
 from tilewright._models.head import CausalLM
 from tilewright._models.layer import DecoderLayer
+from tilewright._models.lora_role import LoRALinear
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import Norm
 from tilewright._models.padding_backbone import Backbone
@@ -74,6 +75,7 @@ _ROLES = {
     for suffix, role in roles.items()
 } | {
     ("transformers.pytorch_utils", "Conv1D.forward"): Linear(transposed=True),
+    ("peft.tuners.lora.layer", "Linear.forward"): LoRALinear(),
     ("torch.nn.modules.linear", "Linear.forward"): Linear(),
     ("torch.nn.modules.normalization", "RMSNorm.forward"): TorchNorm("rms_norm"),
     ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),
@@ -89,6 +91,8 @@ def role_of(module: nn.Module) -> Role | str | None:
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]
+    if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
+        return "PEFT's own code runs this kind of adapter"
     if source.partition(".")[0] not in ("tilewright", "peft") and type(module).__name__.endswith(_EXPECTED_SUFFIXES):
         return "its forward is not one that we know"
     return None

@@ -16,6 +16,7 @@ from tilewright._models.norm import Norm, bypassable
 from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
 from tilewright._models.settling import settled
+from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
 from tilewright._ops.rms_norm import add_rms_norm
 from tilewright._runtime import scope
@@ -50,6 +51,10 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
+            if runs_graphs(hidden_states):
+                afters = _graph_step(layer, self.after_attention), _graph_step(layer, self.after_mlp)
+                if (result := as_graph(layer, self.mlp_norm, afters, hidden_states, options)) is not None:
+                    return result
             stream, attended = _attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
             if (after := _step(layer, self.after_attention)) is not None:
                 attended = after(attended)
@@ -69,6 +74,13 @@ def _step(layer: Any, name: str) -> Forward | None:
     drops = isinstance(step, torch.nn.Module) and forward_origin(step) == "torch.nn.modules.dropout.Dropout.forward"
     idle = drops and not (step.p and step.training) and unobserved(step)
     return None if idle else step
+
+
+def _graph_step(layer: Any, name: str) -> str | float | None:
+    """The same for a graph: a factor, or the name of a module that does something."""
+    if _step(layer, name) is None:
+        return None
+    return step if isinstance(step := getattr(layer, name), (int, float)) else name
 
 
 def _norm_parameters(role: Norm | None, norm: Any, stream: Tensor) -> NormParameters | None:
@@ -92,7 +104,8 @@ def _attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tu
     if worth_fusing(x):
         plan = _settled_attention(norm, attention)
         parameters = plan.inputs and _norm_parameters(plan.norm, norm, x)
-        if parameters and (fused := norm_and_project(x, None, parameters, read_projections(attention, plan.inputs))):
+        inputs = read_projections(attention, plan.inputs) if parameters else []
+        if parameters and inputs and (fused := norm_and_project(x, None, parameters, inputs)):
             attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
             return fused.stream, attended
         scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
@@ -111,8 +124,7 @@ class FeedForwardPlan(NamedTuple):
         alike = torch.promote_types(update.dtype, stream.dtype) == stream.dtype and update.shape == stream.shape
         parameters = _norm_parameters(self.norm, norm, stream) if alike else None
         inner, fusing, fused = self.mlp, worth_fusing(stream), None
-        if parameters and fusing and inner and inner.inputs:
-            inputs = read_projections(mlp, inner.inputs)
+        if parameters and fusing and inner and (inputs := read_projections(mlp, inner.inputs)):
             if after is None and (whole := inner.whole(mlp, update, stream, parameters, inputs)) is not None:
                 return whole
             fused = norm_and_project(update, stream, parameters, inputs)
@@ -124,7 +136,7 @@ class FeedForwardPlan(NamedTuple):
                 scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
             normed, stream = _add_and_normalize(norm, parameters, update, stream)
             if parameters is None:  # the norm was called
-                inner = _plan_feed_forward(norm, mlp).mlp
+                inner = _settled_feed_forward(norm, mlp).mlp
             projected, inner = inner.project(mlp, normed) if inner else ([], None)
 
         if inner and after is None:

@@ -96,18 +96,18 @@ class MLPPlan(NamedTuple):
         self, module: Any, update: Tensor, stream: Tensor, norm: NormParameters, inputs: list[Projection]
     ) -> Tensor | None:
         """`h + mlp(norm(h))` for `h = stream + update`, where one block is the fastest way."""
-        if self.activation != gated.SILU or not self.down:
+        if self.activation != gated.SILU or not (down := read_projections(module, self.down)):
             return None
-        projections = inputs + read_projections(module, self.down)
+        projections = inputs + down
         return norm_and_swiglu(update, stream, norm, projections) if beats_the_vendor(update, projections) else None
 
     def finish(self, module: Any, projected: Sequence[Tensor], residual: Tensor | None = None) -> Tensor:
         """The rest of the MLP, from its input projections, plus `residual`."""
         gate, up = projected if len(projected) == 2 else (projected[0], None)
-        if self.activation is not None and self.down and worth_fusing(gate):
-            (down,) = read_projections(module, self.down)
-            if (result := gate_and_project(gate, up, self.activation, down, residual)) is not None:
-                return result
+        if self.activation is not None and worth_fusing(gate):
+            for down in read_projections(module, self.down):
+                if (result := gate_and_project(gate, up, self.activation, down, residual)) is not None:
+                    return result
 
         def stock(gate: Tensor, up: Tensor | None) -> Tensor:
             gate, up = gate.chunk(2, -1) if up is None else (gate, up)

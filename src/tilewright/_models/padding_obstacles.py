@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilewright._models.attention import Attention, _has_stock_rotary
+from tilewright._models.attention import Attention, has_stock_rotary
 from tilewright._models.observers import forward_origin, origin
 from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.settling import settled
@@ -86,7 +86,7 @@ def why_padded(backbone: Any, modeling: Any, tokens: Tensor, options: dict[str, 
                 return "PEFT treats the rows differently"
             if strict and not home.startswith(_BLIND_HOOKS):
                 return f"{_name(path)} has a hook"
-    if strict and hasattr(modeling, "rotate_half") and not _has_stock_rotary(modeling):
+    if strict and hasattr(modeling, "rotate_half") and not has_stock_rotary(modeling):
         return "apply_rotary_pos_emb or rotate_half is wrapped or replaced"
     return ""
 

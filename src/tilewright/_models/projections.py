@@ -1,12 +1,14 @@
 """Which linear layers a fusion may bypass, and the kind of projection that each is."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tilewright._fused.projection import Dense, Projection
+from tilewright._fused.projection import Dense, LoRA, Projection
+from tilewright._models.lora import has_plain_parts, is_lora, read_adapters
 from tilewright._models.observers import forward_origin, unobserved
 from tilewright._models.settling import child_of
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
@@ -25,20 +27,45 @@ def unusable_weight(module: Any, weight: Any) -> str:
     return "" if type(weight) in PLAIN_TYPES or gathered_by_fsdp else f"its weight is a {type(weight).__name__}"
 
 
+Read = Callable[[Any], Projection | None]  # None where the module must be called this time
+
+
 class Reader(NamedTuple):
     """How a block gets one child of a module as a `Projection`."""
 
     name: str
-    read: Callable[[Any], Projection]
+    read: Read
 
 
 def _as_dense(layer: Any) -> Dense:
     return Dense(parameter_of(layer, "weight"), parameter_of(layer, "bias"))
 
 
-def _reading(layer: Any) -> Callable[[Any], Projection] | None:
-    """The kind of projection that does all that this layer does, if a fusion may bypass it."""
-    return _as_dense if is_linear(layer) and unobserved(layer) else None
+def _as_transposed(layer: Any) -> Dense:
+    return Dense(layer.weight.T, layer.bias)
+
+
+def _as_lora(read_base: Read, layer: Any) -> Projection | None:
+    base, adapters = read_base(children_of(layer)["base_layer"]), read_adapters(layer)
+    if base is None or adapters is None:
+        return None
+    return LoRA(base, adapters) if adapters else base  # type: ignore[arg-type]
+
+
+def reading_inside(layer: Any) -> Read | None:
+    """The kind of projection that does all that this layer's `forward` does."""
+    if is_linear(layer):
+        return _as_dense
+    if forward_origin(layer) == "transformers.pytorch_utils.Conv1D.forward" and not children_of(layer):
+        return _as_transposed
+    if is_lora(layer) and has_plain_parts(layer) and not is_lora(base := child_of(layer, "base_layer")):
+        return (read_base := _reading(base)) and functools.partial(_as_lora, read_base)
+    return None
+
+
+def _reading(layer: Any) -> Read | None:
+    """The same, if a fusion may bypass the layer."""
+    return read if (read := reading_inside(layer)) and unobserved(layer) else None
 
 
 def readers_of(owner: nn.Module, names: Sequence[str]) -> tuple[Reader, ...]:
@@ -50,5 +77,11 @@ def readers_of(owner: nn.Module, names: Sequence[str]) -> tuple[Reader, ...]:
 
 
 def read_projections(owner: nn.Module, readers: Sequence[Reader]) -> list[Projection]:
-    children = children_of(owner)
-    return [read(children[name]) for name, read in readers]
+    """Of a patched module. Empty if one of them must be called this time."""
+    children, found = children_of(owner), []
+    for name, read in readers:
+        projection = read(children[name])
+        if projection is None or (type(projection) is LoRA and "lora" in vars(owner)["_tilewright"].skip):
+            return []
+        found.append(projection)
+    return found

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from tilewright._kernels import formats
 from tilewright._kernels.product import vendor
-from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Operand, one_dense_axis
+from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Operand, Term, one_dense_axis
 from tilewright._kernels.product.plans import Plan
 from tilewright._runtime import scope
-from tilewright._runtime.registry import kernels_in
+from tilewright._runtime.registry import HAS_TRITON, kernels_in
 from tilewright._runtime.torch_internals import FakeTensor
 
-__all__ = ["ACCUMULATE", "STORE", "Epilogue", "Operand", "Plan", "plan", "product"]
+__all__ = ["ACCUMULATE", "STORE", "Epilogue", "Operand", "Plan", "Term", "plan", "product"]
 
 
 def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> None:
@@ -25,6 +25,8 @@ def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epil
     """
     if out.is_meta or type(out) is FakeTensor:
         return
+    if epilogue.terms or epilogue.residual is not None:
+        return _sum(op, a, b, out, epilogue)
     left, right, backend, reason = _choose(a, b, out, decode=True)
     if reason:
         scope.record_vendor(op, "products", reason)
@@ -35,11 +37,36 @@ def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epil
 
 def plan(a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
     """What `product` would run: the kernel, its tiles and the reason."""
+    if together := _plan_sum(a, b, out, epilogue):
+        return together
     left, right, backend, reason = _choose(a, b, out, decode=False)
     chosen = Plan("vendor", reason) if reason else kernels_in(__name__, backend).plan(left, right, out, epilogue)
     if type(a) is Operand or (type(b) is Operand and right is not b):
         return chosen._replace(reason=f"{chosen.reason}; an operand is expanded first")
     return chosen
+
+
+def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
+    """None unless one kernel should add up all the terms."""
+    if not epilogue.terms or epilogue.accumulate or type(a) is Operand or type(b) is Operand or not HAS_TRITON:
+        return None
+    if not (out.is_cuda or scope.forced_kernels() == "triton"):
+        return None
+    return kernels_in(__name__, "triton").plan_sum((Term(a, b), *epilogue.terms), out, epilogue)
+
+
+def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
+    bias, accumulate, residual, terms = epilogue
+    if _plan_sum(a, b, out, epilogue):
+        kernels_in(__name__, "triton").add_up((Term(a, b), *terms), bias, residual, out)
+        return
+    # Each product starts its sums from what the one before it left. The small ones go first, or they would round away.
+    for term in reversed(terms):
+        product(op, *term, out, Epilogue(bias, accumulate))
+        bias, accumulate = None, True
+    product(op, a, b, out, Epilogue(bias, accumulate))
+    if residual is not None:
+        out.add_(residual)
 
 
 def _choose(a: Any, b: Any, out: Tensor, *, decode: bool) -> tuple[Tensor, Any, str, str]:

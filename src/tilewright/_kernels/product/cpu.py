@@ -23,6 +23,6 @@ def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE
 def multiply(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> None:
     if isinstance(b, Operand):
         right = b.data, b.scale, b.block_scales, b.transposed, b.format.element.has_infinity, *format_fields(b.format)
-        kernels.matmul_packed(a, out, *epilogue, *right)
+        kernels.matmul_packed(a, out, epilogue.bias, epilogue.accumulate, *right)
     else:
-        kernels.matmul(a, b, out, *epilogue)
+        kernels.matmul(a, b, out, epilogue.bias, epilogue.accumulate)

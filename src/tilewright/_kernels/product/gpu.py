@@ -1,12 +1,13 @@
 """Plans a product on a GPU, and runs the plan."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tilewright._kernels.product import gpu_portable, gpu_split
-from tilewright._kernels.product.gpu_tiles import loads_widely, suits_hopper
-from tilewright._kernels.product.operands import STORE, Epilogue
+from tilewright._kernels.product.gpu_tiles import MOST_TERMS, loads_widely, suits_hopper
+from tilewright._kernels.product.operands import STORE, Epilogue, Term
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
@@ -69,6 +70,8 @@ _TILES = {
 }
 _SHORTEST_SPLIT = 512  # of K
 _WORTH_TRANSPOSING = 2048  # columns, over which a copy of the left operand is spread
+_PASS_AS_K = 450  # on Hopper, writing a result and reading it again takes as long as this much more K
+_VENDOR_WAVE = 0.95  # how well the vendor's choice of tiles fills its last wave
 
 
 def plan(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:
@@ -112,6 +115,30 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, spli
     else:
         a, b = _without_bank_conflicts(a, b, chosen.tile, target_of(out))
         gpu_portable.multiply(a, b, out, epilogue, chosen.tile, chosen.split_k)
+
+
+def plan_sum(terms: Sequence[Term], out: Tensor, epilogue: Epilogue) -> Plan | None:
+    """None unless one kernel for all the terms beats a product for each."""
+    target, residual = target_of(out), () if epilogue.residual is None else (epilogue.residual,)
+    if not target.hopper_kernels or len(terms) > MOST_TERMS or not out.numel():
+        return None
+    from tilewright._kernels.product.gpu_hopper import TILE
+
+    tiles, size_k = TILE.covering(*out.shape), sum([a.shape[1] for a, _ in terms])
+    filled = out.numel() / (ceil_div(tiles, target.cores) * target.cores * TILE.block_m * TILE.block_n)
+    if (size_k + TILE.block_k) / filled > size_k / _VENDOR_WAVE + _PASS_AS_K * (len(terms) - 1 + len(residual)):
+        return None
+    lefts, rights = zip(*terms, strict=True)
+    alike = all(x.stride(1) == 1 for x in (*lefts, *residual)) and len({b.stride(1) == 1 for b in rights}) == 1
+    if not (alike and suits_hopper(target, out, *lefts, *rights, *residual)):
+        return None
+    return Plan("hopper sum", "its tiles fill the device, and the terms share their accumulators", TILE)
+
+
+def add_up(terms: Sequence[Term], bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
+    from tilewright._kernels.product import gpu_hopper_sum
+
+    gpu_hopper_sum.multiply(terms, bias, residual, out)
 
 
 def _without_bank_conflicts(a: Tensor, b: Tensor, tile: MatmulTile, target: Target) -> tuple[Tensor, Tensor]:

@@ -26,9 +26,9 @@ from tilewright._kernels.product.gpu_tiles import locate
 from tilewright._kernels.product.plans import MatmulTile
 from tilewright._runtime.targets import target_of
 
-_STAGES = StageCounts(mainloop=4, epilogue=2)
+STAGES = StageCounts(mainloop=4, epilogue=2)
 TILE = MatmulTile(
-    block_m=BLOCK_M.value, block_n=BLOCK_N.value, block_k=BLOCK_K.value, threads=384, stages=_STAGES.mainloop
+    block_m=BLOCK_M.value, block_n=BLOCK_N.value, block_k=BLOCK_K.value, threads=384, stages=STAGES.mainloop
 )
 
 
@@ -103,6 +103,6 @@ def tw_matmul_hopper(
 def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     batch, rows, columns = (1, *out.shape)[-3:]
     tiles = batch * TILE.covering(rows, columns)
-    launch = launcher(tw_matmul_hopper, A_K_MAJOR=is_row_major(a), B_K_MAJOR=not is_row_major(b), **_STAGES.constants())
+    launch = launcher(tw_matmul_hopper, A_K_MAJOR=is_row_major(a), B_K_MAJOR=not is_row_major(b), **STAGES.constants())
     grid = (min(tiles, target_of(out).cores),)
     launch(grid, describe(a), describe(b), describe(out), out, tiles, rows, columns, a.shape[-1])

@@ -9,7 +9,8 @@ from tilewright._runtime.targets import Target
 # Tiles run down this many rows of tiles before they move right, so those in flight share their operands in L2.
 _GROUP_M = tl.constexpr(8)
 # The most float32 products in one running sum, whose error grows with its length.
-_LONGEST_RUN = tl.constexpr(256)
+LONGEST_RUN = tl.constexpr(256)
+MOST_TERMS = 4  # that gpu_hopper_sum.py adds up
 
 
 def loads_widely(*matrices: Tensor) -> bool:
@@ -79,7 +80,7 @@ def add_product(
     earlier = tl.zeros_like(sums)
     for done in range(0, size_k, left.shape[1]):
         if IN_RUNS:
-            if done % _LONGEST_RUN.value == 0:
+            if done % LONGEST_RUN.value == 0:
                 earlier, sums = earlier + sums, tl.zeros_like(sums)
         inside = k < size_k - done
         left_tile = tl.load(left, row_inside[:, None] & inside[None, :], 0.0)

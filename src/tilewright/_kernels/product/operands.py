@@ -30,11 +30,20 @@ class Operand(NamedTuple):
         return values.T if self.transposed else values
 
 
+class Term(NamedTuple):
+    """`a @ b`."""
+
+    a: Tensor
+    b: Tensor
+
+
 class Epilogue(NamedTuple):
     """What is added to the float32 sums before they are rounded."""
 
     bias: Tensor | None = None  # (N,), of any floating dtype
     accumulate: bool = False  # what `out` already holds
+    residual: Tensor | None = None  # like `out`; added to the rounded sums, as a model would; not with `accumulate`
+    terms: tuple[Term, ...] = ()  # further products in the same dtype, the smallest last
 
 
 STORE, ACCUMULATE = Epilogue(), Epilogue(accumulate=True)

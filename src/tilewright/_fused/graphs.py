@@ -1,0 +1,70 @@
+"""GPU graphs of calls that keep coming, and the fixed tensors through which they are fed."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from tilewright._runtime import checks, scope
+
+Made = TypeVar("Made")
+
+_MOST_GRAPHS = 256  # for one owner
+_workspaces: weakref.WeakValueDictionary[torch.device, "Workspace"] = weakref.WeakValueDictionary()
+
+
+class Workspace:
+    """What all the graphs on one device share. They run one at a time, under `lock`, and leave nothing in the pool."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.lock = device, threading.RLock()
+        self._buffers: dict[Hashable, Any] = {}
+        self._first: Any = None  # a pool ends with its last graph, so this one stays
+
+    def buffer(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self._buffers:
+            with torch.inference_mode(False):
+                self._buffers[key] = make()
+        return self._buffers[key]
+
+    def capture(self, function: Callable[[], None]) -> Any:
+        # Unlike `torch.cuda.graph`, this neither synchronises nor empties the allocator's cache.
+        graph, stream = torch.cuda.CUDAGraph(), self.buffer("stream", lambda: torch.cuda.Stream(self.device))
+        # Beginning writes the generator's state on that stream, where an earlier replay must have read it.
+        stream.wait_stream(current := torch.cuda.current_stream(self.device))
+        with torch.inference_mode(False), torch.cuda.stream(stream):
+            graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+            try:
+                function()
+            finally:
+                graph.capture_end()
+        current.wait_stream(stream)
+        self._first = self._first or graph
+        return graph
+
+
+class Graphs:
+    """One owner's graphs. The device's workspace lasts as long as any of these do."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.workspace = _workspaces.setdefault(device, Workspace(device))
+        self._graphs: dict[Hashable, Any] = {}
+        self._warmed: set[Hashable] = set()
+
+    def run(self, key: Hashable, function: Callable[[], None]) -> None:
+        """`function()`, whose work follows from `key`, and which reads and writes only tensors that the key places."""
+        if scope.this_thread.records or checks.debugging() or self.workspace.device.type != "cuda":
+            function()
+        elif (graph := self._graphs.get(key)) is not None:
+            graph.replay()
+        elif (warmed := (key, threading.get_ident())) in self._warmed:
+            graph = self._graphs[key] = self.workspace.capture(function)
+            graph.replay()
+        else:  # the first call compiles kernels, and sets up the vendor's library for this thread
+            if len(self._warmed) >= _MOST_GRAPHS:
+                self._warmed.clear()
+                self._graphs.clear()
+            function()
+            self._warmed.add(warmed)

@@ -1,0 +1,173 @@
+"""A decoder layer on so few tokens that launching its kernels would take longer than running them.
+
+The tokens are padded to one of a few counts, so that the layer is one graph forward and one backward. The backward
+computes the forward again, so nothing but the layer's input is kept between them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from tilewright._C import Layouts, placed_signature
+from tilewright._fused.graphs import Graphs
+from tilewright._fused.layer import Layer, Tokens, decoder_layer
+from tilewright._fused.projection import adapters_in
+from tilewright._runtime import boundary
+from tilewright._runtime.layout import ceil_div, next_power_of_2, product_dtype
+from tilewright._runtime.primitive import backward_once
+from tilewright._runtime.torch_internals import direct_apply, pytree, version_of
+
+_OP = "a patched layer"
+
+
+def padded_count(tokens: int) -> int:
+    step = 256 if tokens <= 2048 else 512
+    return ceil_div(tokens, step) * step
+
+
+class _Staging:
+    """The tensors that graphs read and write for one count of tokens. Rows past the real ones are zeros."""
+
+    def __init__(self, tokens: Tokens, rows: int, sequences: int) -> None:
+        x, cos, _, boundaries = tokens
+        x, cos = x.new_zeros((1, rows, x.shape[-1])), cos.new_zeros((1, rows, cos.shape[-1]))
+        self.tokens = Tokens(x, cos, cos.clone(), boundaries.new_zeros(sequences + 1))
+        self.dy, self.result = torch.zeros_like(self.tokens.x), torch.empty_like(self.tokens.x)
+        self._extent: Any = None
+
+    def fill(self, tokens: Tokens) -> None:
+        x, cos, sin, boundaries = tokens
+        if (extent := (x.shape, len(boundaries))) != self._extent:
+            (batch, length, _), self._extent = x.shape, None
+            wholes = *self.tokens[:3], self.dy, self.result
+            for whole in wholes:
+                whole[:, batch * length :].zero_()
+            real = (whole[0, : batch * length].view(batch, length, -1) for whole in wholes)
+            self._x, self._cos, self._sin, self.real_dy, self.real_result = real
+            self._boundaries = self.tokens.boundaries[: len(boundaries)]
+            self.tokens.boundaries.fill_(batch * length)  # the spare sequences are empty
+            self._extent = extent
+        self._x.copy_(x)
+        self._cos.copy_(cos)
+        self._sin.copy_(sin)
+        self._boundaries.copy_(boundaries)
+
+
+class _Call(NamedTuple):
+    graphs: Graphs
+    layer: Layer
+    dtype: torch.dtype  # of the products
+
+    def staged(self, tokens: Tokens) -> _Staging:
+        x, cos, _, boundaries = tokens
+        sizes = padded_count(x.shape[0] * x.shape[1]), next_power_of_2(len(boundaries) - 1)
+        kind = sizes, x.shape[2], x.dtype, cos.shape[2], cos.dtype
+        staging = self.graphs.workspace.buffer(kind, lambda: _Staging(tokens, *sizes))
+        staging.fill(tokens)
+        return staging
+
+    def forward(self, tokens: Tokens, signature: bytes, y: Tensor) -> None:
+        def compute() -> None:
+            with torch.no_grad():
+                staging.result.copy_(decoder_layer(staging.tokens, self.layer))
+
+        with self.graphs.workspace.lock:
+            staging = self.staged(tokens)
+            self.graphs.run((signature, staging, self.dtype), compute)
+            y.copy_(staging.real_result)
+
+    def backward(self, tokens: Tokens, dy: Tensor, wants_dx: bool, learned: list[Tensor]) -> list[Tensor | None]:
+        """The gradients of the input, and of the `learned` parameters."""
+        workspace, sizes = self.graphs.workspace, [parameter.numel() for parameter in learned]
+        dtype = functools.reduce(torch.promote_types, {parameter.dtype for parameter in learned}, self.dtype)
+
+        def compute() -> None:
+            # Stand-ins for the parameters, whose hooks must run once, for the gradients that we return.
+            leaves = {id(parameter): parameter.detach().requires_grad_() for parameter in learned}
+            layer = pytree.tree_map_only(Tensor, lambda each: leaves.get(id(each), each.detach()), self.layer)
+            x = staging.tokens.x.detach().requires_grad_(wants_dx)
+            autocast = torch.autocast(x.device.type, self.dtype, self.dtype is not torch.float32, cache_enabled=False)
+            with torch.enable_grad(), autocast, saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+                y = decoder_layer(staging.tokens._replace(x=x), layer, for_backward=True)
+            grads = list(torch.autograd.grad(y, [*leaves.values(), *[x] * wants_dx], staging.dy))
+            if wants_dx:
+                staging.result.copy_(grads.pop())
+            if grads:
+                torch.cat([grad.flatten() for grad in grads], out=flat)
+
+        with workspace.lock:
+            staging, count = self.staged(tokens), sum(sizes)
+            staging.real_dy.copy_(dy)
+            flat = workspace.buffer((count, dtype), lambda: dy.new_empty(count, dtype=dtype))
+            wanted = wants_dx, *[parameter.data_ptr() for parameter in learned]
+            self.graphs.run((placed_signature(self.layer), staging, self.dtype, wanted), compute)
+            dx, parts = staging.real_result.clone() if wants_dx else None, flat.clone().split(sizes) if sizes else ()
+        return [dx, *[part.view_as(parameter) for part, parameter in zip(parts, learned, strict=True)]]
+
+
+def small_batch(graphs: Graphs, tokens: Tokens, layer: Layer) -> Tensor | None:
+    """`decoder_layer`, for an x of (B, S, H) whose rows are joined, and tables that broadcast to it.
+
+    None if the layer has a tensor that a graph cannot place.
+    """
+    if (signature := placed_signature(layer)) is None:
+        return None
+    call = _Call(graphs, layer, product_dtype(tokens.x))
+    if not torch.is_grad_enabled():
+        call.forward(tokens, signature, y := tokens.x.new_empty(tokens.x.shape))
+        return y
+    parameters = list({id(tensor): tensor for tensor in layer.tensors}.values())
+    y = _apply((call, parameters), *tokens, *[parameter for parameter in parameters if parameter.requires_grad])
+    # A checkpoint's recomputation has stopped by now, since the node has saved all that it will.
+    with torch.no_grad():
+        call.forward(tokens, signature, y)
+    return y
+
+
+def _generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextlib.contextmanager
+def _drawing_again(device: torch.device, state: Tensor) -> Iterator[None]:
+    now = (generator := _generator_of(device)).get_state()
+    try:
+        generator.set_state(state)
+        yield
+    finally:
+        generator.set_state(now)
+
+
+class SmallBatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, constants: tuple[_Call, list[Tensor]], *tensors: Tensor) -> Tensor:
+        # The parameters go round the saved-tensor hooks, whose Python would take longer than the layer.
+        (ctx.call, ctx.parameters), count = constants, len(Tokens._fields)
+        tokens, ctx.learned = Tokens(*tensors[:count]), list(tensors[count:])
+        ctx.versions, ctx.parameter_layouts = list(map(version_of, ctx.parameters)), Layouts(tuple(ctx.parameters))
+        drops = any(adapter.dropout_p for each in ctx.call.layer.projections for adapter in adapters_in(each))
+        ctx.random_state = _generator_of(tokens.x.device).get_state() if drops else None
+        boundary.save(ctx, tuple(tokens), y := tokens.x.new_empty(tokens.x.shape))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return backward_once(_OP, _backward, ctx, (dy,))
+
+
+def _backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> tuple[Tensor | None, ...]:
+    parameters, (_, wants_dx, *_) = ctx.parameters, ctx.needs_input_grad
+    if list(map(version_of, parameters)) != ctx.versions or not ctx.parameter_layouts.match(tuple(parameters), False):
+        raise RuntimeError(f"{_OP}: a parameter was modified since the forward; change a model only after the backward")
+    state = ctx.random_state
+    with contextlib.nullcontext() if state is None else _drawing_again(dy.device, state):
+        dx, *dparameters = ctx.call.backward(Tokens(*saved), dy, wants_dx, ctx.learned)
+    return None, *Tokens(dx, None, None, None), *dparameters  # type: ignore[arg-type]
+
+
+_apply = direct_apply(SmallBatch)

@@ -1,0 +1,166 @@
+"""When a decoder layer with adapters runs as a graph, and what the graph must know of it.
+
+A graph runs none of the modules' code. So everything inside the layer must be unobserved and of a kind that we know
+whole, and each value that its work depends on is read on every call.
+"""
+
+import functools
+import inspect
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.graphs import Graphs
+from tilewright._fused.layer import FeedForward, Layer, SelfAttention, Tokens
+from tilewright._fused.projection import Dense, base_of
+from tilewright._fused.small_batch import small_batch
+from tilewright._models.attention import Attention, has_stock_rotary
+from tilewright._models.lora import is_lora
+from tilewright._models.masks import Packing
+from tilewright._models.mlp import GatedMLP, MLPPlan
+from tilewright._models.norm import bypassable
+from tilewright._models.observers import unobserved
+from tilewright._models.projections import Reader, read_projections, readers_of
+from tilewright._models.sdpa import is_stock_sdpa, why_stock
+from tilewright._models.settling import child_of, settled
+from tilewright._models.swapping import active_role
+from tilewright._runtime import scope
+from tilewright._runtime.primitive import runs_directly
+from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, transforms_active
+
+# Beyond these, an H100 takes longer over a layer than its host does.
+_MOST_TOKENS, _MOST_WORK = 8192, 2**38  # work is tokens times weights
+_NEEDED = frozenset(("attention", "rope", "lora", "graphs"))  # among the names in `skip`
+_ATTENTION_NAMES = frozenset(
+    "ALL_ATTENTION_FUNCTIONS _attn_implementation apply_rotary_pos_emb attention_dropout config contiguous "  # noqa: SIM905
+    "eager_attention_forward get_interface getattr head_dim k_norm k_proj layer_idx num_attention_heads "
+    "num_key_value_heads o_proj q_norm q_proj qkv_proj reshape scaling shape sliding_window training transpose update "
+    "use_rope v_proj view".split()
+)
+_graphs: weakref.WeakKeyDictionary[Any, Graphs] = weakref.WeakKeyDictionary()
+
+
+class _Plan(NamedTuple):
+    modeling: Any
+    inputs: tuple[Reader, ...]
+    output: tuple[Reader, ...]
+    mlp: MLPPlan
+    norms: dict[str, Any]  # the role of each child of the layer or of its attention that is a norm
+
+
+@settled
+def _plan(layer: Any) -> _Plan | str:
+    """Or why there is none, which is empty for a layer with no adapters."""
+    if not any(map(is_lora, layer.modules())):
+        return ""
+    attention, mlp = child_of(layer, "self_attn"), child_of(layer, "mlp")
+    attends, gates = active_role(attention, Attention), active_role(mlp, GatedMLP)
+    if attends is None or gates is None or is_managed_by_fsdp(layer):
+        return "it is sharded, or has an attention or an MLP that a graph does not hold"
+    body = inspect.unwrap(type(attention).forward)
+    names = set(body.__code__.co_names)
+    norms = {
+        name: bypassable(child_of(layer, name)) for name in (*children_of(layer), *vars(layer)) if name.endswith("norm")
+    }
+    norms |= {name: bypassable(child_of(attention, name)) for name in names & {"q_norm", "k_norm"}}
+    inputs, output, inner = readers_of(attention, attends.inputs), readers_of(attention, ["o_proj"]), gates.plan(mlp)
+    if not (names <= _ATTENTION_NAMES and unobserved(attention) and unobserved(mlp) and all(norms.values())):
+        return "a part of it is hooked, wrapped or not one that we know"
+    if not (inputs and output and inner and inner.inputs and inner.down):
+        return "a projection or the activation is hooked, wrapped or not one that we know"
+    return _Plan(inspect.getmodule(body), inputs, output, inner, norms)
+
+
+def runs_graphs(x: Tensor) -> bool:
+    return x.is_cuda and not torch.compiler.is_compiling()
+
+
+def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, options: dict[str, Any]) -> Tensor | None:
+    """The layer's result, or None. `afters` names the steps after its attention and its MLP, or gives their factors.
+
+    A recomputation must choose as its forward did, and a pass without gradients as one with them.
+    """
+    if options.get("cache") is not None or options.get("past_key_values") is not None or x.ndim != 3:
+        return None
+    if not (0 < x.shape[0] * x.shape[1] <= _MOST_TOKENS and (plan := _plan(layer))):
+        return None
+    if isinstance(plan, str):
+        scope.note(f"a layer did not run as a graph, since {plan}")
+        return None
+    attention, mask = children_of(layer)["self_attn"], options.get("attention_mask")
+    if not (_attends_plainly(plan, attention, x, options) and _suits(x, options.get("position_embeddings"))):
+        return None
+    window = None if mask is None else mask.window
+    if (whole := _read(plan, layer, mlp_norm, afters, window, x.dtype)) is None:
+        return None
+    bases = list(map(base_of, whole.projections))
+    if any(type(base) is not Dense for base in bases):
+        return None
+    if x.shape[0] * x.shape[1] * sum([base.weight.numel() for base in bases]) > _MOST_WORK:
+        return None
+    boundaries = _whole_rows(x.shape[0], x.shape[1], x.device) if mask is None else mask.boundaries
+    if (graphs := _graphs.get(layer)) is None or graphs.workspace.device != x.device:
+        graphs = _graphs[layer] = Graphs(x.device)
+    cos, sin = options["position_embeddings"]
+    return small_batch(graphs, Tokens(x, cos, sin, boundaries), whole)
+
+
+def _attends_plainly(plan: _Plan, attention: Any, x: Tensor, options: dict[str, Any]) -> bool:
+    mask, modeling = options.get("attention_mask"), plan.modeling
+    causal = isinstance(mask, Packing) or (mask is None and attention.is_causal and options.get("is_causal") is None)
+    return (
+        causal
+        and _NEEDED.isdisjoint(vars(attention)["_tilewright"].skip)
+        and not (attention.training and attention.attention_dropout)
+        and is_stock_sdpa(modeling.ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, None))
+        and has_stock_rotary(modeling)
+        and not why_stock(x, options)
+    )
+
+
+def _suits(x: Tensor, tables: Any) -> bool:
+    if type(tables) is not tuple or len(tables) != 2 or x.dtype not in (torch.bfloat16, torch.float32):
+        return False  # the blocks decline a float16 residual
+    if x.is_cuda and torch.cuda.current_stream(x.device) != torch.cuda.default_stream(x.device):
+        return False  # graphs share their memory, so they keep to one stream
+    if not runs_directly([x, *tables]) or transforms_active() or scope.forced_backend():
+        return False
+    (batch, length, _), (cos, sin) = x.shape, tables
+    fits = cos.shape == sin.shape and cos.ndim == 3 and cos.shape[0] in (1, batch) and cos.shape[1] == length
+    return fits and cos.dtype is sin.dtype is x.dtype and not (cos.requires_grad or sin.requires_grad)
+
+
+def _read(
+    plan: _Plan, layer: Any, mlp_norm: str, afters: tuple[Any, Any], window: Any, dtype: torch.dtype
+) -> Layer | None:
+    attention, mlp = children_of(layer)["self_attn"], children_of(layer)["mlp"]
+    norms = {}
+    for name, role in plan.norms.items():
+        owner = attention if name in ("q_norm", "k_norm") else layer
+        norms[name] = parameters = role.parameters(children_of(owner)[name])
+        if parameters.weight.dtype is not dtype or parameters.weight.ndim != 1:  # stock would promote or broadcast
+            return None
+    steps = [norms.get(after, after) if type(after) is str else after for after in afters]
+    readers = (attention, plan.inputs), (attention, plan.output), (mlp, plan.mlp.inputs), (mlp, plan.mlp.down)
+    inputs, output, first, down = groups = [read_projections(*each) for each in readers]
+    if not all(groups) or str in map(type, steps) or plan.mlp.activation is None:
+        return None
+    state = vars(attention)
+    heads = attention.head_dim, state.get("num_key_value_heads", 0), norms.get("q_norm"), norms.get("k_norm")
+    scores = bool(state.get("use_rope", True)), attention.scaling, window
+    return Layer(
+        norms["input_layernorm"],
+        SelfAttention(tuple(inputs), output[0], *heads, *scores),
+        steps[0],
+        norms[mlp_norm],
+        FeedForward(tuple(first), down[0], plan.mlp.activation),
+        steps[1],
+    )
+
+
+@functools.lru_cache(64)
+def _whole_rows(batch: int, length: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device)
