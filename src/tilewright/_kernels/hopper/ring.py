@@ -31,10 +31,11 @@ def stage_of(ring: Ring, turn: gl.tensor, OPAQUE: gl.constexpr = True) -> tuple[
 
     OPAQUE hides the stage from LLVM, whose loop strength reduction would spend a register on each address made from it.
     """
-    turn = turn.to(gl.uint32)
-    stage = turn % ring.full.shape[0]
     if OPAQUE:
-        stage = gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [stage], gl.int32, True, 1)
+        turn = turn.to(gl.uint32)
+        stage = gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [turn % ring.full.shape[0]], gl.int32, True, 1)
+    else:  # signed, with which Triton 3.9 spills less in the experts' gate backward
+        stage = turn % ring.full.shape[0]
     return stage.to(gl.int32), (turn // ring.full.shape[0] & 1).to(gl.int32)
 
 
