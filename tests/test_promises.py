@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
+from tilewright._fused.block import Block
 from tilewright._kernels.product import vendor
 from tilewright._runtime.registry import OPS
 from tilewright._runtime.replay import IMPLEMENTATIONS
@@ -68,7 +69,9 @@ def sample(request):
 
 
 # The blocks are not: they leave bad arguments, and any call under a dispatch mode, to the ops.
-only_public = pytest.mark.parametrize("sample", [name for name, op in OPS.items() if not op.internal], indirect=True)
+only_public = pytest.mark.parametrize(
+    "sample", [name for name, op in OPS.items() if not isinstance(op, Block)], indirect=True
+)
 
 
 def test_default_is_not_the_reference(sample, native):
@@ -369,7 +372,7 @@ def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
     assert {call.backend for call in seen.calls} == {native.backend}
 
 
-@pytest.mark.parametrize("sample", [name for name, op in OPS.items() if op.internal], indirect=True)
+@pytest.mark.parametrize("sample", [name for name, op in OPS.items() if isinstance(op, Block)], indirect=True)
 def test_a_blocks_products_are_listed_and_obey_use_backend(sample, native, monkeypatch):
     calls, multiply = [], vendor.multiply
     monkeypatch.setattr(vendor, "preferred", lambda x: "it is faster")

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from places import EVERYWHERE, TRITON
 
 import tilewright as tw
-from tilewright._ops.experts import GROUPED_SWIGLU
+from tilewright._ops.experts import GROUPED_SWIGLU, LORA_MOE_SWIGLU
+from tilewright._ops.experts.reference import LowRank
+from tilewright._runtime import targets
 from tilewright._testing.suite import FLOATS, call
 
 # On a GPU each layout would be a compilation.
@@ -47,6 +49,54 @@ def test_any_routing(where, tokens, top_k, count, size_k, width, flips, dtype):
         return call(make.randn(tokens, size_k), *weights, ids, make.rand(top_k, tokens).T)
 
     where.check("moe_swiglu", arguments, dtype)
+
+
+@on_cpus
+@given(st.integers(1, 20), st.integers(1, 40), *[st.none() | st.integers(0, 20)] * 2, st.tuples(*[st.booleans()] * 4))
+def test_any_adapters(where, tokens, width, rank_in, rank_out, flips):
+    def arguments(make):
+        weights = matrices(make, 3, 24, 2 * width, flips[0]), matrices(make, 3, width, 17, flips[1])
+        updates = [
+            None
+            if rank is None
+            else LowRank(matrices(make, 3, k, rank, flips[2]), matrices(make, 3, rank, n, flips[3]), -1.5)
+            for (_, k, n), rank in zip((each.shape for each in weights), (rank_in, rank_out), strict=True)
+        ]
+        return call(make.randn(tokens, 24), *weights, make.randint(3, tokens, 2), make.rand(tokens, 2), *updates)
+
+    where.check("lora_moe_swiglu", arguments)
+
+
+@on_triton
+@pytest.mark.parametrize(("target", "lengths"), [("sm90", (600, 601, 608, 5000)), ("gfx942", (33, 40, 41, 500))])
+def test_new_token_counts_need_no_other_kernels(where, target, lengths, monkeypatch):
+    def launcher(kernel, **constants):
+        # Triton's interpreter keeps the decorator's options in `kwargs`.
+        free = (
+            getattr(kernel, "do_not_specialize", None) or getattr(kernel, "kwargs", {}).get("do_not_specialize") or ()
+        )
+
+        def launch(grid, *arguments):
+            named = zip(kernel.arg_names, arguments, strict=False)
+            fixed = [value for name, value in named if isinstance(value, int | tuple | None) and name not in free]
+            launches[-1].append((kernel, constants, fixed))
+
+        return launch
+
+    for module in ("gpu_groups", "gpu_routing", "gpu_hopper_groups"):
+        monkeypatch.setattr(f"tilewright._ops.experts.{module}.launcher", launcher)
+    launches = []
+    for tokens in lengths:
+        launches.append([])
+        shapes = (tokens, 128), (4, 128, 256), (4, 128, 128), (tokens, 2), (4, 128, 8), (4, 8, 256), (4, 8, 128)
+        x, w_in, w_out, scales, a, b_in, b_out = (
+            torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes
+        )
+        with targets.use_target(targets.TARGETS[target]), tw.use_backend("triton"):
+            y = LORA_MOE_SWIGLU.function(x, w_in, w_out, scales.long(), scales, LowRank(a, b_in), LowRank(a, b_out))
+            (y + tw.moe_swiglu(x, w_in, None, w_out, scales.long(), scales)).sum().backward()
+    assert len(launches[0]) > 20
+    assert all(each == launches[0] for each in launches)
 
 
 def test_matches_a_loop_over_tokens(place):

@@ -41,7 +41,7 @@ class Experts(Role):
             return moe_swiglu(hidden_states, gate_up, None, down, top_k_index, top_k_weights).to(hidden_states.dtype)
 
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-            if why := _why_not(module) or _why_not_now(module):
+            if why := why_stock_runs(module):
                 scope.note(f"{type(module).__name__} ran stock code, since {why}")
                 return stock(module, *args, **kwargs)
             return or_stock(ours, stock, module, *args, **kwargs)
@@ -62,7 +62,10 @@ def _why_not(module: Any) -> str:
     return unusable_weight(module, gate_up) or unusable_weight(module, down) or lacks_matrix_units(down)
 
 
-def _why_not_now(module: Any) -> str:
+def why_stock_runs(module: Any) -> str:
+    """For patched experts, at this call."""
+    if why := _why_not(module):
+        return why
     if type(module.gate_up_proj) not in PLAIN_TYPES or type(module.down_proj) not in PLAIN_TYPES:
         return "its weights are sharded"
     return "" if unobserved(module.act_fn) else "its activation is hooked or wrapped"

@@ -6,6 +6,7 @@ from torch import nn
 
 from tilewright._models.attention import Attention
 from tilewright._models.experts import Experts
+from tilewright._models.experts_lora import ExpertsBlock
 from tilewright._models.head import CausalLM
 from tilewright._models.layer import DecoderLayer
 from tilewright._models.lora_role import LoRALinear
@@ -49,7 +50,7 @@ _GPT2: _Roles = {
     "Block": None,
     "MLP": None,
 }
-_MIXTRAL = _LLAMA | {"Experts": Experts(), "SparseMoeBlock": None}
+_MIXTRAL = _LLAMA | {"Experts": Experts(), "SparseMoeBlock": ExpertsBlock()}
 
 # transformers' name for the family, the prefix of its classes, and their roles.
 _FAMILIES = [

@@ -18,6 +18,7 @@ pytree = _pytree
 
 TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 jit_tracing = torch._C._is_tracing

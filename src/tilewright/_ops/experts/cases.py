@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._ops.experts import reference
+from tilewright._ops.experts import moe_swiglu, reference
+from tilewright._ops.experts.reference import LowRank
 from tilewright._runtime.torch_internals import grouped_mm
 from tilewright._testing.comparison import rounded_intermediates
 from tilewright._testing.suite import (
@@ -74,6 +75,48 @@ def _routed(tokens: int, top_k: int, experts: int, size_k: int, width: int, **op
     return arguments
 
 
+def _adapted(
+    tokens: int, top_k: int, experts: int, size_k: int, width: int, ranks: tuple[int, int], trained: bool = False
+) -> Maker:
+    """Float32 factors, as PEFT stores them, for gate and up and for down. A rank of 0 is no adapter."""
+
+    def update(make: Inputs, weights: Tensor, rank: int) -> LowRank | None:
+        if not rank:
+            return None
+        _, inputs, outputs = weights.shape
+        a = make.randn(experts, rank, inputs, scale=inputs**-0.5, dtype=torch.float32)
+        b = make.randn(outputs, rank, experts, scale=rank**-0.5, dtype=torch.float32)
+        return LowRank(a.mT, b.permute(2, 1, 0), 0.75)
+
+    def arguments(make: Inputs) -> Arguments:
+        (x, w_gate_up, _, w_down, *routing), _ = _routed(
+            tokens, top_k, experts, size_k, width, packed=True, grad=trained
+        )(make)
+        return call(x, w_gate_up, w_down, *routing, *map(update, (make, make), (w_gate_up, w_down), ranks))
+
+    return arguments
+
+
+def _merging(moe: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PEFT's way: each call adds the updates to all the experts' weights, and `moe` runs on the sums."""
+
+    def merged(weights: Tensor, update: LowRank | None) -> Tensor:
+        if update is None:
+            return weights
+        a, b = update.a.to(weights.dtype), update.b.to(weights.dtype)
+        return torch.baddbmm(weights.mT, b.mT, a.mT, alpha=update.scale).mT
+
+    return lambda x, w_gate_up, w_down, ids, weights, gate_up, down: moe(
+        x, merged(w_gate_up, gate_up), None, merged(w_down, down), ids, weights
+    )
+
+
+def _grouped_mm_mixture(x: Tensor, w_gate: Tensor, w_up: None, w_down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return reference.mixture(
+        lambda rows, sizes: _grouped_mm_swiglu(rows, w_gate, w_up, w_down, sizes), len(w_gate), x, ids, weights
+    )
+
+
 def _uncompiled(loop: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A loop over experts reads their sizes on the host, so the compiler would build it anew for each routing."""
     return lambda *arguments: torch.compiler.disable(loop)(*arguments)
@@ -98,12 +141,19 @@ def _liger() -> Callable[..., Any]:
     )
 
 
-def _rows(name: str, device: Any, arguments: Maker, activations: int, weights: int, flops: int) -> list[Benchmark]:
-    """Forward, and with backward. `activations` and `weights` count the elements that the forward must move."""
+def _rows(
+    name: str, device: Any, arguments: Maker, activations: int, weights: int, flops: int, passes: int = 3
+) -> list[Benchmark]:
+    """Forward, and with backward. `activations` and `weights` count the elements that the forward must move.
+
+    Training makes three `passes` over weights, or two over frozen ones.
+    """
     size = 2 * (activations + weights)
     return [
         Benchmark(name, device, arguments, size, flops),
-        Benchmark(f"{name} +bwd", device, arguments, 3 * size - activations, 3 * flops, backward=True),
+        Benchmark(
+            f"{name} +bwd", device, arguments, 5 * activations + 2 * passes * weights, passes * flops, backward=True
+        ),
     ]
 
 
@@ -113,8 +163,8 @@ _FEW_SCALARS = "outside the mainloop; on an H100, 1.2 to 1.4 times the portable 
 ALLOWED_SPILLS = {
     ("sm90", "gpu_hopper.tw_experts_gate_hopper"): (48, _FEW_SCALARS),
     ("sm90", "gpu_hopper.tw_experts_gate_backward_hopper"): (
-        72,
-        f"{_FEW_SCALARS}. Only Triton 3.9, which was not timed, spills more than 48 bytes",
+        64,
+        f"{_FEW_SCALARS}. Only the kernel with adapters spills more than 48 bytes, and only under Triton 3.9",
     ),
 }
 
@@ -174,6 +224,33 @@ SUITES = {
         ),
         eager=_uncompiled(reference.moe_swiglu),
         peers=[Peer("liger", _liger)],
+        compare=rounded_intermediates,
+    ),
+    "lora_moe_swiglu": Suite(
+        cases=[
+            Case("both weights", _adapted(21, 2, 2, 48, 32, (16, 8)), FLOAT32 + BFLOAT16),
+            Case("gate and up, decoding", _adapted(2, 2, 3, 80, 16, (3, 0)), FLOAT16),
+            Case("down, trained weights", _adapted(5, 1, 2, 21, 9, (0, 18), trained=True), FLOAT32),
+            Case("no tokens", _adapted(0, 2, 2, 48, 32, (16, 4)), FLOAT32),
+            Case("many tiles", _adapted(400, 3, 3, 136, 272, (8, 40)), FLOAT16, "large"),
+            Case("high ranks", _adapted(600, 2, 3, 136, 72, (136, 72), trained=True), BFLOAT16, "large"),
+            Case("many small groups", _adapted(300, 4, 80, 144, 80, (16, 16)), BFLOAT16, "large"),
+            Case("over 2 GiB", _adapted(80000, 8, 256, 4096, 2048, (16, 16)), BFLOAT16, "huge"),
+        ],
+        benchmarks=_rows(
+            "4096x2048x768, 8 of 128 experts, rank 16",
+            "cuda",
+            _adapted(4096, 8, 128, 2048, 768, (16, 16)),
+            2 * 4096 * 2048,
+            128 * _EXPERT,
+            2 * 32768 * _EXPERT,
+            passes=2,
+        ),
+        eager=_uncompiled(reference.lora_moe_swiglu),
+        peers=[
+            Peer("PEFT's sums, grouped_mm", lambda: _merging(_grouped_mm_mixture)),
+            Peer("PEFT's sums, moe_swiglu", lambda: _merging(moe_swiglu)),
+        ],
         compare=rounded_intermediates,
     ),
 }

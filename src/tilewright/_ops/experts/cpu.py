@@ -16,9 +16,12 @@ class CpuGroups:
     positions: Tensor | None = None  # (T, top_k): each choice's row
     scales: Tensor | None = None  # each row's routing weight, float32
 
-    def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
-        for term, (x, matrices) in enumerate(zip(inputs, weights, strict=True)):
-            kernels.grouped_product(self.sizes, x, None, matrices, out, term > 0)
+    def product(
+        self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor, gather: bool = False
+    ) -> None:
+        if second := len(inputs) == 2:  # it may be the smaller, and the sum so far is rounded
+            kernels.grouped_product(self.sizes, inputs[1], None, weights[1], out, False)
+        kernels.grouped_product(self.sizes, inputs[0], self.tokens if gather else None, weights[0], out, second)
 
     def gate(
         self,
@@ -32,12 +35,13 @@ class CpuGroups:
         rows, width = hidden.shape
         gate_up = x.new_empty((rows, 2 * width)) if gate_up is None else gate_up
         gates, ups = gate_up[:, :width], gate_up[:, width:]
-        if low_rank:  # first, so that the large term is rounded only once
+        if low_rank:
             low, b_gate, b_up = low_rank
-            self.product((low,), (b_gate,), gates)
-            self.product((low,), (b_up,), ups)
-        kernels.grouped_product(self.sizes, x, self.tokens, w_gate, gates, bool(low_rank))
-        kernels.grouped_product(self.sizes, x, self.tokens, w_up, ups, bool(low_rank))
+            self.product((x, low), (w_gate, b_gate), gates, True)
+            self.product((x, low), (w_up, b_up), ups, True)
+        else:
+            self.product((x,), (w_gate,), gates, True)
+            self.product((x,), (w_up,), ups, True)
         kernels.experts_gate(gate_up, hidden)
 
     def gate_backward(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gpu.launch import launcher
-from tilewright._kernels.gpu.reductions import sum_partials
 from tilewright._kernels.product.gpu_tiles import loads_widely
 from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_products, gpu_routing
@@ -58,6 +57,8 @@ _FLOAT32 = {
 }
 
 
+# A result as narrow as an adapter's rank would leave most of a usual tile empty.
+WIDEST_NARROW, _NARROW_BLOCK = 64, 32
 _NO_TERM = (None,) * 5
 
 
@@ -89,12 +90,16 @@ class GpuGroups:
         grid = (self.most_tiles * ceil_div(columns, tile.block_n),)
         launcher(kernel, **tile.constants(self.target))(grid, self.schedule, *arguments)
 
-    def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
-        columns = out.shape[1]
+    def product(
+        self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor, gather: bool = False
+    ) -> None:
+        columns, tile = out.shape[1], self.tiles.product
+        if columns <= WIDEST_NARROW:
+            tile = tile._replace(block_m=self.block_m(), block_n=_NARROW_BLOCK, block_k=min(tile.block_k, 64))
         first = _term(inputs[0], weights[0])
         second = _term(inputs[1], weights[1]) if len(inputs) == 2 else _NO_TERM
-        arguments = *first, *second, out, self.experts, columns
-        self._launch(gpu_products.tw_experts_product, self.tiles.product, columns, *arguments)
+        arguments = self.tokens if gather else None, *first, *second, out, self.experts, columns
+        self._launch(gpu_products.tw_experts_product, tile, columns, *arguments)
 
     def gate(
         self,
@@ -139,12 +144,14 @@ class GpuGroups:
 
     def _total_dscales(self, partials: Tensor | None, dscales: Tensor | None) -> None:
         if self.choices and partials is not None and dscales is not None:
-            by_row = dscales.new_empty(dscales.numel())
-            sum_partials(partials, by_row)
-            torch.index_select(by_row, 0, self.choices.positions.flatten(), out=dscales.view(-1))
+            gpu_routing.sum_by_choice(partials, self.choices, dscales)
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
         (_, rows, columns), tile = out.shape, self.tiles.weight_gradient
+        if columns <= WIDEST_NARROW:
+            tile = tile._replace(block_n=_NARROW_BLOCK)
+        elif rows <= WIDEST_NARROW:
+            tile = tile._replace(block_m=_NARROW_BLOCK)
         operands = left, self.tokens if gather_left else None, right, self.tokens if gather_right else None
         launch = launcher(gpu_products.tw_experts_weight_gradient, **tile.constants(self.target))
         grid = (self.experts * tile.covering(rows, columns),)

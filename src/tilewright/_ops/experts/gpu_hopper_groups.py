@@ -15,9 +15,9 @@ from tilewright._kernels.product.gpu_pipeline import (
     describe_ragged,
     is_row_major,
 )
-from tilewright._ops.experts import gpu_hopper
-from tilewright._ops.experts.gpu_groups import GpuGroups
-from tilewright._ops.experts.gpu_routing import Choices, gather
+from tilewright._ops.experts import gpu_hopper, gpu_routing
+from tilewright._ops.experts.gpu_groups import WIDEST_NARROW, GpuGroups
+from tilewright._ops.experts.gpu_routing import Choices
 from tilewright._runtime.layout import ceil_div
 
 _STAGES = StageCounts(mainloop=4, epilogue=2)
@@ -51,16 +51,22 @@ class HopperGroups(GpuGroups):
         launch((self.target.cores,), self.schedule, *operands, self.experts, columns, size_k, second_k)
 
     def _by_row(self, x: Tensor) -> Tensor:
-        """A copy of each row's token, for the backward: TMA then feeds every product that reads it."""
+        """A copy of each row's token: TMA then feeds every product that reads it."""
         if self.tokens is None:
             return x
         if self._gathered is None or self._gathered_from is not x:
             self._gathered = self._gathered_from = None  # freed first, so that the new copy can take its memory
-            self._gathered, self._gathered_from = gather(x, self.tokens), x
+            self._gathered, self._gathered_from = gpu_routing.gather(x, self.tokens), x
         return self._gathered
 
-    def product(self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor) -> None:
-        first, second_x = _describe_term(inputs[0], weights[0]), inputs[1] if len(inputs) == 2 else None
+    def product(
+        self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor, gather: bool = False
+    ) -> None:
+        if out.shape[1] <= WIDEST_NARROW:
+            super().product(inputs, weights, out, gather)
+            return
+        first = _describe_term(self._by_row(inputs[0]) if gather else inputs[0], weights[0])
+        second_x = inputs[1] if len(inputs) == 2 else None
         second = (None, None) if second_x is None else _describe_term(second_x, weights[1])
         self._run(gpu_hopper.tw_experts_product_hopper, weights[0], second_x, *first, *second, describe_ragged(out))
 
@@ -98,8 +104,11 @@ class HopperGroups(GpuGroups):
         self._total_dscales(partials, dscales)
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
-        left, right = self._by_row(left) if gather_left else left, self._by_row(right) if gather_right else right
         _, rows, columns = out.shape
+        if min(rows, columns) <= WIDEST_NARROW or out.dtype != left.dtype:
+            super().weight_gradient(left, right, out, gather_left, gather_right)
+            return
+        left, right = self._by_row(left) if gather_left else left, self._by_row(right) if gather_right else right
         tiles = self.experts * ceil_div(rows, BLOCK_M.value) * ceil_div(columns, BLOCK_N.value)
         launch = launcher(gpu_hopper.tw_experts_weight_gradient_hopper, **_WEIGHT_GRADIENT_STAGES.constants())
         operands = describe_ragged(left), describe_ragged(right), describe(out)

@@ -30,6 +30,7 @@ def _weight_tile(
 @triton.jit(do_not_specialize=["experts"])
 def tw_experts_product(
     schedule: tl.tensor,
+    tokens: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
     x_stride: tl.tensor,
@@ -47,7 +48,7 @@ def tw_experts_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The sum of one or two inputs times their weights."""
+    """The sum of one or two inputs times their weights. With `tokens`, the first is gathered."""
     if tl.program_id(0) >= count_tiles(schedule, columns, BLOCK_N):
         return
     expert, first_row, end, first_column = locate_in_group(
@@ -55,7 +56,7 @@ def tw_experts_product(
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    left = _row_tile(x, x_stride, row, BLOCK_K)
+    left = _row_tile(x, x_stride, _source_rows(tokens, row, end), BLOCK_K)
     right = _weight_tile(weights, weight_strides, expert, column, BLOCK_K)
     sums = add_product(sums, left, right, 1, weight_strides[1], row < end, column < columns, size_k)
     if second_x is not None:
@@ -123,8 +124,8 @@ def tw_experts_gate(
     expert, first_row, end, first_column = locate_in_group(
         tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
     )
-    row, column, k = span(first_row, BLOCK_M), span(first_column, BLOCK_N), tl.arange(0, BLOCK_K)
-    x += _source_rows(tokens, row, end)[:, None] * x_stride + k[None, :]
+    row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
+    x = _row_tile(x, x_stride, _source_rows(tokens, row, end), BLOCK_K)
     w_gate = _weight_tile(w_gate, gate_strides, expert, column, BLOCK_K)
     w_up = _weight_tile(w_up, up_strides, expert, column, BLOCK_K)
     gates, ups = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

@@ -25,6 +25,7 @@ _NAN_BITS = tl.constexpr(0x7FC00000)
 _SORT_FEW, _SORT_MANY = Tile(elements=512, threads=128), Tile(elements=4096, threads=512)
 _SCHEDULE = Tile(elements=256, threads=128)
 _COMBINE = Tile(elements=1024, threads=128)
+_SUM_BY_CHOICE, _PARTS_AT_ONCE = Tile(elements=64, threads=128), 16
 _GATHER = Tile(elements=2048, threads=128)
 
 
@@ -206,6 +207,33 @@ def combine(rows: Tensor, choices: Choices, out: Tensor, weighted: bool) -> None
     )
     grid = (tokens * ceil_div(width, _COMBINE.elements),)
     launch(grid, rows, choices.positions, choices.scales, out, width, top_k, int(weighted))
+
+
+@triton.jit(do_not_specialize=["parts", "rows"])
+def tw_experts_sum_by_choice(
+    partials: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    choice = span(tl.program_id(0) * BLOCK, BLOCK)
+    row = tl.load(positions + choice, choice < rows, 0)
+    sums = tl.zeros((PARTS, BLOCK), tl.float32)
+    for first in range(0, parts, PARTS):
+        part = span(first, PARTS)[:, None]
+        sums += tl.load(partials + part * rows + row[None, :], part < parts, 0.0)
+    tl.store(out + choice, tl.sum(sums, 0), choice < rows)
+
+
+def sum_by_choice(partials: Tensor, choices: Choices, out: Tensor) -> None:
+    """Adds up `partials`, (parts, rows), into each row's place in `out`, (T, top_k)."""
+    (parts, rows), tile = partials.shape, _SUM_BY_CHOICE
+    warps = target_of(out).warps(tile.threads)
+    launch = launcher(tw_experts_sum_by_choice, PARTS=_PARTS_AT_ONCE, BLOCK=tile.elements, num_warps=warps)
+    launch((ceil_div(rows, tile.elements),), partials, choices.positions, out, parts, rows)
 
 
 @triton.jit

@@ -1,11 +1,22 @@
 """Grouped products and experts in plain PyTorch, one expert at a time."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._ops.experts.routing import check_ids, checked_sizes
 from tilewright._ops.matmul.reference import matmul
+
+
+class LowRank(NamedTuple):
+    """`scale * a @ b`, an update to weights of (E, K, N). The factors may have any strides and floating dtypes."""
+
+    a: Tensor  # (E, K, r)
+    b: Tensor  # (E, r, N)
+    scale: float = 1.0
 
 
 def _grouped(op: str, x: Tensor, weights: Tensor, group_sizes: Tensor) -> Tensor:
@@ -28,12 +39,50 @@ def grouped_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tenso
 def moe_swiglu(
     x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor
 ) -> Tensor:
-    experts, (tokens, top_k) = w_gate.shape[0], expert_ids.shape
     if not x.is_meta:
-        check_ids(expert_ids, experts)
+        check_ids(expert_ids, w_gate.shape[0])
+
+    def swiglu(rows: Tensor, sizes: Tensor) -> Tensor:
+        return grouped_swiglu(rows, w_gate, w_up, w_down, sizes)
+
+    return mixture(swiglu, w_gate.shape[0], x, expert_ids, expert_weights)
+
+
+def lora_moe_swiglu(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: LowRank | None,
+    down: LowRank | None,
+) -> Tensor:
+    if not x.is_meta:
+        check_ids(expert_ids, w_down.shape[0])
+
+    def project(rows: Tensor, weights: Tensor, update: LowRank | None, sizes: Tensor) -> Tensor:
+        y = grouped_matmul(rows, weights, sizes)
+        if update is None:
+            return y
+        return y + update.scale * grouped_matmul(
+            grouped_matmul(rows, update.a.to(y.dtype), sizes), update.b.to(y.dtype), sizes
+        )
+
+    def swiglu(rows: Tensor, sizes: Tensor) -> Tensor:
+        gate, up = project(rows, w_gate_up, gate_up, sizes).tensor_split(2, -1)
+        return project(F.silu(gate) * up, w_down, down, sizes)
+
+    return mixture(swiglu, w_down.shape[0], x, expert_ids, expert_weights)
+
+
+def mixture(
+    by_group: Callable[[Tensor, Tensor], Tensor], experts: int, x: Tensor, expert_ids: Tensor, expert_weights: Tensor
+) -> Tensor:
+    """`by_group` takes the rows in order of expert, and the size of each one's group."""
+    tokens, top_k = expert_ids.shape
     ids = expert_ids.flatten().long()
     order = ids.argsort(stable=True)
     sizes = ids.new_zeros(experts).index_add(0, ids, torch.ones_like(ids))
-    rows = grouped_swiglu(x.repeat_interleave(top_k, 0)[order], w_gate, w_up, w_down, sizes)
-    rows = rows[order.argsort()].view(tokens, top_k, w_down.shape[-1]).to(torch.promote_types(x.dtype, torch.float32))
+    rows = by_group(x.repeat_interleave(top_k, 0)[order], sizes)
+    rows = rows[order.argsort()].view(tokens, top_k, rows.shape[1]).to(torch.promote_types(x.dtype, torch.float32))
     return (rows * expert_weights.unsqueeze(-1)).sum(1).to(x.dtype)

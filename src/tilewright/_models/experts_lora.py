@@ -1,0 +1,180 @@
+"""PEFT's adapters on the experts' weights. It nests one `ParamWrapper` around the experts for each such weight.
+
+The role is the block's that holds the experts, since wrappers that come after `patch` would have none.
+"""
+
+import functools
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._models.experts import Experts, why_stock_runs
+from tilewright._models.fallback import or_stock
+from tilewright._models.observers import forward_origin, origin, unobserved
+from tilewright._models.settling import child_of, settled
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role
+from tilewright._ops.experts import lora_moe_swiglu
+from tilewright._ops.experts.reference import LowRank
+from tilewright._runtime import scope
+from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime.torch_internals import constant_when_compiled, without_dispatch_modes
+
+_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
+_WEIGHTS = ("gate_up_proj", "down_proj")
+_SWAPPED = "_did_swap_in_out_features"  # since PEFT 0.19. Before, its A faced the outputs and its B the inputs
+_BLOCK_NAMES = "shape training jitter_noise torch empty_like uniform_ view gate experts reshape"
+_WRAPPER_NAMES = (
+    "_check_forward_args pop disable_adapters merged unmerge base_layer ValueError __class__ __name__ _activate_lora "
+    "active_adapters"
+)
+_HELPERS = ("_check_forward_args", "_activate_lora", "get_param", "get_delta_weight", "get_delta_factors")
+
+
+@dataclass(frozen=True)
+class ExpertsBlock(Role):
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return ("lora_moe_swiglu",)
+
+    def skipped(self, module: Any, settings: Settings) -> bool:
+        return not settings.skip.isdisjoint(("lora", "moe_swiglu"))
+
+    def expected_names(self) -> frozenset[str]:
+        return frozenset(_BLOCK_NAMES.split())
+
+    def describe(self, module: Any, settings: Settings) -> str:
+        return "lora_moe_swiglu, whenever its experts have adapters"
+
+    def build(self, stock: Forward) -> Forward:
+        def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_wrapper(wrapper := block.experts):
+                block = StandIn(block, experts=functools.partial(_call_adapted, wrapper))
+            return stock(block, *args, **kwargs)
+
+        return forward
+
+
+def _is_wrapper(module: Any) -> bool:
+    return hasattr(type(module), "_activate_lora")
+
+
+def _unwrap(module: Any) -> tuple[list[Any], Any]:
+    """The wrappers, outermost first, and the experts."""
+    wrappers = []
+    while _is_wrapper(module):
+        wrappers.append(module)
+        module = child_of(module, "base_layer")
+    return wrappers, module
+
+
+def _call_adapted(outermost: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """What calling the `outermost` wrapper gives."""
+    arguments = hidden_states, top_k_index, top_k_weights
+    wrappers, experts = _unwrap(outermost)
+    acting = [(each, name) for each in wrappers for name in _acting(each)]
+    if not acting or any(each.disable_adapters and each.merged for each in wrappers):  # PEFT's forward unmerges those
+        return outermost(*arguments)
+    why = _settled_structure(outermost) or why_stock_runs(experts)
+    for wrapper, name in acting:
+        why = why or _why_not_adapter(wrapper, name)
+    if why:
+        scope.note(f"PEFT added its adapters to the weights of all experts, since {why}")
+        return outermost(*arguments)
+
+    def ours(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        gate_up, down = (
+            _joined([_update(each, name) for each, name in acting if each.parameter_name == weight])
+            for weight in _WEIGHTS
+        )
+        return lora_moe_swiglu(x, experts.gate_up_proj.mT, experts.down_proj.mT, ids, weights, gate_up, down).to(
+            x.dtype
+        )
+
+    return or_stock(ours, outermost, *arguments)
+
+
+def _acting(wrapper: Any) -> list[str]:
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def _why_not_structure(outermost: Any) -> str:
+    wrappers, experts = _unwrap(outermost)
+    if not all(map(_is_stock, wrappers)):
+        return "its ParamWrapper is not one that we know"
+    if experts is None or active_role(experts, Experts) is None:
+        return "the experts are not patched, or are parametrized or wrapped"
+    return "" if all(map(unobserved, (*wrappers, experts))) else "the experts or their adapters are hooked or wrapped"
+
+
+_settled_structure = settled(_why_not_structure)
+
+
+def _is_stock(wrapper: Any) -> bool:
+    kind = type(wrapper)
+    for name in _HELPERS:
+        helper = getattr(kind, name, None)
+        written = getattr(helper, "__wrapped__", None) if name == "_activate_lora" else helper  # a context manager
+        if name in vars(wrapper) or (helper is not None and origin(written) != f"{_WRAPPER}.{name}"):
+            return False
+    return forward_origin(wrapper) == f"{_WRAPPER}.forward" and _does_no_more(kind.forward)
+
+
+@constant_when_compiled
+def _does_no_more(forward: Any) -> bool:
+    return set(forward.__code__.co_names) <= set(_WRAPPER_NAMES.split())
+
+
+def _why_not_adapter(wrapper: Any, name: str) -> str:
+    if wrapper.parameter_name not in _WEIGHTS or wrapper.num_experts < 2 or name in wrapper.lora_variant:
+        return "an adapter is of a kind that we do not know"
+    if not _is_known_layout(type(wrapper).get_delta_weight, getattr(wrapper, _SWAPPED, False)):
+        return "this PEFT lays out its factors in a way that we do not know"
+    if type(wrapper.lora_A[name].weight) not in PLAIN_TYPES or type(wrapper.lora_B[name].weight) not in PLAIN_TYPES:
+        return "an adapter's factors are no plain tensors"
+    return "" if type(wrapper.scaling[name]) in (float, int) else "an adapter's scale is no plain number"
+
+
+def _update(wrapper: Any, name: str) -> LowRank:
+    """To the transposed weight, as views of PEFT's two matrices."""
+    a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1))
+    b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts))
+    if getattr(wrapper, _SWAPPED, False):
+        return LowRank(a.mT, b.permute(2, 1, 0), wrapper.scaling[name])
+    return LowRank(b.permute(2, 0, 1), a, wrapper.scaling[name])
+
+
+def _joined(updates: list[LowRank]) -> LowRank | None:
+    """Several updates as one, whose rank is the sum of theirs."""
+    if len(updates) < 2:
+        return updates[0] if updates else None
+    return LowRank(torch.cat([each.a for each in updates], 2), torch.cat([each.b * each.scale for each in updates], 1))
+
+
+@constant_when_compiled
+def _is_known_layout(get_delta_weight: Any, swapped: bool) -> bool:
+    return _agrees_on_a_sample(get_delta_weight, swapped)
+
+
+@functools.cache
+def _agrees_on_a_sample(get_delta_weight: Any, swapped: bool) -> bool:
+    """Whether `_update` reads a small adapter as PEFT does."""
+    with without_dispatch_modes():  # a recomputation, which finds the answer cached, must see the same ops
+        a, b = torch.arange(54, dtype=torch.float64, device="cpu").square().split((24, 30))
+        sample = SimpleNamespace(
+            lora_A={"": SimpleNamespace(weight=a.view(6, 4))},
+            lora_B={"": SimpleNamespace(weight=b.view(5, 6))},
+            scaling={"": 0.5},
+            num_experts=2,
+            get_param=lambda: a,
+            get_base_layer=lambda: None,
+            **{_SWAPPED: swapped},
+        )
+        ours = _update(sample, "")
+        try:
+            return torch.equal(get_delta_weight(sample, "").mT, ours.a @ ours.b * ours.scale)
+        except Exception:  # it reads something that we do not know of
+            return False
