@@ -236,7 +236,7 @@ def dpo(tokenizer, tmp_path):
         model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
         if patched:
             tw.patch(model)
-        arguments = {"max_steps": 1, "beta": 5.0, "precompute_ref_log_probs": precomputed}
+        arguments = {"max_steps": 1, "beta": 5.0, "bf16": True, "precompute_ref_log_probs": precomputed}
         arguments["model_init_kwargs"] = {"dtype": torch.bfloat16}  # or TRL 1.15 makes its reference in float32
         config = trl.DPOConfig(str(tmp_path), **ARGUMENTS | arguments | {"per_device_train_batch_size": 4})
         kind = type("DPOTrainer", (TrainerMixin, trl.DPOTrainer), {}) if mixin else trl.DPOTrainer
@@ -253,7 +253,10 @@ def test_dpo_starts_at_ln_2(dpo, when):
     run = dpo(patched=when != "after", precomputed=when == "precomputed")
     if when == "after":
         tw.patch(run.model)
-    assert run.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
+    seen = tw.explain(run.train)
+    assert seen.result.training_loss == pytest.approx(math.log(2), abs=1e-4)
+    heads = [call for call in seen.calls if call.op == "linear_logprobs" and not call.part]
+    assert len(heads) == (1 if when == "precomputed" else 2)
     del run.ref_model
     assert not hasattr(run, "ref_model")
 

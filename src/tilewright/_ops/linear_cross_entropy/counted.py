@@ -32,6 +32,8 @@ class Counted:
         tokens, count = self._mask.numel(), int(self._count)
         if (tokens - count) * _WORTH_SKIPPING <= tokens:
             return None
+        if not count:
+            return input.new_empty(0, dtype=torch.int64)
         return torch.nonzero_static(self._mask.reshape(-1), size=count).view(-1).to(input.device)
 
 
