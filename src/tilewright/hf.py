@@ -91,10 +91,12 @@ class TrainerMixin:
             problem = "The reference log-probabilities were precomputed before the model was patched as it is now"
             warnings.warn(f"{problem}: {UNLIKE_ROUNDING}; patch it before making the trainer", stacklevel=1)
         inherited = super().compute_loss  # type: ignore[misc]
+        sft = _sft_module(inherited)
         with contextlib.ExitStack() as stack:
-            if _reads_logits(self):
+            # Before TRL had its fused head, SFT took its metrics from the logits.
+            if _reads_logits(self) or (sft and not hasattr(sft, "add_fused_lm_head")):
                 stack.enter_context(skipping_logits(language_model(self.model), False))
-            if _is_plain_sft(self, inherited):
+            if sft and self.args.loss_type == "nll":
                 stack.enter_context(summing())
             return inherited(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
 
@@ -159,7 +161,7 @@ def _loss_is_ours(trainer: Any, inputs: Any) -> bool:
     )
 
 
-def _is_plain_sft(trainer: Any, compute_loss: Any) -> bool:
-    """Whether the loss is a multiple of the sum of the log-probabilities."""
+def _sft_module(compute_loss: Any) -> Any:
+    """The module of TRL's `SFTTrainer`, if this is that trainer's own method."""
     sft = sys.modules.get("trl.trainer.sft_trainer")
-    return sft is not None and compute_loss.__func__ is sft.SFTTrainer.compute_loss and trainer.args.loss_type == "nll"
+    return sft if sft is not None and compute_loss.__func__ is sft.SFTTrainer.compute_loss else None
