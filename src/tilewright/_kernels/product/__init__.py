@@ -23,10 +23,12 @@ def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epil
     `out`'s. out: (M, N) with dense rows, of that dtype or float32. On a CPU with AMX, `a @ b` is rounded to bfloat16
     even for a float32 `out`. `explain` lists a vendor's product as a part of `op`.
     """
-    if out.is_meta or type(out) is FakeTensor:
+    if type(out) is FakeTensor:
         return
     if epilogue.terms or epilogue.residual is not None:
         return _sum(op, a, b, out, epilogue)
+    if out.is_meta:
+        return
     left, right, backend, reason = _choose(a, b, out, decode=True)
     if reason:
         scope.record_vendor(op, "products", reason)
