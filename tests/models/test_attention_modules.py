@@ -12,7 +12,7 @@ import tilewright as tw
 
 @pytest.mark.parametrize("layout", ["left padding", "right padding", "packed"])
 def test_padded_and_packed_batches(native, layout):
-    (stock, patched), inputs = twins(device=native.device), batch(native.device)
+    (stock, patched), inputs = twins(device=native.device, patch={"padding": "keep"}), batch(native.device)
     unmasked = loss_and_gradients(stock, inputs)
     if layout == "packed":
         positions = torch.tensor([[*range(5), *range(8)], [*range(9), *range(4)]], device=native.device)
