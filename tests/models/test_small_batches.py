@@ -63,6 +63,14 @@ def test_each_family_trains_as_stock_on_new_lengths(native, calls, family):
     assert len(graphs_of(patched)) == (4 if native.device == "cuda" else 0)
 
 
+def test_left_padding_that_predicts_a_label(native, calls):
+    inputs = batch(native.device, (3, 9))
+    inputs["attention_mask"] = mask = ragged(native.device, 9, 4, 6)["attention_mask"].flip(1)
+    inputs["labels"].masked_fill_(mask == 0, -100)
+    assert_trains_alike(*adapted_twins("llama", native.device), inputs)
+    assert calls == [21, 21]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_under_checkpointing_and_with_whole_rows(native, calls, reentrant):
     models = adapted_twins("llama", native.device)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from tilewright._C import lie_together
 from tilewright._fused.joint import Joint, JointGradients
 from tilewright._fused.projection import Projection
 from tilewright._runtime import boundary
@@ -17,7 +18,7 @@ from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import backward_once, runs_directly
 from tilewright._runtime.registry import Op
-from tilewright._runtime.torch_internals import direct_apply
+from tilewright._runtime.torch_internals import any_autocast, direct_apply
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,20 +57,21 @@ def worth_fusing(x: Tensor) -> bool:
 
 def prepare(op: str, projections: Sequence[Projection], x: Tensor, *others: Tensor | None) -> list[Any] | None:
     """The projections for products with `x`, if kernels may be called on all of these. The caller checks shapes."""
-    inputs = [tensor for tensor in (x, *others) if tensor is not None]
-    tensors = inputs + [tensor for each in projections for tensor in each.tensors if tensor is not None]
+    tensors = [tensor for tensor in (x, *others) if tensor is not None]
+    inputs = len(tensors)
+    tensors += [tensor for each in projections for tensor in each.tensors if tensor is not None]
     if not (runs_directly(tensors) and x.ndim and x.numel()):
         return None
-    device = x.device
-    for tensor in tensors:
-        if tensor.device != device or tensor.layout is not torch.strided:
-            return None
-    if not KERNEL_DTYPES.issuperset([tensor.dtype for tensor in inputs]):
+    if not KERNEL_DTYPES.issuperset([tensor.dtype for tensor in tensors[:inputs]]):
         return None
-    boundary.check_storage(op, "each input and parameter", tensors)
-    dtype, autocast = product_dtype(x), not x.is_meta and torch.is_autocast_enabled(device.type)
+    if not lie_together(tensors):  # nearly all do, so only these pay for the reasons
+        if any(tensor.device != x.device or tensor.layout is not torch.strided for tensor in tensors):
+            return None
+        boundary.check_storage(op, "each input and parameter", tensors)
+    dtype = product_dtype(x)
+    autocast = any_autocast() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
     prepared = [each.prepared(dtype, autocast) for each in projections]
-    return None if any(each is None for each in prepared) else prepared
+    return None if None in prepared else prepared
 
 
 def as_matrix(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -49,13 +49,14 @@ class _Staging:
                 whole[:, batch * length :].zero_()
             real = (whole[0, : batch * length].view(batch, length, -1) for whole in wholes)
             self._x, self._cos, self._sin, self.real_dy, self.real_result = real
-            self._boundaries = self.tokens.boundaries[: len(boundaries)]
-            self.tokens.boundaries.fill_(batch * length)  # the spare sequences are empty
+            self._boundaries, self._spare = self.tokens.boundaries.tensor_split([len(boundaries)])
             self._extent = extent
         self._x.copy_(x)
         self._cos.copy_(cos)
         self._sin.copy_(sin)
         self._boundaries.copy_(boundaries)
+        if len(self._spare):  # sequences, which are empty
+            self._spare.copy_(boundaries[-1])
 
 
 class _Call(NamedTuple):

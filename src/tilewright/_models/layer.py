@@ -20,6 +20,7 @@ from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
 from tilewright._ops.rms_norm import add_rms_norm
 from tilewright._runtime import scope
+from tilewright._runtime.torch_internals import submodule_of
 
 _UNFUSED = "that needs plain norms and linear layers with no hook or wrapper, and no float16 residual"
 
@@ -51,14 +52,15 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            if runs_graphs(hidden_states):
+            if options.get("cache") is None and options.get("past_key_values") is None and runs_graphs(hidden_states):
                 afters = _graph_step(layer, self.after_attention), _graph_step(layer, self.after_mlp)
                 if (result := as_graph(layer, self.mlp_norm, afters, hidden_states, options)) is not None:
                     return result
-            stream, attended = _attend(layer.input_layernorm, layer.self_attn, hidden_states, options)
+            norm, attention = submodule_of(layer, "input_layernorm"), submodule_of(layer, "self_attn")
+            stream, attended = _attend(norm, attention, hidden_states, options)
             if (after := _step(layer, self.after_attention)) is not None:
                 attended = after(attended)
-            norm, mlp = getattr(layer, self.mlp_norm), layer.mlp
+            norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, "mlp")
             return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, _step(layer, self.after_mlp))
 
         return with_body(stock, forward)
@@ -121,7 +123,10 @@ class FeedForwardPlan(NamedTuple):
 
     def run(self, norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
         """`h + after(mlp(norm(h)))` for `h = stream + update`."""
-        alike = torch.promote_types(update.dtype, stream.dtype) == stream.dtype and update.shape == stream.shape
+        dtype = stream.dtype
+        alike = update.shape == stream.shape and (
+            update.dtype is dtype or torch.promote_types(update.dtype, dtype) is dtype
+        )
         parameters = _norm_parameters(self.norm, norm, stream) if alike else None
         inner, fusing, fused = self.mlp, worth_fusing(stream), None
         if parameters and fusing and inner and (inputs := read_projections(mlp, inner.inputs)):
@@ -167,4 +172,5 @@ def _add_and_normalize(
         stream = stream + update
         return norm(stream), stream
     weight, eps, offset = parameters
-    return add_rms_norm(update.to(stream.dtype), stream, weight, eps, weight_offset=offset)
+    update = update if update.dtype is stream.dtype else update.to(stream.dtype)
+    return add_rms_norm(update, stream, weight, eps, weight_offset=offset)

@@ -18,6 +18,7 @@ from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import Forward, Role, Settings, with_body
 from tilewright._ops import gated
 from tilewright._runtime import scope
+from tilewright._runtime.torch_internals import children_of
 
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": gated.SILU,
@@ -89,8 +90,10 @@ class MLPPlan(NamedTuple):
 
     def project(self, module: Any, x: Tensor) -> tuple[list[Tensor], "MLPPlan"]:
         """Calls the input projections, and gives the plan for the rest: a hook of theirs may have added others."""
+        if self.inputs:  # nobody could tell that `__call__` is left out
+            return [children_of(module)[name].forward(x) for name in self.role.inputs], self
         projected = [getattr(module, name)(x) for name in self.role.inputs]
-        return projected, self if self.inputs else _settled_plan(module) or MLPPlan(self.role, None, (), ())
+        return projected, _settled_plan(module) or MLPPlan(self.role, None, (), ())
 
     def whole(
         self, module: Any, update: Tensor, stream: Tensor, norm: NormParameters, inputs: list[Projection]
@@ -114,5 +117,5 @@ class MLPPlan(NamedTuple):
             return getattr(module, self.role.activation_name)(gate) * up
 
         hidden = stock(gate, up) if self.activation is None else or_stock(_FUNCTIONS[self.activation], stock, gate, up)
-        result = module.down_proj(hidden)
+        result = children_of(module)["down_proj"].forward(hidden) if self.down else module.down_proj(hidden)
         return result if residual is None else residual + result

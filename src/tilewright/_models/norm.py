@@ -52,7 +52,7 @@ class Norm(Role):
     def build(self, stock: Forward) -> Forward:
         def ours(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             (x,) = (*args, *kwargs.values()) if kwargs else args
-            if self.promotes and (dtype := module.weight.dtype) != x.dtype:
+            if self.promotes and (dtype := parameter_of(module, "weight").dtype) != x.dtype:
                 x = x.to(torch.promote_types(dtype, x.dtype))
             return self.normalize(module, x)
 

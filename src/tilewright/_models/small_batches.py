@@ -78,13 +78,11 @@ def runs_graphs(x: Tensor) -> bool:
 
 
 def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, options: dict[str, Any]) -> Tensor | None:
-    """The layer's result, or None. `afters` names the steps after its attention and its MLP, or gives their factors.
+    """An uncached call's result, or None. `afters` has the name or the factor of the step after each half.
 
     A recomputation must choose as its forward did, and a pass without gradients as one with them.
     """
-    if options.get("cache") is not None or options.get("past_key_values") is not None or x.ndim != 3:
-        return None
-    if not (0 < x.shape[0] * x.shape[1] <= _MOST_TOKENS and (plan := _plan(layer))):
+    if not (x.ndim == 3 and 0 < x.shape[0] * x.shape[1] <= _MOST_TOKENS and (plan := _plan(layer))):
         return None
     if isinstance(plan, str):
         scope.note(f"a layer did not run as a graph, since {plan}")

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright._models.observers import without_wrappers
 from tilewright._runtime import scope
 from tilewright._runtime.boundary import with_own_code
+from tilewright._runtime.torch_internals import jit_trace
 
 Forward = Callable[..., Any]
 
@@ -107,7 +107,7 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
         if "_tilewright" in self.__dict__:
             if base.forward is not known:
                 scope.note(f"{base.__name__} ran stock code, since its class's forward is wrapped or replaced")
-            elif torch.jit.is_tracing():
+            elif jit_trace():
                 scope.note("stock code ran under torch.jit.trace, so that the trace loads without Tilewright")
             else:
                 return ours(self, *args, **kwargs)

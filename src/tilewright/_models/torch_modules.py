@@ -14,6 +14,7 @@ from tilewright._models.swapping import Forward, Role, Settings
 from tilewright._ops.matmul import linear, prefers_our_linear
 from tilewright._runtime.checks import FLOAT_DTYPES
 from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime.torch_internals import parameter_of
 
 _NORMS: dict[str, Forward] = {
     "rms_norm": nn.RMSNorm.forward,
@@ -65,7 +66,7 @@ class Linear(Role):
 
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
-            weight = module.weight
+            weight = parameter_of(module, "weight")
             if type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight):
                 (x,) = (*args, *kwargs.values())
                 weight, bias = weight.T if self.transposed else weight, module.bias

@@ -69,6 +69,19 @@ nb::object find_freed(nb::tuple args, std::optional<nb::dict> kwargs) {
   return nb::none();
 }
 
+// Whether all are dense, on one device and inside their storages.
+bool lie_together(nb::list tensors) {
+  std::optional<std::pair<int32_t, int32_t>> device;
+  for (nb::handle tensor : tensors) {
+    dlpack::View view;
+    if (!read_view(tensor, view) || !has_storage(tensor.ptr(), view)) return false;
+    const std::pair own{view.device_type, view.device_id};
+    if (device.value_or(own) != own) return false;
+    device = own;
+  }
+  return true;
+}
+
 // What some tensors were like at one time.
 class Layouts {
  public:
@@ -152,6 +165,7 @@ void bind_storage(nb::module_& module, nb::handle torch) {
   dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
 
   module.def("find_freed", &find_freed, nb::arg(), nb::arg().none() = nb::none());
+  module.def("lie_together", &lie_together);
   nb::class_<Layouts>(module, "Layouts")
       .def(nb::init<nb::tuple>())
       .def("match", &Layouts::match)

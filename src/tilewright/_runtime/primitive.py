@@ -170,7 +170,7 @@ def runs_directly(tensors: list[Tensor]) -> bool:
     """Whether kernels may be called on these tensors with no dispatcher in between."""
     if is_dynamo_compiling() or count_dispatch_modes() or jit_tracing():
         return False
-    return all(type(tensor) in PLAIN_TYPES and not tensor.is_neg() for tensor in tensors)
+    return PLAIN_TYPES.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors))
 
 
 def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, grads: tuple[Any, ...]) -> Any:

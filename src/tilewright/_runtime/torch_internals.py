@@ -22,6 +22,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 jit_tracing = torch._C._is_tracing
+jit_trace = torch._C._get_tracing_state  # None outside one; unlike `jit_tracing`, torch.compile can follow it
 any_autocast = torch._C._is_any_autocast_enabled
 functorch_active = torch._C._are_functorch_transforms_active
 never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
@@ -142,6 +143,12 @@ def parameter_of(module: nn.Module, name: str) -> Any:
     """`getattr`, without the failed look-up and the Python that stand before a module's parameters."""
     parameters = module._parameters
     return parameters[name] if name in parameters and name not in module.__dict__ else getattr(module, name)
+
+
+def submodule_of(module: nn.Module, name: str) -> Any:
+    """The same for its children."""
+    children = module._modules
+    return children[name] if name in children and name not in module.__dict__ else getattr(module, name)
 
 
 def own_forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

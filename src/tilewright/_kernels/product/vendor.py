@@ -76,7 +76,7 @@ def serves(a: Tensor, out: Tensor) -> str:
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     bias, accumulate, _, _ = epilogue
-    if a.requires_grad or b.requires_grad or bias is not None:
+    if torch.is_grad_enabled():
         a, b, bias = a.detach(), b.detach(), bias if bias is None else bias.detach()
     widens = out.dtype is not a.dtype
     if widens and lacks_matrix_units(a):
