@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, twins
+from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, twins, with_lora
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -90,14 +90,16 @@ def train(model, batches, clip):
     return dict(enumerate(full(p).detach() for p in model.parameters())) | {"norms": torch.stack(norms)}
 
 
-def matches_one_process(wrap, **config):
+def matches_one_process(wrap, lora=False, **config):
     stock, batches = tiny(**config), torch.randint(3, 211, (3, 4, 13))
+    stock = with_lora(stock, target_modules="all-linear") if lora else stock
     model = copy.deepcopy(stock)
     tw.patch(model)
     explained = tw.explain(train, wrap(model), batches.chunk(2, 1)[dist.get_rank()], tw.clip_grad_norm_)
     assert_close_to(explained.result, train(stock, batches, torch.nn.utils.clip_grad_norm_), 1e-4)
     ours = {call.op for call in explained.calls if call.backend == "cpu"}
     assert ours >= {"linear_cross_entropy", "rms_norm", "silu_and_mul", "clip_grad_norm_"}, ours
+    assert ("lora_linear" in ours) == lora
 
 
 @check
@@ -119,6 +121,18 @@ def fsdp2(mesh):
 
     matches_one_process(shard)
     matches_one_process(checkpoint_and_shard, tie_word_embeddings=True)
+
+
+@check
+def adapters(mesh):
+    def shard(model):
+        model.gradient_checkpointing_enable()
+        for module in (*model.get_base_model().model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    matches_one_process(DistributedDataParallel, lora=True)
+    matches_one_process(shard, lora=True)
 
 
 @check

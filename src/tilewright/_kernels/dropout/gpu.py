@@ -16,8 +16,8 @@ def _multiply(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(seed: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Which elements survive. A fold is linear and its own inverse, so those between the last two hashes cancel."""
+def survives(seed: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """A fold is linear and its own inverse, so those between the last two hashes cancel."""
     first = _fold(_multiply(_fold((tl.load(seed) + matrix).to(tl.uint32))))
     row_word = _multiply(_fold(first + row.to(tl.uint32)))
     column_word = _multiply(_fold(tl.load(seed + 1).to(tl.uint32) + column.to(tl.uint32)))

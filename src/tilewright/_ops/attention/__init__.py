@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention import arguments, dropout, indices, primitives, reference, vendor
+from tilewright._kernels import dropout
+from tilewright._ops.attention import arguments, indices, primitives, reference, vendor
 from tilewright._ops.attention.reference import Window
 from tilewright._runtime import checks
 from tilewright._runtime.registry import Op

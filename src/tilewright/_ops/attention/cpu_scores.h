@@ -2,6 +2,7 @@
 // Scores are held transposed, a key a row and a query a lane, so that softmax needs no sum across lanes.
 #pragma once
 
+#include "_kernels/dropout/hash.h"
 #include "cpu_matrices.h"
 
 namespace tw::TW_ISA::attention {
@@ -12,12 +13,7 @@ constexpr Index kPanel = kTileColumns;  // rows scored at a time
 TW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 TW_INLINE Vec finite_or_zero(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
-// The hash of dropout.py, on a word or a vector of them.
-template <class Word> TW_INLINE Word mix(Word word) {
-  word = (word ^ (word >> 16)) * 0x85EBCA6Bu;
-  word = (word ^ (word >> 13)) * 0xC2B2AE35u;
-  return word ^ (word >> 16);
-}
+using dropout::mix;
 
 inline float slope_of(const WorkUnit& unit, Index row) {
   const Tensor& slopes = unit.problem.slopes;

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright._kernels.dropout.gpu import survives
 from tilewright._kernels.gpu.math import tanh
 from tilewright._ops.attention.gpu_tiles import LoadedRows, WorkTile
 
@@ -102,20 +103,11 @@ def sees_any_key(scoring: Scoring, head: tl.tensor, query: tl.tensor, begin: tl.
 
 
 @triton.jit
-def _mix(word: tl.tensor) -> tl.tensor:
-    word = word.to(tl.uint32)
-    word = (word ^ (word >> 16)) * 0x85EBCA6B
-    word = (word ^ (word >> 13)) * 0xC2B2AE35
-    return word ^ (word >> 16)
-
-
-@triton.jit
 def kept(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Which weights dropout keeps: the hash of dropout.py."""
+    """Which weights dropout keeps."""
     seed, _gain = scoring.dropout
-    row = _mix(_mix(tl.load(seed) + scoring.batch * scoring.heads + head) + (scoring.q_start + query).to(tl.uint32))
-    column = _mix(tl.load(seed + 1) + scoring.k_start + key)
-    return (_mix(row ^ column) >> 8).to(tl.int32) >= scoring.drop_below
+    matrix = scoring.batch * scoring.heads + head
+    return survives(seed, matrix, scoring.q_start + query, scoring.k_start + key, scoring.drop_below)
 
 
 @triton.jit

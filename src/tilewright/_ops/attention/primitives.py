@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention import dropout, flops
+from tilewright._kernels import dropout
+from tilewright._ops.attention import flops
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 

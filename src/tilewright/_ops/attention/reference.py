@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention import dropout
+from tilewright._kernels import dropout
 
 Window = tuple[int | None, int | None] | None
 

@@ -7,7 +7,7 @@ Programs that share a tile of the wide operand are neighbours, so all but one fi
 import triton
 import triton.language as tl
 
-from tilewright._kernels.dropout.gpu import kept
+from tilewright._kernels.dropout.gpu import survives
 from tilewright._kernels.product.gpu_tiles import LONGEST_RUN, span
 
 
@@ -18,7 +18,7 @@ def _dropped(tile: tl.tensor, dropout: tl.tuple, rank: tl.tensor, row: tl.tensor
         adapter, threshold = rank // width, tl.full((), 0, tl.int32)
         for number in tl.static_range(len(thresholds)):
             threshold = tl.where(adapter == number, thresholds[number], threshold)
-        tile = tl.where(kept(seed, adapter, row[:, None], column[None, :], threshold), tile, 0.0).to(tile.dtype)
+        tile = tl.where(survives(seed, adapter, row[:, None], column[None, :], threshold), tile, 0.0).to(tile.dtype)
     return tile
 
 
