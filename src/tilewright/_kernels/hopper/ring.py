@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 CONSUMERS = gl.constexpr(2)
+# Signed turns take a few more instructions, but with them this Triton spills less in the experts' gate backward.
+_SIGNED_TURNS = gl.constexpr(triton.__version__.startswith("3.9."))
 
 
 class Ring(NamedTuple):
@@ -31,11 +34,11 @@ def stage_of(ring: Ring, turn: gl.tensor, OPAQUE: gl.constexpr = True) -> tuple[
 
     OPAQUE hides the stage from LLVM, whose loop strength reduction would spend a register on each address made from it.
     """
-    if OPAQUE:
+    if OPAQUE or not _SIGNED_TURNS:
         turn = turn.to(gl.uint32)
-        stage = gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [turn % ring.full.shape[0]], gl.int32, True, 1)
-    else:  # signed, with which Triton 3.9 spills less in the experts' gate backward
-        stage = turn % ring.full.shape[0]
+    stage = turn % ring.full.shape[0]
+    if OPAQUE:
+        stage = gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [stage], gl.int32, True, 1)
     return stage.to(gl.int32), (turn // ring.full.shape[0] & 1).to(gl.int32)
 
 
