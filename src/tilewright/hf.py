@@ -86,7 +86,6 @@ class TrainerMixin:
     def compute_loss(
         self: Any, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-
         if "_precomputed_with" in vars(self) and vars(self)["_precomputed_with"] != settings_in(self.model):
             problem = "The reference log-probabilities were precomputed before the model was patched as it is now"
             warnings.warn(f"{problem}: {UNLIKE_ROUNDING}; patch it before making the trainer", stacklevel=1)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright._models import padding
+from tilewright._models.padding_layout import without_padding
 
 # The windows are 6 long.
 RIGHT = ["1111111111111", "1111111100000", "1000000000000"]
@@ -166,9 +167,44 @@ def test_auto_keeps_what_the_call_returns(options):
     assert_close_to({"": read(ours)}, {"": read(theirs)})
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_an_unfilled_cache_keeps_its_position_and_refuses_to_be_used(family):
+    (stock, patched), inputs = twins(family), padded(RIGHT)
+    ours, theirs = (model(**inputs, return_dict=False) for model in (patched, stock))
+    assert [type(x) is tuple for x in ours] == [type(x) is tuple for x in theirs]
+    cache = patched(**inputs).past_key_values
+    for use in (list, lambda cache: patched(inputs["input_ids"], past_key_values=cache)):
+        with pytest.raises((AttributeError, TypeError), match="use_cache=True"):
+            use(cache)
+    assert patched(**inputs, use_cache=False).past_key_values is None
+
+
+def test_a_replica_fills_the_cache_that_data_parallel_gathers():
+    (_, patched), inputs = twins(), padded(RIGHT)
+    patched.model = patched.model._replicate_for_data_parallel()
+    assert patched(**inputs).past_key_values.get_seq_length() == 13
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_rotary_tables_on_another_device(rows):
+    from torch._subclasses import FakeTensorMode
+
+    layout = without_padding(padded(RIGHT)["attention_mask"], None, None, torch.device("cpu"))
+    with FakeTensorMode(allow_non_fake_inputs=True):  # it refuses mixed devices, as a GPU does
+        assert layout.gather(torch.empty(rows, 13, 8, device="meta")).shape == (1, count(RIGHT), 8)
+
+
+def test_a_checkpoint_of_the_whole_backbone():
+    from torch.distributed import _composable
+
+    (stock, patched), inputs = twins(use_cache=False), padded(LEFT)
+    _composable.checkpoint(patched.model)
+    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 5e-5)
+
+
 def test_the_cache_and_the_report():
     (stock, patched), inputs = twins(), padded(LEFT)
-    assert patched(**inputs).past_key_values is None
     assert "use_cache=True" in str(tw.patch(patched, padding="drop"))
     del inputs["labels"]
     assert patched.eval()(**inputs).past_key_values.get_seq_length() == 13

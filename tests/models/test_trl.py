@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from tiny_models import assert_close_to, batch, tiny, twins, with_lora, word_tokenizer
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright._models.trl_heads import adopt_fused_head, summing
@@ -113,6 +114,7 @@ def with_heads(family, device, skip=(), **options):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
+@sdpa_kernel(SDPBackend.MATH)  # PyTorch's fused kernels differ on a token that sees no key
 def test_the_fused_head_gives_trls_values_and_gradients(family):
     inputs, found = batch(DEVICE), []
     inputs["attention_mask"] = (inputs["labels"] != -100).long()  # so a masked token predicts the first label

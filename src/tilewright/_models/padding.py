@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilewright._runtime.torch_internals import graph_task, next_sequence_number, running_node, sequence_number
+from tilewright._runtime.torch_internals import (
+    graph_task,
+    next_sequence_number,
+    own_forward_hooks,
+    running_node,
+    sequence_number,
+)
+
+_CHECKPOINT = "torch.distributed._composable.checkpoint_activation"
 
 
 class Loss(NamedTuple):
@@ -90,4 +98,7 @@ def is_dropping(backbone: nn.Module) -> bool:
 
 def loss_of(backbone: nn.Module) -> Loss | None:
     loss = _this_thread.loss
-    return loss if loss is not None and backbone in loss.model.children() else None
+    if loss is None or backbone not in loss.model.children():
+        return None
+    # A checkpoint of the whole backbone would recompute it outside `for_loss`, on other tokens.
+    return None if any(getattr(hook, "__module__", "") == _CHECKPOINT for hook in own_forward_hooks(backbone)) else loss

@@ -16,19 +16,20 @@ from torch import Tensor
 
 from tilewright._models import padding
 from tilewright._models.masks import Packing
+from tilewright._models.outputs import hold_place_of_cache
 from tilewright._models.padding_layout import Layout, of_packed_rows, without_padding
 from tilewright._models.padding_obstacles import MASK_FUNCTIONS, why_by_config, why_padded
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, stock_class, with_body, with_globals
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
-from tilewright._runtime.torch_internals import functorch_active
+from tilewright._runtime.torch_internals import functorch_active, is_replica
 
 _NOTES = {
     "auto": "In training without logits, the layers leave out masked tokens that predict no label.",
     "drop": "In calls without a cache, the layers leave out masked tokens, and their hidden states are zeros.",
 }
 _CONSEQUENCES = (
-    "Their router logits are zeros, and a training call that leaves any out returns no cache unless it passes "
+    "Their router logits are zeros, and a training call that leaves any out fills no cache unless it passes "
     'use_cache=True. To run on every token, use tw.patch(model, padding="keep").'
 )
 
@@ -85,6 +86,8 @@ class Backbone(Role):
             if isinstance(layout, Layout):
                 output = packed(model, **options | {"attention_mask": layout, "use_cache": False, "return_dict": True})
                 _scatter_collected(output, layout)
+                if _caches_by_default(model, options):
+                    hold_place_of_cache(output)
             else:
                 if layout:
                     scope.note(f"the layers ran on the padded batch, since {layout}")
@@ -177,6 +180,8 @@ def _layout(model: Any, modeling: Any, tokens: Tensor, options: dict[str, Any]) 
     source: Any = positions if mask is None else mask
     if type(source) not in PLAIN_TYPES or source.is_meta or functorch_active():
         return "the mask's values cannot be read"
+    if is_replica(model) and _caches_by_default(model, options):
+        return "DataParallel gathers the cache; pass use_cache=False"
     if why := why_padded(model, modeling, tokens, options):
         return why
     if mask is None:

@@ -22,8 +22,8 @@ class Layout:
         if self.index is None or self.column is None:
             return x.expand(self.batch, *x.shape[1:]).flatten(0, 1).unsqueeze(0)
         if x.shape[0] == 1:
-            return x.index_select(1, self.column)
-        return x.flatten(0, 1).index_select(0, self.index).unsqueeze(0)
+            return x.index_select(1, self.column.to(x.device))  # a device_map may put the rotary tables elsewhere
+        return x.flatten(0, 1).index_select(0, self.index.to(x.device)).unsqueeze(0)
 
     def scatter_rows(self, rows: Tensor) -> Tensor:
         """(T, N) -> (B × S, N), with zeros for the tokens that were left out."""
