@@ -202,6 +202,13 @@ def test_skip_leaves_the_adapters_to_peft(native):
     assert_trains_alike(stock, patched, inputs)
 
 
+def test_a_second_derivative_raises():
+    layer = adapted_twins()[1].get_base_model().model.layers[0].mlp.up_proj
+    (grad,) = torch.autograd.grad(layer(torch.randn(1, 3, 64)).sum(), layer.lora_A["default"].weight, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        grad.square().sum().backward()
+
+
 def test_a_narrowed_adapter_gets_pefts_error():
     patched = adapted_twins()[1]
     second = patched.get_base_model().model.layers[0].mlp.up_proj.lora_B["default"]

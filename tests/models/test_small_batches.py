@@ -158,11 +158,62 @@ def test_a_parameter_that_changed_before_the_backward_is_refused(native, change)
         loss.backward()
 
 
-def test_graphs_end_with_their_model(native):
+def test_asking_for_hidden_states_before_a_recomputation(native, calls):
+    (stock, patched), inputs = adapted_twins("llama", native.device), batch(native.device)
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = patched(**inputs).loss
+    assert len(patched(**inputs, output_hidden_states=True).hidden_states) == 3
+    loss.backward()
+    assert_trains_alike(stock, patched, inputs)
+    assert len(calls) == 6
+
+
+def test_explain_says_why_there_is_no_graph(native):
+    model = adapted_twins("llama", native.device)[1]
+    assert "pass use_cache=False" in str(tw.explain(model, **batch(native.device), use_cache=True))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_under_anomaly_detection(native):
+    with torch.autograd.detect_anomaly():
+        assert_trains_alike(*adapted_twins("llama", native.device), batch(native.device), REPLAYED)
+
+
+@pytest.mark.parametrize("unpatch", [False, True])
+def test_graphs_end_with_their_model_or_its_patch(native, unpatch):
     stock, patched = adapted_twins("llama", native.device)
     assert_trains_alike(stock, patched, batch(native.device), REPLAYED)
-    alive = [weakref.ref(each) for each in (*patched.modules(), *patched.parameters())]
-    alive.append(weakref.ref(small_batches._graphs[patched.get_base_model().model.layers[0]]))
-    del patched
+    alive = [weakref.ref(small_batches._graphs[patched.get_base_model().model.layers[0]].workspace)]
+    if unpatch:
+        tw.unpatch(patched)
+    else:
+        alive += [weakref.ref(each) for each in (*patched.modules(), *patched.parameters())]
+        del patched
     gc.collect()
     assert not any(reference() is not None for reference in alive)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [(300, 170), (2000, 1900, 150), (2000, 2000, 2000, 2000, 700)], ids=str)
+def test_at_sizes_that_reach_the_large_kernels(monkeypatch, lengths):
+    """The last is too large for a graph."""
+    monkeypatch.undo()
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+    base = tiny("qwen2", "cuda", torch.bfloat16, use_cache=False, initializer_range=0.02, **sizes)
+    stock, inputs = with_lora(base, target_modules="all-linear"), ragged("cuda", *lengths)
+    tw.patch(patched := copy.deepcopy(stock), padding="drop")
+    exact = loss_and_gradients(copy.deepcopy(stock).float(), inputs)
+    with torch.autocast("cuda", torch.bfloat16):
+        theirs, *ours = (loss_and_gradients(model, inputs) for model in (stock, *[patched] * REPLAYED))
+    for name, value in exact.items():
+        assert (ours[0][name] - value).norm() <= max(2 * (theirs[name] - value).norm(), 0.01 * value.norm()), name
+    assert_close_to(ours[-1], ours[0], 0)
+    assert len(graphs_of(patched)) == (4 if len(lengths) < 5 else 0)
+
+    for name, parameter in patched.named_parameters():
+        if "lora_B" in name:
+            parameter.data.zero_()
+    del inputs["labels"]
+    policy = patched(**inputs).logits
+    with torch.no_grad(), patched.disable_adapter():
+        assert torch.equal(patched(**inputs).logits, policy)

@@ -1,18 +1,33 @@
 """GPU graphs of calls that keep coming, and the fixed tensors through which they are fed."""
 
+import contextlib
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
 from tilewright._runtime import checks, scope
+from tilewright._runtime.torch_internals import count_dispatch_modes
 
 Made = TypeVar("Made")
 
 _MOST_GRAPHS = 256  # for one owner
 _workspaces: weakref.WeakValueDictionary[torch.device, "Workspace"] = weakref.WeakValueDictionary()
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another graph would ruin a capture."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Workspace:
@@ -34,7 +49,7 @@ class Workspace:
         graph, stream = torch.cuda.CUDAGraph(), self.buffer("stream", lambda: torch.cuda.Stream(self.device))
         # Beginning writes the generator's state on that stream, where an earlier replay must have read it.
         stream.wait_stream(current := torch.cuda.current_stream(self.device))
-        with torch.inference_mode(False), torch.cuda.stream(stream):
+        with torch.inference_mode(False), torch.cuda.stream(stream), _without_collection():
             graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
             try:
                 function()
@@ -55,13 +70,21 @@ class Graphs:
 
     def run(self, key: Hashable, function: Callable[[], None]) -> None:
         """`function()`, whose work follows from `key`, and which reads and writes only tensors that the key places."""
-        if scope.this_thread.records or checks.debugging() or self.workspace.device.type != "cuda":
+        watched = (
+            scope.this_thread.records or count_dispatch_modes() or torch.is_anomaly_enabled() or checks.debugging()
+        )
+        if watched or self.workspace.device.type != "cuda":
             function()
         elif (graph := self._graphs.get(key)) is not None:
             graph.replay()
         elif (warmed := (key, threading.get_ident())) in self._warmed:
-            graph = self._graphs[key] = self.workspace.capture(function)
-            graph.replay()
+            try:
+                step = self._graphs.setdefault(key, self.workspace.capture(function)).replay
+            except torch.OutOfMemoryError:  # a capture can neither use nor free what the allocator has cached
+                step = function
+            if step is function:
+                torch.cuda.empty_cache()
+            step()
         else:  # the first call compiles kernels, and sets up the vendor's library for this thread
             if len(self._warmed) >= _MOST_GRAPHS:
                 self._warmed.clear()

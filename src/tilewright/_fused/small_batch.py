@@ -31,44 +31,50 @@ def padded_count(tokens: int) -> int:
 
 
 class _Staging:
-    """The tensors that graphs read and write for one count of tokens. Rows past the real ones are zeros."""
+    """The tensors that graphs read and write, for any count of tokens up to `most`."""
 
-    def __init__(self, tokens: Tokens, rows: int, sequences: int) -> None:
-        x, cos, _, boundaries = tokens
-        x, cos = x.new_zeros((1, rows, x.shape[-1])), cos.new_zeros((1, rows, cos.shape[-1]))
-        self.tokens = Tokens(x, cos, cos.clone(), boundaries.new_zeros(sequences + 1))
-        self.dy, self.result = torch.zeros_like(self.tokens.x), torch.empty_like(self.tokens.x)
+    def __init__(self, like: Tokens, most: int) -> None:
+        x, cos, _, boundaries = like
+        self._rooms = [each.new_empty((1, most, each.shape[2])) for each in (x, cos, cos, x, x)]
+        self._boundary_room = boundaries.new_empty(next_power_of_2(most) + 1)
         self._extent: Any = None
+
+    def _fit(self, batch: int, length: int, sequences: int) -> None:
+        """Makes the padded views, which have zeros past the real tokens, and the views of those tokens."""
+        self.size = rows, slots = padded_count(batch * length), next_power_of_2(sequences)
+        x, cos, sin, self.dy, self.result = padded = [room[:, :rows] for room in self._rooms]
+        self.tokens = Tokens(x, cos, sin, self._boundary_room[: slots + 1])
+        for each in (x, cos, sin, self.dy):
+            each[:, batch * length :].zero_()
+        real = (each[0, : batch * length].view(batch, length, -1) for each in padded)
+        self._x, self._cos, self._sin, self.real_dy, self.real_result = real
+        self._boundaries, self._spare = self.tokens.boundaries.tensor_split([sequences + 1])
 
     def fill(self, tokens: Tokens) -> None:
         x, cos, sin, boundaries = tokens
-        if (extent := (x.shape, len(boundaries))) != self._extent:
-            (batch, length, _), self._extent = x.shape, None
-            wholes = *self.tokens[:3], self.dy, self.result
-            for whole in wholes:
-                whole[:, batch * length :].zero_()
-            real = (whole[0, : batch * length].view(batch, length, -1) for whole in wholes)
-            self._x, self._cos, self._sin, self.real_dy, self.real_result = real
-            self._boundaries, self._spare = self.tokens.boundaries.tensor_split([len(boundaries)])
+        if (extent := (x.shape[0], x.shape[1], boundaries.shape[0] - 1)) != self._extent:
+            self._extent = None
+            with torch.inference_mode(False):
+                self._fit(*extent)
             self._extent = extent
         self._x.copy_(x)
         self._cos.copy_(cos)
         self._sin.copy_(sin)
         self._boundaries.copy_(boundaries)
-        if len(self._spare):  # sequences, which are empty
+        if self._spare.shape[0]:  # sequences, which are empty
             self._spare.copy_(boundaries[-1])
 
 
 class _Call(NamedTuple):
     graphs: Graphs
     layer: Layer
+    most_tokens: int
     dtype: torch.dtype  # of the products
 
     def staged(self, tokens: Tokens) -> _Staging:
-        x, cos, _, boundaries = tokens
-        sizes = padded_count(x.shape[0] * x.shape[1]), next_power_of_2(len(boundaries) - 1)
-        kind = sizes, x.shape[2], x.dtype, cos.shape[2], cos.dtype
-        staging = self.graphs.workspace.buffer(kind, lambda: _Staging(tokens, *sizes))
+        x, cos, _, _ = tokens
+        kind = most, *_ = padded_count(self.most_tokens), x.shape[2], x.dtype, cos.shape[2], cos.dtype
+        staging = self.graphs.workspace.buffer(kind, lambda: _Staging(tokens, most))
         staging.fill(tokens)
         return staging
 
@@ -79,7 +85,7 @@ class _Call(NamedTuple):
 
         with self.graphs.workspace.lock:
             staging = self.staged(tokens)
-            self.graphs.run((signature, staging, self.dtype), compute)
+            self.graphs.run((signature, staging, staging.size, self.dtype), compute)
             y.copy_(staging.real_result)
 
     def backward(self, tokens: Tokens, dy: Tensor, wants_dx: bool, learned: list[Tensor]) -> list[Tensor | None]:
@@ -106,19 +112,19 @@ class _Call(NamedTuple):
             staging.real_dy.copy_(dy)
             flat = workspace.buffer((count, dtype), lambda: dy.new_empty(count, dtype=dtype))
             wanted = wants_dx, *[parameter.data_ptr() for parameter in learned]
-            self.graphs.run((placed_signature(self.layer), staging, self.dtype, wanted), compute)
+            self.graphs.run((placed_signature(self.layer), staging, staging.size, self.dtype, wanted), compute)
             dx, parts = staging.real_result.clone() if wants_dx else None, flat.clone().split(sizes) if sizes else ()
         return [dx, *[part.view_as(parameter) for part, parameter in zip(parts, learned, strict=True)]]
 
 
-def small_batch(graphs: Graphs, tokens: Tokens, layer: Layer) -> Tensor | None:
+def small_batch(graphs: Graphs, tokens: Tokens, layer: Layer, most_tokens: int) -> Tensor | None:
     """`decoder_layer`, for an x of (B, S, H) whose rows are joined, and tables that broadcast to it.
 
     None if the layer has a tensor that a graph cannot place.
     """
     if (signature := placed_signature(layer)) is None:
         return None
-    call = _Call(graphs, layer, product_dtype(tokens.x))
+    call = _Call(graphs, layer, most_tokens, product_dtype(tokens.x))
     if not torch.is_grad_enabled():
         call.forward(tokens, signature, y := tokens.x.new_empty(tokens.x.shape))
         return y

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from tilewright._models import swapping
+from tilewright._models import small_batches, swapping
 from tilewright._models.callers import logits_reader
 from tilewright._models.families import role_of
 from tilewright._models.report import NOT_THE_MODEL, PatchReport
@@ -63,6 +63,7 @@ def unpatch(model: nn.Module) -> None:
     _check_model("unpatch", model)
     for module in model.modules():
         swapping.swap_out(module)
+        small_batches.forget(module)
 
 
 def _check_model(op: str, model: object) -> None:

@@ -52,7 +52,7 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            if options.get("cache") is None and options.get("past_key_values") is None and runs_graphs(hidden_states):
+            if runs_graphs(hidden_states):
                 afters = _graph_step(layer, self.after_attention), _graph_step(layer, self.after_mlp)
                 if (result := as_graph(layer, self.mlp_norm, afters, hidden_states, options)) is not None:
                     return result

@@ -68,9 +68,13 @@ def unobserved(module: Any) -> bool:
 
 def observed_only_by_fsdp(module: Any) -> bool:
     """Whether the module has hooks, all of which `fully_shard` put there."""
+    return observed_only_from(module, "torch.distributed.fsdp.")
+
+
+def observed_only_from(module: Any, package: str) -> bool:
     hooks = own_forward_hooks(module)
     return (
         bool(hooks)
-        and all((getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.") for hook in hooks)
+        and all((getattr(hook, "__module__", None) or "").startswith(package) for hook in hooks)
         and not (has_global_forward_hooks() or _is_wrapped_or_traced(module))
     )

@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._fused.block import worth_fusing
 from tilewright._fused.graphs import Graphs
 from tilewright._fused.layer import FeedForward, Layer, SelfAttention, Tokens
 from tilewright._fused.projection import Dense, base_of
 from tilewright._fused.small_batch import small_batch
 from tilewright._models.attention import Attention, has_stock_rotary
+from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.lora import is_lora
 from tilewright._models.masks import Packing
 from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import bypassable
-from tilewright._models.observers import unobserved
+from tilewright._models.observers import observed_only_from, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
 from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.settling import child_of, settled
@@ -66,7 +68,7 @@ def _plan(layer: Any) -> _Plan | str:
     }
     norms |= {name: bypassable(child_of(attention, name)) for name in names & {"q_norm", "k_norm"}}
     inputs, output, inner = readers_of(attention, attends.inputs), readers_of(attention, ["o_proj"]), gates.plan(mlp)
-    if not (names <= _ATTENTION_NAMES and unobserved(attention) and unobserved(mlp) and all(norms.values())):
+    if not (names <= _ATTENTION_NAMES and attends.rotary and unobserved(mlp) and all(norms.values())):
         return "a part of it is hooked, wrapped or not one that we know"
     if not (inputs and output and inner and inner.inputs and inner.down):
         return "a projection or the activation is hooked, wrapped or not one that we know"
@@ -74,60 +76,76 @@ def _plan(layer: Any) -> _Plan | str:
 
 
 def runs_graphs(x: Tensor) -> bool:
-    return x.is_cuda and not torch.compiler.is_compiling()
+    return x.is_cuda and worth_fusing(x)
+
+
+def forget(layer: Any) -> None:
+    _graphs.pop(layer, None)
 
 
 def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, options: dict[str, Any]) -> Tensor | None:
-    """An uncached call's result, or None. `afters` has the name or the factor of the step after each half.
+    """The layer's result, or None. `afters` has the name or the factor of the step after each half.
 
     A recomputation must choose as its forward did, and a pass without gradients as one with them.
     """
-    if not (x.ndim == 3 and 0 < x.shape[0] * x.shape[1] <= _MOST_TOKENS and (plan := _plan(layer))):
+    if not (x.ndim == 3 and 0 < (tokens := x.shape[0] * x.shape[1]) <= _MOST_TOKENS and (plan := _plan(layer))):
         return None
+    attention, mask = children_of(layer).get("self_attn"), options.get("attention_mask")
     if isinstance(plan, str):
-        scope.note(f"a layer did not run as a graph, since {plan}")
+        return _declined(plan)
+    if why := _why_not_attention(plan, attention, x, options) or _why_not_now(x, options.get("position_embeddings")):
+        return _declined(why)
+    whole = _read(plan, layer, mlp_norm, afters, None if mask is None else mask.window, x.dtype)
+    if whole is None or any(type(base) is not Dense for base in map(base_of, whole.projections)):
+        return _declined("a norm has another dtype, or a projection or a dropout must be called")
+    most = min(_MOST_TOKENS, _MOST_WORK // max(1, sum([base_of(each).weight.numel() for each in whole.projections])))
+    if tokens > most:
         return None
-    attention, mask = children_of(layer)["self_attn"], options.get("attention_mask")
-    if not (_attends_plainly(plan, attention, x, options) and _suits(x, options.get("position_embeddings"))):
-        return None
-    window = None if mask is None else mask.window
-    if (whole := _read(plan, layer, mlp_norm, afters, window, x.dtype)) is None:
-        return None
-    bases = list(map(base_of, whole.projections))
-    if any(type(base) is not Dense for base in bases):
-        return None
-    if x.shape[0] * x.shape[1] * sum([base.weight.numel() for base in bases]) > _MOST_WORK:
-        return None
+    if layer.training and vars(attention).get("layer_idx") == 0:
+        warn_of_a_stock_reference()
     boundaries = _whole_rows(x.shape[0], x.shape[1], x.device) if mask is None else mask.boundaries
     if (graphs := _graphs.get(layer)) is None or graphs.workspace.device != x.device:
         graphs = _graphs[layer] = Graphs(x.device)
     cos, sin = options["position_embeddings"]
-    return small_batch(graphs, Tokens(x, cos, sin, boundaries), whole)
+    result = small_batch(graphs, Tokens(x, cos, sin, boundaries), whole, most)
+    return _declined("a parameter is no plain tensor") if result is None else result
 
 
-def _attends_plainly(plan: _Plan, attention: Any, x: Tensor, options: dict[str, Any]) -> bool:
+def _declined(why: str) -> Any:
+    scope.note(f"a layer with adapters did not run as a graph, since {why}")
+
+
+def _why_not_attention(plan: _Plan, attention: Any, x: Tensor, options: dict[str, Any]) -> str:
     mask, modeling = options.get("attention_mask"), plan.modeling
-    causal = isinstance(mask, Packing) or (mask is None and attention.is_causal and options.get("is_causal") is None)
+    if options.get("cache") is not None or options.get("past_key_values") is not None:
+        return "the call has a cache; pass use_cache=False"
+    if not (isinstance(mask, Packing) or (mask is None and attention.is_causal and options.get("is_causal") is None)):
+        return "the attention has a dense mask, or is not causal"
+    if skipped := _NEEDED & vars(attention)["_tilewright"].skip:
+        return f"{min(skipped)} is named in skip"
+    if attention.training and attention.attention_dropout:
+        return "the attention has dropout"
+    # transformers' own hooks stay for good once any output has been asked for, and here collect only attention weights.
+    if not (unobserved(attention) or observed_only_from(attention, "transformers.utils.output_capturing")):
+        return "the attention is hooked or wrapped"
+    function = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, None)
     return (
-        causal
-        and _NEEDED.isdisjoint(vars(attention)["_tilewright"].skip)
-        and not (attention.training and attention.attention_dropout)
-        and is_stock_sdpa(modeling.ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, None))
-        and has_stock_rotary(modeling)
-        and not why_stock(x, options)
+        why_stock(x, options) if is_stock_sdpa(function) and has_stock_rotary(modeling) else "the attention is not ours"
     )
 
 
-def _suits(x: Tensor, tables: Any) -> bool:
-    if type(tables) is not tuple or len(tables) != 2 or x.dtype not in (torch.bfloat16, torch.float32):
-        return False  # the blocks decline a float16 residual
+def _why_not_now(x: Tensor, tables: Any) -> str:
+    if x.dtype not in (torch.bfloat16, torch.float32):  # the blocks decline a float16 residual
+        return f"the hidden state is {x.dtype}"
     if x.is_cuda and torch.cuda.current_stream(x.device) != torch.cuda.default_stream(x.device):
-        return False  # graphs share their memory, so they keep to one stream
-    if not runs_directly([x, *tables]) or transforms_active() or scope.forced_backend():
-        return False
-    (batch, length, _), (cos, sin) = x.shape, tables
+        return "graphs share their memory, and so keep to the default stream"
+    cos, sin = tables if type(tables) is tuple and len(tables) == 2 else (None, None)
+    if cos is None or sin is None or not runs_directly([x, cos, sin]) or transforms_active() or scope.forced_backend():
+        return "the call is traced or transformed, has no plain tensors, or has a forced back end"
+    batch, length, _ = x.shape
     fits = cos.shape == sin.shape and cos.ndim == 3 and cos.shape[0] in (1, batch) and cos.shape[1] == length
-    return fits and cos.dtype is sin.dtype is x.dtype and not (cos.requires_grad or sin.requires_grad)
+    plain = fits and cos.dtype is sin.dtype is x.dtype and not (cos.requires_grad or sin.requires_grad)
+    return "" if plain else "the rotary tables are learned, or unlike the hidden state"
 
 
 def _read(

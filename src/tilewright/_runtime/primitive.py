@@ -181,7 +181,10 @@ def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, g
     saved, grads = boundary.restore(op, ctx, grads)
     if not _grad_enabled():
         return backward(ctx, saved, *grads)
-    return _OnceDifferentiable.apply(op, lambda: backward(ctx, saved, *grads), *saved, *grads)
+    leaves = [
+        node.variable for node, _ in getattr(ctx, "next_functions", ()) if hasattr(node, "variable")
+    ]  # saved or not
+    return _OnceDifferentiable.apply(op, lambda: backward(ctx, saved, *grads), *saved, *grads, *leaves)
 
 
 class _OnceDifferentiable(torch.autograd.Function):
