@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import FAMILIES, assert_close_to, batch, loss_and_gradients, twins, with_lora
+from tiny_models import FAMILIES, assert_close_to, batch, loss_and_gradients, ops_called, twins, with_lora
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -167,23 +167,16 @@ def test_auto_keeps_what_the_call_returns(options):
     assert_close_to({"": read(ours)}, {"": read(theirs)})
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "gemma3_text"])
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-def test_an_unfilled_cache_keeps_its_position_and_refuses_to_be_used(family):
-    (stock, patched), inputs = twins(family), padded(RIGHT)
-    ours, theirs = (model(**inputs, return_dict=False) for model in (patched, stock))
-    assert [type(x) is tuple for x in ours] == [type(x) is tuple for x in theirs]
-    cache = patched(**inputs).past_key_values
-    for use in (list, lambda cache: patched(inputs["input_ids"], past_key_values=cache)):
-        with pytest.raises((AttributeError, TypeError), match="use_cache=True"):
-            use(cache)
-    assert patched(**inputs, use_cache=False).past_key_values is None
-
-
-def test_a_replica_fills_the_cache_that_data_parallel_gathers():
-    (_, patched), inputs = twins(), padded(RIGHT)
-    patched.model = patched.model._replicate_for_data_parallel()
-    assert patched(**inputs).past_key_values.get_seq_length() == 13
+def test_the_default_cache_continues_as_stocks(family):
+    models, inputs = twins(family), padded(RIGHT)
+    assert "attention_varlen" in ops_called(models[1], **inputs)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1)
+    following = {"input_ids": inputs["input_ids"][:, :2], "attention_mask": mask, "output_router_logits": False}
+    theirs, ours = (model(**following, past_key_values=model(**inputs).past_key_values).logits for model in models)
+    assert_close_to({"": ours}, {"": theirs})
+    assert models[1](**inputs, use_cache=False).past_key_values is None
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -205,7 +198,7 @@ def test_a_checkpoint_of_the_whole_backbone():
 
 def test_the_cache_and_the_report():
     (stock, patched), inputs = twins(), padded(LEFT)
-    assert "use_cache=True" in str(tw.patch(patched, padding="drop"))
+    assert 'padding="keep"' in str(tw.patch(patched, padding="drop"))
     del inputs["labels"]
     assert patched.eval()(**inputs).past_key_values.get_seq_length() == 13
     prompts = padded(LEFT[:1]) | {"max_new_tokens": 3, "do_sample": False}

@@ -1,33 +1,10 @@
-"""A model's output without its logits or its cache."""
+"""A model's output with None for its logits."""
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 from tilewright._runtime.torch_internals import constant_when_compiled
-
-_UNFILLED = (
-    "this call left out its padding, and filled no cache; to get one, call the model with use_cache=True, or use "
-    'tw.patch(model, padding="keep")'
-)
-
-
-class UnfilledCache:
-    """Not None, which the next call would take for an empty context."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_UNFILLED)
-
-    def __iter__(self) -> NoReturn:
-        raise TypeError(_UNFILLED)
-
-
-def hold_place_of_cache(output: Any) -> None:
-    """In a backbone's output, so that what follows the cache stays at its position."""
-    _hidden, *later = output.keys()
-    output[dataclasses.fields(output)[1].name] = UnfilledCache()
-    for name in later:
-        output.move_to_end(name)
 
 
 def without_logits(output: Any, placeholder: Any) -> Any:

@@ -16,21 +16,19 @@ from torch import Tensor
 
 from tilewright._models import padding
 from tilewright._models.masks import Packing
-from tilewright._models.outputs import hold_place_of_cache
 from tilewright._models.padding_layout import Layout, of_packed_rows, without_padding
 from tilewright._models.padding_obstacles import MASK_FUNCTIONS, why_by_config, why_padded
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, stock_class, with_body, with_globals
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
-from tilewright._runtime.torch_internals import functorch_active, is_replica
+from tilewright._runtime.torch_internals import functorch_active
 
 _NOTES = {
     "auto": "In training without logits, the layers leave out masked tokens that predict no label.",
     "drop": "In calls without a cache, the layers leave out masked tokens, and their hidden states are zeros.",
 }
 _CONSEQUENCES = (
-    "Their router logits are zeros, and a training call that leaves any out fills no cache unless it passes "
-    'use_cache=True. To run on every token, use tw.patch(model, padding="keep").'
+    'Their router logits, keys and values are zeros. To run on every token, use tw.patch(model, padding="keep").'
 )
 
 
@@ -84,10 +82,13 @@ class Backbone(Role):
 
             layout = "" if compiling else _layout(model, modeling, tokens, options)
             if isinstance(layout, Layout):
-                output = packed(model, **options | {"attention_mask": layout, "use_cache": False, "return_dict": True})
+                changes = {
+                    "attention_mask": layout,
+                    "use_cache": _caches_by_default(model, options),
+                    "return_dict": True,
+                }
+                output = packed(model, **options | changes)
                 _scatter_collected(output, layout)
-                if _caches_by_default(model, options):
-                    hold_place_of_cache(output)
             else:
                 if layout:
                     scope.note(f"the layers ran on the padded batch, since {layout}")
@@ -129,7 +130,27 @@ class _Gathered:
                     gather = self._layout.gather
                     self._known[id(value)] = gather(value) if isinstance(value, Tensor) else tuple(map(gather, value))
                 options[name] = self._known[id(value)]
-        return layer(self.stream(hidden), *args, **options)
+        options |= {name: self._for_packed(options[name]) for name in ("cache", "past_key_values") if name in options}
+        return layer(self.stream(hidden), *map(self._for_packed, args), **options)
+
+    def _for_packed(self, argument: Any) -> Any:
+        is_cache = hasattr(argument, "get_seq_length")
+        return _PaddedCache(getattr(argument, "self_attention_cache", argument), self._layout) if is_cache else argument
+
+
+@dataclass(frozen=True)
+class _PaddedCache:
+    """Fills a call's new cache as the padded batch would, and leaves the attention its packed keys and values."""
+
+    cache: Any
+    layout: Layout
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.cache.update(self._padded(keys), self._padded(values), *args, **kwargs)
+        return keys, values
+
+    def _padded(self, heads: Tensor) -> Tensor:
+        return self.layout.scatter(heads.transpose(1, 2).flatten(2)).unflatten(2, (heads.shape[1], -1)).transpose(1, 2)
 
 
 def _tokens_of_an_uncached_call(options: dict[str, Any]) -> Tensor | None:
@@ -180,8 +201,6 @@ def _layout(model: Any, modeling: Any, tokens: Tensor, options: dict[str, Any]) 
     source: Any = positions if mask is None else mask
     if type(source) not in PLAIN_TYPES or source.is_meta or functorch_active():
         return "the mask's values cannot be read"
-    if is_replica(model) and _caches_by_default(model, options):
-        return "DataParallel gathers the cache; pass use_cache=False"
     if why := why_padded(model, modeling, tokens, options):
         return why
     if mask is None:

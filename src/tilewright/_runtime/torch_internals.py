@@ -170,11 +170,6 @@ def has_backward_or_global_hooks(module: nn.Module) -> bool:
     return bool(module._backward_pre_hooks or module._backward_hooks or forward or backward)
 
 
-def is_replica(module: torch.nn.Module) -> bool:
-    """Whether it is one of `DataParallel`'s copies."""
-    return "_is_replica" in vars(module)
-
-
 def is_compiled(module: nn.Module) -> bool:
     """By `module.compile()` or `torch.compile(module)`."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
