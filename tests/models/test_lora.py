@@ -16,7 +16,7 @@ CONFIGS = {
     "attention": {"target_modules": ["q_proj", "v_proj", "o_proj"]},
     "mlp": {"target_modules": ["gate_proj", "down_proj"]},
     "own ranks and scales": ALL | {"rank_pattern": {"k_proj": 21, "up_proj": 70}, "alpha_pattern": {"v_proj": 3}},
-    "rsLoRA": ALL | {"use_rslora": True, "lora_alpha": 32},
+    "rsLoRA": ALL | {"use_rslora": True, "lora_alpha": 6},
     "head": {"target_modules": ["up_proj", "lm_head"]},
     "saved copies": {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "input_layernorm"]},
 }

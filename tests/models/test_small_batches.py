@@ -195,11 +195,12 @@ def test_graphs_end_with_their_model_or_its_patch(native, unpatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [(300, 170), (2000, 1900, 150), (2000, 2000, 2000, 2000, 700)], ids=str)
-def test_at_sizes_that_reach_the_large_kernels(monkeypatch, lengths):
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_at_sizes_that_reach_the_large_kernels(monkeypatch, family, lengths):
     """The last is too large for a graph."""
     monkeypatch.undo()
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
-    base = tiny("qwen2", "cuda", torch.bfloat16, use_cache=False, initializer_range=0.02, **sizes)
+    base = tiny(family, "cuda", torch.bfloat16, use_cache=False, initializer_range=0.02, **sizes)
     stock, inputs = with_lora(base, target_modules="all-linear"), ragged("cuda", *lengths)
     tw.patch(patched := copy.deepcopy(stock), padding="drop")
     exact = loss_and_gradients(copy.deepcopy(stock).float(), inputs)

@@ -42,7 +42,7 @@ def test_matches_torch_distributions(place, mask, classes, beta, reduction):
     expected = {"none": each, "sum": each.sum(), "mean": each.sum() / mask.sum().clamp_min(1)}[reduction]
     torch.testing.assert_close(ours, expected.float())
     assert torch.autograd.grad(ours.sum(), tensors[2:], allow_unused=True, retain_graph=True) == (None, None)
-    assert_gradients(ours.square().sum(), expected.square().sum(), tensors[:2], 1e-4)
+    assert_gradients((ours + 1).square().sum(), (expected + 1).square().sum(), tensors[:2], 1e-4)
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])

@@ -192,7 +192,7 @@ SUITES = {
             ),
             Case(
                 "adapters, many tiles",
-                _adapted(_normed((4200, 1024), (1024, 1000, 984), bias=True), *_RANK_16),
+                _adapted(_normed((4200, 1024), (1024, 1000, 984)), *_RANK_16),
                 BFLOAT16,
                 "large",
                 _AS_IN_A_LAYER,

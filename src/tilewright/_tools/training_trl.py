@@ -71,7 +71,8 @@ def train(
     if job.dpo:
         kind, arguments, rows = trl.DPOTrainer, trl.DPOConfig(**options), _dpo_rows(job, meter.steps)
     else:
-        arguments = trl.SFTConfig(**options, padding_free=job.flat, dataset_kwargs={"skip_prepare_dataset": True})
+        preparing = {"skip_prepare_dataset": tokenizer is None}  # Unsloth pads rows that it has not prepared itself
+        arguments = trl.SFTConfig(**options, padding_free=job.flat, dataset_kwargs=preparing)
         kind, rows = trl.SFTTrainer, _sft_rows(job, meter.steps)
     if ours:
         tw.patch(model)
@@ -94,15 +95,18 @@ def train(
     )
     trainer.remove_callback(transformers.PrinterCallback)
     lengths = list(itertools.islice(job.lengths(), meter.steps))
-    _check_first_batch(trainer, (1, sum(lengths[0])) if job.flat else (job.rows, max(lengths[0])))
+    _check_first_batch(trainer, job)
     with meter.running():
         trainer.train()
     losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
     return meter.figures(list(map(sum, lengths)), losses[-1])
 
 
-def _check_first_batch(trainer: Any, expected: tuple[int, int]) -> None:
-    """A trainer that shuffled, cut or padded the rows after all would be timed on another job."""
-    shape = tuple(next(iter(trainer.get_train_dataloader()))["input_ids"].shape)
+def _check_first_batch(trainer: Any, job: Job) -> None:
+    """A trainer that shuffled, cut, padded or relabelled the rows after all would be timed on another job."""
+    batch, lengths = next(iter(trainer.get_train_dataloader())), next(job.lengths())
+    shape, expected = tuple(batch["input_ids"].shape), (1, sum(lengths)) if job.flat else (job.rows, max(lengths))
     if shape != expected:
         raise RuntimeError(f"the trainer's first batch has shape {shape}, and the job's has {expected}")
+    if job.sft and (batch["labels"] != -100).sum() > (next(job.batches())["labels"] != -100).sum():
+        raise RuntimeError("the trainer's first batch has more labels than the job's")

@@ -50,9 +50,9 @@ def plan(a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilog
 
 def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
     """None unless one kernel should add up all the terms."""
-    if not epilogue.terms or epilogue.accumulate or type(a) is Operand or type(b) is Operand or not HAS_TRITON:
+    if not epilogue.terms or epilogue.accumulate or epilogue.bias is not None or Operand in (type(a), type(b)):
         return None
-    if not (out.is_cuda or scope.forced_kernels() == "triton"):
+    if not (HAS_TRITON and (out.is_cuda or scope.forced_kernels() == "triton")):
         return None
     return kernels_in(__name__, "triton").plan_sum((Term(a, b), *epilogue.terms), out, epilogue)
 
@@ -60,13 +60,13 @@ def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
 def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
     bias, accumulate, residual, terms = epilogue
     if _plan_sum(a, b, out, epilogue):
-        kernels_in(__name__, "triton").add_up((Term(a, b), *terms), bias, residual, out)
+        kernels_in(__name__, "triton").add_up((Term(a, b), *terms), residual, out)
         return
     # Each product starts its sums from what the one before it left. The small ones go first, or they would round away.
-    for term in reversed(terms):
-        product(op, *term, out, Epilogue(bias, accumulate))
+    # But the vendor adds a bias in its own way, and terms that are zero must not change a bit.
+    for left, right in (*reversed(terms), (a, b)) if bias is None else ((a, b), *terms):
+        product(op, left, right, out, Epilogue(bias, accumulate))
         bias, accumulate = None, True
-    product(op, a, b, out, Epilogue(bias, accumulate))
     if residual is not None:
         out.add_(residual)
 

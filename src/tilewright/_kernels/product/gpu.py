@@ -135,10 +135,10 @@ def plan_sum(terms: Sequence[Term], out: Tensor, epilogue: Epilogue) -> Plan | N
     return Plan("hopper sum", "its tiles fill the device, and the terms share their accumulators", TILE)
 
 
-def add_up(terms: Sequence[Term], bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
+def add_up(terms: Sequence[Term], residual: Tensor | None, out: Tensor) -> None:
     from tilewright._kernels.product import gpu_hopper_sum
 
-    gpu_hopper_sum.multiply(terms, bias, residual, out)
+    gpu_hopper_sum.multiply(terms, residual, out)
 
 
 def _without_bank_conflicts(a: Tensor, b: Tensor, tile: MatmulTile, target: Target) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""A sum of 16-bit products in one accumulator on Hopper, with a bias and a residual."""
+"""A sum of 16-bit products in one accumulator on Hopper, with a residual."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,7 +36,6 @@ class _SumParams(NamedTuple):
     lefts: Any  # a descriptor for each term
     rights: Any
     steps: Any  # at which each term starts, and the last one ends
-    bias: gl.tensor  # or None
     residual: tma.tensor_descriptor  # or None
     out: tma.tensor_descriptor
 
@@ -93,9 +92,6 @@ def _epilogue(
     turn, stores = state
     for i in gl.static_range(SUBTILES_N):
         total = sums[i]
-        if params.bias is not None:
-            column = tile.column + i * SUBTILE + gl.arange(0, SUBTILE, gl.SliceLayout(0, SUBTILE_SUMS))
-            total += gl.load(params.bias + column, column < params.columns, 0.0).to(gl.float32)[None, :]
         if params.residual is not None:
             total = total.to(params.out.dtype).to(gl.float32)
             if i % 2 == 0:
@@ -123,7 +119,6 @@ def tw_matmul_sum_hopper(
     b_3: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     residual: tma.tensor_descriptor,
-    bias: gl.tensor,
     device_marker: gl.tensor,
     tiles: gl.tensor,
     rows: gl.tensor,
@@ -139,12 +134,12 @@ def tw_matmul_sum_hopper(
     """A spare term takes no steps, so that one kernel serves any number of them."""
     smem = pipeline.allocate(out.dtype, STAGES, EPILOGUE_STAGES, B_K_MAJOR)
     steps = (gl.to_tensor(0), end_0, end_1, end_2, end_3)
-    params = _SumParams(rows, columns, (a_0, a_1, a_2, a_3), (b_0, b_1, b_2, b_3), steps, bias, residual, out)
+    params = _SumParams(rows, columns, (a_0, a_1, a_2, a_3), (b_0, b_1, b_2, b_3), steps, residual, out)
     EPILOGUE_LOADS: gl.constexpr = 0 if residual is None else SUBTILES_N // 2
     pipeline.run(params, smem, tiles, _locate, _load, _epilogue, EPILOGUE_LOADS=EPILOGUE_LOADS)
 
 
-def multiply(terms: Sequence[Term], bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
+def multiply(terms: Sequence[Term], residual: Tensor | None, out: Tensor) -> None:
     operands: list[Any] = []
     ends, steps = [], 0
     for a, b in terms:
@@ -155,6 +150,5 @@ def multiply(terms: Sequence[Term], bias: Tensor | None, residual: Tensor | None
         (min(tiles, target_of(out).cores),),
         *(*operands, *operands[:2] * spare),
         *(describe(out), residual if residual is None else describe(residual)),
-        *(bias if bias is None else bias.contiguous(), out),
-        *(tiles, *out.shape, *ends, *[steps] * spare),
+        *(out, tiles, *out.shape, *ends, *[steps] * spare),
     )

@@ -34,6 +34,7 @@ SUBTILE_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 1
 _CONSUMER_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _BOX, _RAGGED_BOX = gl.NVMMASharedLayout(128, 16, rank=3), gl.NVMMASharedLayout(128, 16, rank=4)
+_BOX_SHAPE = [1, SUBTILE.value, SUBTILE.value]
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -63,9 +64,14 @@ def is_row_major(matrices: Tensor) -> bool:
 
 def describe(matrices: Tensor) -> Descriptor:
     """One matrix or a batch as subtiles for TMA, transposed if it is column-major."""
-    matrices = matrices if is_row_major(matrices) else matrices.mT
-    shape, strides = [1, *matrices.shape][-3:], [matrices.stride(0), *matrices.stride()][-3:]
-    return Descriptor(matrices, shape, strides, [1, SUBTILE.value, SUBTILE.value], _BOX)
+    (*batch, rows, columns), (*outer, row_stride, column_stride) = matrices.shape, matrices.stride()
+    if column_stride != 1:
+        rows, columns, row_stride, column_stride = columns, rows, column_stride, row_stride
+    shape, strides = (
+        [batch[-1] if batch else 1, rows, columns],
+        [outer[-1] if outer else row_stride, row_stride, column_stride],
+    )
+    return Descriptor(matrices, shape, strides, _BOX_SHAPE, _BOX)
 
 
 def describe_ragged(matrix: Tensor) -> Descriptor:

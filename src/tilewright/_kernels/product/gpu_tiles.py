@@ -1,5 +1,7 @@
 """What the product kernels share: what they can take, the order of tiles, and the mainloop."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,14 +32,13 @@ def suits_hopper(target: Target, *matrices: Tensor) -> bool:
 
 
 def _suits_tma(matrices: Tensor) -> bool:
-    strides, sizes = zip(*sorted(zip(matrices.stride(), matrices.shape, strict=True)), strict=True)
+    strides, sizes = matrices.stride(), matrices.shape
+    dense = strides.index(1) if strides[-1] != 1 and 1 in strides else len(strides) - 1
+    if strides[dense] != 1 or sizes[dense] % 8 or matrices.itemsize != 2 or matrices.data_ptr() % 16:
+        return False
+    others = strides[:dense] + strides[dense + 1 :]
     return (
-        matrices.itemsize == 2
-        and matrices.data_ptr() % 16 == 0
-        and strides[0] == 1
-        and sizes[0] % 8 == 0
-        and all(stride % 8 == 0 and stride < 2**33 for stride in strides[1:])
-        and all(0 < size < 2**30 for size in sizes)
+        math.gcd(8, *others) == 8 and 0 < min(strides) <= max(strides) < 2**33 and 0 < min(sizes) <= max(sizes) < 2**30
     )
 
 

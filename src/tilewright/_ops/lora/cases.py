@@ -72,7 +72,7 @@ SUITES = {
             Case("no rows", layer(0, 16, 8, rank=4, frozen=False), FLOAT32),
             Case("no ranks", layer(3, 16, 8, rank=0), FLOAT32),
             Case("no inputs", layer(3, 0, 8, rank=4, bias=True), FLOAT32),
-            Case("many tiles", layer(4200, 1024, 1000, rank=16, bias=True), size="large"),
+            Case("many tiles", layer(4200, 1024, 1000, rank=16), size="large"),
             Case("many tiles, dropout", layer(4200, 528, 1024, rank=64, dropout_p=0.1), BFLOAT16, "large", seeded),
             Case("over 2 GiB", layer(300000, 4096, 4096, rank=16), BFLOAT16, "huge"),
             Case("over 2 GiB, dropout", layer(300000, 4096, 4096, rank=32, dropout_p=0.1), BFLOAT16, "huge"),

@@ -12,7 +12,7 @@ from tilewright._runtime.cpu import kernels
 
 def transfer(transfers: Sequence[Transfer]) -> None:
     for source, target, factor in transfers:
-        (only,) = source
+        (only,) = source if source.ndim == 3 else (source,)
         target.copy_(only if factor == 1 else only.float() * factor)
 
 

@@ -30,7 +30,7 @@ _NARROW = ThinTile(
     rows=32, columns=32, threads=128, stages=1, ranks=32
 )  # for float32, and operands that are not aligned
 _SHRINK = {
-    "sm90": ThinTile(rows=64, columns=128, threads=128, stages=4),
+    "sm90": ThinTile(rows=64, columns=64, threads=128, stages=6),
     "nvidia": ThinTile(rows=64, columns=64, threads=128, stages=3),
     "amd": ThinTile(rows=64, columns=64, threads=256, stages=1),
 }
@@ -40,7 +40,7 @@ _SHRINK_FEW_ROWS = {
     "amd": ThinTile(rows=16, columns=128, threads=128, stages=1, ranks=16),
 }
 _GRADIENT = {
-    "sm90": ThinTile(rows=64, columns=128, threads=128, stages=4),
+    "sm90": ThinTile(rows=128, columns=64, threads=128, stages=3),
     "nvidia": ThinTile(rows=32, columns=128, threads=128, stages=3),
     "amd": ThinTile(rows=32, columns=128, threads=256, stages=1),
 }
@@ -51,6 +51,7 @@ _BOTH_GRADIENTS = {
     "amd": ThinTile(rows=16, columns=128, threads=256, stages=1, ranks=16),
 }
 _ADD_DROPPED = {
+    "sm90": ThinTile(rows=32, columns=128, threads=128, stages=2),
     "nvidia": ThinTile(rows=64, columns=64, threads=128, stages=1),
     "amd": ThinTile(rows=32, columns=64, threads=256, stages=1, ranks=32),
 }
@@ -80,10 +81,8 @@ def transfer(transfers: Sequence[Transfer]) -> None:
     for first in range(0, len(transfers), _MOST_TRANSFERS):
         jobs, blocks = [], 0
         for source, target, factor in transfers[first : first + _MOST_TRANSFERS]:
-            parts, rows, columns = source.shape
-            jobs.append(
-                (source, target, source.stride(), target.stride(), 2 * parts + 3, 2 * rows + 3, columns, factor)
-            )
+            (parts, rows, columns), strides = (1, *source.shape)[-3:], (0, *source.stride())[-3:]
+            jobs.append((source, target, strides, target.stride(), 2 * parts + 3, 2 * rows + 3, columns, factor))
             blocks = max(blocks, ceil_div(rows, _TRANSFER.rows) * ceil_div(columns, _TRANSFER.columns))
         _launcher(tw_lora_transfer, target_of(target), _TRANSFER)((blocks, len(jobs)), tuple(jobs))
 

@@ -18,9 +18,9 @@ from tilewright._runtime.layout import ceil_div, unit_stride
 
 
 class Transfer(NamedTuple):
-    """`target = factor * source.sum(0)`, for any strides and dtypes."""
+    """`target = factor * source`, for any strides and dtypes."""
 
-    source: Tensor  # (parts, rows, columns)
+    source: Tensor  # a matrix, or partial sums of one: (parts, rows, columns)
     target: Tensor
     factor: float = 1.0
 
@@ -60,13 +60,21 @@ def padded_rank(rank: int) -> int:
     return 16 if rank <= 16 else 32 if rank <= 32 else ceil_div(rank, 64) * 64
 
 
+def _cut(x: Tensor, axis: int, part: slice) -> Tensor:
+    """Quicker than indexing, above all when the part is the whole."""
+    length = part.stop - part.start
+    return x if length == x.shape[axis] else x.narrow(axis, part.start, length)
+
+
 def stack(
     kernels: Any, op: str, adapters: Sequence[Sequence[Adapter]], outputs: Sequence[int], like: Tensor
 ) -> tuple[Layout, Tensor, Tensor]:
     """The stacked `a` and `b`, in the dtype of the input `like`, for projections with these adapters and outputs."""
     flat = [adapter for own in adapters for adapter in own]
     width, inputs = padded_rank(max([adapter.a.shape[0] for adapter in flat])), like.shape[1]
-    a, b = like.new_zeros((width * len(flat), inputs)), like.new_zeros((sum(outputs), width * len(flat)))
+    padded, ranks = any(adapter.a.shape[0] != width for adapter in flat), width * len(flat)
+    a = (like.new_zeros if padded else like.new_empty)(ranks, inputs)
+    b = (like.new_zeros if padded or len(outputs) > 1 else like.new_empty)(sum(outputs), ranks)
     layout = Layout(kernels, op, [], [], tuple([dropout.threshold(adapter.dropout_p) for adapter in flat]))
     transfers: list[Transfer] = []
     row = column = 0
@@ -76,7 +84,7 @@ def stack(
         for first, second, scale, dropout_p in own:
             at, factor = slice(column, column + first.shape[0]), scale * dropout.gain(dropout_p)
             layout.places.append(_Place(index, at, factor, first.dtype, second.dtype))
-            transfers += Transfer(first.T[None], a[at].T), Transfer(second[None], b[rows, at], factor)
+            transfers += Transfer(first, _cut(a, 0, at)), Transfer(second, _cut(_cut(b, 0, rows), 1, at), factor)
             column += width
     kernels.transfer(transfers)
     return layout, a, b
@@ -111,7 +119,10 @@ class Update(NamedTuple):
     def terms(self, projection: int) -> tuple[Term, ...]:
         """What this projection's product gains."""
         share = self.layout.shares[projection]
-        return () if share is None else (Term(self.low[:, share.ranks], self.b[share].T),)
+        return () if share is None else (Term(_cut(self.low, 1, share.ranks), self.b_of(share).T),)
+
+    def b_of(self, share: _Share) -> Tensor:
+        return _cut(_cut(self.b, 0, share.outputs), 1, share.ranks)
 
 
 class UpdateGradients:
@@ -125,16 +136,18 @@ class UpdateGradients:
         for index, (share, dy) in enumerate(zip(shares, dys, strict=True)):
             if share is None:
                 continue
-            dlow = self._dlow[:, share.ranks]
+            dlow = _cut(self._dlow, 1, share.ranks)
             if dy is None:
                 dlow.zero_()
                 continue
-            dbs, dlows = kernels.expand_backward(op, unit_stride(dy), low[:, share.ranks], update.b[share], dlow)
+            dbs, dlows = kernels.expand_backward(
+                op, unit_stride(dy), _cut(low, 1, share.ranks), update.b_of(share), dlow
+            )
             if dlows is not None:
                 transfers.append(Transfer(dlows, dlow))
             for number, (projection, ranks, factor, _, dtype) in enumerate(places):
                 if projection == index:
-                    own = dbs[:, :, ranks.start - share.ranks.start : ranks.stop - share.ranks.start]
+                    own = _cut(dbs, 2, slice(ranks.start - share.ranks.start, ranks.stop - share.ranks.start))
                     self._dbs[number] = db = own.new_empty(own.shape[1:], dtype=dtype)
                     transfers.append(Transfer(own, db, factor))
         kernels.transfer(transfers)
@@ -157,7 +170,7 @@ class UpdateGradients:
             transfers = []
             for number, place in enumerate(places):
                 if self._dbs[number] is not None:
-                    own = partials[:, :, place.ranks]
+                    own = _cut(partials, 2, place.ranks)
                     das[number] = da = own.new_empty((own.shape[2], own.shape[1]), dtype=place.a_dtype)
                     transfers.append(Transfer(own, da.T))
             kernels.transfer(transfers)
