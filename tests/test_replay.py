@@ -53,6 +53,14 @@ def test_a_different_call_is_not_mistaken_for_a_replayed_one(native):
         tw.rms_norm(x.int(), weight, 1e-6)
 
 
+def test_a_call_with_gradients_goes_straight_to_its_node(native, monkeypatch):
+    x, weight, other = (torch.randn(shape, device=native.device, requires_grad=True) for shape in ((3, 8), 8, (3, 8)))
+    warmed(tw.rms_norm, x, weight, 1e-3)
+    monkeypatch.setattr(OPS["rms_norm"], "choose", None)
+    ours, theirs = tw.rms_norm(other, weight, 1e-3), F.rms_norm(other, (8,), weight, 1e-3)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (other, weight), x) for y in (ours, theirs)))
+
+
 def test_repeated_arguments_and_out(native):
     a, b = torch.randn(2, 4, 8, device=native.device).clone().unbind()
     warmed(tw.silu_and_mul, a, a)

@@ -22,7 +22,7 @@ bool is_true(nb::handle value) { return PyObject_IsTrue(value.ptr()) == 1; }
 // Bytes that hold everything about some values but their tensors' contents.
 class Signature {
  public:
-  enum class Tensors { kAnywhere, kAnywhereWithoutGradient, kWhereTheyLie };
+  enum class Tensors { kAnywhere, kAnywhereWithGradients, kWhereTheyLie };
 
   explicit Signature(Tensors tensors) : tensors_(tensors) { words_.reserve(64); }
 
@@ -71,7 +71,7 @@ class Signature {
     static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad"),
                             is_neg = PyUnicode_InternFromString("is_neg");
     const bool learns = tensors_ != Tensors::kAnywhere && is_true(nb::getattr(tensor, requires_grad));
-    if ((learns && tensors_ == Tensors::kAnywhereWithoutGradient) || is_true(tensor.attr(is_neg)())) return false;
+    if (is_true(tensor.attr(is_neg)())) return false;
     dlpack::View view;
     if (!dlpack::try_view(tensor.ptr(), view) || view.ndim > 255 || !has_storage(tensor.ptr(), view)) return false;
     uint64_t kind = 0;
@@ -100,14 +100,14 @@ class Replayer {
       : grad_enabled_(grad_enabled), vetoes_(vetoes), forward_ad_(forward_ad), level_(level) {}
 
   // The results of the steps that `replays` has for these arguments. If it has none, their signature: empty if a veto
-  // answers true or a derivative is needed.
+  // answers true or forward-mode differentiation is on.
   nb::object run(nb::dict replays, nb::tuple args, nb::dict kwargs) const {
     for (nb::handle veto : vetoes_) {
       if (is_true(veto())) return unsigned_;
     }
     if (nb::cast<int>(nb::object(forward_ad_[level_])) >= 0) return unsigned_;
     using Tensors = Signature::Tensors;
-    Signature signature(is_true(grad_enabled_()) ? Tensors::kAnywhereWithoutGradient : Tensors::kAnywhere);
+    Signature signature(is_true(grad_enabled_()) ? Tensors::kAnywhereWithGradients : Tensors::kAnywhere);
     for (nb::handle value : args) {
       if (!signature.add(value)) return unsigned_;
     }

@@ -86,6 +86,8 @@ class Primitive:
                     return self.op(*arguments, route.key)
                 needs_grad = needs_grad or tensor.requires_grad
         if needs_grad and self._apply and _grad_enabled():
+            if watcher := replay.next_node.watcher:
+                return watcher.make(self._apply, *arguments, route)
             return self._apply(*arguments, route)
         if self._written:
             increment_version(_unnest([arguments[i] for i in self._written]))
@@ -111,7 +113,7 @@ class Primitive:
         `save(ctx, arguments, results)` returns the tensors to keep and may set attributes on `ctx`.
         `backward(ctx, saved, *grads)` returns the gradients of the leading arguments; `ctx.route` is the forward's
         route, and the gradient of an unused result is None. Unless `twice` says that `backward` is itself
-        differentiable, a second derivative raises, for which `saved` must depend on every differentiable input.
+        differentiable, a second derivative raises, for which `saved` must depend on every input that is no leaf.
         """
 
         def set_up(ctx: Any, arguments: tuple[Any, ...], results: Any, route: Route) -> None:

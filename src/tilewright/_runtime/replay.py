@@ -2,11 +2,13 @@
 
 Checking, choosing and planning take longer than a small kernel does, and come out the same whenever the arguments
 have the same signature: types, shapes, strides, alignment and constants. So a call whose signature keeps coming is
-watched once. If all that it did was allocate tensors and launch kernels, later calls do just that.
+watched once. If all that it did was allocate tensors and launch kernels, later calls do just that. If it needs
+a gradient, and all that it did was make one autograd node of its arguments, later calls make just that node.
 """
 
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -62,9 +64,18 @@ def replayable(function: Function) -> Function:
         sightings[key] = count = sightings.get(key, 0) + 1
         if count < CALLS_BEFORE_WATCHING:
             return function(*args, **kwargs)
-        watcher = _Watcher()
+        inputs = *args, *kwargs.values()
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        if len(set(map(id, tensors))) < len(tensors):  # the steps could not tell which of them to read
+            replays[key] = None
+            return function(*args, **kwargs)
+        learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        watcher = _NodeWatcher() if learns else _Watcher()
         results = watcher.run(function, args, kwargs)
-        replays[key] = watcher.replay((*args, *kwargs.values()), results)
+        try:
+            replays[key] = watcher.replay(inputs, results)
+        except KeyError:
+            replays[key] = None
         return results
 
     call.replays = replays  # type: ignore[attr-defined]
@@ -109,16 +120,45 @@ class _Watcher(UncompiledDispatchMode):
         return result
 
     def replay(self, inputs: tuple[Any, ...], results: Any) -> _C.Steps | None:
+        if self._did_more:
+            return None
         tensors = [value for value in inputs if isinstance(value, Tensor)]
-        if self._did_more or len(set(map(id, tensors))) < len(tensors):
-            return None
-        steps = [(*_allocation(made, tensors), made) for made in self._allocated]
+        steps: list[Any] = [(*_allocation(made, tensors), made) for made in self._allocated]
         # Calling the method is quicker than calling the object.
-        launches = [(kernel.__call__, arguments, None) for kernel, arguments in self._launches]
+        steps += [(kernel.__call__, arguments, None) for kernel, arguments in self._launches]
+        return _as_replay(inputs, steps, results)
+
+
+class _NextNode(threading.local):
+    watcher: "_NodeWatcher | None" = None
+
+
+next_node = _NextNode()
+
+
+class _NodeWatcher:
+    """Notes the first autograd node that a primitive makes in a call."""
+
+    _step: Any = None
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
-            return _as_replay(inputs, [*steps, *launches], results)
-        except KeyError:
+            next_node.watcher = self
+            return function(*args, **kwargs)
+        finally:
+            next_node.watcher = None
+
+    def make(self, apply: Callable[..., Any], *arguments: Any) -> Any:
+        next_node.watcher = None
+        self._step = apply, arguments, (results := apply(*arguments))
+        return results
+
+    def replay(self, inputs: tuple[Any, ...], results: Any) -> _C.Steps | None:
+        if self._step is None or self._step[2] is not results:
             return None
+        apply, arguments, _ = self._step
+        whole = torch.empty(0, device="meta")  # stands for the results, be they one or several
+        return _as_replay(inputs, [(apply, arguments, whole)], whole)
 
 
 def _allocation(made: Tensor, inputs: list[Tensor]) -> tuple[Any, tuple[Any, ...]]:
