@@ -33,7 +33,7 @@ def test_without_matrix_units_attention_and_products_are_pytorchs():
         routes = {op.name: op.choose(x).backend for op in OPS.values()}
     assert {name for name, backend in routes.items() if backend != "triton"} == {
         *("attention", "attention_varlen", "paged_attention"),
-        *("matmul", "linear", "grouped_matmul", "grouped_swiglu", "moe_swiglu", "lora_moe_swiglu"),
+        *("matmul", "linear", "grouped_matmul", "grouped_swiglu", "moe_swiglu", "lora_moe_swiglu", "lora_linear"),
     }
 
 

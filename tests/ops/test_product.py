@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from places import EVERYWHERE, TRITON
+from places import EVERYWHERE, ON_HOPPER, TRITON
 
 import tilewright as tw
 from tilewright._kernels.formats import FORMATS
-from tilewright._kernels.product import ACCUMULATE, Epilogue, Operand, plan, product
+from tilewright._kernels.product import ACCUMULATE, Epilogue, Operand, Term, plan, product
 from tilewright._runtime import targets
 from tilewright._testing.suite import FLOATS
 
@@ -113,3 +113,34 @@ def test_the_plan_names_the_vendor_exactly_when_it_runs(native):
     assert [chosen.reason in call.reason for call in seen.calls] == [True] * (chosen.kernel == "vendor")
     with tw.use_backend(native.backend):
         assert plan(x, x, torch.empty_like(x)).kernel != "vendor"
+
+
+def assert_adds_up(device, dtype, rows, columns, sizes, *, transposed, residual, bias=False):
+    """Returns the kernel."""
+
+    def random(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    first, *terms = (Term(random(rows, k), random(columns, k).T if transposed else random(k, columns)) for k in sizes)
+    out = torch.full((rows, columns), torch.nan, dtype=dtype, device=device)
+    epilogue = Epilogue(random(columns) if bias else None, False, random(*out.shape) if residual else None, (*terms,))
+    product("test", *first, out, epilogue)
+    added = [each.double() for each in (epilogue.bias, epilogue.residual) if each is not None]
+    exact = sum([*(a.double() @ b.double() for a, b in (first, *terms)), *added])
+    assert (out - exact).abs().max() <= 2 * len(sizes) * torch.finfo(dtype).eps * exact.abs().max()
+    return plan(*first, out, epilogue).kernel
+
+
+@pytest.mark.parametrize(
+    ("sizes", "residual", "bias"), [((40,), True, True), ((40, 9, 16), True, False), ((7, 16), False, True)]
+)
+def test_terms_and_a_residual(place, sizes, residual, bias):
+    assert_adds_up(place.device, torch.bfloat16, 19, 33, sizes, transposed=bias, residual=residual, bias=bias)
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")
+@pytest.mark.parametrize(("transposed", "residual"), [(True, True), (True, False), (False, False)])
+def test_terms_share_an_accumulator_on_hopper(transposed, residual):
+    for rows, columns, sizes in [(4200, 1000, (264, 16)), (16390, 520, (64, 8, 200, 48)), (12600, 1024, (8, 192, 72))]:
+        options = {"transposed": transposed, "residual": residual}
+        assert assert_adds_up("cuda", torch.bfloat16, rows, columns, sizes, **options) == "hopper sum"
