@@ -98,7 +98,8 @@ def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, opti
     whole = _read(plan, layer, mlp_norm, afters, None if mask is None else mask.window, x.dtype)
     if whole is None or any(type(base) is not Dense for base in map(base_of, whole.projections)):
         return _declined("a norm has another dtype, or a projection or a dropout must be called")
-    most = min(_MOST_TOKENS, _MOST_WORK // max(1, sum([base_of(each).weight.numel() for each in whole.projections])))
+    work = _MOST_WORK * (2 if getattr(layer, "gradient_checkpointing", False) else 1)  # it is recomputed anyway
+    most = min(_MOST_TOKENS, work // max(1, sum([base_of(each).weight.numel() for each in whole.projections])))
     if tokens > most:
         return None
     if layer.training and vars(attention).get("layer_idx") == 0:

@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright._tools import training_trl
-from tilewright._tools.training_jobs import Job
+from tilewright._tools.training_jobs import LONGEST_BATCH, Job
 from tilewright._tools.training_meter import Meter
 from tilewright._tools.training_step import random_model
 
@@ -54,7 +54,7 @@ def _unsloth_model(job: Job, folder: Path) -> tuple[Any, Any]:
     os.environ.update(_UNSLOTH_ENVIRONMENT)
     os.chdir(folder)  # it writes a cache where it runs
     unsloth = importlib.import_module("unsloth").FastLanguageModel  # before transformers, as it asks
-    loading = {"max_seq_length": 16384, "dtype": job.dtype, "load_in_4bit": False}
+    loading = {"max_seq_length": LONGEST_BATCH, "dtype": job.dtype, "load_in_4bit": False}
     model, tokenizer = unsloth.from_pretrained(str(folder / job.shape), **loading)
     adapters = {"r": job.rank, "lora_alpha": job.rank, "lora_dropout": job.dropout}
     return unsloth.get_peft_model(model, **adapters, use_gradient_checkpointing=job.ckpt and "unsloth"), tokenizer

@@ -77,6 +77,7 @@ SYNTAX = (
     "into one), bN (rows), ckpt, float32, sft or dpo (through TRL's trainer; DPO has 8 ragged rows)"
 )
 _LONGEST = 2048
+LONGEST_BATCH = 16384  # Unsloth rescales the positions of a model whose config has fewer than it is asked for
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Job:
 
     @property
     def config(self) -> dict[str, Any]:
-        return SHAPES[self.shape][0] | {"use_cache": False}
+        return SHAPES[self.shape][0] | {"use_cache": False, "max_position_embeddings": LONGEST_BATCH}
 
     @property
     def dtype(self) -> torch.dtype:

@@ -66,10 +66,15 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
             return None
         with torch.cuda.device(device):
             compiled = kernel.warmup(*arguments, grid=(1,), **without_spills(kernel, arguments, constants))
-            most_shared = triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
-        return binary_of(compiled, len(arguments)) if compiled.metadata.shared <= most_shared else None
+            return _binary_on(device, compiled, len(arguments))
 
     return Launcher(compile, fall_back)
+
+
+@functools.cache  # the extension asks again for lengths that Triton does not tell apart
+def _binary_on(device: int, compiled: Any, arguments: int) -> Binary | None:
+    most_shared = triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
+    return binary_of(compiled, arguments) if compiled.metadata.shared <= most_shared else None
 
 
 def without_spills(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> dict[str, Any]:

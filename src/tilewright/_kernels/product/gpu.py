@@ -71,7 +71,7 @@ _TILES = {
 _SHORTEST_SPLIT = 512  # of K
 _WORTH_TRANSPOSING = 2048  # columns, over which a copy of the left operand is spread
 _PASS_AS_K = 450  # on Hopper, writing a result and reading it again takes as long as this much more K
-_VENDOR_WAVE = 0.95  # how well the vendor's choice of tiles fills its last wave
+_VENDOR_WAVE = 0.87  # how well the vendor's tiles fill their waves, less a margin for its calls' host time
 
 
 def plan(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:

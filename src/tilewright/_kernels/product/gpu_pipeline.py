@@ -12,8 +12,10 @@ tile, unless they lie past the end. All data moves as 64 × 64 subtiles. A kerne
 # Gluon cannot compile the annotations that mypy would need for tuples that grow.
 # mypy: disable-error-code="assignment"
 
+import functools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -76,8 +78,14 @@ def describe(matrices: Tensor) -> Descriptor:
 
 def describe_ragged(matrix: Tensor) -> Descriptor:
     """A matrix as subtiles that TMA's bounds check can stop at any row."""
-    plain = create_ragged_descriptor(matrix, [SUBTILE.value, SUBTILE.value])
-    return Descriptor(matrix, plain.shape, plain.strides, plain.block_shape, _RAGGED_BOX)
+    return Descriptor(matrix, *_ragged_axes(matrix.shape, matrix.stride()), _RAGGED_BOX)
+
+
+@functools.lru_cache(256)
+def _ragged_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[list[int], list[int], list[int]]:
+    like = torch.empty_strided(shape, strides, dtype=torch.bfloat16, device="meta")
+    plain = create_ragged_descriptor(like, [SUBTILE.value, SUBTILE.value])
+    return plain.shape, plain.strides, plain.block_shape
 
 
 @gluon.jit
