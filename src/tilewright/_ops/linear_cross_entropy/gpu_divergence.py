@@ -32,7 +32,8 @@ def _fold(largest: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple[tl.tensor
 
 @triton.jit
 def _weighted(probability: tl.tensor, logarithm: tl.tensor) -> tl.tensor:
-    return tl.where(probability == 0.0, 0.0, probability * logarithm)
+    # Selecting after the product crashes Triton 3.8 and 3.9 for RDNA.
+    return probability * tl.where(probability == 0.0, 0.0, logarithm)
 
 
 @triton.jit
