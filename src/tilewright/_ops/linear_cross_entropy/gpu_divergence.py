@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewright._kernels.cross_entropy.gpu import capped_logit
 from tilewright._kernels.gpu.launch import launcher
-from tilewright._kernels.gpu.math import aligned, exp, log_normal
+from tilewright._kernels.gpu.math import aligned, exp
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import target_of
@@ -32,8 +32,7 @@ def _fold(largest: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple[tl.tensor
 
 @triton.jit
 def _weighted(probability: tl.tensor, logarithm: tl.tensor) -> tl.tensor:
-    # Selecting after the product crashes Triton 3.8 and 3.9 for RDNA.
-    return probability * tl.where(probability == 0.0, 0.0, logarithm)
+    return tl.where(probability == 0.0, 0.0, probability * logarithm)
 
 
 @triton.jit
@@ -48,7 +47,8 @@ def _compare(
         term = _weighted(p, log_p - log_q)
         divergence = term
     else:
-        log_m = log_normal(tl.maximum(beta * q + (1.0 - beta) * p, _SMALLEST_NORMAL))
+        # `log_normal` here crashes Triton 3.8 and 3.9 for RDNA.
+        log_m = tl.log(tl.maximum(beta * q + (1.0 - beta) * p, _SMALLEST_NORMAL))
         term = _weighted(p, log_p - log_m) * (1.0 - beta)
         divergence = _weighted(q, log_q - log_m) * beta + term
     return p, divergence, term
