@@ -26,6 +26,7 @@ def bench(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="TRL 1.15's own head needs Triton's interpreter on a CPU")
 def test_every_way_to_run_a_job_trains_on_the_same_tokens(bench):
     jobs = [f"tiny,lora,r4,short{more}" for more in ("", ",flat,ckpt", ",flat,sft", ",dpo")]
     status, result = bench("--dtype", "float32", "--train", *jobs)

@@ -205,7 +205,7 @@ SUITES = {
             ),
             Case(
                 "scales and caps",
-                _two_heads((3,), 8, 8, 4100, logit_scale=0.5, teacher_logit_scale=2, softcap=3, teacher_softcap=5),
+                _two_heads((4,), 48, 8, 4100, logit_scale=0.5, teacher_logit_scale=2, softcap=3, teacher_softcap=5),
                 FLOAT32,
             ),
             Case("empty batch", _two_heads((0,), 8, 8, 20), BFLOAT16),

@@ -101,10 +101,18 @@ class Logits:
 
 
 def sweep(
-    op: str, kernels: Any, head: Head, wanted: Sequence[int], visit: Callable[[Tensor, slice], None]
+    op: str,
+    kernels: Any,
+    head: Head,
+    wanted: Sequence[int],
+    visit: Callable[[Tensor, slice], None],
+    trained: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """Call `visit(logits, tokens)` on each chunk. If any gradient is `wanted`, it must leave the logits' gradient
-    there. The result is the float32 gradients of as many of `head.tensors` as `wanted` has entries."""
+    there. The result is the float32 gradients of as many of `head.tensors` as `wanted` has entries.
+
+    A `trained` head takes the chunks that its gradient would, so that its loss has the same bits without one.
+    """
     sums = tuple(
         tensor.new_empty(tensor.shape, dtype=torch.float32) if want and tensor is not None else None
         for tensor, want in zip(head.tensors, wanted, strict=False)
@@ -115,7 +123,7 @@ def sweep(
         return tuple(total if total is None else total.zero_() for total in sums)
 
     dinput, dweight, dbias, dlow, dup, *_ = *sums, None, None
-    step = min(head.chunk_size or default_chunk_size(head, dweight is not None), tokens)
+    step = min(head.chunk_size or default_chunk_size(head, trained or dweight is not None), tokens)
     source = Logits(op, head, step)
     for first in range(0, tokens, step):
         chunk, adding = slice(first, first + step), ACCUMULATE if first else STORE

@@ -121,7 +121,7 @@ def reduced(
             dlogits=logits if any(wanted) else None,
         )
 
-    sums = sweep(op, kernels, head, wanted, visit)
+    sums = sweep(op, kernels, head, wanted, visit, linear_weight.requires_grad)
     loss, factor = reduce_losses(kernels, losses, statistics, mean)
     return loss, losses, entropy, metrics, factor if grad_scale is None else factor / grad_scale, *sums
 
