@@ -13,6 +13,7 @@ A format is an element kind, a scale rule and a scale shape: value = element × 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -22,14 +23,18 @@ LARGEST_SCALE = torch.finfo(torch.float32).max
 
 @dataclass(frozen=True)
 class Element:
-    """A small float: a sign, an exponent and `mantissa` bits, with subnormals."""
+    """A small float, with a sign, an exponent, `mantissa` bits and subnormals; or an integer; or a table's index."""
 
     bits: int
-    mantissa: int
-    bias: int
-    largest: float
+    mantissa: int = 0
+    bias: int = 0
+    largest: float = 0.0
     nan_code: int = 0  # 0 where there is none. 0x80 takes the place of negative zero
     has_infinity: bool = False
+    kind: Literal["float", "integer", "table"] = "float"
+    zero: int = 0  # the code of an integer's 0, where there are no zero points. Only 8 bits have a sign
+    table: tuple[float, ...] = ()
+    high_first: bool = False  # a byte's first element is its high half
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Format:
     element: Element
     dtype: torch.dtype = torch.uint8
     block: int = 0  # elements to a block scale: 16 means NVFP4's rule and 32 the OCP's
+    default_group_size: int | None = None
 
     @property
     def group(self) -> int:
@@ -73,6 +79,16 @@ E5M2_FNUZ = Element(bits=8, mantissa=2, bias=16, largest=57344.0, nan_code=0x80)
 E2M3 = Element(bits=6, mantissa=3, bias=1, largest=7.5)
 E3M2 = Element(bits=6, mantissa=2, bias=3, largest=28.0)
 E2M1 = Element(bits=4, mantissa=1, bias=1, largest=6.0)
+INT8 = Element(bits=8, largest=127.0, kind="integer")
+INT4 = Element(bits=4, largest=7.0, kind="integer", zero=8)
+# NormalFloat, from QLoRA (Dettmers and others, 2023), in bitsandbytes' order.
+_NORMAL_QUANTILES = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+NF4 = Element(bits=4, largest=1.0, kind="table", table=_NORMAL_QUANTILES, high_first=True)
 
 FORMATS = {
     format.name: format
@@ -88,6 +104,9 @@ FORMATS = {
         Format("mxfp8", E4M3, torch.float8_e4m3fn, block=MX_BLOCK),
         Format("mxfp6", E3M2, block=MX_BLOCK),
         Format("mxfp4", E2M1, block=MX_BLOCK),
+        Format("int8", INT8, torch.int8, default_group_size=-1),
+        Format("int4", INT4, default_group_size=128),
+        Format("nf4", NF4, default_group_size=64),
     )
 }
 NAMES = tuple(FORMATS)

@@ -28,6 +28,7 @@ from tilewright._kernels.formats.gpu_elements import (
     round_magnitude,
     round_value,
 )
+from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import as_rows, ceil_div
@@ -388,7 +389,8 @@ def fake_quantize(x: Tensor, held_scale: Tensor | None, number: float, rounded: 
     plan.launch((view.tiles(plan),), view.tensor, scale, rounded, view.stride, view.rows, view.width)
 
 
-def dequantize(data: Tensor, scale: Tensor, block_scales: Tensor | None, values: Tensor, spec: Format) -> None:
+def dequantize(packed: Operand, values: Tensor) -> None:
+    data, spec, scale, block_scales, *_ = packed
     view = _segmented_rows(values, spec.block or spec.group)
     plan = _plan(tw_dequantize_unpack, target_of(values), spec, view.joined)
     plan.launch(

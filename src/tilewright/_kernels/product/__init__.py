@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import formats
+from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product import vendor
-from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Operand, Term, one_dense_axis
+from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Term, one_dense_axis
 from tilewright._kernels.product.plans import Plan
 from tilewright._runtime import scope
 from tilewright._runtime.registry import HAS_TRITON, kernels_in
@@ -89,6 +90,5 @@ def _choose(a: Any, b: Any, out: Tensor, *, decode: bool) -> tuple[Tensor, Any, 
 def _expanded(x: Operand, dtype: torch.dtype, backend: str, decode: bool) -> Tensor:
     values = x.room(dtype)
     if decode:
-        rows = values.T if x.transposed else values
-        kernels_in(formats.__name__, backend).dequantize(x.data, x.scale, x.block_scales, rows, x.format)
+        kernels_in(formats.__name__, backend).dequantize(x, values.T if x.transposed else values)
     return values

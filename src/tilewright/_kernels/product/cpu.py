@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.formats.cpu import format_fields
-from tilewright._kernels.product.operands import STORE, Epilogue, Operand
+from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.product.operands import STORE, Epilogue
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.cpu import kernels
 

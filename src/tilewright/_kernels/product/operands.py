@@ -5,29 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._kernels.formats import Format
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
-
-
-class Operand(NamedTuple):
-    """A matrix in one of the formats, packed along its rows. A plain tensor is an operand too, in its own dtype."""
-
-    data: Tensor  # bytes, contiguous
-    format: Format
-    scale: Tensor  # one float32
-    block_scales: Tensor | None  # bytes, contiguous
-    width: int  # the elements of a row of `data`
-    transposed: bool = False
-
-    @property
-    def T(self) -> "Operand":
-        return self._replace(transposed=not self.transposed)
-
-    def room(self, dtype: torch.dtype) -> Tensor:
-        """An uninitialised tensor of this operand's shape, dense along the same axis."""
-        values = self.data.new_empty((len(self.data), self.width), dtype=dtype)
-        return values.T if self.transposed else values
 
 
 class Term(NamedTuple):

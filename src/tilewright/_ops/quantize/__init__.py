@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright._kernels import formats
 from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
+from tilewright._kernels.formats.operand import Operand
 from tilewright._ops.quantize import reference
 from tilewright._ops.quantize.tensor import QuantizedTensor, check_consistent
 from tilewright._runtime import checks
@@ -105,7 +106,7 @@ def unpack(
 ) -> Tensor:
     values = data.new_empty((*data.shape[:-1], width), dtype=dtype)
     block_scales = block_scales if block_scales is None else block_scales.contiguous()
-    kernels.dequantize(data.contiguous(), scale, block_scales, values, FORMATS[format])
+    kernels.dequantize(Operand(data.contiguous(), FORMATS[format], scale, block_scales, width), values)
     return values
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._kernels.formats import E4M3, FORMATS, LARGEST_SCALE, NV_BLOCK, SMALLEST_SCALE, Element, Format
-from tilewright._ops.quantize.tensor import QuantizedTensor
+from tilewright._ops.quantize.tensor import QuantizedTensor, operand_of
 
 
 def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> QuantizedTensor:
@@ -27,8 +27,15 @@ def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
     spec = FORMATS[q.format]
     codes = _unpack(q.data.view(torch.uint8), spec)[..., : q.shape[-1] if q.shape else 1]
-    block_codes = None if q.block_scales is None else q.block_scales.view(torch.uint8)
-    return _decode_all(codes, q.scale.detach(), block_codes, spec).reshape(q.shape).to(dtype)
+    values, block = _elements(codes, spec), operand_of(q).block
+    if spec.element.kind == "integer":
+        values = values - (spec.element.zero if q.zero_points is None else _spread(q.zero_points, block, values))
+    if q.block_scales is not None:
+        values = values * _spread(q.block_scales.detach().float(), block, values)
+    values = values * q.scale.detach()[..., None]
+    if q.permutation is not None:
+        values = values.scatter(-1, q.permutation.long().unsqueeze(-2).expand_as(values), values)
+    return values.reshape(q.shape).to(dtype)
 
 
 def fake_quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Tensor:
@@ -73,17 +80,26 @@ def _encode_all(x: Tensor, spec: Format, scale: Tensor | float | None) -> tuple[
     if spec.block == NV_BLOCK:
         block_scales = (_divide(amax, spec.element.largest) / scale).clamp(2**-6, E4M3.largest).to(torch.float8_e4m3fn)
         factors = (scale.reciprocal() / block_scales.float()).clamp(max=LARGEST_SCALE)
-        return _encode(x * _spread(factors, spec, x), spec), scale, block_scales.view(torch.uint8)
+        return _encode(x * _spread(factors, spec.block, x), spec), scale, block_scales.view(torch.uint8)
     biased = _exponent((amax / scale).clamp(max=LARGEST_SCALE)) + 127
     block_codes = (biased - int(math.log2(spec.element.largest))).clamp(min=0)
-    return _encode(x / scale * _spread(_power_of_two(127 - block_codes), spec, x), spec), scale, block_codes
+    return _encode(x / scale * _spread(_power_of_two(127 - block_codes), spec.block, x), spec), scale, block_codes
 
 
 def _decode_all(codes: Tensor, scale: Tensor, block_codes: Tensor | None, spec: Format) -> Tensor:
-    values = codes.view(spec.dtype).float() if spec.element.bits == 8 else _decode_small(codes.int(), spec.element)
+    values = _elements(codes, spec)
     if block_codes is not None:
-        values = values * _spread(block_codes.to(torch.uint8).view(spec.block_dtype).float(), spec, values)
+        values = values * _spread(block_codes.to(torch.uint8).view(spec.block_dtype).float(), spec.block, values)
     return values * scale
+
+
+def _elements(codes: Tensor, spec: Format) -> Tensor:
+    element = spec.element
+    if element.kind == "table":
+        return torch.tensor(element.table, dtype=torch.float32, device=codes.device)[codes.int()]
+    if element.bits == 8 or element.kind == "integer":
+        return codes.view(spec.dtype).float()
+    return _decode_small(codes.int(), element)
 
 
 def _tensor_scale(magnitudes: Tensor, spec: Format, given: Tensor | float | None) -> Tensor:
@@ -117,11 +133,15 @@ def _decode_small(codes: Tensor, element: Element) -> Tensor:
 
 
 def _pack(codes: Tensor, spec: Format) -> Tensor:
-    return _regroup_bits(codes, spec.element.bits, 8)
+    return _in_order(_regroup_bits(codes, spec.element.bits, 8), spec)
 
 
 def _unpack(data: Tensor, spec: Format) -> Tensor:
-    return _regroup_bits(data, 8, spec.element.bits)
+    return _regroup_bits(_in_order(data, spec), 8, spec.element.bits)
+
+
+def _in_order(data: Tensor, spec: Format) -> Tensor:
+    return (data << 4) | (data >> 4) if spec.element.high_first else data
 
 
 def _regroup_bits(fields: Tensor, old: int, new: int) -> Tensor:
@@ -140,8 +160,8 @@ def _grouped(x: Tensor, size: int) -> Tensor:
     return (F.pad(x, (0, padding)) if padding else x).unflatten(-1, ((x.shape[-1] + padding) // size, size))
 
 
-def _spread(per_block: Tensor, spec: Format, like: Tensor) -> Tensor:
-    return per_block.repeat_interleave(spec.block, -1)[..., : like.shape[-1]]
+def _spread(per_block: Tensor, block: int, like: Tensor) -> Tensor:
+    return per_block.repeat_interleave(block, -1)[..., : like.shape[-1]]
 
 
 def _divide(x: Tensor, divisor: float) -> Tensor:

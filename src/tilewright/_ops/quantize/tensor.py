@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
+from tilewright._kernels.formats.operand import Operand
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.torch_internals import pytree
@@ -29,6 +30,9 @@ class QuantizedTensor:
     block_scales: Tensor | None
     format: str
     shape: torch.Size
+    group_size: int | None = None
+    zero_points: Tensor | None = None
+    permutation: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -109,6 +113,26 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         return f"QuantizedTensor(format={self.format!r}, shape={tuple(self.shape)}, device='{self.device}')"
+
+
+def operand_of(q: QuantizedTensor, int8_activations: bool = False) -> Operand:
+    """A consistent `q` as kernels take it."""
+    spec, width = FORMATS[q.format], q.shape[-1] if len(q.shape) else 1
+    block_scales = q.block_scales.view(torch.uint8) if spec.block and q.block_scales is not None else q.block_scales
+    block_scales, zero_points, permutation = (
+        part if part is None else part.contiguous() for part in (block_scales, q.zero_points, q.permutation)
+    )
+    return Operand(
+        q.data.view(torch.uint8).contiguous(),
+        spec,
+        q.scale.detach().contiguous(),
+        block_scales,
+        width,
+        group_size=0 if q.group_size is None else max(1, width if q.group_size < 0 else min(q.group_size, width)),
+        zero_points=zero_points,
+        permutation=permutation,
+        int8_activations=int8_activations,
+    )
 
 
 def check_consistent(op: str, q: QuantizedTensor) -> None:

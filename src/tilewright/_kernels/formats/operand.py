@@ -1,0 +1,40 @@
+"""A packed tensor as kernels take it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._kernels.formats import Format
+
+
+class Operand(NamedTuple):
+    """A matrix in one of the formats, packed along its rows, or a stack of such. Every part is contiguous.
+
+    value = (element - zero point) × block scale × scale, in float32 and in that order.
+    """
+
+    data: Tensor  # bytes: (..., rows, bytes of a row)
+    format: Format
+    scale: Tensor  # float32: one, or one for each row
+    block_scales: Tensor | None  # (..., rows, groups): bytes where the format has a `block`, and floats otherwise
+    width: int  # the elements of a row
+    transposed: bool = False
+    group_size: int = 0  # the elements to a block scale that is a float; at most `width`
+    zero_points: Tensor | None = None  # int8, like `block_scales`; without them, the element's own `zero`
+    permutation: Tensor | None = None  # int32, (..., width): which column each stored one is
+    int8_activations: bool = False  # a CPU may round the other operand to int8
+
+    @property
+    def T(self) -> "Operand":
+        return self._replace(transposed=not self.transposed)
+
+    @property
+    def block(self) -> int:
+        """The elements to a block scale of either kind; 0 where there are none."""
+        return self.format.block or self.group_size
+
+    def room(self, dtype: torch.dtype) -> Tensor:
+        """An uninitialised tensor of this operand's shape, dense along the same axis."""
+        values = self.data.new_empty((*self.data.shape[:-1], self.width), dtype=dtype)
+        return values.mT if self.transposed else values
