@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 from places import EVERYWHERE, TRITON
 
 import tilewright as tw
+from tilewright._kernels.product import Term
 from tilewright._ops.experts import GROUPED_SWIGLU, LORA_MOE_SWIGLU
 from tilewright._ops.experts.reference import LowRank
+from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime import targets
 from tilewright._testing.suite import FLOATS, call
 
@@ -123,8 +125,8 @@ def test_low_rank_terms_join_the_gating_products(place, rank, transposed):
     groups = GROUPED_SWIGLU.choose(x).kernels.by_sizes("grouped_swiglu", sizes, x, (w_gate, w_up))
     hidden, gate_up, dgate_up = (x.new_empty(rows, columns) for columns in (width, 2 * width, 2 * width))
 
-    groups.gate(x, w_gate, w_up, hidden, gate_up, (low, b_gate, b_up))
-    groups.gate_backward(x, w_gate, gate_up, dgate_up, torch.empty_like(hidden), None, (low, b_gate))
+    groups.gate(x, w_gate, w_up, hidden, gate_up, GateTerm(low, b_gate, b_up))
+    groups.gate_backward(x, w_gate, gate_up, dgate_up, torch.empty_like(hidden), None, Term(low, b_gate))
 
     assert torch.equal(gate_up.double(), exact)
     gate, up = exact.requires_grad_().chunk(2, 1)

@@ -16,7 +16,9 @@ from tilewright._fused.joint import Joint
 from tilewright._fused.norm import NormAndProject, NormInputs, choose_norm
 from tilewright._fused.projection import Dense, Projection, adapters_in, base_of
 from tilewright._fused.reference import NormParameters
+from tilewright._kernels.product import Term
 from tilewright._ops import experts
+from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import HAS_TRITON, Route
 
@@ -82,7 +84,7 @@ class _NormAndSwiGLU(NamedTuple):
         halves = [base_of(each).weight for each in first] if len(first) == 2 else base_of(first[0]).weight.chunk(2)
         w_gate, w_up = (half.T[None] for half in halves)
         joint, group = Joint(self.op, first, normed), self._one_group(normed, w_gate, w_up)
-        low_rank = joint.update and (joint.update.low, *(half.T[None] for half in joint.update.b.chunk(2)))
+        low_rank = joint.update and GateTerm(joint.update.low, *(half.T[None] for half in joint.update.b.chunk(2)))
         hidden, gate_up = normed.new_empty((len(normed), width)), normed.new_empty((len(normed), 2 * width))
         group.gate(normed, w_gate, w_up, hidden, gate_up, low_rank)
         result, last, finish = last_projection(self.op, down, hidden, stream, stream)
@@ -94,7 +96,7 @@ class _NormAndSwiGLU(NamedTuple):
         (gate_up, *of_norm), (first, down), (dresult,) = kept, joints, grads
         dy, w_down = as_matrix(dresult, self.norm.dtype).contiguous(), down.bases[0].weight[None]
         down.receive([dy])
-        low_rank = down.adapters and next((dlow, a[None]) for dlow, a in down.adapters.input_terms())
+        low_rank = down.adapters and next(Term(dlow, a[None]) for dlow, a in down.adapters.input_terms())
         dgate_up, hidden = torch.empty_like(gate_up), gate_up.new_empty((len(dy), w_down.shape[2]))
         self._one_group(dy, w_down).gate_backward(dy, w_down, gate_up, dgate_up, hidden, None, low_rank)
         ddown = down.of_parameters(hidden)

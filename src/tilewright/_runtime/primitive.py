@@ -175,6 +175,16 @@ def runs_directly(tensors: list[Tensor]) -> bool:
     return PLAIN_TYPES.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors))
 
 
+def wants_gradients(*tensors: Tensor | None) -> list[int]:
+    """As integers, since torch.jit.trace cannot record a list of booleans."""
+    grad = torch.is_grad_enabled()
+    return [int(grad and tensor is not None and tensor.requires_grad) for tensor in tensors]
+
+
+def mark_constant(ctx: Any, *results: Tensor | None) -> None:
+    ctx.mark_non_differentiable(*(result for result in results if result is not None))
+
+
 def backward_once(op: str, backward: Callable[..., tuple[Any, ...]], ctx: Any, grads: tuple[Any, ...]) -> Any:
     """`backward(ctx, saved, *grads)`, with results that raise if they are differentiated in turn.
 

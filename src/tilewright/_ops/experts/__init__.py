@@ -1,15 +1,15 @@
 """Grouped matrix products and mixtures of SwiGLU experts."""
 
-import torch
 from torch import Tensor
 
 from tilewright._kernels.product.operands import cast
 from tilewright._ops.experts import reference
-from tilewright._ops.experts.lora import lora_forward
-from tilewright._ops.experts.primitives import product_forward, swiglu_forward
+from tilewright._ops.experts.grouped import product_forward
 from tilewright._ops.experts.reference import LowRank
+from tilewright._ops.experts.swiglu import swiglu_forward
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
+from tilewright._runtime.primitive import wants_gradients
 from tilewright._runtime.registry import Op, Route
 
 __all__ = ["grouped_matmul", "grouped_swiglu", "moe_swiglu"]
@@ -21,6 +21,7 @@ LORA_MOE_SWIGLU = Op("lora_moe_swiglu", __name__, reference.lora_moe_swiglu, mat
 LORA_MOE_SWIGLU.internal = True
 
 _MOST_ROWS = 2**31 - 2**16  # row numbers are 32-bit, with room for a last tile
+_NO_UPDATE = LowRank(None, None)  # type: ignore[arg-type]
 
 
 @GROUPED_MATMUL.public
@@ -89,34 +90,36 @@ def lora_moe_swiglu(
     op = "lora_moe_swiglu"
     x, w_gate_up, _, w_down = _swiglu_operands(op, x, w_gate_up, None, w_down)
     _check_routing(op, expert_ids, expert_weights, x)
-    a_in, b_in, scale_in = _factors(op, "gate_up", gate_up, w_gate_up)
-    a_out, b_out, scale_out = _factors(op, "down", down, w_down)
-    tensors = x, w_gate_up, w_down, expert_weights, a_in, b_in, a_out, b_out
+    first, second = _update(op, "gate_up", gate_up, w_gate_up), _update(op, "down", down, w_down)
+    tensors = x, w_gate_up, w_down, expert_weights, first.a, first.b, second.a, second.b
     route = LORA_MOE_SWIGLU.choose(*tensors, expert_ids, unsupported=_too_many(expert_ids.numel()))
     if route.fallback:
         return route.fallback(x, w_gate_up, w_down, expert_ids, expert_weights, gate_up, down)
-    return lora_forward(route, *tensors, expert_ids, scale_in, scale_out, _needs_backward(*tensors))[0]
+    return _swiglu(route, x, w_gate_up, None, w_down, expert_weights, expert_ids, first, second)
 
 
-def _factors(op: str, name: str, update: LowRank | None, weights: Tensor) -> tuple[Tensor | None, Tensor | None, float]:
+def _update(op: str, name: str, update: LowRank | None, weights: Tensor) -> LowRank:
     if update is None:
-        return None, None, 1.0
+        return _NO_UPDATE
     (a, b, scale), (experts, size_k, columns) = update, weights.shape
     _check_weights(op, f"{name}.a", a, weights, experts, size_k)
     checks.shaped(op, f"{name}.b", b, weights, (experts, a.shape[2], columns))
-    return a, b, checks.number(op, f"{name}.scale", scale)
-
-
-def _needs_backward(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return LowRank(a, b, checks.number(op, f"{name}.scale", scale))
 
 
 def _swiglu(
-    route: Route, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, scales: Tensor | None, routing: Tensor
+    route: Route,
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    w_down: Tensor,
+    scales: Tensor | None,
+    routing: Tensor,
+    first: LowRank = _NO_UPDATE,
+    second: LowRank = _NO_UPDATE,
 ) -> Tensor:
-    for_backward = _needs_backward(x, w_gate, w_up, w_down, scales)
-    y, _ = swiglu_forward(route, x, w_gate, w_up, w_down, scales, routing, for_backward)
-    return y
+    tensors = x, w_gate, w_up, w_down, scales, first.a, first.b, second.a, second.b
+    return swiglu_forward(route, *tensors, routing, first.scale, second.scale, any(wants_gradients(*tensors)))[0]
 
 
 def _too_many(rows: int) -> str:

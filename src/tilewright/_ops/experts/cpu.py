@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tilewright._kernels.product.operands import Term
 from tilewright._ops.experts.routing import check_ids, checked_sizes
+from tilewright._ops.experts.terms import GateTerm, halves
 from tilewright._runtime.cpu import kernels
 
 
@@ -30,11 +32,11 @@ class CpuGroups:
         w_up: Tensor,
         hidden: Tensor,
         gate_up: Tensor | None,
-        low_rank: tuple[Tensor, Tensor, Tensor] | None = None,
+        low_rank: GateTerm | None = None,
     ) -> None:
         rows, width = hidden.shape
         gate_up = x.new_empty((rows, 2 * width)) if gate_up is None else gate_up
-        gates, ups = gate_up[:, :width], gate_up[:, width:]
+        gates, ups = halves(gate_up)
         if low_rank:
             low, b_gate, b_up = low_rank
             self.product((x, low), (w_gate, b_gate), gates, True)
@@ -52,14 +54,13 @@ class CpuGroups:
         dgate_up: Tensor,
         hidden: Tensor,
         dscales: Tensor | None,
-        low_rank: tuple[Tensor, Tensor] | None = None,
+        low_rank: Term | None = None,
     ) -> None:
         # float32, since it is not yet scaled by the routing weight and could overflow float16.
         dhidden = torch.empty_like(hidden, dtype=torch.float32)
         kernels.grouped_product(self.sizes, dy, self.tokens, weights, dhidden, False)
         if low_rank:
-            dlow, a = low_rank
-            kernels.grouped_product(self.sizes, dlow, None, a, dhidden, True)
+            kernels.grouped_product(self.sizes, low_rank.a, None, low_rank.b, dhidden, True)
         by_row = None if self.scales is None else torch.empty_like(self.scales)
         kernels.experts_gate_backward(dhidden, gate_up, self.scales, dgate_up, hidden, by_row)
         if dscales is not None and by_row is not None:

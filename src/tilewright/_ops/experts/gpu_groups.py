@@ -7,9 +7,11 @@ from torch import Tensor
 
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.product.gpu_tiles import loads_widely
+from tilewright._kernels.product.operands import Term
 from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_products, gpu_routing
 from tilewright._ops.experts.gpu_routing import Choices
+from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
@@ -108,7 +110,7 @@ class GpuGroups:
         w_up: Tensor,
         hidden: Tensor,
         gate_up: Tensor | None,
-        low_rank: tuple[Tensor, Tensor, Tensor] | None = None,
+        low_rank: GateTerm | None = None,
     ) -> None:
         _, size_k, columns = w_gate.shape
         strides = x.stride(0), w_gate.stride(), w_up.stride()
@@ -127,7 +129,7 @@ class GpuGroups:
         dgate_up: Tensor,
         hidden: Tensor,
         dscales: Tensor | None,
-        low_rank: tuple[Tensor, Tensor] | None = None,
+        low_rank: Term | None = None,
     ) -> None:
         (rows, columns), tile = hidden.shape, self.tiles.gate_backward
         partials = self._partial_dscales(hidden, tile.block_n)

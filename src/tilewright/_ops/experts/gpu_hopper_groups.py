@@ -15,9 +15,11 @@ from tilewright._kernels.product.gpu_pipeline import (
     describe_ragged,
     is_row_major,
 )
+from tilewright._kernels.product.operands import Term
 from tilewright._ops.experts import gpu_hopper, gpu_routing
 from tilewright._ops.experts.gpu_groups import WIDEST_NARROW, GpuGroups
 from tilewright._ops.experts.gpu_routing import Choices
+from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import ceil_div
 
 _STAGES = StageCounts(mainloop=4, epilogue=2)
@@ -77,10 +79,10 @@ class HopperGroups(GpuGroups):
         w_up: Tensor,
         hidden: Tensor,
         gate_up: Tensor | None,
-        low_rank: tuple[Tensor, Tensor, Tensor] | None = None,
+        low_rank: GateTerm | None = None,
     ) -> None:
         source = describe_ragged(x) if self.tokens is None else x, self.tokens, x.stride(0)
-        low, second = (low_rank[0], _describe_term(*low_rank)) if low_rank else (None, (None, None, None))
+        low, second = (low_rank.low, _describe_term(*low_rank)) if low_rank else (None, (None, None, None))
         inputs = *source, describe(w_gate), describe(w_up), *second
         outputs = describe_ragged(hidden), *_describe_halves(gate_up)
         self._run(gpu_hopper.tw_experts_gate_hopper, w_gate, low, *inputs, *outputs)
@@ -93,10 +95,10 @@ class HopperGroups(GpuGroups):
         dgate_up: Tensor,
         hidden: Tensor,
         dscales: Tensor | None,
-        low_rank: tuple[Tensor, Tensor] | None = None,
+        low_rank: Term | None = None,
     ) -> None:
         partials = self._partial_dscales(hidden, SUBTILE.value)
-        dlow, second = (low_rank[0], _describe_term(*low_rank)) if low_rank else (None, (None, None))
+        dlow, second = (low_rank.a, _describe_term(*low_rank)) if low_rank else (None, (None, None))
         inputs = *_describe_term(self._by_row(dy), weights), *second, *_describe_halves(gate_up)
         outputs = *_describe_halves(dgate_up), describe_ragged(hidden)
         routing = self.scales, partials, len(hidden)

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from tilewright._kernels.cross_entropy import Formula, check_formula, check_target
 from tilewright._ops.linear_cross_entropy import reference, sharded
-from tilewright._ops.linear_cross_entropy.chunks import check_chunk_size, check_head, wants_gradients
+from tilewright._ops.linear_cross_entropy.chunks import check_chunk_size, check_head
 from tilewright._ops.linear_cross_entropy.counted import Counted, gather, scatter
 from tilewright._ops.linear_cross_entropy.primitives import PerToken, Reduced, per_token, reduced
 from tilewright._runtime import boundary, checks
 from tilewright._runtime.layout import product_dtype
+from tilewright._runtime.primitive import wants_gradients
 from tilewright._runtime.registry import Op, Route
 
 LINEAR_CROSS_ENTROPY = Op(

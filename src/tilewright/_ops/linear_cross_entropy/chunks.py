@@ -55,12 +55,6 @@ def check_chunk_size(op: str, chunk_size: int | None) -> int:
     return 0 if chunk_size is None else checks.integer(op, "chunk_size", chunk_size, 1)
 
 
-def wants_gradients(*tensors: Tensor | None) -> list[int]:
-    """As integers, since torch.jit.trace cannot record a list of booleans."""
-    grad = torch.is_grad_enabled()
-    return [int(grad and tensor is not None and tensor.requires_grad) for tensor in tensors]
-
-
 def wanted_gradients(ctx: Any) -> list[bool]:
     """For an autograd node whose first inputs are a head's input, weight and bias."""
     want_dinput, want_dweight, want_dbias, *_ = ctx.needs_input_grad

@@ -15,13 +15,12 @@ from tilewright._ops.linear_cross_entropy.chunks import (
     float16_grad_scale,
     sweep,
     wanted_gradients,
-    wants_gradients,
 )
 from tilewright._ops.linear_cross_entropy.counted import Counted, gather, scatter
-from tilewright._ops.linear_cross_entropy.primitives import mark_constant, product_flops, round_gradients, scale_sums
+from tilewright._ops.linear_cross_entropy.primitives import product_flops, round_gradients, scale_sums
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
-from tilewright._runtime.primitive import primitive
+from tilewright._runtime.primitive import mark_constant, primitive, wants_gradients
 from tilewright._runtime.registry import Op
 
 _OP = "linear_divergence"

@@ -24,7 +24,7 @@ from tilewright._kernels.cross_entropy import (
     write_losses,
 )
 from tilewright._ops.linear_cross_entropy.chunks import Head, float16_grad_scale, sweep, target_mass, wanted_gradients
-from tilewright._runtime.primitive import primitive
+from tilewright._runtime.primitive import mark_constant, primitive
 
 _LAYER, _TARGETS = "Tensor input, Tensor linear_weight, Tensor? bias", "Tensor target, Tensor? weight"
 _INPUTS = f"{_LAYER}, {_TARGETS}"
@@ -240,10 +240,6 @@ def _scale(kernels: Any, sums: Tensor, factor: Tensor, dtype: torch.dtype) -> Te
 
 
 _scaled = primitive("scale_and_round(Tensor sums, Tensor factor, ScalarType dtype) -> Tensor")(_scale)
-
-
-def mark_constant(ctx: Any, *results: Tensor | None) -> None:
-    ctx.mark_non_differentiable(*(result for result in results if result is not None))
 
 
 def _save_reduced(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,0 +1,170 @@
+"""SwiGLU experts, forward and backward, with or without low-rank updates. No sum of a weight and its update is made.
+
+Names with `_in` are of gate and up, and those with `_out` of the down projection. With `a_in`, `w_up` is None.
+`routing` is expert ids where there are `scales`, and group sizes otherwise.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from tilewright._kernels.product.operands import Term, one_dense_axis
+from tilewright._ops.experts.factors import factor_gradient, prepare
+from tilewright._ops.experts.grouped import weight_gradient
+from tilewright._ops.experts.terms import GateTerm, halves
+from tilewright._runtime.layout import unit_stride
+from tilewright._runtime.primitive import NO_KERNELS, mark_constant, primitive
+
+_OPERANDS = (
+    "Tensor x, Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? scales,"
+    " Tensor? a_in, Tensor? b_in, Tensor? a_out, Tensor? b_out, Tensor routing"
+)
+_DIFFERENTIABLE = 9
+
+
+def _groups(kernels: Any, routing: Tensor, scales: Tensor | None, x: Tensor, *others: Tensor | None) -> Any:
+    present = tuple(other for other in others if other is not None)
+    if scales is None:
+        return kernels.by_sizes("grouped_swiglu", routing, x, present) or NO_KERNELS
+    return kernels.by_expert(routing, scales, x, present) or NO_KERNELS
+
+
+def _product(groups: Any, *terms: Term, rows: int, gather: bool = False) -> Tensor:
+    inputs, weights = zip(*terms, strict=True)
+    out = inputs[0].new_empty((rows, weights[0].shape[2]))
+    groups.product(inputs, weights, out, gather)
+    return out
+
+
+def _sum_by_token(groups: Any, rows: Tensor, scales: Tensor | None, *, weighted: bool) -> Tensor:
+    if scales is None:
+        return rows
+    total = rows.new_empty((scales.shape[0], rows.shape[1]))
+    groups.combine(rows, total, weighted)
+    return total
+
+
+def _flops(x: Tensor, w_gate: Any, w_up: Any, w_down: Any, scales: Tensor | None, *others: Any) -> list[int]:
+    """Of one product with each of the three weights and the four factors."""
+    rows = x.shape[0] if scales is None else scales.numel()
+    return [0 if w is None else 2 * rows * w.shape[1] * w.shape[2] for w in (w_gate, w_up, w_down, *others[:4])]
+
+
+def _backward_flops(dy: Tensor, *arguments: Any) -> int:
+    x, gate, up, down, _, a_in, b_in, a_out, b_out = arguments[-1]  # whether each is wanted
+    products = x + gate, x + up, 1 + down, x + a_in, (x or a_in) + b_in, 1 + a_out, 1 + b_out
+    return sum(count * flops for count, flops in zip(products, _flops(*arguments), strict=True))
+
+
+@primitive(
+    f"swiglu_experts({_OPERANDS}, float scale_in, float scale_out, bool for_backward) -> (Tensor, Tensor?, Tensor?)",
+    flops=lambda *arguments: sum(_flops(*arguments)),
+)
+def swiglu_forward(
+    kernels: Any,
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    w_down: Tensor,
+    scales: Tensor | None,
+    a_in: Tensor | None,
+    b_in: Tensor | None,
+    a_out: Tensor | None,
+    b_out: Tensor | None,
+    routing: Tensor,
+    scale_in: float,
+    scale_out: float,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, each row's [gate | up] if `for_backward`, and its product with `a_in`."""
+    x, w_gate, w_down = unit_stride(x), one_dense_axis(w_gate), one_dense_axis(w_down)
+    w_in = halves(w_gate) if w_up is None else (w_gate, one_dense_axis(w_up))
+    groups = _groups(kernels, routing, scales, x, *w_in, w_down)
+    rows, width = x.shape[0] if scales is None else scales.numel(), w_down.shape[1]
+    hidden, gate_up = x.new_empty((rows, width)), x.new_empty((rows, 2 * width)) if for_backward else None
+    low_in = low_rank = None
+    if first := prepare(a_in, b_in, scale_in, w_gate):
+        low_in = _product(groups, Term(x, first.a), rows=rows, gather=True)
+        low_rank = GateTerm(low_in, *halves(first.b))
+    groups.gate(x, *w_in, hidden, gate_up, low_rank)
+    terms = [Term(hidden, w_down)]
+    if second := prepare(a_out, b_out, scale_out, w_down):
+        terms.append(Term(_product(groups, Term(hidden, second.a), rows=rows), second.b))
+    return _sum_by_token(groups, _product(groups, *terms, rows=rows), scales, weighted=True), gate_up, low_in
+
+
+@primitive(
+    f"swiglu_experts_backward(Tensor dy, {_OPERANDS}, Tensor gate_up, Tensor? low_in, float scale_in, float scale_out,"
+    f" bool[] wanted) -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
+    flops=_backward_flops,
+)
+def swiglu_backward(
+    kernels: Any,
+    dy: Tensor,
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    w_down: Tensor,
+    scales: Tensor | None,
+    a_in: Any,
+    b_in: Any,
+    a_out: Any,
+    b_out: Any,
+    routing: Tensor,
+    gate_up: Tensor,
+    low_in: Any,
+    scale_in: float,
+    scale_out: float,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    """The `wanted` gradients of the arguments from `x` to `b_out`. The hidden rows are computed again."""
+    want_x, want_gate, want_up, want_down, want_scales, want_a_in, want_b_in, want_a_out, want_b_out = wanted
+    dy, x, w_down = unit_stride(dy), unit_stride(x), one_dense_axis(w_down)
+    w_gate, w_up = one_dense_axis(w_gate), w_up if w_up is None else one_dense_axis(w_up)
+    groups, rows = _groups(kernels, routing, scales, x, w_gate, w_up, w_down, dy), gate_up.shape[0]
+    dgate_up, dscales = x.new_empty(gate_up.shape), None if scales is None else scales.new_empty(scales.shape)
+    hidden = x.new_empty((rows, w_down.shape[1]))  # it comes times the routing weights, which `dy` and `dlow` lack
+    dx = da_in = db_in = da_out = db_out = low_rank = None
+
+    if second := prepare(a_out, b_out, scale_out, w_down):
+        dlow = _product(groups, Term(dy, second.b.mT), rows=rows, gather=True)
+        low_rank = Term(dlow, second.a.mT)
+    groups.gate_backward(dy, w_down.mT, gate_up.contiguous(), dgate_up, hidden, dscales, low_rank)
+    dw_down = weight_gradient(groups, w_down, hidden, dy, gather_dy=True) if want_down else None
+    if second and want_a_out:
+        da_out = factor_gradient(groups, a_out, 1.0, second.a, hidden, dlow)
+    if second and want_b_out:
+        low_out = _product(groups, Term(hidden, second.a), rows=rows)
+        db_out = factor_gradient(groups, b_out, scale_out, second.b, low_out, dy, gather_dy=True)
+    del hidden  # the first layer's backward is a training step's peak of memory
+
+    dgate, dup = (dgate_up, dgate_up) if w_up is None else halves(dgate_up)  # one matrix takes both halves
+    terms = [Term(dgate, w_gate.mT)] if w_up is None else [Term(dgate, w_gate.mT), Term(dup, w_up.mT)]
+    first = prepare(a_in, b_in, scale_in, w_gate)
+    if first and (want_x or want_a_in):
+        dlow = _product(groups, Term(dgate_up, first.b.mT), rows=rows)
+        terms.append(Term(dlow, first.a.mT))
+    if want_x:
+        dx = _sum_by_token(groups, _product(groups, *terms, rows=rows), scales, weighted=False)
+    dw_gate = weight_gradient(groups, w_gate, x, dgate, gather_x=True) if want_gate else None
+    dw_up = weight_gradient(groups, w_up, x, dup, gather_x=True) if want_up and w_up is not None else None
+    if first and want_a_in:
+        da_in = factor_gradient(groups, a_in, 1.0, first.a, x, dlow, gather_x=True)
+    if first and want_b_in:
+        db_in = factor_gradient(groups, b_in, scale_in, first.b, low_in.contiguous(), dgate_up)
+    return dx, dw_gate, dw_up, dw_down, dscales if want_scales else None, da_in, db_in, da_out, db_out
+
+
+def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
+    *operands, ctx.scale_in, ctx.scale_out, _for_backward = arguments
+    _y, *kept = results
+    mark_constant(ctx, *kept)
+    return *operands, *kept
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *_: None) -> tuple[Any, ...]:
+    wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
+    return swiglu_backward(ctx.route, dy, *saved, ctx.scale_in, ctx.scale_out, wanted)
+
+
+swiglu_forward.differentiate(_save, _backward)
