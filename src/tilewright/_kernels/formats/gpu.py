@@ -1,26 +1,25 @@
-"""The low-precision formats in Triton.
+"""Quantizing in Triton.
 
-A tile is SEGMENTS segments, each SEGMENT consecutive elements of a row. Where the format has block scales, a segment is
-one block. Contiguous rows that need no padding are JOINED into one long row, which spares a division for each segment.
+Where the format has block scales, a segment (gpu_segments.py) is one block.
 SCALE_BLOCK is the elements to a block scale, or 0. SCALE_ELEMENT is the small float of NVFP4's block scales; MX's are
 powers of two, and it is None.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._C import Launcher
 from tilewright._kernels import formats
 from tilewright._kernels.formats import Format
+from tilewright._kernels.formats.gpu_decode import dequantize
 from tilewright._kernels.formats.gpu_elements import (
     as_bits,
     as_float,
-    decode,
+    e8m0_value,
     encode,
     encode_magnitude,
     finite_key,
@@ -28,11 +27,13 @@ from tilewright._kernels.formats.gpu_elements import (
     round_magnitude,
     round_value,
 )
-from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.formats.gpu_segments import FormatLaunch, Segments, locate, offsets, segmented_rows
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
-from tilewright._runtime.layout import as_rows, ceil_div
+from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
+
+__all__ = ["dequantize", "fake_quantize", "quantize"]
 
 SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 LARGEST_SCALE = tl.constexpr(formats.LARGEST_SCALE)
@@ -40,45 +41,10 @@ MOST_PARTIALS = tl.constexpr(2048)
 
 _AMAX = {"sm90": Tile(elements=8192, threads=256), "default": Tile(elements=4096, threads=256)}
 _QUANTIZE = {"sm90": Tile(elements=4096, threads=128), "default": Tile(elements=2048, threads=256)}
-_DEQUANTIZE = {"sm90": Tile(elements=2048, threads=128), "default": Tile(elements=2048, threads=256)}
 _LOAD_WIDTH = {"sm90": 8, "default": 32}  # elements of a segment that quantizing loads together
 _AMAX_THREADS_PER_CORE = 1024
 _FLOAT8_TYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 _POSITIVE_NAN = {"sm90": True, "default": False}  # whether every NaN that a product or quotient gives is positive
-
-
-class _Segments(NamedTuple):
-    """Where a tile's segments lie. Each field is a column, with an entry for each segment."""
-
-    row: tl.tensor
-    in_row: tl.tensor  # how many segments of its row come before it
-    exists: tl.tensor  # whether the row does
-
-
-@triton.jit
-def _locate(
-    tile: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    SEGMENTS: tl.constexpr,
-    SEGMENT: tl.constexpr,
-    JOINED: tl.constexpr,
-) -> _Segments:
-    segment = (tl.cast(tile, tl.int64) * SEGMENTS + tl.arange(0, SEGMENTS))[:, None]
-    if JOINED:
-        return _Segments(tl.zeros((SEGMENTS, 1), tl.int64), segment, tl.full((SEGMENTS, 1), True, tl.int1))
-    else:
-        row = segment // tl.cdiv(width, SEGMENT)
-        return _Segments(row, segment - row * tl.cdiv(width, SEGMENT), row < rows)
-
-
-@triton.jit
-def _offsets(
-    segments: _Segments, stride: tl.tensor, length: tl.tensor, COUNT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets and mask of each segment's COUNT items, in rows of `length` items."""
-    column = segments.in_row * COUNT + tl.arange(0, COUNT)[None, :]
-    return segments.row * stride + column, segments.exists & (column < length)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
@@ -95,7 +61,7 @@ def tw_quantize_partial_amax(
 ) -> None:
     largest = tl.zeros((SEGMENTS, SEGMENT), tl.uint32)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        at, inside = _offsets(_locate(tile, rows, width, SEGMENTS, SEGMENT, JOINED), stride, width, SEGMENT)
+        at, inside = offsets(locate(tile, rows, width, SEGMENTS, SEGMENT, JOINED), stride, width, SEGMENT)
         largest = tl.maximum(largest, finite_key(tl.load(x + at, inside, 0.0).to(tl.float32)))
     tl.store(partials + tl.program_id(0), key_magnitude(tl.max(largest)))
 
@@ -123,11 +89,6 @@ def tw_quantize_choose_scale(
 
 
 @triton.jit
-def _e8m0_value(code: tl.tensor) -> tl.tensor:
-    return tl.where(code == 255, float("nan"), as_float(tl.maximum(code << 23, 1 << 22)))
-
-
-@triton.jit
 def _scale_down(
     values: tl.tensor, scale: tl.tensor, ELEMENT: tl.constexpr, SCALE_BLOCK: tl.constexpr, SCALE_ELEMENT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -146,13 +107,13 @@ def _scale_down(
                 values, amax = tl.div_rn(values, scale), tl.minimum(tl.div_rn(amax, scale), LARGEST_SCALE)
             largest_exponent = (as_bits(tl.full((), ELEMENT.largest, tl.float32)) >> 23) - 127
             code = tl.maximum((as_bits(amax) >> 23) - largest_exponent, 0)
-            return values * as_float((254 - code) << 23), code, _e8m0_value(code)
+            return values * as_float((254 - code) << 23), code, e8m0_value(code)
 
 
 @triton.jit
 def _load_whole_segments(
     x: tl.tensor,
-    segments: _Segments,
+    segments: Segments,
     stride: tl.tensor,
     width: tl.tensor,
     SEGMENT: tl.constexpr,
@@ -169,7 +130,7 @@ def _load_whole_segments(
 
 @triton.jit
 def _load_halves(
-    x: tl.tensor, segments: _Segments, stride: tl.tensor, width: tl.tensor, SEGMENT: tl.constexpr
+    x: tl.tensor, segments: Segments, stride: tl.tensor, width: tl.tensor, SEGMENT: tl.constexpr
 ) -> tl.tensor:
     """The same in two loads, which Triton 3.8 too gives to one thread. Codes of whole bytes would be repacked."""
     row, in_row, exists = segments
@@ -202,7 +163,7 @@ def tw_quantize_pack(
     POSITIVE_NAN: tl.constexpr,
 ) -> None:
     # From the end, which the search for amax left in the L2 cache.
-    segments = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
+    segments = locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
     if SCALE_ELEMENT is not None and SEGMENT == 2 * LOAD_WIDTH:
         values = _load_halves(x, segments, stride, width, SEGMENT)
     else:
@@ -216,7 +177,7 @@ def tw_quantize_pack(
 
     fields = tl.reshape(encode(scaled, ELEMENT, NATIVE, POSITIVE_NAN), (SEGMENTS, SEGMENT // GROUP, GROUP))
     packed = tl.sum(fields << (tl.arange(0, GROUP) * ELEMENT.bits)[None, None, :], 2)
-    at, inside = _offsets(segments, groups, groups, SEGMENT // GROUP)
+    at, inside = offsets(segments, groups, groups, SEGMENT // GROUP)
     if GROUP == 4:  # these stores are single bytes, so neighbouring threads must take neighbouring groups
         at, inside, packed = tl.ravel(at), tl.ravel(inside), tl.ravel(packed)
     for byte in tl.static_range(GROUP * ELEMENT.bits // 8):
@@ -229,7 +190,7 @@ def tw_quantize_pack(
         else:
             block_code = tl.where(covers_nan, SCALE_ELEMENT.nan_code if SCALE_ELEMENT is not None else 255, block_code)
     if SCALE_BLOCK != 0:
-        at, inside = _offsets(segments, tl.cdiv(width, SEGMENT), tl.cdiv(width, SEGMENT), 1)
+        at, inside = offsets(segments, tl.cdiv(width, SEGMENT), tl.cdiv(width, SEGMENT), 1)
         tl.store(block_scales + at, block_code.to(tl.uint8), inside)
 
 
@@ -249,8 +210,8 @@ def tw_fake_quantize_round(
     SEGMENT: tl.constexpr,
     JOINED: tl.constexpr,
 ) -> None:
-    segments = _locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
-    at, inside = _offsets(segments, stride, width, SEGMENT)
+    segments = locate(tl.num_programs(0) - 1 - tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
+    at, inside = offsets(segments, stride, width, SEGMENT)
     values = tl.load(x + at, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
     if scale is not None:
         scaled, _, block_scale = _scale_down(values, tl.load(scale), ELEMENT, SCALE_BLOCK, SCALE_ELEMENT)
@@ -258,73 +219,12 @@ def tw_fake_quantize_round(
     else:
         scaled, _, block_scale = _scale_down(values, None, ELEMENT, SCALE_BLOCK, SCALE_ELEMENT)
         values = round_value(scaled, ELEMENT) * block_scale
-    tl.store(rounded + _offsets(segments, width, width, SEGMENT)[0], values, inside)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def tw_dequantize_unpack(
-    data: tl.tensor,
-    scale: tl.tensor,
-    block_scales: tl.tensor,
-    values: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    groups: tl.tensor,
-    ELEMENT: tl.constexpr,
-    SCALE_BLOCK: tl.constexpr,
-    SCALE_ELEMENT: tl.constexpr,
-    GROUP: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    SEGMENT: tl.constexpr,
-    JOINED: tl.constexpr,
-) -> None:
-    segments = _locate(tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
-    at, inside = _offsets(segments, groups, groups, SEGMENT // GROUP)
-    packed = tl.zeros((SEGMENTS, SEGMENT // GROUP), tl.int32)
-    for byte in tl.static_range(GROUP * ELEMENT.bits // 8):
-        packed |= tl.load(data + at * (GROUP * ELEMENT.bits // 8) + byte, inside, 0).to(tl.int32) << (8 * byte)
-    fields = packed[:, :, None] >> (tl.arange(0, GROUP) * ELEMENT.bits)[None, None, :]
-    elements = decode(tl.reshape(fields, (SEGMENTS, SEGMENT)), ELEMENT)
-    if SCALE_BLOCK != 0:
-        at, inside = _offsets(segments, tl.cdiv(width, SEGMENT), tl.cdiv(width, SEGMENT), 1)
-        code = tl.load(block_scales + at, inside, 0).to(tl.int32)
-        if SCALE_ELEMENT is not None:
-            elements *= decode(code, SCALE_ELEMENT)
-        else:
-            elements *= _e8m0_value(code)
-    at, inside = _offsets(segments, width, width, SEGMENT)
-    tl.store(values + at, elements * tl.load(scale), inside)
-
-
-class _FormatLaunch(NamedTuple):
-    launch: Launcher
-    segment_length: int
-    segments_a_tile: int
-
-
-class _SegmentedRows(NamedTuple):
-    """A tensor as the rows that the kernels cut into segments."""
-
-    tensor: Tensor
-    stride: int
-    rows: int
-    width: int
-    joined: bool
-
-    def tiles(self, plan: _FormatLaunch) -> int:
-        return ceil_div(self.rows * ceil_div(self.width, plan.segment_length), plan.segments_a_tile)
-
-
-def _segmented_rows(x: Tensor, granule: int) -> _SegmentedRows:
-    elements, width = x.numel(), x.shape[-1]
-    if not elements or (x.is_contiguous() and (width % granule == 0 or width == elements)):
-        return _SegmentedRows(x, 0, 1, elements, True)
-    return _SegmentedRows(*as_rows(x), elements // width, width, False)
+    tl.store(rounded + offsets(segments, width, width, SEGMENT)[0], values, inside)
 
 
 @functools.cache
-def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> _FormatLaunch:
-    tile = target.pick(_AMAX if spec is None else _DEQUANTIZE if kernel is tw_dequantize_unpack else _QUANTIZE)
+def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> FormatLaunch:
+    tile = target.pick(_AMAX if spec is None else _QUANTIZE)
     segment = (spec and spec.block) or 16
     segments = tile.elements // segment // (1 if joined else 2)  # unaligned rows need an address for each element
     described: dict[str, Any] = {}
@@ -342,7 +242,7 @@ def _plan(kernel: Any, target: Target, spec: Format | None, joined: bool) -> _Fo
         described["POSITIVE_NAN"] = target.pick(_POSITIVE_NAN)
     warps = target.warps(tile.threads)
     launch = launcher(kernel, **described, SEGMENTS=segments, SEGMENT=segment, JOINED=joined, num_warps=warps)
-    return _FormatLaunch(launch, segment_length=segment, segments_a_tile=segments)
+    return FormatLaunch(launch, segment_length=segment, segments_a_tile=segments)
 
 
 def _find_scale(x: Tensor, held: Tensor | None, number: float, spec: Format, copy: Tensor | None) -> Tensor | None:
@@ -351,7 +251,7 @@ def _find_scale(x: Tensor, held: Tensor | None, number: float, spec: Format, cop
     if held is None and not number:
         if not spec.amax_divisor:
             return None
-        view = _segmented_rows(x, 1)
+        view = segmented_rows(x, 1)
         plan = _plan(tw_quantize_partial_amax, target, None, view.joined)
         tiles = view.tiles(plan)
         parts = min(tiles, target.cores * _AMAX_THREADS_PER_CORE // target.pick(_AMAX).threads, MOST_PARTIALS.value)
@@ -374,7 +274,7 @@ def quantize(
 ) -> None:
     # The kernel reads its own copy of the scale, since a NaN in x may overwrite `used_scale`.
     scale = _find_scale(x, held_scale, number, spec, used_scale)
-    view = _segmented_rows(x, spec.block or spec.group)
+    view = segmented_rows(x, spec.block or spec.group)
     if scale is None and not view.width:
         used_scale.fill_(1.0)
     plan = _plan(tw_quantize_pack, target_of(x), spec, view.joined)
@@ -384,15 +284,6 @@ def quantize(
 
 def fake_quantize(x: Tensor, held_scale: Tensor | None, number: float, rounded: Tensor, spec: Format) -> None:
     scale = _find_scale(x, held_scale, number, spec, None)
-    view = _segmented_rows(x, spec.block or 1)
+    view = segmented_rows(x, spec.block or 1)
     plan = _plan(tw_fake_quantize_round, target_of(x), spec, view.joined)
     plan.launch((view.tiles(plan),), view.tensor, scale, rounded, view.stride, view.rows, view.width)
-
-
-def dequantize(packed: Operand, values: Tensor) -> None:
-    data, spec, scale, block_scales, *_ = packed
-    view = _segmented_rows(values, spec.block or spec.group)
-    plan = _plan(tw_dequantize_unpack, target_of(values), spec, view.joined)
-    plan.launch(
-        (view.tiles(plan),), data, scale, block_scales, values, view.rows, view.width, ceil_div(view.width, spec.group)
-    )

@@ -98,3 +98,8 @@ def decode(code: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     elif ELEMENT.nan_code != 0:
         value = tl.where(unsigned == ELEMENT.nan_code, float("nan"), value)
     return value
+
+
+@triton.jit
+def e8m0_value(code: tl.tensor) -> tl.tensor:
+    return tl.where(code == 255, float("nan"), as_float(tl.maximum(code << 23, 1 << 22)))

@@ -16,6 +16,8 @@ from tilewright._runtime.torch_internals import FakeTensor
 
 __all__ = ["ACCUMULATE", "STORE", "Epilogue", "Operand", "Plan", "Term", "plan", "product"]
 
+_EXPANDED = "; an operand is expanded first"
+
 
 def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> None:
     """`out = epilogue(a @ b)` on the fastest exact kernel, whatever autocast says.
@@ -26,32 +28,60 @@ def product(op: str, a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epil
     """
     if type(out) is FakeTensor:
         return
+    if type(a) is Operand or type(b) is Operand:
+        return _packed(op, a, b, out, epilogue)
     if epilogue.terms or epilogue.residual is not None:
         return _sum(op, a, b, out, epilogue)
     if out.is_meta:
         return
-    left, right, backend, reason = _choose(a, b, out, decode=True)
+    left, right, reason = _choose(a, b, out)
     if reason:
         scope.record_vendor(op, "products", reason)
         vendor.multiply(left, right, out, epilogue)
     else:
-        kernels_in(__name__, backend).multiply(left, right, out, epilogue)
+        kernels_in(__name__, _backend(out)).multiply(left, right, out, epilogue)
 
 
 def plan(a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
     """What `product` would run: the kernel, its tiles and the reason."""
+    kernels = kernels_in(__name__, _backend(out))
+    if isinstance(a, Operand):
+        return _after_expanding(plan(a.room(out.dtype if isinstance(b, Operand) else b.dtype), b, out, epilogue))
+    if isinstance(b, Operand):
+        if kernels.decodes(a, b):
+            return kernels.plan(one_dense_axis(a), b, out, epilogue)
+        return _after_expanding(plan(a, b.room(a.dtype), out, epilogue))
     if together := _plan_sum(a, b, out, epilogue):
         return together
-    left, right, backend, reason = _choose(a, b, out, decode=False)
-    chosen = Plan("vendor", reason) if reason else kernels_in(__name__, backend).plan(left, right, out, epilogue)
-    if type(a) is Operand or (type(b) is Operand and right is not b):
-        return chosen._replace(reason=f"{chosen.reason}; an operand is expanded first")
-    return chosen
+    left, right, reason = _choose(a, b, out)
+    return Plan("vendor", reason) if reason else kernels.plan(left, right, out, epilogue)
+
+
+def _after_expanding(chosen: Plan) -> Plan:
+    return chosen._replace(reason=f"{chosen.reason.removesuffix(_EXPANDED)}{_EXPANDED}")
+
+
+def _packed(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
+    if out.is_meta and not scope.forced_kernels():
+        return
+    if type(a) is Operand:
+        return product(op, _expanded(a, out.dtype if type(b) is Operand else b.dtype), b, out, epilogue)
+    if b.permutation is not None:
+        if not b.transposed:
+            return product(op, a, _expanded(b, a.dtype), out, epilogue)
+        a, b = a.index_select(1, _order(b)), b._replace(permutation=None)
+    kernels = kernels_in(__name__, _backend(out))
+    if not kernels.decodes(a, b):
+        product(op, a, _expanded(b, a.dtype), out, epilogue)
+    elif epilogue.terms or epilogue.residual is not None:
+        _sum(op, a, b, out, epilogue)
+    else:
+        kernels.multiply(one_dense_axis(a), b, out, epilogue)
 
 
 def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
     """None unless one kernel should add up all the terms."""
-    if not epilogue.terms or epilogue.accumulate or epilogue.bias is not None or Operand in (type(a), type(b)):
+    if not epilogue.terms or epilogue.accumulate or epilogue.bias is not None or type(b) is Operand:
         return None
     if not (HAS_TRITON and (out.is_cuda or scope.forced_kernels() == "triton")):
         return None
@@ -72,23 +102,26 @@ def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
         out.add_(residual)
 
 
-def _choose(a: Any, b: Any, out: Tensor, *, decode: bool) -> tuple[Tensor, Any, str, str]:
-    """The operands as the kernel takes them, our back end, and why the vendor's library should serve, if it should."""
-    forced = scope.forced_kernels()
-    backend = "triton" if out.is_cuda or forced == "triton" else "cpu"
-    if type(a) is Operand:
-        a = _expanded(a, out.dtype if type(b) is Operand else b.dtype, backend, decode)
-    if type(b) is Operand:
-        if kernels_in(__name__, backend).DECODES:
-            return one_dense_axis(a), b, backend, ""
-        b = _expanded(b, a.dtype, backend, decode)
-    if not forced and (reason := vendor.serves(a, out)):
-        return a, b, backend, reason
-    return one_dense_axis(a), one_dense_axis(b), backend, ""
+def _backend(x: Tensor) -> str:
+    return "triton" if x.is_cuda or scope.forced_kernels() == "triton" else "cpu"
 
 
-def _expanded(x: Operand, dtype: torch.dtype, backend: str, decode: bool) -> Tensor:
-    values = x.room(dtype)
-    if decode:
-        kernels_in(formats.__name__, backend).dequantize(x, values.T if x.transposed else values)
-    return values
+def _choose(a: Any, b: Any, out: Tensor) -> tuple[Tensor, Tensor, str]:
+    """The operands as the kernel takes them, and why the vendor's library should serve, if it should."""
+    if not scope.forced_kernels() and (reason := vendor.serves(a, out)):
+        return a, b, reason
+    return one_dense_axis(a), one_dense_axis(b), ""
+
+
+def _order(x: Operand) -> Tensor:
+    """Its permutation, which on a GPU nobody has checked."""
+    assert x.permutation is not None
+    return x.permutation.clamp(0, x.width - 1).long() if x.data.is_cuda else x.permutation.long()
+
+
+def _expanded(x: Operand, dtype: torch.dtype) -> Tensor:
+    rows = x.data.new_empty((len(x.data), x.width), dtype=dtype)
+    kernels_in(formats.__name__, _backend(rows)).dequantize(x, rows)
+    if x.permutation is not None:
+        rows = torch.empty_like(rows).index_copy_(1, _order(x), rows)
+    return rows.T if x.transposed else rows

@@ -9,8 +9,12 @@ from tilewright._kernels.product.operands import STORE, Epilogue
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.cpu import kernels
 
-DECODES = True  # whether `b` may be an Operand
 _KERNELS = ("panels", "dot", "axpy")  # in the order of Kernel in product.h
+
+
+def decodes(a: Tensor, b: Operand) -> bool:
+    """Whether `multiply` should be given `b` as it is, and not expanded."""
+    return True
 
 
 def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product import gpu_portable, gpu_split
 from tilewright._kernels.product.gpu_tiles import MOST_TERMS, loads_widely, suits_hopper
 from tilewright._kernels.product.operands import STORE, Epilogue, Term
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
-
-DECODES = False  # whether `b` may be an Operand
 
 
 class _TilesBySize(NamedTuple):
@@ -72,6 +71,11 @@ _SHORTEST_SPLIT = 512  # of K
 _WORTH_TRANSPOSING = 2048  # columns, over which a copy of the left operand is spread
 _PASS_AS_K = 450  # on Hopper, writing a result and reading it again takes as long as this much more K
 _VENDOR_WAVE = 0.87  # how well the vendor's tiles fill their waves, less a margin for its calls' host time
+
+
+def decodes(a: Tensor, b: Operand) -> bool:
+    """Whether `multiply` should be given `b` as it is, and not expanded."""
+    return False
 
 
 def plan(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:
