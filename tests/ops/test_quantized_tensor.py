@@ -75,7 +75,7 @@ def test_sizes():
         ("shape", lambda shape: shape * 1000, ValueError, "data must have shape"),
         ("shape", lambda shape: -shape, ValueError, "shape must hold non-negative integers"),
         ("format", lambda name: name[:-1], ValueError, "format must be one of .* got 'nvfp'"),
-        ("version", lambda version: version + 1, ValueError, "version must be 1.* got 2"),
+        ("version", lambda version: version + 2, ValueError, "version must be 1 or 2.* got 3"),
         ("version", None, ValueError, "must have the key 'version'"),
     ],
 )
@@ -126,7 +126,7 @@ def test_an_inconsistent_tensor_is_refused(changes):
 
 def test_a_pickle_of_a_later_version_is_refused(monkeypatch):
     q = tw.quantize(torch.randn(4), "fp8_e4m3")
-    state = {**q.__getstate__(), "version": 2}
+    state = {**q.__getstate__(), "version": 3}
     monkeypatch.setattr(tw.QuantizedTensor, "__getstate__", lambda self: state)
     with pytest.raises(ValueError, match="version must be 1"):
         saved_and_loaded(q)

@@ -1,13 +1,13 @@
 """The table of formats. The kernels and the reference take everything they know of a format from here.
 
-A format is an element kind, a scale rule and a scale shape: value = element × block scale × the tensor's scale.
+A format is an element kind and a shape of scales: value = (element - zero point) × block scale × the tensor's scale.
 
-- The element kind is an `Element`. All are small floats; there are no integers, zero points or code books.
-- The scale shape is one float32 for the tensor and, with a `block`, one more scale for each `block` elements along the
-  last axis.
-- The scale rule says how scales follow from amax. It has no field of its own, since `block` implies it. With none, the
-  tensor's scale maps amax to the largest element. NVFP4's block scales are E4M3, under a tensor scale that keeps them
-  in range. MX's are powers of two (E8M0), and the tensor's scale is 1 by default.
+- An `Element` is a small float, an integer, or an index into a table.
+- A format with a `block` has a one-byte scale for that many elements along the last axis. NVFP4's are E4M3, under a
+  tensor scale that keeps them in range. MX's are powers of two (E8M0), and the tensor's scale is 1 by default.
+- A format that `takes_groups` has a float scale for each group of a size that the caller chooses, by the rule in
+  group_scales.py. Integers may have a zero point for each too.
+- With neither, the tensor's scale maps amax to the largest element.
 """
 
 import math
@@ -51,6 +51,10 @@ class Format:
         return 8 // math.gcd(8, self.element.bits)
 
     @property
+    def takes_groups(self) -> bool:
+        return self.default_group_size is not None or (self.element.bits == 8 and not self.block)
+
+    @property
     def block_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.block == NV_BLOCK else torch.float8_e8m0fnu
 
@@ -65,9 +69,17 @@ class Format:
         *rows, width = shape or (1,)
         return (*rows, (width + self.group - 1) // self.group * (self.group * self.element.bits // 8))
 
-    def block_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def block_shape(self, shape: Sequence[int], group_size: int | None = None) -> tuple[int, ...]:
         *rows, width = shape or (1,)
-        return (*rows, (width + self.block - 1) // self.block)
+        block = self.block or group_length(group_size, width)
+        return (*rows, (width + block - 1) // block)
+
+
+def group_length(group_size: int | None, width: int) -> int:
+    """The elements of a whole group in rows of `width`; 0 without groups."""
+    if group_size is None:
+        return 0
+    return group_size if 0 < group_size < width else width or 1
 
 
 NV_BLOCK, MX_BLOCK = 16, 32

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._kernels.formats import Format
+from tilewright._kernels.formats import FORMATS, Format
 
 
 class Operand(NamedTuple):
@@ -30,6 +30,10 @@ class Operand(NamedTuple):
         return self._replace(transposed=not self.transposed)
 
     @property
+    def parts(self) -> "Parts":
+        return Parts(self.data, self.scale, self.block_scales, self.zero_points, self.permutation)
+
+    @property
     def block(self) -> int:
         """The elements to a block scale of either kind; 0 where there are none."""
         return self.format.block or self.group_size
@@ -38,3 +42,35 @@ class Operand(NamedTuple):
         """An uninitialised tensor of this operand's shape, dense along the same axis."""
         values = self.data.new_empty((*self.data.shape[:-1], self.width), dtype=dtype)
         return values.mT if self.transposed else values
+
+
+class Parts(NamedTuple):
+    """An operand's tensors, as a primitive takes them and autograd saves them."""
+
+    data: Tensor
+    scale: Tensor
+    block_scales: Tensor | None
+    zero_points: Tensor | None
+    permutation: Tensor | None
+
+    def operand(self, format: str, width: int, group_size: int, int8_activations: bool = False) -> Operand:
+        """The parts may have any strides."""
+        data, scale, block_scales, zero_points, permutation = [
+            part if part is None else part.contiguous() for part in self
+        ]
+        assert data is not None and scale is not None
+        return Operand(
+            data,
+            FORMATS[format],
+            scale,
+            block_scales,
+            width,
+            group_size=group_size,
+            zero_points=zero_points,
+            permutation=permutation,
+            int8_activations=int8_activations,
+        )
+
+
+# The same in a primitive's schema.
+PARTS_SCHEMA = "Tensor data, Tensor scale, Tensor? block_scales, Tensor? zero_points, Tensor? permutation"

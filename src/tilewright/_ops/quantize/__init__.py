@@ -1,4 +1,4 @@
-"""Low-precision formats: float8, 6-bit and 4-bit floats, NVFP4 and the OCP's MX formats."""
+"""Low-precision formats: int8, int4, NF4, float8, 6-bit and 4-bit floats, NVFP4 and the OCP's MX formats."""
 
 from typing import Any
 
@@ -7,12 +7,19 @@ from torch import Tensor
 
 from tilewright._kernels import formats
 from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
-from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.formats.operand import PARTS_SCHEMA, Parts
 from tilewright._ops.quantize import reference
-from tilewright._ops.quantize.tensor import QuantizedTensor, check_consistent
+from tilewright._ops.quantize.reference import GroupSize
+from tilewright._ops.quantize.tensor import (
+    QuantizedTensor,
+    check_consistent,
+    check_group_size,
+    check_permutation,
+    operand_of,
+)
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
-from tilewright._runtime.primitive import primitive
+from tilewright._runtime.primitive import NO_KERNELS, primitive
 from tilewright._runtime.registry import Op
 
 __all__ = ["QuantizedTensor", "dequantize", "fake_quantize", "quantize"]
@@ -25,16 +32,21 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 @QUANTIZE.public
-def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> QuantizedTensor:
-    """`x` packed in `format`, with the same bits on every device. Blocks run along the last axis.
+def quantize(
+    x: Tensor, format: str, *, scale: Tensor | float | None = None, group_size: GroupSize = None, symmetric: bool = True
+) -> QuantizedTensor:
+    """`x` packed in `format`, with the same bits on every device. Blocks and groups run along the last axis.
 
-    The formats are fp8_e4m3, fp8_e5m2, fp8_e4m3fnuz, fp8_e5m2fnuz, fp6_e2m3, fp6_e3m2, fp4_e2m1, nvfp4, mxfp8, mxfp6
-    and mxfp4. `scale` is a positive number or a tensor of one; by default it follows from the largest finite value.
+    The formats are int8, int4, nf4, fp8_e4m3, fp8_e5m2, fp8_e4m3fnuz, fp8_e5m2fnuz, fp6_e2m3, fp6_e3m2, fp4_e2m1,
+    nvfp4, mxfp8, mxfp6 and mxfp4. For the first seven, `group_size` elements share a scale: -1 is a whole row, and
+    (rows, columns) a block. Integers get zero points unless `symmetric`. Without groups, `scale` is a positive number
+    or a tensor of one; by default it follows from the largest finite value.
     """
     held, number = _check_arguments("quantize", x, format, scale)
-    route = QUANTIZE.choose(x, held)
+    group_size = _check_groups("quantize", x, format, scale, group_size, symmetric)
+    route = QUANTIZE.choose(x, held, unsupported="no kernel quantizes groups" * bool(group_size))
     if route.fallback:
-        return route.fallback(x, format, scale=scale)
+        return route.fallback(x, format, scale=scale, group_size=group_size, symmetric=symmetric)
     spec = FORMATS[format]
     data, scale, block_scales = pack(route, x.detach(), held, number, format)
     block_scales = block_scales.view(spec.block_dtype) if spec.block else None
@@ -43,7 +55,7 @@ def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> 
 
 @DEQUANTIZE.public
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """element × block scale × scale, computed in float32 and returned in `dtype`."""
+    """(element - zero point) × block scale × scale, computed in float32 and returned in `dtype`."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"dequantize: q must be a QuantizedTensor; got {checks.describe(q)}")
     check_consistent("dequantize", q)
@@ -54,22 +66,26 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor
     )
     if route.fallback:
         return route.fallback(q, dtype)
-    block_scales = None if q.block_scales is None else q.block_scales.view(torch.uint8)
-    width = q.shape[-1] if len(q.shape) else 1
-    values = unpack(route, q.data.view(torch.uint8), q.scale.detach(), block_scales, q.format, width, dtype)
+    packed = operand_of(q)
+    values = reference.unpermuted(
+        unpack(route, *packed.parts, q.format, packed.width, packed.group_size, dtype), q.permutation
+    )
     return values if len(q.shape) else values.squeeze(0)
 
 
 @FAKE_QUANTIZE.public
-def fake_quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Tensor:
-    """`dequantize(quantize(x, format, scale=scale), x.dtype)` in one step, except that a NaN spoils only itself.
+def fake_quantize(
+    x: Tensor, format: str, *, scale: Tensor | float | None = None, group_size: GroupSize = None, symmetric: bool = True
+) -> Tensor:
+    """`dequantize(quantize(x, format, ...), x.dtype)` in one step, except that a NaN spoils only itself.
 
     The gradient passes straight through to `x`. `scale` gets none.
     """
     held, number = _check_arguments("fake_quantize", x, format, scale)
-    route = FAKE_QUANTIZE.choose(x, held)
+    group_size = _check_groups("fake_quantize", x, format, scale, group_size, symmetric)
+    route = FAKE_QUANTIZE.choose(x, held, unsupported="no kernel quantizes groups" * bool(group_size))
     if route.fallback:
-        return route.fallback(x, format, scale=scale)
+        return route.fallback(x, format, scale=scale, group_size=group_size, symmetric=symmetric)
     return round_trip(route, x, held, number, format)
 
 
@@ -87,6 +103,29 @@ def _check_arguments(op: str, x: Tensor, format: str, scale: Any) -> tuple[Tenso
     return scale.detach().float(), 0.0
 
 
+def _check_groups(op: str, x: Tensor, format: str, scale: Any, group_size: Any, symmetric: Any) -> GroupSize:
+    """The group size, or the format's own."""
+    spec = FORMATS[format]
+    if not isinstance(symmetric, bool):
+        raise TypeError(f"{op}: symmetric must be True or False; got {checks.describe(symmetric)}")
+    if not symmetric and spec.element.kind != "integer":
+        raise ValueError(f"{op}: symmetric must be True for {format}, which has no zero points; got False")
+    if group_size is None and (group_size := spec.default_group_size) is None:
+        return None
+    if scale is not None:
+        raise ValueError(f"{op}: scale must be None for {format} in groups, which find their own; got {scale!r}")
+    if not isinstance(group_size, (tuple, list)):
+        check_group_size(op, format, group_size)
+        return group_size
+    if len(group_size) != 2 or x.ndim < 2:
+        got = f"{group_size} for shape {tuple(x.shape)}"
+        raise ValueError(f"{op}: group_size must be one number, or (rows, columns) of a matrix; got {got}")
+    rows, columns = group_size
+    check_group_size(op, format, rows)
+    check_group_size(op, format, columns)
+    return rows, columns
+
+
 # Primitives see bytes: not every GPU, nor every part of PyTorch, has each float8 dtype.
 @primitive("quantize(Tensor x, Tensor? held_scale, float scale, str format) -> (Tensor, Tensor, Tensor)")
 def pack(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, format: str) -> tuple[Tensor, ...]:
@@ -98,15 +137,14 @@ def pack(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, forma
     return data, used_scale, block_scales
 
 
-@primitive(
-    "dequantize(Tensor data, Tensor scale, Tensor? blocks, str format, SymInt width, ScalarType dtype) -> Tensor"
-)
-def unpack(
-    kernels: Any, data: Tensor, scale: Tensor, block_scales: Tensor | None, format: str, width: int, dtype: torch.dtype
-) -> Tensor:
-    values = data.new_empty((*data.shape[:-1], width), dtype=dtype)
-    block_scales = block_scales if block_scales is None else block_scales.contiguous()
-    kernels.dequantize(Operand(data.contiguous(), FORMATS[format], scale, block_scales, width), values)
+@primitive(f"dequantize({PARTS_SCHEMA}, str format, SymInt width, SymInt group_size, ScalarType dtype) -> Tensor")
+def unpack(kernels: Any, *arguments: Any) -> Tensor:
+    """With the columns as they are stored."""
+    *parts, format, width, group_size, dtype = arguments
+    packed = Parts(*parts).operand(format, width, group_size)
+    if packed.permutation is not None and packed.data.is_cpu and kernels is not NO_KERNELS:
+        check_permutation("dequantize", packed.permutation)
+    kernels.dequantize(packed, values := packed.room(dtype))
     return values
 
 

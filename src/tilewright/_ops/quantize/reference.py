@@ -7,12 +7,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._kernels.formats import E4M3, FORMATS, LARGEST_SCALE, NV_BLOCK, SMALLEST_SCALE, Element, Format
+from tilewright._kernels.formats import (
+    E4M3,
+    FORMATS,
+    LARGEST_SCALE,
+    NV_BLOCK,
+    SMALLEST_SCALE,
+    Element,
+    Format,
+    group_length,
+)
+from tilewright._kernels.formats.group_scales import scale_dtype
+from tilewright._ops.quantize import blocks, reference_groups
+from tilewright._ops.quantize.reference_groups import GroupScales, divide
 from tilewright._ops.quantize.tensor import QuantizedTensor, operand_of
 
+GroupSize = int | tuple[int, int] | None
 
-def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> QuantizedTensor:
+
+def quantize(
+    x: Tensor, format: str, *, scale: Tensor | float | None = None, group_size: GroupSize = None, symmetric: bool = True
+) -> QuantizedTensor:
     spec, values = FORMATS[format], torch.atleast_1d(x.detach().float())
+    if isinstance(group_size, tuple):
+        return blocks.quantize(quantize, x, format, group_size, symmetric)
+    if group_size := group_size or spec.default_group_size:
+        groups = _grouped(values, group_length(group_size, values.shape[-1]))
+        scales, zeros = reference_groups.choose(groups, spec, x.dtype, symmetric)
+        if not spec.element.nan_code:
+            scales = scales.masked_fill(groups.isnan().any(-1, keepdim=True), math.nan)
+        codes = _encode_groups(groups, GroupScales(scales, zeros), spec, x.dtype).flatten(-2)[..., : values.shape[-1]]
+        data, scales = _pack(codes, spec).view(spec.dtype), scales.squeeze(-1).to(scale_dtype(spec, x.dtype))
+        zero_points = None if symmetric else zeros.squeeze(-1).to(torch.int8)
+        return QuantizedTensor(data, values.new_ones(()), scales, format, x.shape, group_size, zero_points)
     codes, scale, block_codes = _encode_all(values, spec, scale)
     if not spec.element.nan_code:
         if block_codes is None:
@@ -33,14 +60,32 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor
     if q.block_scales is not None:
         values = values * _spread(q.block_scales.detach().float(), block, values)
     values = values * q.scale.detach()[..., None]
-    if q.permutation is not None:
-        values = values.scatter(-1, q.permutation.long().unsqueeze(-2).expand_as(values), values)
-    return values.reshape(q.shape).to(dtype)
+    return unpermuted(values.reshape(q.shape).to(dtype), q.permutation)
 
 
-def fake_quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Tensor:
+def unpermuted(stored: Tensor, permutation: Tensor | None) -> Tensor:
+    """The columns in their true order. A damaged permutation gives columns of NaN, and no access out of bounds."""
+    if permutation is None:
+        return stored
+    columns, order = permutation.unsqueeze(-2).sort()
+    missing = columns != torch.arange(stored.shape[-1], device=stored.device)
+    return stored.gather(-1, order.expand_as(stored)).masked_fill_(missing, math.nan)
+
+
+def fake_quantize(
+    x: Tensor, format: str, *, scale: Tensor | float | None = None, group_size: GroupSize = None, symmetric: bool = True
+) -> Tensor:
     spec, values = FORMATS[format], torch.atleast_1d(x.detach().float())
-    rounded = _decode_all(*_encode_all(values, spec, scale), spec).masked_fill(values.isnan(), math.nan)
+    if isinstance(group_size, tuple):
+        return blocks.fake_quantize(fake_quantize, x, format, group_size, symmetric)
+    if group_size := group_size or spec.default_group_size:
+        groups = _grouped(values, group_length(group_size, values.shape[-1]))
+        chosen = reference_groups.choose(groups, spec, x.dtype, symmetric)
+        elements = _elements(_encode_groups(groups, chosen, spec, x.dtype), spec)
+        rounded = ((elements - chosen.zeros) * chosen.scales).flatten(-2)[..., : values.shape[-1]]
+    else:
+        rounded = _decode_all(*_encode_all(values, spec, scale), spec)
+    rounded = rounded.masked_fill(values.isnan(), math.nan)
     straight_through = _StraightThrough if torch.compiler.is_compiling() else _StraightThroughBothWays
     return straight_through.apply(x, rounded.reshape(x.shape).to(x.dtype))
 
@@ -78,12 +123,18 @@ def _encode_all(x: Tensor, spec: Format, scale: Tensor | float | None) -> tuple[
         return _encode(x / scale, spec), scale, None
     amax = _grouped(magnitudes, spec.block).amax(-1)
     if spec.block == NV_BLOCK:
-        block_scales = (_divide(amax, spec.element.largest) / scale).clamp(2**-6, E4M3.largest).to(torch.float8_e4m3fn)
+        block_scales = (divide(amax, spec.element.largest) / scale).clamp(2**-6, E4M3.largest).to(torch.float8_e4m3fn)
         factors = (scale.reciprocal() / block_scales.float()).clamp(max=LARGEST_SCALE)
         return _encode(x * _spread(factors, spec.block, x), spec), scale, block_scales.view(torch.uint8)
     biased = _exponent((amax / scale).clamp(max=LARGEST_SCALE)) + 127
     block_codes = (biased - int(math.log2(spec.element.largest))).clamp(min=0)
     return _encode(x / scale * _spread(_power_of_two(127 - block_codes), spec.block, x), spec), scale, block_codes
+
+
+def _encode_groups(groups: Tensor, chosen: GroupScales, spec: Format, dtype: torch.dtype) -> Tensor:
+    if spec.element.kind == "float":
+        return _encode(groups / chosen.scales, spec)
+    return reference_groups.encode(groups, chosen, spec, dtype)
 
 
 def _decode_all(codes: Tensor, scale: Tensor, block_codes: Tensor | None, spec: Format) -> Tensor:
@@ -109,7 +160,7 @@ def _tensor_scale(magnitudes: Tensor, spec: Format, given: Tensor | float | None
     if given is not None or not spec.amax_divisor or not magnitudes.numel():
         return magnitudes.new_full((), 1.0 if given is None else given)
     amax = magnitudes.amax()
-    return torch.where(amax > 0, _divide(amax, spec.amax_divisor).clamp(min=SMALLEST_SCALE), 1.0)
+    return torch.where(amax > 0, divide(amax, spec.amax_divisor).clamp(min=SMALLEST_SCALE), 1.0)
 
 
 def _encode(x: Tensor, spec: Format) -> Tensor:
@@ -162,10 +213,6 @@ def _grouped(x: Tensor, size: int) -> Tensor:
 
 def _spread(per_block: Tensor, block: int, like: Tensor) -> Tensor:
     return per_block.repeat_interleave(block, -1)[..., : like.shape[-1]]
-
-
-def _divide(x: Tensor, divisor: float) -> Tensor:
-    return x / x.new_full((), divisor)  # by a Python number, CUDA would multiply by the reciprocal
 
 
 def _exponent(magnitudes: Tensor) -> Tensor:

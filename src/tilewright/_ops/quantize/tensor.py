@@ -1,28 +1,33 @@
 """QuantizedTensor, and its stored forms."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
-from tilewright._kernels.formats.operand import Operand
+from tilewright._C import placed_signature
+from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE, group_length
+from tilewright._kernels.formats.operand import Operand, Parts
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.torch_internals import pytree
 
-STORED_VERSION = 1
+STORED_VERSIONS = (1, 2)
+_SINCE_VERSION_2 = ("group_size", "zero_points", "permutation")
+_GROUP_SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(eq=False, repr=False)
 class QuantizedTensor:
-    """A tensor of `shape` in a low-precision `format`: value = element × block scale × scale.
+    """A tensor of `shape` in a low-precision `format`: value = (element - zero point) × block scale × scale.
 
-    `data` holds the packed elements, `scale` is a float32 scalar, and `block_scales` is None for a format without
-    blocks.
+    `data` holds the packed elements. `scale` is float32: a scalar, or one for each row. `block_scales` has one for each
+    of the format's blocks, or for each `group_size` elements of a row (-1: the whole row), and is None with neither.
+    Integers may have int8 `zero_points`, shaped like it. With an int32 `permutation`, of shape (*shape[:-2], columns),
+    stored column j is column `permutation[j]`.
     """
 
     data: Tensor
@@ -40,16 +45,15 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of the elements and all the scales."""
-        return sum(part.nbytes for part in (self.data, self.scale, self.block_scales) if part is not None)
+        """The size of all its tensors."""
+        return sum(part.nbytes for part in _tensors(self).values())
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
         """The same bits on `device`."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"QuantizedTensor.to: device must be a device (for a dtype, dequantize); got {device!r}")
-        data, scale = (part.to(device, non_blocking=non_blocking) for part in (self.data, self.scale))
-        block_scales = None if self.block_scales is None else self.block_scales.to(device, non_blocking=non_blocking)
-        return QuantizedTensor(data, scale, block_scales, self.format, self.shape)
+        moved: Any = {name: part.to(device, non_blocking=non_blocking) for name, part in _tensors(self).items()}
+        return replace(self, **moved)
 
     def cpu(self) -> "QuantizedTensor":
         return self.to("cpu")
@@ -61,14 +65,14 @@ class QuantizedTensor:
         """Plain tensors, for safetensors. With a `prefix` on the keys, many can share a file."""
         check_consistent("state_dict", self)
         state = {
-            "version": torch.tensor(STORED_VERSION, device="cpu"),
+            "version": torch.tensor(_version_for(self), device="cpu"),
             "format": torch.tensor(list(self.format.encode()), dtype=torch.uint8, device="cpu"),
             "shape": torch.tensor(self.shape, dtype=torch.int64, device="cpu"),
-            "data": self.data.view(torch.uint8).contiguous(),  # safetensors lacks some of the float8 dtypes
-            "scale": self.scale,
         }
-        if self.block_scales is not None:
-            state["block_scales"] = self.block_scales.view(torch.uint8).contiguous()
+        if self.group_size is not None:
+            state["group_size"] = torch.tensor(self.group_size, device="cpu")
+        parts = operand_of(self).parts._asdict()  # with bytes for the float8 dtypes, some of which safetensors lacks
+        state |= {name: part for name, part in parts.items() if part is not None}
         return {prefix + key: value for key, value in state.items()}
 
     @classmethod
@@ -78,125 +82,189 @@ class QuantizedTensor:
         if not isinstance(state, Mapping):
             raise TypeError(f"{op}: state must be a mapping of names to tensors; got {checks.describe(state)}")
 
-        def entry(key: str, dtype: torch.dtype, axes: int | None = None) -> Tensor:
+        def entry(key: str, *dtypes: torch.dtype, axes: int | None = None) -> Tensor:
             if prefix + key not in state:
                 raise ValueError(f"{op}: state must have the key {prefix + key!r}; got {list(state)[:12]}")
             value = state[prefix + key]
-            _check_dense(op, key, value, dtype)
+            _check_dense(op, key, value, dtypes)
             if axes is not None and value.ndim != axes:
                 raise ValueError(f"{op}: {key} must have {axes} axes; got shape {tuple(value.shape)}")
             return value
 
-        _check_version(op, entry("version", torch.int64, 0).item())
-        name = bytes(entry("format", torch.uint8, 1).tolist()).decode(errors="replace")
+        _check_version(op, entry("version", torch.int64, axes=0).item())
+        name = bytes(entry("format", torch.uint8, axes=1).tolist()).decode(errors="replace")
         checks.one_of(op, "format", name, NAMES)
-        format, block_scales = FORMATS[name], None
-        if format.block or prefix + "block_scales" in state:
-            block_scales = entry("block_scales", torch.uint8).view(format.block_dtype)
-        shape = torch.Size(entry("shape", torch.int64, 1).tolist())
-        q = cls(entry("data", torch.uint8).view(format.dtype), entry("scale", torch.float32), block_scales, name, shape)
+        format, shape = FORMATS[name], torch.Size(entry("shape", torch.int64, axes=1).tolist())
+        q = cls(entry("data", torch.uint8).view(format.dtype), entry("scale", torch.float32), None, name, shape)
+        if format.default_group_size or prefix + "group_size" in state:
+            q.group_size = int(entry("group_size", torch.int64, axes=0))
+            q.block_scales = entry("block_scales", *_GROUP_SCALE_DTYPES)
+        elif format.block or prefix + "block_scales" in state:
+            q.block_scales = entry("block_scales", torch.uint8).view(format.block_dtype)
+        q.zero_points, q.permutation = state.get(prefix + "zero_points"), state.get(prefix + "permutation")
         check_consistent(op, q)
-        _check_scales(op, q)
+        check_values(op, q)
         return q
 
     # Not `state_dict`: torch.load's map_location would move its header tensors too, even to the meta device.
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": STORED_VERSION, **vars(self), "shape": tuple(self.shape)}
+        fields = {key: value for key, value in vars(self).items() if value is not None or key not in _SINCE_VERSION_2}
+        return {"version": _version_for(self), **fields, "shape": tuple(self.shape)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _check_version("QuantizedTensor", state.get("version"))
         for field in self.__dataclass_fields__:
             setattr(self, field, state.get(field))
         check_consistent("QuantizedTensor", self)
-        _check_scales("QuantizedTensor", self)
+        check_values("QuantizedTensor", self)
         self.shape = torch.Size(self.shape)
 
     def __repr__(self) -> str:
-        return f"QuantizedTensor(format={self.format!r}, shape={tuple(self.shape)}, device='{self.device}')"
+        groups = "" if self.group_size is None else f", group_size={self.group_size}"
+        groups += ", symmetric=False" * (self.zero_points is not None) + ", permuted" * (self.permutation is not None)
+        return f"QuantizedTensor(format={self.format!r}, shape={tuple(self.shape)}{groups}, device='{self.device}')"
+
+
+def _tensors(q: QuantizedTensor) -> dict[str, Tensor]:
+    return {name: part for name in Parts._fields if (part := getattr(q, name)) is not None}
+
+
+def _version_for(q: QuantizedTensor) -> int:
+    """The earliest that can hold it, so that older releases read what they can."""
+    return 2 if q.group_size is not None or q.permutation is not None or q.scale.ndim else 1
 
 
 def operand_of(q: QuantizedTensor, int8_activations: bool = False) -> Operand:
     """A consistent `q` as kernels take it."""
-    spec, width = FORMATS[q.format], q.shape[-1] if len(q.shape) else 1
-    block_scales = q.block_scales.view(torch.uint8) if spec.block and q.block_scales is not None else q.block_scales
-    block_scales, zero_points, permutation = (
-        part if part is None else part.contiguous() for part in (block_scales, q.zero_points, q.permutation)
-    )
-    return Operand(
-        q.data.view(torch.uint8).contiguous(),
-        spec,
-        q.scale.detach().contiguous(),
-        block_scales,
-        width,
-        group_size=0 if q.group_size is None else max(1, width if q.group_size < 0 else min(q.group_size, width)),
-        zero_points=zero_points,
-        permutation=permutation,
-        int8_activations=int8_activations,
-    )
+    data, scale, block_scales, width = q.data, q.scale, q.block_scales, q.shape[-1] if len(q.shape) else 1
+    if block_scales is not None:
+        block_scales = _plain(block_scales) if q.group_size else block_scales.view(torch.uint8)
+    data = data if data.dtype is torch.uint8 else data.view(torch.uint8)
+    parts = Parts(data, _plain(scale), block_scales, q.zero_points, q.permutation)
+    return parts.operand(q.format, width, group_length(q.group_size, width), int8_activations)
+
+
+def _plain(scales: Tensor) -> Tensor:
+    return scales.detach() if scales.requires_grad else scales
+
+
+# Of tensors that were found consistent. A decoding step checks each weight again, and this takes a tenth as long.
+_PASSED: set[bytes] = set()
+_MOST_PASSED = 4096
 
 
 def check_consistent(op: str, q: QuantizedTensor) -> None:
     """Every part has the dtype, shape and device that the format and shape call for."""
+    if is_dynamo_compiling():
+        return _check_parts(op, q)
+    fields = q.data, q.scale, q.block_scales, q.format, q.shape, q.group_size, q.zero_points, q.permutation
+    if (signature := placed_signature(fields)) not in _PASSED:
+        _check_parts(op, q)
+        if len(_PASSED) >= _MOST_PASSED:
+            _PASSED.clear()
+        if signature:
+            _PASSED.add(signature)
+
+
+def check_group_size(op: str, format: str, group_size: Any) -> None:
+    if not FORMATS[format].takes_groups:
+        raise ValueError(f"{op}: group_size must be None for {format}; got {group_size!r}")
+    if isinstance(group_size, bool) or not isinstance(group_size, (int, torch.SymInt)):
+        raise TypeError(f"{op}: group_size must be an integer; got {checks.describe(group_size)}")
+    if group_size != -1 and not 0 < group_size < 2**63:
+        raise ValueError(f"{op}: group_size must be positive, or -1 for whole rows; got {group_size}")
+
+
+def _check_parts(op: str, q: QuantizedTensor) -> None:
     checks.one_of(op, "format", q.format, NAMES)
     if not isinstance(q.shape, (tuple, list, torch.Size)):
         raise TypeError(f"{op}: shape must be a sequence of integers; got {checks.describe(q.shape)}")
     for size in q.shape:
         if not isinstance(size, (int, torch.SymInt)) or size < 0:
             raise ValueError(f"{op}: shape must hold non-negative integers; got {tuple(q.shape)}")
-    format = FORMATS[q.format]
-    parts: list[Any] = [
-        ("data", q.data, format.dtype, format.data_shape(q.shape)),
-        ("scale", q.scale, torch.float32, ()),
-    ]
-    if format.block:
-        parts.append(("block_scales", q.block_scales, format.block_dtype, format.block_shape(q.shape)))
-    elif q.block_scales is not None:
-        raise ValueError(f"{op}: block_scales must be None for {q.format}; got {checks.describe(q.block_scales)}")
-    for name, part, dtype, shape in parts:
-        _check_dense(op, name, part, dtype)
-        check_storage(op, name, part)
-        checks.shape(op, name, part, shape)
-        if part.device != q.data.device:
-            raise ValueError(f"{op}: {name} must be on {q.data.device}, with the data; got {part.device}")
+    format, shape = FORMATS[q.format], tuple(q.shape)
+    by_row = isinstance(q.scale, Tensor) and q.scale.ndim > 0
+    if by_row and q.scale.shape != shape[:-1]:
+        raise ValueError(f"{op}: scale must have shape () or {shape[:-1]}; got {tuple(q.scale.shape)}")
+    expected: dict[str, Any] = {
+        "data": ((format.dtype,), format.data_shape(shape)),
+        "scale": ((torch.float32,), shape[:-1] if by_row else ()),
+    }
+    if q.group_size is not None or format.default_group_size:
+        check_group_size(op, q.format, q.group_size)
+        expected["block_scales"] = _GROUP_SCALE_DTYPES, format.block_shape(shape, q.group_size)
+    elif format.block:
+        expected["block_scales"] = (format.block_dtype,), format.block_shape(shape)
+    if q.zero_points is not None and format.element.kind == "integer":
+        expected["zero_points"] = (torch.int8,), format.block_shape(shape, q.group_size)
+    if q.permutation is not None and len(shape) >= 2:
+        expected["permutation"] = (torch.int32,), (*shape[:-2], shape[-1])
+
+    for name in Parts._fields:
+        part = getattr(q, name)
+        if name in expected:
+            dtypes, sizes = expected[name]
+            _check_dense(op, name, part, dtypes)
+            check_storage(op, name, part)
+            checks.shape(op, name, part, sizes)
+            if part.device != q.data.device:
+                raise ValueError(f"{op}: {name} must be on {q.data.device}, with the data; got {part.device}")
+        elif part is not None:
+            raise ValueError(f"{op}: {name} must be None for {q.format} of shape {shape}; got {checks.describe(part)}")
 
 
-def _check_scales(op: str, q: QuantizedTensor) -> None:
-    """Refuses what `quantize` never writes. A NaN passes, since that is how it records one in its input."""
+def check_values(op: str, q: QuantizedTensor) -> None:
+    """For a consistent `q` that came from a file. A NaN scale passes, since `quantize` writes one for a NaN input."""
     if q.scale.is_meta or type(q.scale) is not Tensor:
         return
-    if not math.isnan(scale := q.scale.item()):
-        checks.number(op, "scale", scale, SMALLEST_SCALE, LARGEST_SCALE)
-    if q.block_scales is not None and q.block_scales.dtype is torch.float8_e4m3fn:
-        bits = q.block_scales.view(torch.uint8)
-        if ((bits > 0x80) & (bits < 0xFF)).any():
-            raise ValueError(
-                f"{op}: block_scales must not be negative; got {q.block_scales.float().nan_to_num().min()}"
-            )
+    element = FORMATS[q.format].element
+
+    def refuse(name: str, rule: str, values: Tensor, wrong: Tensor) -> None:
+        if wrong.any():
+            raise ValueError(f"{op}: {name} must {rule}; got {values[wrong][0].item()}")
+
+    outside = (q.scale < SMALLEST_SCALE) | (q.scale > LARGEST_SCALE)
+    refuse("scale", f"be between {SMALLEST_SCALE} and {LARGEST_SCALE}", q.scale, outside)
+    if q.block_scales is not None:
+        scales = q.block_scales if q.group_size else q.block_scales.float()
+        refuse("block_scales", "be finite", scales, scales.isinf())
+        if element.kind == "float":  # an integer's may mirror its levels, and a doubly quantized NF4's may dip below 0
+            refuse("block_scales", "not be negative", scales, scales < 0)
+    if q.zero_points is not None and element.bits == 4:
+        refuse("zero_points", "be between 0 and 15", q.zero_points, (q.zero_points < 0) | (q.zero_points > 15))
+    if q.permutation is not None:
+        check_permutation(op, q.permutation)
 
 
-def _check_dense(op: str, name: str, value: Any, dtype: torch.dtype) -> None:
-    if not isinstance(value, Tensor) or value.dtype != dtype or value.layout is not torch.strided:
-        raise TypeError(f"{op}: {name} must be a {dtype} tensor; got {checks.describe(value)}")
+def check_permutation(op: str, permutation: Tensor) -> None:
+    width = permutation.shape[-1]
+    if (permutation.sort().values != torch.arange(width, device=permutation.device)).any():
+        raise ValueError(f"{op}: permutation must hold each column below {width} once; got others, or some twice")
+
+
+def _check_dense(op: str, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in dtypes or value.layout is not torch.strided:
+        raise TypeError(f"{op}: {name} must be a {' or '.join(map(str, dtypes))} tensor; got {checks.describe(value)}")
 
 
 def _check_version(op: str, version: object) -> None:
-    if version != STORED_VERSION:
-        raise ValueError(f"{op}: version must be {STORED_VERSION}, the one that this Tilewright reads; got {version}")
+    if version not in STORED_VERSIONS:
+        raise ValueError(f"{op}: version must be 1 or 2, the ones that this Tilewright reads; got {version}")
 
 
 def _flatten(q: QuantizedTensor) -> tuple[list[Any], Any]:
-    return [q.data, q.scale, q.block_scales], (q.format, tuple(q.shape))
+    return [q.data, q.scale, q.block_scales, q.zero_points, q.permutation], (q.format, tuple(q.shape), q.group_size)
 
 
 def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[Any], Any]:
     parts, context = _flatten(q)
-    return list(zip(map(pytree.GetAttrKey, ("data", "scale", "block_scales")), parts, strict=True)), context
+    return list(zip(map(pytree.GetAttrKey, Parts._fields), parts, strict=True)), context
 
 
 def _unflatten(parts: Any, context: Any) -> QuantizedTensor:
-    data, scale, block_scales = parts
-    format, shape = context
-    return QuantizedTensor(data, scale, block_scales, format, torch.Size(shape))
+    data, scale, block_scales, zero_points, permutation = parts
+    format, shape, group_size = context
+    return QuantizedTensor(data, scale, block_scales, format, torch.Size(shape), group_size, zero_points, permutation)
 
 
 QuantizedTensor.__module__ = "tilewright"  # pickles hold this name, so it must be the public one
