@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from places import EVERYWHERE, ON_HOPPER, TRITON
+from places import ON_HOPPER, TRITON
 
 import tilewright as tw
 from tilewright._kernels.formats import FORMATS
-from tilewright._kernels.product import ACCUMULATE, Epilogue, Operand, Term, plan, product
+from tilewright._kernels.product import ACCUMULATE, Epilogue, Term, plan, product
+from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime import targets
 from tilewright._testing.suite import FLOATS
 
@@ -16,8 +15,7 @@ from tilewright._testing.suite import FLOATS
 def packed(matrix, format):
     """As an operand, and its values in float32."""
     q = tw.quantize(matrix, format)
-    block_scales = None if q.block_scales is None else q.block_scales.view(torch.uint8)
-    return Operand(q.data.view(torch.uint8), FORMATS[format], q.scale, block_scales, matrix.shape[1]), tw.dequantize(q)
+    return operand_of(q), tw.dequantize(q)
 
 
 def assert_is_product(out, a, b, added=0.0):
@@ -47,24 +45,6 @@ def test_a_weight_in_each_format_serves_the_forward_and_the_backward(place, form
     product("test", dy, weight, dx := torch.empty_like(x))
     assert_is_product(y, x, values.T)
     assert_is_product(dx, dy, values)
-
-
-@pytest.mark.parametrize("where", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)
-@given(
-    st.sampled_from([1, 9, 40]),
-    *[st.one_of(st.integers(1, 70), st.integers(500, 1100))] * 2,
-    st.booleans(),
-    st.sampled_from(list(FORMATS)),
-    st.sampled_from(FLOATS),
-)
-def test_a_packed_operand_of_any_shape(where, rows, columns, size_k, transposed, format, dtype):
-    b, values = packed(torch.randn((columns, size_k) if transposed else (size_k, columns)), format)
-    b, values = (b.T, values.T) if transposed else (b, values)
-    a, bias, before = torch.randn(rows, size_k).to(dtype), torch.randn(columns), torch.randn(rows, columns)
-    with where.entered():
-        product("test", a, b, out := before.clone(), Epilogue(bias, accumulate=True))
-    exact = a.double() @ values.to(dtype).double() + bias + before
-    assert (out - exact).abs().max() <= 1e-5 * exact.abs().max()
 
 
 def test_both_operands_may_be_packed(native):

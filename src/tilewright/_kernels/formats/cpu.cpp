@@ -2,18 +2,15 @@
 #include <atomic>
 #include <cfloat>
 
-#include "packed.h"
+#include "element.h"
 #include "packing.h"
 
 namespace tw::TW_ISA {
 namespace {
 
-constexpr int kNvBlock = 16, kMxBlock = 32;
 constexpr Index kChunk = 1024;
 constexpr Index kMostBlocks = kChunk / kNvBlock;
 constexpr Index kBufferBytes = kChunk + 2 * kVectorBytes;
-
-TW_INLINE Element e4m3() { return {8, 3, 7, 448.f, 0x7f}; }
 
 // Calls body(block) with the block size as a constant.
 template <class Body> TW_INLINE void with_block(int block, Body&& body) {
@@ -144,11 +141,6 @@ template <int kBlock, class T> TW_INLINE Vec block_amax(const T* values) {
   return (Vec)(block_keys<kBlock, kLanes>(values) - (1 << 23));
 }
 
-template <int kBlock> TW_INLINE Vec decode_block_scales(Bits codes) {
-  if constexpr (kBlock == kNvBlock) return e4m3().decode_float8(codes, false);
-  return codes == 255 ? splat(kNaN) : (Vec)max((Ints)(codes << 23), Ints{} + (1 << 22));
-}
-
 // One chunk of x, with the scales that bring it into the elements' range.
 template <class T, int kBlock> struct Scaled {
   Padded<T, kLanes * std::max(kBlock, 4)> source;
@@ -259,27 +251,6 @@ template <class T, int kBlock> void round_chunks(const Tensor& x, const Element&
   });
 }
 
-template <class T, int kBlock>
-void decode_chunk(const uint8_t* data, float scale, const uint8_t* block_scales, const Chunk& chunk,
-                  const Element& element, bool has_infinity, T* target) {
-  alignas(64) uint8_t stream[kBufferBytes], codes[kBufferBytes];
-  float decoded_scales[kMostBlocks];
-  if (kBlock) std::memcpy(stream, block_scales + chunk.block, chunk.blocks);
-  for (Index block = 0; block < chunk.blocks; block += kLanes) {
-    store(decoded_scales + block, decode_block_scales<kBlock>(load_bytes(stream + block)));
-  }
-  std::memcpy(stream, data + chunk.byte, chunk.bytes);
-  for (Index line = 0; line < chunk.bytes; line += 64) prefetch_ahead(data + chunk.byte + line);
-  if (element.bits == 8) {
-    return store_values<kBlock>(target, chunk.count, decoded_scales, scale,
-                                [&stream, element, has_infinity](size_t i)
-                                    TW_LAMBDA { return element.decode_float8(load_bytes(stream + i), has_infinity); });
-  }
-  unpack_codes(stream, chunk.count, element.bits, codes);
-  store_values<kBlock>(target, chunk.count, decoded_scales, scale,
-                       [&codes, element](size_t i) TW_LAMBDA { return element.decode(load_bytes(codes + i)); });
-}
-
 void quantize(Tensor x, Tensor held_scale, float given_scale, float amax_divisor, Tensor data, Tensor used_scale,
               Tensor block_scales, int bits, int mantissa, int bias, float largest, int nan_code, int block) {
   const float scale = *used_scale.as<float>() = choose_scale("quantize", x, held_scale, given_scale, amax_divisor);
@@ -303,46 +274,9 @@ void fake_quantize(Tensor x, Tensor held_scale, float given_scale, float amax_di
   });
 }
 
-void dequantize(Tensor data, Tensor scale, Tensor block_scales, Tensor values, bool has_infinity, int bits,
-                int mantissa, int bias, float largest, int nan_code, int block) {
-  const Element element(bits, mantissa, bias, largest, nan_code);
-  advise_huge_pages(values);
-  with_float_type(values.dtype, [&]<class T>(T) {
-    with_block(block, [&](auto size) {
-      const Chunks chunks(values, bits, block);
-      chunks.for_each([&](const Chunk& chunk) {
-        T* target = values.as<T>() + chunk.row * chunks.width() + chunk.column;
-        decode_chunk<T, decltype(size)::value>(data.as<uint8_t>(), *scale.as<float>(), block_scales.as<uint8_t>(),
-                                               chunk, element, has_infinity, target);
-      });
-    });
-  });
-}
-
 }  // namespace
-
-void decode(const Packed& packed, Index row, Index column, Index count, DType dtype, void* target) {
-  const int bits = packed.element.bits, block = packed.block;
-  with_float_type(dtype, [&]<class T>(T) {
-    with_block(block, [&](auto size) {
-      for (Index done = 0; done < count; done += kChunk) {
-        const Index first = column + done, length = std::min(kChunk, count - done);
-        const Chunk chunk{.row = row,
-                          .column = first,
-                          .count = length,
-                          .byte = row * packed.row_bytes + first * bits / 8,
-                          .bytes = packed_bytes(length, bits),
-                          .block = block ? row * packed.row_blocks + first / block : 0,
-                          .blocks = block ? ceil_div(length, block) : 0};
-        decode_chunk<T, size()>(packed.data, packed.scale, packed.block_scales, chunk, packed.element,
-                                packed.has_infinity, static_cast<T*>(target) + done);
-      }
-    });
-  });
-}
 
 TW_EXPORT(quantize);
 TW_EXPORT(fake_quantize);
-TW_EXPORT(dequantize);
 
 }  // namespace tw::TW_ISA

@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 
 from tilewright._kernels.formats import Format
-from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.formats.cpu_decode import dequantize as dequantize
 from tilewright._runtime.cpu import kernels
 
 
@@ -29,9 +29,3 @@ def quantize(
 
 def fake_quantize(x: Tensor, held_scale: Tensor | None, scale: float, rounded: Tensor, spec: Format) -> None:
     kernels.fake_quantize(x, held_scale, scale, spec.amax_divisor, rounded, *format_fields(spec))
-
-
-def dequantize(packed: Operand, values: Tensor) -> None:
-    spec = packed.format
-    parts = packed.data, packed.scale, packed.block_scales
-    kernels.dequantize(*parts, values, spec.element.has_infinity, *format_fields(spec))

@@ -71,4 +71,13 @@ class Element {
   const int32_t dropped_, sign_, smallest_normal_, rounder_offset_;
 };
 
+constexpr int kNvBlock = 16, kMxBlock = 32;
+
+TW_INLINE Element e4m3() { return {8, 3, 7, 448.f, 0x7f}; }
+
+template <int kBlock> TW_INLINE Vec decode_block_scales(Bits codes) {
+  if constexpr (kBlock == kNvBlock) return e4m3().decode_float8(codes, false);
+  return codes == 255 ? splat(kNaN) : (Vec)max((Ints)(codes << 23), Ints{} + (1 << 22));
+}
+
 }  // namespace tw::TW_ISA

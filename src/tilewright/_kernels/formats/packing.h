@@ -44,10 +44,26 @@ TW_INLINE Bits load_bytes(const uint8_t* source) {
   return (Bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
 #elif defined(TW_MASKED_ACCESS)
   return (Bits)_mm512_cvtepu8_epi32(read_bytes<__m128i>(source));
+#elif defined(TW_ISA_neon)
+  return (Bits)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read_bytes<uint32_t>(source)))));
 #else
   return Bits{source[0], source[1], source[2], source[3]};
 #endif
 }
+
+TW_INLINE Ints load_bytes(const int8_t* source) {
+#if defined(TW_ISA_avx2)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
+#elif defined(TW_MASKED_ACCESS)
+  return (Ints)_mm512_cvtepi8_epi32(read_bytes<__m128i>(source));
+#elif defined(TW_ISA_neon)
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read_bytes<uint32_t>(source)))));
+#else
+  return Ints{source[0], source[1], source[2], source[3]};
+#endif
+}
+
+TW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 
 // Packs `count` codes of 4 or 6 bits, one to a byte, into a stream. Both buffers need two vectors to spare.
 inline void pack_codes(const uint8_t* codes, Index count, int bits, uint8_t* stream) {
@@ -62,27 +78,6 @@ inline void pack_codes(const uint8_t* codes, Index count, int bits, uint8_t* str
     const Bits16 fours = read_bytes<Bits16>(codes + i), pairs = (fours & 0x003f003f) | (fours >> 2 & 0x0fc00fc0);
     const Bytes16 groups = (Bytes16)((pairs & 0xfff) | (pairs >> 4 & 0xfff000));
     write_bytes(stream, __builtin_shufflevector(groups, groups, 0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 3, 7, 11, 15));
-  }
-}
-
-// The inverse of pack_codes, with the same need of spare room.
-inline void unpack_codes(const uint8_t* stream, Index count, int bits, uint8_t* codes) {
-  if (bits == 4) {
-    for (Index i = 0; i < count; i += 32) {
-      const Bytes16 pairs = read_bytes<Bytes16>(stream + i / 2), low = pairs & 15, high = pairs >> 4;
-      write_bytes(codes + i,
-                  __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
-      write_bytes(codes + i + 16,
-                  __builtin_shufflevector(low, high, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
-    }
-    return;
-  }
-  for (Index i = 0; i < count; i += 16, stream += 12) {
-    const Bytes16 bytes = read_bytes<Bytes16>(stream);
-    const Bits16 groups =
-        (Bits16)__builtin_shufflevector(bytes, bytes, 0, 1, 2, 2, 3, 4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11);
-    const Bits16 pairs = (groups & 0xfff) | (groups << 4 & 0x0fff0000);
-    write_bytes(codes + i, (pairs & 0x003f003f) | (pairs << 2 & 0x3f003f00));
   }
 }
 

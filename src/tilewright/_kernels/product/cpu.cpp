@@ -211,15 +211,12 @@ void multiply_dense(const Block& block) {
 void multiply_decoded(Block block) {
   Product p = *block.product;
   const bool k_major = p.right.k_stride == 1;
-  const Index item = item_size(p.dtype), skipped = k_major ? 0 : block.column % kWholeBlocks;
-  const Index rows = k_major ? block.columns : p.size_k, width = k_major ? p.size_k : skipped + block.columns;
-  const Index pitch = round_up(width + 1, kWholeBlocks);
-  Buffer<char> values(rows * pitch * item);
-  for (Index row = 0; row < rows; ++row) {
-    decode(*p.right.packed, k_major ? block.column + row : row, k_major ? 0 : block.column - skipped, width, p.dtype,
-           values.data() + row * pitch * item);
-  }
-  p.right = {values.data() + skipped * item, k_major ? pitch : 1, k_major ? 1 : pitch};
+  const Region region =
+      k_major ? Region{block.column, block.columns, 0, p.size_k} : Region{0, p.size_k, block.column, block.columns};
+  const Index pitch = round_up(region.columns + 1, 32);
+  Buffer<char> values(region.rows * pitch * item_size(p.dtype));
+  decode(*p.right.packed, region, p.dtype, values.data(), pitch);
+  p.right = {values.data(), k_major ? pitch : 1, k_major ? 1 : pitch};
   p.out = static_cast<char*>(p.out) + block.column * item_size(p.out_dtype);
   if (p.epilogue.bias) p.epilogue.bias += block.column;
   block.product = &p, block.column = 0;
@@ -277,10 +274,6 @@ Product describe(const Tensor& a, const Operand& right, const Tensor& out, Index
 
 Operand dense_right(const Tensor& b, Index item) { return {item_address(b, item), b.stride(-1), b.stride(-2)}; }
 
-Operand quantized_right(const Packed* packed, bool k_major) {
-  return {.mn_stride = k_major ? 0 : 1, .k_stride = k_major ? 1 : 0, .packed = packed};
-}
-
 template <class Right>
 void multiply_batch(const Tensor& a, Right right_of, const Tensor& out, const Tensor& bias, bool accumulate) {
   if (!out.numel()) return;
@@ -297,19 +290,9 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& b
   multiply_batch(a, [&](Index item) { return dense_right(b, item); }, out, bias, accumulate);
 }
 
-// The right operand is the matrix in `data`, or its transpose.
-void matmul_packed(const Tensor& a, const Tensor& out, const Tensor& bias, bool accumulate, const Tensor& data,
-                   const Tensor& scale, const Tensor& block_scales, bool transposed, bool has_infinity, int bits,
-                   int mantissa, int exponent_bias, float largest, int nan_code, int block) {
-  const Packed packed{.data = data.as<uint8_t>(),
-                      .block_scales = block_scales.as<uint8_t>(),
-                      .scale = *scale.as<float>(),
-                      .row_bytes = data.size(1),
-                      .row_blocks = block ? block_scales.size(1) : 0,
-                      .element = {bits, mantissa, exponent_bias, largest, nan_code},
-                      .has_infinity = has_infinity,
-                      .block = block};
-  multiply_batch(a, [&](Index) { return quantized_right(&packed, transposed); }, out, bias, accumulate);
+void matmul_packed(const Tensor& a, const Tensor& out, const Tensor& bias, bool accumulate, bool transposed,
+                   const Packed& b) {
+  multiply_batch(a, [&](Index) { return packed_right(&b, transposed); }, out, bias, accumulate);
 }
 
 // The most elements in one of the blocks that `cut_into_blocks` makes of an axis.
@@ -317,20 +300,24 @@ Index largest_block(Index size, Index blocks, Index multiple) {
   return std::min(size, ceil_div(ceil_div(size, multiple), blocks) * multiple);
 }
 
-// Writes the kernel's number and its largest block to `found`, and the reason as text. Without `b`, the right operand
-// is packed, and `transposed` is as in matmul_packed.
-void matmul_plan(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias, bool transposed,
-                 const Tensor& found, const Tensor& reason) {
-  const bool is_packed = b.ndim == 0;
-  const Packed packed{.element = {8, 3, 7, 448.f, 0}};
-  const Product p =
-      describe(a, is_packed ? quantized_right(&packed, transposed) : dense_right(b, 0), out, 0, {bias.as<float>()});
+// Writes the kernel's number and its largest block to `found`, and the reason as text.
+void write_plan(const Product& p, const Tensor& found, const Tensor& reason) {
   const Plan chosen = plan(p, std::lround(threads_for(cost_of(p))));
   const Index numbers[] = {static_cast<Index>(chosen.kernel), largest_block(p.rows, chosen.blocks_m, kTileRows),
                            largest_block(p.columns, chosen.blocks_n, kTileColumns), chosen.block_k};
   std::ranges::copy(numbers, found.as<Index>());
   std::snprintf(reason.as<char>(), reason.numel(), "%s%s", chosen.reason,
-                is_packed ? "; each task decodes its own columns" : "");
+                p.right.packed ? "; each task decodes its own columns" : "");
+}
+
+void matmul_plan(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias, const Tensor& found,
+                 const Tensor& reason) {
+  write_plan(describe(a, dense_right(b, 0), out, 0, {bias.as<float>()}), found, reason);
+}
+
+void matmul_packed_plan(const Tensor& a, const Tensor& out, const Tensor& bias, const Tensor& found,
+                        const Tensor& reason, bool transposed, const Packed& b) {
+  write_plan(describe(a, packed_right(&b, transposed), out, 0, {bias.as<float>()}), found, reason);
 }
 
 }  // namespace
@@ -382,5 +369,6 @@ void multiply(std::span<const Product> products) {
 TW_EXPORT(matmul);
 TW_EXPORT(matmul_packed);
 TW_EXPORT(matmul_plan);
+TW_EXPORT(matmul_packed_plan);
 
 }  // namespace tw::TW_ISA

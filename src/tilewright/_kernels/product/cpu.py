@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewright._kernels.formats.cpu import format_fields
+from tilewright._kernels.formats.cpu_decode import packed_arguments
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product.operands import STORE, Epilogue
 from tilewright._kernels.product.plans import MatmulTile, Plan
@@ -19,15 +19,16 @@ def decodes(a: Tensor, b: Operand) -> bool:
 
 def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
     found, reason = out.new_empty(4, dtype=torch.int64), out.new_zeros(128, dtype=torch.uint8)
-    dense, transposed = (None, b.transposed) if isinstance(b, Operand) else (b, False)
-    kernels.matmul_plan(a, dense, out, epilogue.bias, transposed, found, reason)
+    if isinstance(b, Operand):
+        kernels.matmul_packed_plan(a, out, epilogue.bias, found, reason, b.transposed, *packed_arguments(b))
+    else:
+        kernels.matmul_plan(a, b, out, epilogue.bias, found, reason)
     kernel, *tile = found.tolist()
     return Plan(_KERNELS[kernel], bytes(reason.tolist()).rstrip(b"\0").decode(), MatmulTile(*tile))
 
 
 def multiply(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> None:
     if isinstance(b, Operand):
-        right = b.data, b.scale, b.block_scales, b.transposed, b.format.element.has_infinity, *format_fields(b.format)
-        kernels.matmul_packed(a, out, epilogue.bias, epilogue.accumulate, *right)
+        kernels.matmul_packed(a, out, epilogue.bias, epilogue.accumulate, b.transposed, *packed_arguments(b))
     else:
         kernels.matmul(a, b, out, epilogue.bias, epilogue.accumulate)

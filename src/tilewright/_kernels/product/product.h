@@ -24,6 +24,11 @@ struct Operand {
   }
 };
 
+// `packed` as a right operand: transposed in a layer's forward, and not for its input's gradient.
+TW_INLINE Operand packed_right(const Packed* packed, bool transposed) {
+  return {.mn_stride = transposed ? 0 : 1, .k_stride = transposed ? 1 : 0, .packed = packed};
+}
+
 // What is added to the sums before they are rounded.
 struct Epilogue {
   const float* bias = nullptr;
