@@ -85,7 +85,6 @@ struct Arguments {
     } else if (object == Py_None || PyBool_Check(object)) {
       push({object == Py_True}, object == Py_None ? 'n' : object == Py_True ? 'y' : 'b');
     } else if (PyTuple_Check(object)) {
-      understood &= PyTuple_CheckExact(object);
       key.push_back('(');
       for (nb::handle item : nb::borrow<nb::tuple>(object)) add(item.ptr());
       key.push_back(')');

@@ -20,7 +20,7 @@ from tilewright._runtime.targets import Target, target_of
 
 _TILES = {"sm90": Tile(elements=2048, threads=128), "default": Tile(elements=2048, threads=256)}
 WHOLE_ROW = -1
-_E4M3, _NV_BLOCK = tl.constexpr(formats.E4M3), tl.constexpr(formats.NV_BLOCK)
+_NV_BLOCK = tl.constexpr(formats.NV_BLOCK)
 
 
 class Scheme(NamedTuple):
@@ -40,6 +40,11 @@ def scheme_of(packed: Operand) -> Scheme:
 @triton.constexpr_function
 def runs_ptx() -> bool:
     return not triton.knobs.runtime.interpret and tl.target_info.cuda_capability_geq(8, 0)
+
+
+@triton.constexpr_function
+def _nv_scale_element() -> Element:
+    return formats.E4M3
 
 
 @triton.constexpr_function
@@ -86,7 +91,7 @@ def block_scale_value(stored: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     if stored.dtype.is_floating():
         return stored.to(tl.float32)
     elif BLOCK == _NV_BLOCK:
-        return decode(stored.to(tl.int32), _E4M3.value)
+        return decode(stored.to(tl.int32), _nv_scale_element())
     else:
         return e8m0_value(stored.to(tl.int32))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tilewright._kernels.formats.operand import Operand
-from tilewright._kernels.product import gpu_portable, gpu_split
+from tilewright._kernels.product import gpu_packed, gpu_portable, gpu_split
 from tilewright._kernels.product.gpu_tiles import MOST_TERMS, loads_widely, suits_hopper
 from tilewright._kernels.product.operands import STORE, Epilogue, Term
 from tilewright._kernels.product.plans import MatmulTile, Plan
@@ -75,11 +75,13 @@ _VENDOR_WAVE = 0.87  # how well the vendor's tiles fill their waves, less a marg
 
 def decodes(a: Tensor, b: Operand) -> bool:
     """Whether `multiply` should be given `b` as it is, and not expanded."""
-    return False
+    return b.transposed and gpu_packed.suits(b) and gpu_packed.tile_for(len(a), a.dtype, target_of(a)) is not None
 
 
-def plan(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:
+def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:
     """With `split_float32`, `out` is contiguous and there is no epilogue."""
+    if isinstance(b, Operand):
+        return gpu_packed.plan(a, b, out, epilogue)
     target = target_of(out)
     if split_float32:
         return Plan("bfloat16x3", "float32 was allowed on the matrix units", target.pick(gpu_split.TILES))
@@ -105,12 +107,16 @@ def plan(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, split_fl
     return Plan("portable", reason, tile, split_k)
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> None:
+def multiply(
+    a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False
+) -> None:
     if not out.numel():
         return
     chosen = plan(a, b, out, epilogue, split_float32)
     assert chosen.tile
-    if chosen.kernel == "hopper":
+    if isinstance(b, Operand):
+        gpu_packed.multiply(a, b, out, epilogue, chosen.tile, chosen.split_k)
+    elif chosen.kernel == "hopper":
         from tilewright._kernels.product import gpu_hopper
 
         gpu_hopper.multiply(a, b, out)
