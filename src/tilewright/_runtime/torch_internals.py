@@ -76,6 +76,10 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 # Tensors.
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+wrapper_subclass: Any = Tensor._make_wrapper_subclass  # a tensor with no memory of its own
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+copy_to = torch.ops.aten._to_copy.default
 
 
 def base_of(view: Tensor) -> Tensor | None:
@@ -137,6 +141,10 @@ MODULE_TABLES = "_modules", _HOOK_TABLES, vars(torch_module), tuple(f"_global{na
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:
