@@ -51,7 +51,8 @@ def broken_rule(module, imported):
         return "only cases and tools import _testing"
     if module[0] == imported[0] == "_ops" and module[1] != imported[1] and module[-1] not in SAMPLES:
         shares_reference = module[-1] == "reference" and "reference" in imported
-        if not shares_reference and not (imported[-1] in PUBLIC_OPS and len(imported) > 2):
+        shares_packed_type = imported[1:3] == ("quantize", "tensor")
+        if not (shares_reference or shares_packed_type) and not (imported[-1] in PUBLIC_OPS and len(imported) > 2):
             return "an op uses only the public functions of another"
     return ""
 

@@ -55,6 +55,9 @@ class PackedGradients:
     def of_input(self, dy, out, epilogue):
         product(self.op, dy, self.weight, out, epilogue)
 
+    def input_term(self, dy):
+        return None
+
     def of_parameters(self, dy, x):
         return None, None, None
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._fused.projection import Dense, LoRA
+from tilewright._fused.projection import Dense, LoRA, Quantized
 from tilewright._fused.reference import NormParameters
 from tilewright._ops.gated import GELU, GELU_TANH, SILU
 from tilewright._ops.lora.cases import adapter_of, seeded
+from tilewright._ops.quantize.samples import packed_weight
+from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime.torch_internals import pytree
 from tilewright._testing.comparison import rounded_intermediates
 from tilewright._testing.suite import (
@@ -104,6 +106,18 @@ def _adapted(sample: Sample, *ranks: tuple[int, ...], dropout_p: float = 0.0) ->
     return arguments
 
 
+def _quantized(sample: Sample, format: str, **options: Any) -> Sample:
+    """The sample's bases, packed."""
+
+    def arguments(make: Inputs) -> Arguments:
+        def pack(base: Dense) -> Quantized:
+            return Quantized(operand_of(packed_weight(make, format, *base.weight.shape, **options)), base.bias)
+
+        return pytree.tree_map_only(Dense, pack, sample(make), is_leaf=lambda each: type(each) is Dense)
+
+    return arguments
+
+
 def _alone(rows: int, inputs: int, outputs: int, **options: Any) -> Sample:
     return lambda make: call(make.randn(1, rows, inputs), _linear(make, inputs, outputs, **options))
 
@@ -159,6 +173,7 @@ SUITES = {
         cases=[
             Case("adapter", _adapted(_alone(9, 64, 48, bias=True), (8,)), FLOAT32 + BFLOAT16),
             Case("two with dropout", _adapted(_alone(9, 64, 48), (8, 20), dropout_p=0.3), BFLOAT16, adapter=seeded),
+            Case("permuted int4", _quantized(_alone(9, 256, 48, bias=True), "int4", permuted=True), BFLOAT16),
         ],
         benchmarks=[_timed("16384x2048 to 2048, rank 16", _adapted(_alone(16384, 2048, 2048), (16,)), 2048 * 2048, 2)],
         compare=rounded_intermediates,
@@ -197,6 +212,15 @@ SUITES = {
                 "large",
                 _AS_IN_A_LAYER,
             ),
+            Case("int4", _quantized(_normed((7, 256), _QKV, bias=True), "int4"), BFLOAT16, adapter=_AS_IN_A_LAYER),
+            Case("adapters on nf4", _quantized(_adapted(_normed((18, 256), _QKV), (8,), (), (16,)), "nf4"), BFLOAT16),
+            Case(
+                "adapters on nf4, many tiles",
+                _quantized(_adapted(_normed((4200, 256), (64, 32, 32)), *_RANK_16), "nf4"),
+                BFLOAT16,
+                "large",
+                _AS_IN_A_LAYER,
+            ),
             Case("10000 columns", _normed((3, 10000), (16,), adds=True), BFLOAT16, "large"),
             Case("split row", _normed((2, 140000), (16,), adds=True), FLOAT32, "large"),
             Case("many tiles", _normed((2, 150, 2048), (256, 64, 64)), size="large", adapter=_AS_IN_A_LAYER),
@@ -222,6 +246,7 @@ SUITES = {
             Case("frozen", _gated((7, 80), 64, grad=False), BFLOAT16),
             *_under_autocast("llama", _gated((7, 80), 64, master=torch.float32)),
             Case("adapter", _adapted(_gated((7, 80), 64), (8,)), BFLOAT16),
+            Case("adapter on nf4", _quantized(_adapted(_gated((18, 256), 48), (8,)), "nf4"), BFLOAT16),
             Case("adapter, many tiles", _adapted(_gated((4200, 40), 504), (24,)), HALVES, "large"),
             Case("many tiles", _gated((2, 150, 2056), 256), size="large"),
             Case("over 2 GiB", _gated((150000, 8192), 2048), BFLOAT16, "huge"),

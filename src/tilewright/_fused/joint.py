@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tilewright._fused.projection import DenseGradients, Gradients, LoRA, Projection, Saved, adapters_in, base_of
-from tilewright._kernels.product import ACCUMULATE, STORE, Epilogue, Term
+from tilewright._fused.projection import Gradients, LoRA, Projection, Saved, adapters_in, base_of
+from tilewright._kernels.product import ACCUMULATE, STORE, Epilogue
 from tilewright._ops.lora.reference import seed_for
 from tilewright._ops.lora.update import Layout, Update, UpdateGradients
 
@@ -33,7 +33,8 @@ class Joint:
         if self.update is None:
             base, epilogue = self.projections[index], STORE if residual is None else Epilogue(residual=residual)
         else:
-            base, epilogue = base_of(self.projections[index]), Epilogue(None, False, residual, self.update.terms(index))
+            base = base_of(self.projections[index])
+            epilogue = Epilogue(residual=residual, terms=self.update.terms(index))
         base.forward(self.op, self.x, out, epilogue)  # type: ignore[attr-defined]
 
     def saved(self) -> Saved:
@@ -82,12 +83,13 @@ class JointGradients:
     def of_input(self, out: Tensor, accumulate: bool) -> None:
         """Writes it to `out`, or adds it. To write it, some result must have been used."""
         used, terms = self._used, self.adapters.input_terms() if self.adapters else ()
-        if terms and all(type(base) is DenseGradients for base, _ in used):
-            used, terms = used[:1], (*[Term(dy, base.weight) for base, dy in used[1:]], *terms)  # type: ignore[attr-defined]
+        if terms and len(used) > 1:
+            others = [term for base, dy in used[1:] if (term := base.input_term(dy))]
+            if len(others) == len(used) - 1:
+                used, terms = used[:1], (*others, *terms)
         for base, dy in used:
-            base.of_input(
-                dy, out, Epilogue(None, accumulate, None, terms) if terms else ACCUMULATE if accumulate else STORE
-            )
+            plain = ACCUMULATE if accumulate else STORE
+            base.of_input(dy, out, Epilogue(accumulate=accumulate, terms=terms) if terms else plain)
             accumulate, terms = True, ()
         if self.adapters:
             self.adapters.add_dropped(out)

@@ -1,15 +1,19 @@
 """What a block needs of a linear layer, whatever that is made of, and the kinds that there are."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tilewright._kernels.product import Epilogue, product
+from tilewright._kernels.formats.operand import Operand, Parts
+from tilewright._kernels.product import Epilogue, Term, product
 from tilewright._ops.lora import LORA_LINEAR
 from tilewright._ops.lora.reference import Adapter
+from tilewright._ops.matmul.quantized import QUANTIZED_LINEAR
 from tilewright._ops.matmul.reference import linear
+from tilewright._ops.quantize.reference import values_of
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.layout import product_dtype
 
@@ -22,6 +26,9 @@ class Gradients(Protocol):
         """Whether `of_parameters` needs `x`, which a block would have to compute again."""
 
     def of_input(self, dy: Tensor, out: Tensor, epilogue: Epilogue) -> None: ...
+
+    def input_term(self, dy: Tensor) -> Term | None:
+        """The input's gradient as a term for another product to add, in place of `of_input`; None if it is not one."""
 
     def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
         """One for each of the base's `tensors`."""
@@ -51,6 +58,10 @@ class Projection(Protocol):
 class Base(Projection, Protocol):
     """Its inputs, results and their gradients are matrices in the product's dtype."""
 
+    @property
+    def weight_count(self) -> int:
+        """Inputs × outputs."""
+
     def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         """The epilogue has no bias: that is the base's own to add."""
 
@@ -70,6 +81,10 @@ class Dense(NamedTuple):
     @property
     def tensors(self) -> Sequence[Tensor | None]:
         return self
+
+    @property
+    def weight_count(self) -> int:
+        return self.weight.numel()
 
     def outputs_for(self, inputs: int) -> int | None:
         shape = self.weight.shape
@@ -108,6 +123,9 @@ class DenseGradients(NamedTuple):
     def of_input(self, dy: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         product(self.op, dy, self.weight, out, epilogue)
 
+    def input_term(self, dy: Tensor) -> Term:
+        return Term(dy, self.weight)
+
     def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
         (wants_weight, wants_bias), dweight = self.wanted, None
         if wants_weight:
@@ -115,6 +133,61 @@ class DenseGradients(NamedTuple):
             dweight = self.weight.new_empty(self.weight.shape)
             product(self.op, dy.T, x, dweight)
         return dweight, dy.sum(0) if wants_bias else None
+
+
+class Quantized(NamedTuple):
+    """`F.linear` with a packed weight, which gets no gradient. The operand is a consistent (N, K)."""
+
+    operand: Operand
+    bias: Tensor | None = None
+
+    @property
+    def tensors(self) -> Sequence[Tensor | None]:
+        return *self.operand.parts, self.bias
+
+    @property
+    def weight_count(self) -> int:
+        return self.operand.data.shape[0] * self.operand.width
+
+    def outputs_for(self, inputs: int) -> int | None:
+        rows = self.operand.data.shape[:-1]
+        fits = len(rows) == 1 and self.operand.width == inputs and (self.bias is None or self.bias.shape == rows)
+        return rows[0] if fits else None
+
+    def prepared(self, dtype: torch.dtype, autocast: bool) -> "Quantized | None":
+        operand, bias = self
+        if QUANTIZED_LINEAR.choose(operand.data).fallback:
+            return None
+        if bias is None or bias.dtype is dtype:
+            return self
+        return Quantized(operand, bias.to(dtype)) if autocast and bias.dtype in KERNEL_DTYPES else None
+
+    def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        product(op, x, self.operand.T, out, epilogue if self.bias is None else epilogue._replace(bias=self.bias))
+
+    def saved(self) -> Saved:
+        operand = self.operand
+        scheme = operand.format.name, operand.width, operand.group_size
+        return Saved(functools.partial(QuantizedGradients, scheme), operand.parts)
+
+    def reference(self, x: Tensor) -> Tensor:
+        return Dense(values_of(self.operand), self.bias).reference(x)
+
+
+class QuantizedGradients:
+    reads_input = False
+
+    def __init__(self, scheme: tuple[str, int, int], op: str, wanted: Sequence[bool], *parts: Any) -> None:
+        self.op, self.wants_bias, self.operand = op, wanted[-1], Parts(*parts).operand(*scheme)
+
+    def of_input(self, dy: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        product(self.op, dy, self.operand, out, epilogue)
+
+    def input_term(self, dy: Tensor) -> Term:
+        return Term(dy, self.operand)
+
+    def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
+        return *[None] * len(Parts._fields), dy.sum(0) if self.wants_bias else None
 
 
 class LoRA(NamedTuple):

@@ -83,6 +83,8 @@ def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
     """None unless one kernel should add up all the terms."""
     if not epilogue.terms or epilogue.accumulate or epilogue.bias is not None or type(b) is Operand:
         return None
+    if any(type(term.b) is Operand for term in epilogue.terms):
+        return None
     if not (HAS_TRITON and (out.is_cuda or scope.forced_kernels() == "triton")):
         return None
     return kernels_in(__name__, "triton").plan_sum((Term(a, b), *epilogue.terms), out, epilogue)
@@ -90,13 +92,17 @@ def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
 
 def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
     bias, accumulate, residual, terms = epilogue
+    if out.is_cuda and type(b) is not Operand and any(type(term.b) is Operand for term in terms):
+        # As `b` was, so that one kernel may add them all up.
+        terms = tuple([Term(x, _expanded(y, x.dtype) if isinstance(y, Operand) else y) for x, y in terms])
+        epilogue = epilogue._replace(terms=terms)
     if _plan_sum(a, b, out, epilogue):
         kernels_in(__name__, "triton").add_up((Term(a, b), *terms), residual, out)
         return
     # Each product starts its sums from what the one before it left. The small ones go first, or they would round away.
     # But the vendor adds a bias in its own way, and terms that are zero must not change a bit.
     for left, right in (*reversed(terms), (a, b)) if bias is None else ((a, b), *terms):
-        product(op, left, right, out, Epilogue(bias, accumulate))
+        product(op, left, right, out, Epilogue(bias=bias, accumulate=accumulate))
         bias, accumulate = None, True
     if residual is not None:
         out.add_(residual)

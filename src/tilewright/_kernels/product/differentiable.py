@@ -33,7 +33,7 @@ def multiply(kernels: Any, a: Tensor, b: Tensor, bias: Tensor | None, transposed
     if split:
         kernels.multiply(one_dense_axis(a), one_dense_axis(b), target, STORE, True)
     else:
-        kernels.multiply(one_dense_axis(a), one_dense_axis(b), target, STORE if bias is None else Epilogue(bias))
+        kernels.multiply(one_dense_axis(a), one_dense_axis(b), target, STORE if bias is None else Epilogue(bias=bias))
     return out
 
 

@@ -1,6 +1,6 @@
 """What a product is given: its operands and its epilogue."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ class Term(NamedTuple):
     """`a @ b`."""
 
     a: Tensor
-    b: Tensor
+    b: Any  # a Tensor; in what `product` is given, also an Operand
 
 
 class Epilogue(NamedTuple):

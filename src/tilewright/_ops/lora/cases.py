@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright._ops.attention.cases import seeded
 from tilewright._ops.lora.reference import Adapter
+from tilewright._ops.quantize.samples import packed_weight
 from tilewright._testing.comparison import rounded_intermediates
 from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
 
@@ -36,6 +37,15 @@ def layer(
         weight = make.randn(outputs, inputs, scale=max(inputs, 1) ** -0.5, grad=not frozen)
         a, b, scale, dropout_p = adapter_of(make, inputs, outputs, rank, **options)
         return call(x, weight, a, b, make.randn(outputs) if bias else None, scale=scale, dropout_p=dropout_p)
+
+    return arguments
+
+
+def _quantized(format: str, rows: int, dropout_p: float = 0.0, **options: Any) -> Callable[[Inputs], Arguments]:
+    def arguments(make: Inputs) -> Arguments:
+        x, (a, b, scale, _) = make.randn(rows, 256), adapter_of(make, 256, 48, 16)
+        weight = packed_weight(make, format, 48, 256, **options)
+        return call(x, weight, a, b, make.randn(48), scale=scale, dropout_p=dropout_p)
 
     return arguments
 
@@ -69,6 +79,8 @@ SUITES = {
             Case("all dropped", layer(5, 16, 16, rank=4, dropout_p=1.0), FLOAT32, adapter=seeded),
             Case("several parts", layer(300, 32, 272, rank=24, grad=False), FLOAT16),
             Case("strided", _strided, BFLOAT16),
+            Case("nf4", _quantized("nf4", 18), BFLOAT16),
+            Case("permuted int4, dropout", _quantized("int4", 2, 0.25, permuted=True), BFLOAT16, adapter=seeded),
             Case("no rows", layer(0, 16, 8, rank=4, frozen=False), FLOAT32),
             Case("no ranks", layer(3, 16, 8, rank=0), FLOAT32),
             Case("no inputs", layer(3, 0, 8, rank=4, bias=True), FLOAT32),

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import dropout
-from tilewright._ops.matmul.reference import linear
+from tilewright._ops.matmul.reference import dense, linear
+from tilewright._ops.quantize.tensor import QuantizedTensor
 from tilewright._runtime.layout import product_dtype
 
 
@@ -40,7 +41,7 @@ def update(x: Tensor, adapter: Adapter, seed: Tensor | None, number: int = 0) ->
 
 def lora_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedTensor,
     a: Tensor,
     b: Tensor,
     bias: Tensor | None = None,
@@ -49,5 +50,5 @@ def lora_linear(
     dropout_p: float = 0.0,
 ) -> Tensor:
     adapter, dtype = Adapter(a, b, scale, dropout_p), product_dtype(x)
-    base = linear(x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype))
+    base = linear(x.to(dtype), dense(weight, dtype).to(dtype), bias if bias is None else bias.to(dtype))
     return base + update(x, adapter, seed_for([adapter], x))

@@ -1,4 +1,4 @@
-"""Dense matrix products."""
+"""Matrix products."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from tilewright._kernels.product.differentiable import multiply
 from tilewright._kernels.product.operands import cast
 from tilewright._kernels.product.vendor import preferred
 from tilewright._ops.matmul import reference, vendor
+from tilewright._ops.matmul.quantized import quantized_linear
+from tilewright._ops.quantize.tensor import QuantizedTensor
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import Op
@@ -67,11 +69,18 @@ def _check_shapes(a: torch.Size, b: torch.Size) -> list[int]:
 
 
 @LINEAR.public
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None, *, activations: str | None = None
+) -> Tensor:
     """`x @ weight.T + bias`, in `x`'s dtype or autocast's. float32 is never rounded to TF32.
 
-    x: (..., K). weight: (N, K). bias: (N,). The parameters may be float32 beside a 16-bit `x`.
+    x: (..., K). weight: (N, K). bias: (N,). The parameters may be float32 beside a 16-bit `x`. A quantized
+    weight stays packed and gets no gradient; with one, `activations="int8"` lets a CPU round `x` to int8.
     """
+    if isinstance(weight, QuantizedTensor):
+        return quantized_linear(x, weight, bias, activations=activations)
+    if activations is not None:
+        raise ValueError(f"linear: activations must be None unless the weight is quantized; got {activations!r}")
     checks.floating("linear", "x", x, None, 1)
     checks.floating("linear", "weight", weight, x)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:

@@ -1,5 +1,6 @@
-"""Sample inputs and benchmarks for dense products."""
+"""Sample inputs and benchmarks for the products."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright._kernels.formats import FORMATS
+from tilewright._ops.matmul import peers
+from tilewright._ops.quantize.reference import dequantize
+from tilewright._ops.quantize.samples import packed_weight
 from tilewright._runtime.torch_internals import onednn_linear
-from tilewright._testing.comparison import rounded_intermediates
+from tilewright._testing.comparison import Comparison, Expected, rounded_intermediates
 from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
@@ -61,6 +66,65 @@ def _cpu_layer(rows: int, size_k: int, columns: int, dtype: torch.dtype, *, back
     flops = 2 * rows * size_k * columns
     return Benchmark(name, "cpu", _layer(rows, size_k, columns), passes * size, passes * flops, backward, dtype)
 
+
+def _packed(
+    format: str, *shape: int, bias: bool = False, int8: bool = False, **options: Any
+) -> Callable[[Inputs], Arguments]:
+    """As `_layer`."""
+    *leading, size_k, columns = shape
+
+    def arguments(make: Inputs) -> Arguments:
+        x, added = make.randn(*leading, size_k), make.randn(columns) if bias else None
+        weight = packed_weight(make, format, columns, size_k, **options)
+        return call(x, weight, added, activations="int8") if int8 else call(x, weight, added)
+
+    return arguments
+
+
+def _sliced(make: Inputs) -> Arguments:
+    return call(
+        make.randn(5, 600)[:, 3:515:2], packed_weight(make, "int4", 48, 256), make.randn(48, dtype=torch.float32)
+    )
+
+
+def _with_int8_activations(result: Tensor, expected: Expected) -> Comparison:
+    """A CPU may round x to 127 steps of its largest value or finer. That passes up to five standard deviations."""
+    error, allowed = rounded_intermediates(result, expected)
+    if result.is_cpu and expected.name.startswith("output"):
+        (x, weight, _), options = expected.arguments()
+        if options.get("activations"):
+            allowed += 5 * x.abs().max().item() / 127 / math.sqrt(12) * dequantize(weight).norm(dim=1).max().item()
+    return Comparison(error, allowed)
+
+
+def _packed_row(
+    device: Any,
+    format: str,
+    rows: int,
+    size_k: int,
+    columns: int,
+    *,
+    int8: bool = False,
+    host: bool = False,
+    **options: Any,
+) -> Benchmark:
+    spec = FORMATS[format]
+    group_size = options.get("group_size", spec.default_group_size)
+    scales = math.prod(spec.block_shape((columns, size_k), group_size)) if spec.block or group_size else 0
+    size = columns * size_k * spec.element.bits // 8 + scales * (1 if spec.block else 4 if format == "nf4" else 2)
+    name = f"{format} {rows}x{size_k}x{columns}{', int8 activations' * int8}{', host' * host}"
+    return Benchmark(
+        name,
+        device,
+        _packed(format, rows, size_k, columns, int8=int8, **options),
+        size + 2 * rows * (size_k + columns),
+        0 if int8 else 2 * rows * size_k * columns,
+        host=host,
+        without=("compile",) if format == "int4" else ("compile", "humming"),
+    )
+
+
+_LLAMA_8B_MLP = (4096, 28672), (14336, 4096)
 
 SUITES = {
     "matmul": Suite(
@@ -117,5 +181,52 @@ SUITES = {
         ],
         eager=_eager_linear,
         compare=rounded_intermediates,
+    ),
+    "quantized_linear": Suite(
+        cases=[
+            Case("int4", _packed("int4", 2, 8, 256, 48, bias=True), BFLOAT16 + FLOAT32),
+            Case("int4, one row", _packed("int4", 256, 48), BFLOAT16),
+            Case("int4, 17 rows", _packed("int4", 17, 256, 48), BFLOAT16),
+            Case("int4, sliced input", _sliced, BFLOAT16),
+            Case("int4, permuted", _packed("int4", 2, 256, 48, permuted=True), BFLOAT16),
+            Case("int4, zero points", _packed("int4", 2, 256, 48, group_size=32, symmetric=False), FLOAT16),
+            Case("int4, odd sizes", _packed("int4", 3, 77, 21, group_size=9, symmetric=False, bias=True), FLOAT32),
+            Case("int4, short last group", _packed("int4", 2, 192, 48), BFLOAT16),
+            Case("int8", _packed("int8", 1, 256, 48), BFLOAT16),
+            Case("int8, zero points", _packed("int8", 16, 256, 48, group_size=128, symmetric=False), BFLOAT16),
+            Case("nf4", _packed("nf4", 16, 256, 48), BFLOAT16),
+            Case("mxfp4", _packed("mxfp4", 1, 256, 48), BFLOAT16),
+            Case("nvfp4, a scale for each row", _packed("nvfp4", 2, 256, 48, scale_by_row=True), BFLOAT16),
+            Case("fp8_e4m3", _packed("fp8_e4m3", 16, 256, 48), BFLOAT16),
+            Case("fp8_e4m3 in groups", _packed("fp8_e4m3", 2, 256, 48, group_size=128), FLOAT16),
+            Case("fp6_e2m3", _packed("fp6_e2m3", 2, 45, 21), FLOAT32),
+            Case("int4, int8 activations", _packed("int4", 1, 256, 48, int8=True), BFLOAT16),
+            Case("int8, int8 activations", _packed("int8", 17, 256, 48, int8=True, bias=True), BFLOAT16),
+            Case("no rows", _packed("int4", 0, 256, 48, bias=True), BFLOAT16),
+            Case("no inputs", _packed("int4", 3, 0, 48, bias=True), FLOAT32),
+            Case("no outputs", _packed("int4", 3, 256, 0), FLOAT32),
+            Case("int4, long rows", _packed("int4", 16, 4096, 272), BFLOAT16, "large"),
+            Case("int4, many rows", _packed("int4", 300, 1024, 528, bias=True), BFLOAT16, "large"),
+            Case("nf4, many rows", _packed("nf4", 300, 1024, 528), BFLOAT16, "large"),
+            Case("int4, many rows of int8", _packed("int4", 70, 1024, 144, int8=True), BFLOAT16, "large"),
+            Case("over 2 GiB", _packed("int8", 1, 16384, 140000), BFLOAT16, "huge"),
+        ],
+        benchmarks=[
+            *[_packed_row("cuda", "int4", rows, *shape) for shape in _LLAMA_8B_MLP for rows in (1, 16, 4096)],
+            *[
+                _packed_row("cuda", format, rows, 4096, 28672)
+                for format in ("nf4", "mxfp4", "nvfp4", "int8", "fp8_e4m3")
+                for rows in (1, 16)
+            ],
+            _packed_row("cuda", "int4", 1, 2048, 2048, host=True),
+            _packed_row("cpu", "int4", 1, 4096, 11008, group_size=32),
+            _packed_row("cpu", "int4", 1, 4096, 11008, int8=True, group_size=32),
+            _packed_row("cpu", "int4", 128, 2048, 2048, int8=True, group_size=32),
+            _packed_row("cpu", "int8", 1, 4096, 11008, int8=True),
+            _packed_row("cpu", "nf4", 128, 2048, 2048),
+        ],
+        eager=peers.on_dense_weight,
+        peers=[Peer("humming", peers.humming, backward=False)],
+        compare=_with_int8_activations,
     ),
 }

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._kernels.product import vendor
+from tilewright._ops.quantize.reference import dequantize
+from tilewright._ops.quantize.tensor import QuantizedTensor
 
 
 def exact_dtype(x: Tensor) -> torch.dtype:
@@ -17,6 +19,12 @@ def matmul(a: Tensor, b: Tensor, *, precision: str = "ieee") -> Tensor:
     return torch.matmul(a.to(dtype), b.to(dtype)).to(a.dtype)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    dtype = exact_dtype(x)
+def dense(weight: Tensor | QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    return dequantize(weight, dtype) if isinstance(weight, QuantizedTensor) else weight
+
+
+def linear(
+    x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None, *, activations: str | None = None
+) -> Tensor:
+    weight, dtype = dense(weight, x.dtype), exact_dtype(x)
     return F.linear(x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)).to(x.dtype)

@@ -18,6 +18,7 @@ from tilewright._kernels.formats import (
     group_length,
 )
 from tilewright._kernels.formats.group_scales import scale_dtype
+from tilewright._kernels.formats.operand import Operand
 from tilewright._ops.quantize import blocks, reference_groups
 from tilewright._ops.quantize.reference_groups import GroupScales, divide
 from tilewright._ops.quantize.tensor import QuantizedTensor, operand_of
@@ -52,15 +53,18 @@ def quantize(
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    spec = FORMATS[q.format]
-    codes = _unpack(q.data.view(torch.uint8), spec)[..., : q.shape[-1] if q.shape else 1]
-    values, block = _elements(codes, spec), operand_of(q).block
+    return values_of(operand_of(q)).reshape(q.shape).to(dtype)
+
+
+def values_of(packed: Operand) -> Tensor:
+    """In float32, and never transposed."""
+    spec, block, zero_points, scales = packed.format, packed.block, packed.zero_points, packed.block_scales
+    values = _elements(_unpack(packed.data, spec)[..., : packed.width], spec)
     if spec.element.kind == "integer":
-        values = values - (spec.element.zero if q.zero_points is None else _spread(q.zero_points, block, values))
-    if q.block_scales is not None:
-        values = values * _spread(q.block_scales.detach().float(), block, values)
-    values = values * q.scale.detach()[..., None]
-    return unpermuted(values.reshape(q.shape).to(dtype), q.permutation)
+        values = values - (spec.element.zero if zero_points is None else _spread(zero_points, block, values))
+    if scales is not None:
+        values = values * _spread((scales.view(spec.block_dtype) if spec.block else scales).float(), block, values)
+    return unpermuted(values * packed.scale[..., None], packed.permutation)
 
 
 def unpermuted(stored: Tensor, permutation: Tensor | None) -> Tensor:
@@ -148,9 +152,9 @@ def _elements(codes: Tensor, spec: Format) -> Tensor:
     element = spec.element
     if element.kind == "table":
         return torch.tensor(element.table, dtype=torch.float32, device=codes.device)[codes.int()]
-    if element.bits == 8 or element.kind == "integer":
+    if element.bits == 8:
         return codes.view(spec.dtype).float()
-    return _decode_small(codes.int(), element)
+    return codes.float() if element.kind == "integer" else _decode_small(codes.int(), element)
 
 
 def _tensor_scale(magnitudes: Tensor, spec: Format, given: Tensor | float | None) -> Tensor:

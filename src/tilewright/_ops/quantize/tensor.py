@@ -166,6 +166,15 @@ def check_consistent(op: str, q: QuantizedTensor) -> None:
             _PASSED.add(signature)
 
 
+def check_weight(op: str, weight: QuantizedTensor, x: Tensor) -> None:
+    """`weight` is a consistent (N, K), for an `x` of (..., K)."""
+    check_consistent(op, weight)
+    if len(weight.shape) != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"{op}: weight must have shape (N, {x.shape[-1]}); got {tuple(weight.shape)}")
+    if weight.data.device != x.device:
+        raise ValueError(f"{op}: weight must be on {x.device}, with the other tensors; got {weight.device}")
+
+
 def check_group_size(op: str, format: str, group_size: Any) -> None:
     if not FORMATS[format].takes_groups:
         raise ValueError(f"{op}: group_size must be None for {format}; got {group_size!r}")
