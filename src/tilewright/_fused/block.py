@@ -1,9 +1,9 @@
 """What every block shares: its entry in the registry, its checks, and its autograd node."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from tilewright._C import lie_together
 from tilewright._fused.joint import Joint, JointGradients
 from tilewright._fused.projection import Projection
-from tilewright._runtime import boundary
+from tilewright._runtime import boundary, scope
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import backward_once, runs_directly
@@ -52,7 +52,7 @@ def worth_fusing(x: Tensor) -> bool:
     They round less often than their parts, and DPO and GRPO magnify any difference between a policy and a pass without
     gradients. So only a decoding step does without. Under torch.compile the compiler chooses what to fuse and keep.
     """
-    return not torch.compiler.is_compiling() and (torch.is_grad_enabled() or (x.ndim > 1 and x.shape[-2] > 1))
+    return (torch.is_grad_enabled() or (x.ndim > 1 and x.shape[-2] > 1)) and not torch.compiler.is_compiling()
 
 
 def prepare(op: str, projections: Sequence[Projection], x: Tensor, *others: Tensor | None) -> list[Any] | None:
@@ -132,14 +132,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def leaving_unfinished(wanted: bool) -> Iterator[None]:
+def leaving_unfinished(wanted: bool) -> AbstractContextManager[None]:
     """For a caller that needs only the gradients: blocks do not fill in results that their backward does not read."""
-    try:
-        _thread.unfinished = wanted
-        yield
-    finally:
-        _thread.unfinished = False
+    return scope.setting(_thread, "unfinished", wanted)
 
 
 def run(derivation: Derivation, inputs: tuple[Tensor | None, ...], projections: Sequence[Projection]) -> Any:

@@ -64,7 +64,7 @@ class Graphs:
     """One owner's graphs. The device's workspace lasts as long as any of these do."""
 
     def __init__(self, device: torch.device) -> None:
-        self.workspace = _workspaces.setdefault(device, Workspace(device))
+        self.workspace = _workspaces.get(device) or _workspaces.setdefault(device, Workspace(device))
         self._graphs: dict[Hashable, Any] = {}
         self._warmed: set[Hashable] = set()
 

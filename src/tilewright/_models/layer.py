@@ -18,7 +18,7 @@ from tilewright._models.projections import Reader, read_projections, readers_of
 from tilewright._models.settling import settled
 from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
-from tilewright._ops.rms_norm import add_rms_norm
+from tilewright._ops.rms_norm import add_rms_norm, rms_norm
 from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import submodule_of
 
@@ -58,7 +58,7 @@ class DecoderLayer(Role):
                     return result
             norm, attention = submodule_of(layer, "input_layernorm"), submodule_of(layer, "self_attn")
             stream, attended = _attend(norm, attention, hidden_states, options)
-            if (after := _step(layer, self.after_attention)) is not None:
+            if self.after_attention and (after := _step(layer, self.after_attention)) is not None:
                 attended = after(attended)
             norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, "mlp")
             return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, _step(layer, self.after_mlp))
@@ -103,9 +103,13 @@ class AttentionPlan(NamedTuple):
 
 def _attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
-    if worth_fusing(x):
+    if not worth_fusing(x):
+        if parameters := _norm_parameters(_settled_norm(norm), norm, x):
+            weight, eps, offset = parameters
+            return x, attention(hidden_states=rms_norm(x, weight, eps, weight_offset=offset), **options)[0]
+    else:
         plan = _settled_attention(norm, attention)
-        parameters = plan.inputs and _norm_parameters(plan.norm, norm, x)
+        parameters = _norm_parameters(plan.norm, norm, x) if plan.inputs else None
         inputs = read_projections(attention, plan.inputs) if parameters else []
         if parameters and inputs and (fused := norm_and_project(x, None, parameters, inputs)):
             attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
@@ -162,6 +166,7 @@ def _plan_feed_forward(norm: Any, mlp: Any) -> FeedForwardPlan:
     return FeedForwardPlan(bypassable(norm), mlp_is_ours=role is not None, mlp=inner)
 
 
+_settled_norm = settled(bypassable)
 _settled_attention, _settled_feed_forward = settled(_plan_attention), settled(_plan_feed_forward)
 
 

@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import (
     graph_task,
     next_sequence_number,
@@ -51,16 +52,6 @@ _recent: deque[_Block] = deque(maxlen=256)
 
 
 @contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    before = getattr(_this_thread, name)
-    try:
-        setattr(_this_thread, name, value)
-        yield
-    finally:
-        setattr(_this_thread, name, before)
-
-
-@contextmanager
 def dropping(model: nn.Module) -> Iterator[None]:
     """This thread's calls of `model` or its parts, and their recomputation, take `padding="auto"` as "drop"."""
     if torch.compiler.is_compiling():
@@ -69,7 +60,7 @@ def dropping(model: nn.Module) -> Iterator[None]:
     block = _Block(weakref.ref(model), graph_task(), next_sequence_number())
     _recent.append(block)
     try:
-        with _setting("blocks", (*_this_thread.blocks, block)):
+        with scope.setting(_this_thread, "blocks", (*_this_thread.blocks, block)):
             yield
     finally:
         block.end_node = next_sequence_number()
@@ -83,7 +74,7 @@ def for_loss(model: nn.Module, shift_labels: Tensor, ignore_index: int) -> Itera
     if torch.compiler.is_compiling():
         yield
         return
-    with _setting("loss", Loss(model, shift_labels, ignore_index)):
+    with scope.setting(_this_thread, "loss", Loss(model, shift_labels, ignore_index)):
         yield
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from tilewright._fused.block import worth_fusing
 from tilewright._fused.graphs import Graphs
 from tilewright._fused.layer import FeedForward, Layer, SelfAttention, Tokens
-from tilewright._fused.projection import Dense, base_of
+from tilewright._fused.projection import Dense, Quantized, base_of
 from tilewright._fused.small_batch import small_batch
 from tilewright._models.attention import Attention, has_stock_rotary
 from tilewright._models.callers import warn_of_a_stock_reference
@@ -96,10 +96,10 @@ def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, opti
     if why := _why_not_attention(plan, attention, x, options) or _why_not_now(x, options.get("position_embeddings")):
         return _declined(why)
     whole = _read(plan, layer, mlp_norm, afters, None if mask is None else mask.window, x.dtype)
-    if whole is None or any(type(base) is not Dense for base in map(base_of, whole.projections)):
+    if whole is None or any(type(base) not in (Dense, Quantized) for base in map(base_of, whole.projections)):
         return _declined("a norm has another dtype, or a projection or a dropout must be called")
     work = _MOST_WORK * (2 if getattr(layer, "gradient_checkpointing", False) else 1)  # it is recomputed anyway
-    most = min(_MOST_TOKENS, work // max(1, sum([base_of(each).weight.numel() for each in whole.projections])))
+    most = min(_MOST_TOKENS, work // max(1, sum([base_of(each).weight_count for each in whole.projections])))
     if tokens > most:
         return None
     if layer.training and vars(attention).get("layer_idx") == 0:

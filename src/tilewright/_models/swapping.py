@@ -190,10 +190,14 @@ def with_body(stock: Forward, body: Forward) -> Forward:
 
 def with_globals(stock: Forward, **replacements: Any) -> Forward:
     """A copy of `stock` that sees `replacements` in place of those names of its module."""
-    body = inspect.unwrap(stock)
+    return with_body(stock, with_names(inspect.unwrap(stock), replacements))
+
+
+def with_names(function: Any, replacements: dict[str, Any]) -> Forward:
+    """The same for a function's own code, whatever that wraps."""
     # With a __name__, torch.compile would look the names up in the real module.
-    names = {name: value for name, value in body.__globals__.items() if name != "__name__"} | replacements
-    return with_body(stock, _copy(body, names, body.__closure__))
+    names = {name: value for name, value in function.__globals__.items() if name != "__name__"} | replacements
+    return _copy(function, names, function.__closure__)
 
 
 class StandIn:

@@ -4,8 +4,8 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewright._kernels.cross_entropy import Metrics
 from tilewright._models import padding
-from tilewright._models.swapping import Settings, settings_of
+from tilewright._models.swapping import Settings, settings_of, with_names
 from tilewright._ops.linear_cross_entropy import token_values
 from tilewright._ops.linear_cross_entropy.divergence import linear_divergence
 from tilewright._ops.linear_cross_entropy.primitives import Reduced
@@ -44,15 +44,9 @@ def language_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-@contextmanager
-def summing() -> Iterator[None]:
+def summing() -> AbstractContextManager[None]:
     """Inside, the caller differentiates only the sum of the log-probabilities."""
-    before = _this_thread.summing
-    try:
-        _this_thread.summing = True
-        yield
-    finally:
-        _this_thread.summing = before
+    return scope.setting(_this_thread, "summing", True)
 
 
 def adopt_fused_head(model: Any) -> None:
@@ -66,7 +60,7 @@ def adopt_fused_head(model: Any) -> None:
     def with_head(summed: bool) -> Callable[..., Any]:
         head = types.SimpleNamespace(apply=never_compiled(functools.partial(_logprobs, function, summed)))
         # TRL leaves out the ignored tokens only where it has Triton kernels.
-        return _copy(theirs, {_LOGPROBS: head, "_use_triton": lambda device: True})
+        return with_names(theirs, {_LOGPROBS: head, "_use_triton": lambda device: True})
 
     each_token, summed = with_head(False), with_head(True)
 
@@ -97,7 +91,7 @@ def with_our_divergence(method: Any) -> Any:
     if not _uses(theirs, _DIVERGENCE):
         return None
     ours = never_compiled(functools.partial(_divergence, theirs.__globals__[_DIVERGENCE]))
-    return types.MethodType(_copy(theirs, {_DIVERGENCE: ours}), method.__self__)
+    return types.MethodType(with_names(theirs, {_DIVERGENCE: ours}), method.__self__)
 
 
 def _uses(function: Any, name: str) -> bool:
@@ -106,14 +100,6 @@ def _uses(function: Any, name: str) -> bool:
         and name in function.__code__.co_names
         and function.__globals__.get("__name__", "").startswith("trl.")
     )
-
-
-def _copy(function: Any, replacements: dict[str, Any]) -> Callable[..., Any]:
-    # With a __name__, torch.compile would look the names up in the real module.
-    names = {name: value for name, value in function.__globals__.items() if name != "__name__"} | replacements
-    copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 _signature = functools.cache(inspect.signature)

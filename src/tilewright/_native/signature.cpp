@@ -41,7 +41,8 @@ class Signature {
     }
     if (PyTuple_Check(object)) return tensors_ == Tensors::kWhereTheyLie && add_tuple(nb::borrow<nb::tuple>(object));
     if (PyModule_Check(object)) return append('o', address_of(object));
-    if (!PyUnicode_CheckExact(object)) return false;
+    if (!PyUnicode_CheckExact(object))
+      return nb::hasattr(value.type(), "is_interned") && append('o', address_of(object));
     Py_ssize_t size;
     const char* text = PyUnicode_AsUTF8AndSize(object, &size);
     if (!text) return PyErr_Clear(), false;

@@ -155,3 +155,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     seen = Explanation([], None)
     with _scope(records=(*this_thread.records, seen)):
         return Explanation(seen.calls, fn(*args, **kwargs), seen.notes)
+
+
+@contextmanager
+def setting(state: threading.local, name: str, value: object) -> Iterator[None]:
+    before = getattr(state, name)
+    try:
+        setattr(state, name, value)
+        yield
+    finally:
+        setattr(state, name, before)

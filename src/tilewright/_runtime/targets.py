@@ -123,7 +123,7 @@ def target_of(tensor: torch.Tensor) -> Target:
 
 def lacks_matrix_units(tensor: torch.Tensor) -> str:
     """Why attention and products on this tensor are left to PyTorch; empty if they are not."""
-    return _lacks_matrix_units(tensor.device.index) if tensor.is_cuda else ""
+    return _lacks_matrix_units(tensor.get_device()) if tensor.is_cuda else ""
 
 
 @constant_when_compiled

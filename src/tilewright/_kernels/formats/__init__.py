@@ -13,7 +13,7 @@ A format is an element kind and a shape of scales: value = (element - zero point
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 
@@ -37,8 +37,10 @@ class Element:
     high_first: bool = False  # a byte's first element is its high half
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
+    is_interned: ClassVar = True  # each is in FORMATS for good, so in a signature its address stands for it
+
     name: str
     element: Element
     dtype: torch.dtype = torch.uint8
