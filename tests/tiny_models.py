@@ -6,6 +6,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tilewright as tw
+from tilewright._models.quantized import along_k, packed_weights
+from tilewright._ops.quantize import reference
 
 SIZES = {
     "vocab_size": 211,
@@ -102,3 +104,13 @@ def with_lora(model, **config):
 
     torch.manual_seed(1)
     return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **config))
+
+
+def packed_twins(family, device, format, *, config=None, **options):
+    """A stock model that has the packed values, frozen, and the packed model."""
+    dense = tiny(family, device, **config or {})
+    tw.quantize_model(packed := copy.deepcopy(dense), format, **options)
+    for name, q in packed_weights(packed).items():
+        weight = dense.get_parameter(name).requires_grad_(False)
+        weight.copy_(along_k(dense, name, reference.dequantize(q)))
+    return dense, packed

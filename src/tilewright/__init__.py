@@ -2,6 +2,7 @@
 
 from tilewright import hf, losses, nn, rl, spectral
 from tilewright._models import patch, unpatch
+from tilewright._models.quantized_model import dequantize_model, quantize_model
 from tilewright._ops.attention import attention, attention_varlen, paged_attention
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy
@@ -33,6 +34,7 @@ __all__ = [
     "clip_grad_norm_",
     "cross_entropy",
     "dequantize",
+    "dequantize_model",
     "explain",
     "fake_quantize",
     "gelu_and_mul",
@@ -55,6 +57,7 @@ __all__ = [
     "paged_attention",
     "patch",
     "quantize",
+    "quantize_model",
     "rl",
     "rms_norm",
     "rope",

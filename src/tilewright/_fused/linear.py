@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright._fused import reference
 from tilewright._fused.block import Backward, Block, Forward, as_matrix, last_projection, prepare, run
 from tilewright._fused.joint import JointGradients
-from tilewright._fused.projection import Projection
+from tilewright._fused.projection import LoRA, Projection
 from tilewright._ops.lora import LORA_LINEAR
 from tilewright._runtime.layout import product_dtype
 
@@ -18,10 +18,11 @@ PROJECT = Block("project", reference.project)
 
 @PROJECT.fused
 def project(x: Tensor, projection: Projection) -> Tensor | None:
-    prepared = prepare(LORA_LINEAR.name, [projection], x)
+    op = LORA_LINEAR.name if type(projection) is LoRA else "quantized_linear"  # a dense one has no use for a block
+    prepared = prepare(op, [projection], x)
     if prepared is None or not projection.outputs_for(x.shape[-1]):
         return None
-    return run(_Project(product_dtype(x)), _Input(x), prepared)
+    return run(_Project(product_dtype(x), op), _Input(x), prepared)
 
 
 class _Input(NamedTuple):
@@ -30,7 +31,7 @@ class _Input(NamedTuple):
 
 class _Project(NamedTuple):
     dtype: torch.dtype  # of the products
-    op: str = LORA_LINEAR.name  # a plain layer alone has no use for a block
+    op: str
 
     def forward(self, inputs: _Input, projections: Sequence[Projection]) -> Forward:
         result, joint, finish = last_projection(self.op, projections[0], as_matrix(inputs.x, self.dtype), inputs.x)

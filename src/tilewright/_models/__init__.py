@@ -7,7 +7,7 @@ from torch import nn
 from tilewright._models import small_batches, swapping
 from tilewright._models.callers import logits_reader
 from tilewright._models.families import role_of
-from tilewright._models.report import NOT_THE_MODEL, PatchReport
+from tilewright._models.report import PatchReport, check_model
 from tilewright._models.swapping import Settings
 from tilewright._runtime import checks
 from tilewright._runtime.registry import OPS
@@ -24,7 +24,7 @@ def patch(
     returns no logits leaves out the masked tokens that predict no label; `"drop"` leaves out masked tokens in every
     uncached call, and their hidden states are zeros; `"keep"` never does. Patching again replaces the options.
     """
-    _check_model("patch", model)
+    check_model("patch", model)
     checks.one_of("patch", "logits", logits, ("auto", "keep"))
     checks.one_of("patch", "padding", padding, ("auto", "drop", "keep"))
     if not isinstance(skip, Iterable):
@@ -60,14 +60,7 @@ def patch(
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`. Hooks and wrappers that other libraries added stay in place."""
-    _check_model("unpatch", model)
+    check_model("unpatch", model)
     for module in model.modules():
         swapping.swap_out(module)
         small_batches.forget(module)
-
-
-def _check_model(op: str, model: object) -> None:
-    if isinstance(model, PatchReport):
-        raise TypeError(f"{op}: {NOT_THE_MODEL}")
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{op}: model must be a torch.nn.Module; got {checks.describe(model)}")

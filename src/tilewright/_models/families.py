@@ -13,6 +13,7 @@ from tilewright._models.lora_role import LoRALinear
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import Norm
 from tilewright._models.padding_backbone import Backbone
+from tilewright._models.quantized_bnb import FourBitLinear
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.torch_modules import Linear, TorchNorm
 
@@ -77,6 +78,8 @@ _ROLES = {
 } | {
     ("transformers.pytorch_utils", "Conv1D.forward"): Linear(transposed=True),
     ("peft.tuners.lora.layer", "Linear.forward"): LoRALinear(),
+    ("peft.tuners.lora.bnb", "Linear4bit.forward"): LoRALinear(),
+    ("bitsandbytes.nn.modules", "Linear4bit.forward"): FourBitLinear(),
     ("torch.nn.modules.linear", "Linear.forward"): Linear(),
     ("torch.nn.modules.normalization", "RMSNorm.forward"): TorchNorm("rms_norm"),
     ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),

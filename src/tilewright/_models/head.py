@@ -18,11 +18,13 @@ from tilewright._models.callers import caller_reads_logits
 from tilewright._models.head_layer import parts_of, update_of, why_logits
 from tilewright._models.observers import origin, unobserved
 from tilewright._models.outputs import without_logits
+from tilewright._models.quantized_weight import PackedWeight
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.linear_cross_entropy import head_loss
 from tilewright._ops.linear_cross_entropy.counted import Counted
 from tilewright._runtime import scope
+from tilewright._runtime.layout import product_dtype
 
 _FUSED, _PLAIN = "linear_cross_entropy", "cross_entropy"
 _LOSSES = "transformers.loss.loss_utils"
@@ -47,7 +49,8 @@ class CausalLM(Role):
             return "its own loss on the full logits" if _PLAIN in settings.skip else _PLAIN
         if why := why_logits(module.lm_head, settings):
             return f"{_PLAIN} on the full logits, since {why}"
-        return super().describe(module, settings)
+        packed = any(type(each) is PackedWeight for each in module.lm_head.parameters())
+        return super().describe(module, settings) + "; lm_head is expanded while the loss runs" * packed
 
     def note(self, module: Any, settings: Settings) -> str:
         if _FUSED in settings.skip or settings.keep_logits or why_logits(module.lm_head, settings):
@@ -203,6 +206,8 @@ class _FusedHead:
             options |= {"update": update_of(parts.adapters, rows, divisor), "counted": self._counted}
             if divisor != 1:
                 rows, bias = rows / divisor, bias if bias is None else bias / divisor
-            return head_loss(rows, parts.layer.weight, target, linear_bias=bias, softcap=self._softcap, **options)
+            weight = parts.layer.weight
+            weight = weight.to(product_dtype(rows)) if type(weight) is PackedWeight else weight  # expanded only once
+            return head_loss(rows, weight, target, linear_bias=bias, softcap=self._softcap, **options)
 
         return _next_token_loss(fused, hidden, self.shifted, self._targets.ignore_index, count)

@@ -11,6 +11,7 @@ from tilewright._fused.projection import Dense
 from tilewright._models.lora import adapters_of, is_lora
 from tilewright._models.observers import forward_origin, observed_only_by_fsdp, origin, unobserved
 from tilewright._models.projections import is_linear, unusable_weight
+from tilewright._models.quantized_weight import is_matrix
 from tilewright._models.swapping import Settings
 from tilewright._ops.linear_cross_entropy import Update
 from tilewright._ops.lora.reference import Adapter
@@ -37,7 +38,7 @@ def why_logits(head: Any, settings: Settings) -> str:
     layer = parts.layer
     if not (is_linear(layer) and (layer is head or unobserved(layer))):
         return _NOT_PLAIN
-    if why := unusable_weight(layer, layer.weight):
+    if not is_matrix(layer.weight, transposed=False) and (why := unusable_weight(layer, layer.weight)):
         return f"lm_head is sharded or quantized: {why}"
     fits = Dense(layer.weight, layer.bias).outputs_for(layer.weight.shape[-1]) is not None
     return "" if fits else "lm_head's bias does not match its weight"

@@ -8,6 +8,8 @@ from tilewright._ops.lora.reference import Adapter
 from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import children_of, parameter_of
 
+WATCHED = "a part of it is hooked, wrapped or no plain layer"
+_LAYERS = ("peft.tuners.lora.layer.Linear.forward", "peft.tuners.lora.bnb.Linear4bit.forward")
 _LINEAR = "torch.nn.modules.linear.Linear.forward"
 _DROPOUT, _IDENTITY = "torch.nn.modules.dropout.Dropout.forward", "torch.nn.modules.linear.Identity.forward"
 _TABLES = ("lora_A", "lora_B", "lora_dropout")
@@ -15,7 +17,7 @@ _HELPERS = ("_cast_input_dtype", "_check_forward_args")
 
 
 def is_lora(layer: Any) -> bool:
-    return forward_origin(layer) == "peft.tuners.lora.layer.Linear.forward"
+    return forward_origin(layer) in _LAYERS
 
 
 def has_plain_parts(layer: Any) -> bool:
@@ -38,11 +40,15 @@ def has_plain_parts(layer: Any) -> bool:
 _settled_parts = settled(has_plain_parts)
 
 
+def note_peft_ran(why: str) -> None:
+    scope.note(f"PEFT ran an adapter, since {why}")
+
+
 def adapters_of(layer: Any) -> tuple[Adapter, ...] | None:
     """Those that act now in a LoRA layer; None if PEFT must run it."""
     if _settled_parts(layer):
         return read_adapters(layer)
-    scope.note("PEFT ran an adapter, since a part of it is hooked, wrapped or no plain layer")
+    note_peft_ran(WATCHED)
     return None
 
 
@@ -56,7 +62,7 @@ def read_adapters(layer: Any) -> tuple[Adapter, ...] | None:
             second, dropout = children_of(parts["lora_B"])[name], children_of(parts["lora_dropout"])[name]
             scale, dropout_p = layer.scaling[name], vars(dropout).get("p", 0.0) if dropout.training else 0.0
             if why := why_peft_runs(layer, name):
-                scope.note(f"PEFT ran an adapter, since {why}")
+                note_peft_ran(why)
                 return None
             a, b = parameter_of(first[name], "weight"), parameter_of(second, "weight")
             found.append(Adapter(a, b, float(scale), float(dropout_p)))

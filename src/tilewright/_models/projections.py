@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from tilewright._fused.projection import Dense, LoRA, Projection
+from tilewright._fused.projection import Dense, LoRA, Projection, Quantized
 from tilewright._models.lora import has_plain_parts, is_lora, read_adapters
 from tilewright._models.observers import forward_origin, unobserved
+from tilewright._models.quantized_bnb import as_four_bit, is_four_bit
+from tilewright._models.quantized_weight import PackedWeight, is_matrix
 from tilewright._models.settling import child_of
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, parameter_of
@@ -37,12 +39,15 @@ class Reader(NamedTuple):
     read: Read
 
 
-def _as_dense(layer: Any) -> Dense:
-    return Dense(parameter_of(layer, "weight"), parameter_of(layer, "bias"))
+def _as_linear(layer: Any, transposed: bool = False) -> Dense | Quantized:
+    weight, bias = parameter_of(layer, "weight"), parameter_of(layer, "bias")
+    if type(weight) is PackedWeight and is_matrix(weight, transposed=transposed) and not is_dynamo_compiling():
+        return Quantized(weight.operand, bias)
+    return Dense(weight.T if transposed else weight, bias)
 
 
-def _as_transposed(layer: Any) -> Dense:
-    return Dense(layer.weight.T, layer.bias)
+def _as_transposed(layer: Any) -> Dense | Quantized:
+    return _as_linear(layer, transposed=True)
 
 
 def _as_lora(read_base: Read, layer: Any) -> Projection | None:
@@ -55,9 +60,11 @@ def _as_lora(read_base: Read, layer: Any) -> Projection | None:
 def reading_inside(layer: Any) -> Read | None:
     """The kind of projection that does all that this layer's `forward` does."""
     if is_linear(layer):
-        return _as_dense
+        return _as_linear
     if forward_origin(layer) == "transformers.pytorch_utils.Conv1D.forward" and not children_of(layer):
         return _as_transposed
+    if is_four_bit(layer):
+        return as_four_bit
     if is_lora(layer) and has_plain_parts(layer) and not is_lora(base := child_of(layer, "base_layer")):
         return (read_base := _reading(base)) and functools.partial(_as_lora, read_base)
     return None
@@ -70,7 +77,7 @@ def _reading(layer: Any) -> Read | None:
 
 def readers_of(owner: nn.Module, names: Sequence[str]) -> tuple[Reader, ...]:
     """For these children of `owner`; empty unless every one may be bypassed."""
-    if torch.compiler.is_dynamo_compiling():  # where no block runs; `is_compiling` would see other threads too
+    if is_dynamo_compiling():  # where no block runs; `is_compiling` would see other threads too
         return ()
     found = tuple(Reader(name, read) for name in names if (read := _reading(child_of(owner, name))))
     return found if len(found) == len(names) else ()

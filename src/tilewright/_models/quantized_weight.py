@@ -1,6 +1,5 @@
 """`PackedWeight`: a frozen parameter that has a dense weight's shape and dtype, and holds only packed bytes."""
 
-import functools
 import sys
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._kernels.formats.operand import Operand
+from tilewright._ops.matmul import linear
 from tilewright._ops.quantize import QuantizedTensor, dequantize
 from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime import scope
@@ -18,6 +18,7 @@ from tilewright._runtime.torch_internals import (
     no_torch_function,
     pytree,
     schema_arguments,
+    without_dispatch_modes,
     without_torch_function,
     wrapper_subclass,
 )
@@ -64,8 +65,7 @@ class _ReadOnly(Tensor):
         if name == "data":
             if not (type(self) is type(value) is PackedWeight):
                 _refuse_writing("assigning to .data")
-            for stale in ("operand", *_PARTS):
-                vars(self).pop(stale, None)
+            vars(self).pop("_operand", None)
             vars(self).update({field: getattr(value, field) for field in (*_PARTS, "packing", "holding")})
         super().__setattr__(name, value)
 
@@ -117,20 +117,25 @@ class PackedWeight(_ReadOnly):
         self.packing, self.holding = (q.format, tuple(q.shape), q.group_size), holding
 
     def quantized(self) -> QuantizedTensor:
-        """(..., N, K), whichever way round this is. It shares the memory."""
+        """(..., N, K), whichever way round this is. It shares the memory.
+
+        torch.compile follows `PackedWeight.quantized(weight)`, and not the method of a tensor.
+        """
         format, shape, group_size = self.packing
         parts = self.codes, self.scale, self.block_scales
         return QuantizedTensor(*parts, format, torch.Size(shape), group_size, self.zero_points, self.permutation)
 
-    @functools.cached_property
+    @property
     def operand(self) -> Operand:
-        """The same for kernels."""
-        with torch.inference_mode(False):
-            return operand_of(self.quantized(), self.holding.activations == "int8")
+        """The same for kernels, outside torch.compile."""
+        if (found := vars(self).get("_operand")) is None:
+            with without_dispatch_modes(), torch.inference_mode(False):
+                found = vars(self)["_operand"] = operand_of(self.quantized(), self.holding.activations == "int8")
+        return found
 
     def project(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The work of the linear layer that holds it."""
-        return F.linear(x, dequantize(self.quantized(), x.dtype), bias)
+        return linear(x, PackedWeight.quantized(self), bias, activations=self.holding.activations)
 
     def expanded(self) -> Tensor:
         scope.note("a packed weight was expanded for code that reads its values")
@@ -148,9 +153,9 @@ class PackedWeight(_ReadOnly):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is F.linear and not kwargs and is_matrix(args[1], transposed=False):
-            return args[1].project(args[0], args[2] if len(args) > 2 else None)
+            return cls.project(args[1], args[0], args[2] if len(args) > 2 else None)
         if function is torch.addmm and not kwargs and is_matrix(args[2], transposed=True) and args[0].ndim == 1:
-            return args[2].project(args[1], args[0])
+            return cls.project(args[2], args[1], args[0])
         with without_torch_function():
             return function(*args, **(kwargs or {}))
 
@@ -277,6 +282,12 @@ def _select(weight: PackedWeight, axis: int, index: int) -> Tensor | None:
     return PackedWeight(_taken(weight.quantized(), lambda part: part[index]), weight.holding)
 
 
+def _slice(weight: PackedWeight, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor | None:
+    if axis != 0 or step != 1 or is_matrix(weight, transposed=True):
+        return None
+    return PackedWeight(_taken(weight.quantized(), lambda part: part[start:end]), weight.holding)
+
+
 def _index(weight: PackedWeight, indices: list[Any]) -> Tensor | None:
     if weight.ndim != 3 or len(indices) != 1 or indices[0].ndim != 1:
         return None
@@ -314,6 +325,7 @@ _STAYING_PACKED: dict[Any, Any] = {
     _aten.transpose.int: _transpose,
     _aten.permute.default: _permute,
     _aten.select.int: _select,
+    _aten.slice.Tensor: _slice,
     _aten.index.Tensor: _index,
     _aten.embedding.default: _embed,
     _aten.copy_.default: _copy,

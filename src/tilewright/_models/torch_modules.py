@@ -10,6 +10,7 @@ from tilewright import nn
 from tilewright._fused.projection import Dense
 from tilewright._models.fallback import or_stock
 from tilewright._models.projections import unusable_weight
+from tilewright._models.quantized_weight import PackedWeight, is_matrix
 from tilewright._models.swapping import Forward, Role, Settings
 from tilewright._ops.matmul import linear, prefers_our_linear
 from tilewright._runtime.checks import FLOAT_DTYPES
@@ -54,11 +55,15 @@ class Linear(Role):
         return ("linear",)
 
     def describe(self, module: Any, settings: Settings) -> str:
+        if is_matrix(module.weight, transposed=self.transposed):
+            return f"linear, on its {module.weight.quantized().format} weight"
         if module.weight.is_meta or prefers_our_linear(module.weight):
             return "linear, on the CPUs, dtypes and sizes where ours is faster"
         return "PyTorch's product, which is the faster for this CPU, dtype and size"
 
     def obstacle(self, module: Any, settings: Settings) -> str:
+        if is_matrix(module.weight, transposed=self.transposed):
+            return super().obstacle(module, settings)
         if obstacle := super().obstacle(module, settings) or unusable_weight(module, module.weight):
             return obstacle
         on_host = module.weight.is_cpu or module.weight.is_meta
@@ -67,6 +72,8 @@ class Linear(Role):
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
             weight = parameter_of(module, "weight")
+            if is_matrix(weight, transposed=self.transposed) and len(args) == 1 and not kwargs:
+                return PackedWeight.project(weight, args[0], parameter_of(module, "bias"))
             if type(weight) in PLAIN_TYPES and prefers_our_linear(weight) and _is_dense(weight):
                 (x,) = (*args, *kwargs.values())
                 weight, bias = weight.T if self.transposed else weight, module.bias

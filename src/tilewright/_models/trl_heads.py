@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tilewright._kernels.cross_entropy import Metrics
 from tilewright._models import padding
+from tilewright._models.quantized_weight import PackedWeight
 from tilewright._models.swapping import Settings, settings_of, with_names
 from tilewright._ops.linear_cross_entropy import token_values
 from tilewright._ops.linear_cross_entropy.divergence import linear_divergence
@@ -114,7 +115,7 @@ def _by_name(function: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
 def _obstacle(unread: dict[str, Any], weights: tuple[Any, ...], scales: tuple[float, ...]) -> str:
     if given := [name for name, value in unread.items() if value is not None]:
         return f"the call gives {', '.join(given)}"
-    if any(type(weight) not in PLAIN_TYPES or hasattr(weight, "ds_id") for weight in weights):
+    if any(type(weight) not in (*PLAIN_TYPES, PackedWeight) or hasattr(weight, "ds_id") for weight in weights):
         return "lm_head is sharded or quantized"
     return "" if min(scales) > 0 else "the logits' scale is not positive"
 

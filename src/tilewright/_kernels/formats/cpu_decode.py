@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright._kernels.formats import FORMATS
+from tilewright._kernels.formats import Format
 from tilewright._kernels.formats.operand import Operand
 from tilewright._runtime.cpu import kernels
 
@@ -13,8 +13,8 @@ _KINDS = ("float", "integer", "table")  # in the order of Packed::Kind
 
 
 @functools.cache
-def _element_arguments(format: str) -> tuple[float, ...]:
-    e = FORMATS[format].element
+def _element_arguments(format: Format) -> tuple[float, ...]:
+    e = format.element
     small_float = e.bits, e.mantissa, e.bias, e.largest, e.nan_code, e.has_infinity
     return *small_float, _KINDS.index(e.kind), e.zero, e.high_first, *(e.table or (0.0,) * 16)
 
@@ -22,7 +22,7 @@ def _element_arguments(format: str) -> tuple[float, ...]:
 def packed_arguments(x: Operand) -> tuple[Any, ...]:
     """What a kernel's `const Packed&` parameter takes, spread out. `transposed` and `permutation` are left out."""
     parts = x.data, x.scale, x.block_scales, x.zero_points
-    return *parts, x.block, x.int8_activations, *_element_arguments(x.format.name)
+    return *parts, x.block, x.int8_activations, *_element_arguments(x.format)
 
 
 def dequantize(packed: Operand, values: Tensor, first_row: int = 0, first_column: int = 0) -> None:

@@ -43,7 +43,7 @@ def quantize(
     or a tensor of one; by default it follows from the largest finite value.
     """
     held, number = _check_arguments("quantize", x, format, scale)
-    group_size = _check_groups("quantize", x, format, scale, group_size, symmetric)
+    group_size = check_groups("quantize", x, format, scale, group_size, symmetric)
     route = QUANTIZE.choose(x, held, unsupported="no kernel quantizes groups" * bool(group_size))
     if route.fallback:
         return route.fallback(x, format, scale=scale, group_size=group_size, symmetric=symmetric)
@@ -82,7 +82,7 @@ def fake_quantize(
     The gradient passes straight through to `x`. `scale` gets none.
     """
     held, number = _check_arguments("fake_quantize", x, format, scale)
-    group_size = _check_groups("fake_quantize", x, format, scale, group_size, symmetric)
+    group_size = check_groups("fake_quantize", x, format, scale, group_size, symmetric)
     route = FAKE_QUANTIZE.choose(x, held, unsupported="no kernel quantizes groups" * bool(group_size))
     if route.fallback:
         return route.fallback(x, format, scale=scale, group_size=group_size, symmetric=symmetric)
@@ -103,7 +103,7 @@ def _check_arguments(op: str, x: Tensor, format: str, scale: Any) -> tuple[Tenso
     return scale.detach().float(), 0.0
 
 
-def _check_groups(op: str, x: Tensor, format: str, scale: Any, group_size: Any, symmetric: Any) -> GroupSize:
+def check_groups(op: str, x: Tensor, format: str, scale: Any, group_size: Any, symmetric: Any) -> GroupSize:
     """The group size, or the format's own."""
     spec = FORMATS[format]
     if not isinstance(symmetric, bool):

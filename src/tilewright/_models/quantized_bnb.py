@@ -1,0 +1,178 @@
+"""bitsandbytes' 4-bit layers, read as they lie. Nothing of theirs is changed, copied or kept."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.block import worth_fusing
+from tilewright._fused.linear import project
+from tilewright._fused.projection import Quantized, QuantizedGradients, Saved
+from tilewright._kernels.formats import FORMATS, NF4, Format
+from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.product import Epilogue
+from tilewright._models.observers import forward_origin
+from tilewright._models.swapping import Forward, Role, Settings
+from tilewright._runtime import scope
+from tilewright._runtime.checks import KERNEL_DTYPES
+from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime.targets import lacks_matrix_units
+from tilewright._runtime.torch_internals import (
+    children_of,
+    parameter_of,
+    without_dispatch_modes,
+    without_torch_function,
+)
+
+_FP4_MAGNITUDES = (0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_FP4 = replace(NF4, table=(*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)))
+_FORMATS = {"nf4": FORMATS["nf4"], "fp4": Format("bitsandbytes_fp4", _FP4, default_group_size=64)}
+_NESTED_BLOCK = 256
+
+
+class Nesting(NamedTuple):
+    """Double quantization: a block's scale is `table[its byte] * scales[its index // 256] + offset`."""
+
+    table: Any = None
+    scales: Any = None
+    offset: Any = None
+
+    def undone(self, operand: Operand) -> Operand:
+        if self.table is None:
+            return operand
+        expand = torch.ops.bitsandbytes.dequantize_blockwise.default
+        codes: Any = operand.block_scales
+        scales = expand(codes.view(-1), self.scales, self.table, _NESTED_BLOCK, torch.float32).add_(self.offset)
+        return operand._replace(block_scales=scales.view(codes.shape))
+
+
+class FourBit(NamedTuple):
+    """A `Base`. Under a `nesting` its block scales are bytes, which each product expands for itself."""
+
+    packed: Quantized
+    nesting: Nesting
+    compute_dtype: torch.dtype | None  # None follows the input
+
+    @property
+    def tensors(self) -> Sequence[Tensor | None]:
+        return *self.nesting, *self.packed.tensors
+
+    @property
+    def weight_count(self) -> int:
+        return self.packed.weight_count
+
+    def outputs_for(self, inputs: int) -> int | None:
+        return self.packed.outputs_for(inputs)
+
+    def prepared(self, dtype: torch.dtype, autocast: bool) -> "FourBit | None":
+        if self.compute_dtype not in (dtype, None) or (packed := self.packed.prepared(dtype, True)) is None:
+            return None
+        return self if packed is self.packed else self._replace(packed=packed)
+
+    def _expanded(self) -> Quantized:
+        return Quantized(self.nesting.undone(self.packed.operand), self.packed.bias)
+
+    def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        self._expanded().forward(op, x, out, epilogue)
+
+    def saved(self) -> Saved:
+        operand = self.packed.operand
+        restore = functools.partial(_Gradients, operand.format, operand.width, operand.group_size)
+        return Saved(restore, (operand.data, operand.scale, operand.block_scales, *self.nesting))
+
+    def reference(self, x: Tensor) -> Tensor:
+        return self._expanded().reference(x)
+
+
+class _Gradients(QuantizedGradients):
+    def __init__(self, format: Format, width: int, block: int, op: str, wanted: Sequence[bool], *saved: Any) -> None:
+        data, one, block_scales, *nesting = saved
+        self.op, self.wants_bias = op, wanted[-1]
+        self.operand = Nesting(*nesting).undone(Operand(data, format, one, block_scales, width, group_size=block))
+
+    def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
+        return *Nesting(), *super().of_parameters(dy, x)
+
+
+def is_four_bit(layer: Any) -> bool:
+    return forward_origin(layer) == "bitsandbytes.nn.modules.Linear4bit.forward" and not children_of(layer)
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    with without_dispatch_modes(), torch.inference_mode(False):
+        return torch.ones((), dtype=torch.float32, device=device)
+
+
+def _read(layer: Any) -> FourBit | str:
+    """Or why bitsandbytes must run it."""
+    weight = parameter_of(layer, "weight")
+    with without_torch_function():
+        state, data = getattr(weight, "quant_state", None), weight.detach()
+    if state is None or type(data) is not Tensor:
+        return "its weight is not quantized yet, or is sharded"
+    if vars(state).get("packing_format_for_cpu"):
+        return "it has repacked the weight for this CPU"
+    if (format := _FORMATS.get(state.quant_type)) is None or len(state.shape) != 2:
+        return f"its weight is {state.quant_type} of shape {tuple(state.shape)}"
+    (rows, width), block, scales, nesting = state.shape, state.blocksize, state.absmax, Nesting()
+    if width % block:
+        return f"its rows of {width} are no multiple of its blocks of {block}"
+    blocks = rows * width // block
+    fits = data.nbytes * 2 == rows * width and data.is_contiguous()
+    if state.nested:
+        table, nested_scales, offset = nesting = Nesting(state.state2.code, state.state2.absmax, state.offset)
+        fits = fits and state.state2.blocksize == _NESTED_BLOCK and isinstance(offset, Tensor) and offset.ndim == 0
+        fits = fits and _holds(table, 256, torch.float32) and _holds(nested_scales, -(-blocks // _NESTED_BLOCK))
+    if not (fits and _holds(scales, blocks, torch.uint8 if state.nested else torch.float32)):
+        return "its weight is sharded, or unlike its quant_state"
+    data = (data if data.dtype is torch.uint8 else data.view(-1).view(torch.uint8)).view(rows, width // 2)
+    operand = Operand(data, format, _one(data.device), scales.view(rows, width // block), width, group_size=block)
+    return FourBit(Quantized(operand, parameter_of(layer, "bias")), nesting, layer.compute_dtype)
+
+
+def _holds(part: Tensor, count: int, dtype: torch.dtype = torch.float32) -> bool:
+    return part.dtype is dtype and part.numel() == count and part.is_contiguous()
+
+
+def as_four_bit(layer: Any) -> FourBit | None:
+    if torch.compiler.is_compiling():
+        return None
+    if type(found := _read(layer)) is FourBit:
+        return found
+    scope.note(f"bitsandbytes ran a layer, since {found}")
+    return None
+
+
+def why_bitsandbytes_runs(layer: Any) -> str:
+    found = _read(layer)
+    return found if isinstance(found, str) else lacks_matrix_units(found.packed.operand.data)
+
+
+@dataclass(frozen=True)
+class FourBitLinear(Role):
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return ("linear",)
+
+    def obstacle(self, module: Any, settings: Settings) -> str:
+        return super().obstacle(module, settings) or why_bitsandbytes_runs(module)
+
+    def describe(self, module: Any, settings: Settings) -> str:
+        return f"linear, on bitsandbytes' {module.weight.quant_state.quant_type} weight"
+
+    def note(self, module: Any, settings: Settings) -> str:
+        return "bitsandbytes still runs its layers under torch.compile, and in a GPU's one-token decoding steps."
+
+    def build(self, stock: Forward) -> Forward:
+        def forward(module: Any, x: Tensor) -> Tensor:
+            plain = type(x) in PLAIN_TYPES and x.dtype in KERNEL_DTYPES
+            if plain and (x.is_cpu or worth_fusing(x)) and (base := as_four_bit(module)) is not None:
+                if (result := project(x.to(module.compute_dtype or x.dtype), base)) is not None:
+                    return result.to(x.dtype)
+                scope.note("bitsandbytes ran a layer, since the call is traced or autocast is unlike its compute_dtype")
+            return stock(module, x)
+
+        return forward

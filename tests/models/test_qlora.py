@@ -1,0 +1,163 @@
+"""PEFT's adapters on packed weights, ours and bitsandbytes'."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from tiny_models import assert_close_to, batch, loss_and_gradients, packed_twins, tiny, with_lora, word_tokenizer
+
+import tilewright as tw
+from tilewright._models.quantized import packed_weights
+from tilewright._models.quantized_weight import PackedWeight
+
+
+def adapted_twins(family="llama", device="cpu", format="int4", *, skip=("lm_head",), **lora):
+    lora = {"target_modules": "all-linear", "fan_in_fan_out": family == "gpt2"} | lora
+    return [with_lora(model, **lora) for model in packed_twins(family, device, format, skip=skip)]
+
+
+def explained_step(model, inputs):
+    """With whether autograd saved a plain float matrix of the shape of an MLP's weight."""
+    mlp = next(each for name, each in model.named_modules() if name.endswith(("down_proj", "mlp.c_proj")))
+    shapes = []
+
+    def pack(tensor):
+        if type(tensor) is not PackedWeight and tensor.is_floating_point():
+            shapes.append(sorted(tensor.shape))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        return tw.explain(loss_and_gradients, model, inputs), sorted((mlp.in_features, mlp.out_features)) in shapes
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen2", "int4"), ("phi3", "nf4"), ("gpt2", "mxfp4")])
+def test_gradients_are_the_expanded_models_and_no_weight_is_saved(native, family, format):
+    (dense, packed), inputs = adapted_twins(family, native.device, format, skip=()), batch(native.device, (1, 6))
+    stock, saved_a_weight = explained_step(dense, inputs)
+    assert saved_a_weight
+    for patched in (False, True):
+        report = tw.patch(packed) if patched else None
+        seen, saved_a_weight = explained_step(packed, inputs)
+        assert_close_to(seen.result, stock.result, 1e-4)
+        assert not saved_a_weight
+        assert ("lora_linear" in {call.op for call in seen.calls}) == patched
+    assert "PEFT" not in f"{report} {seen}" and "not fused" not in str(seen)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_packing_last_under_checkpointing_and_autocast(native, reentrant):
+    dense, _ = adapted_twins(device=native.device)
+    torch.manual_seed(0)
+    packed, inputs = with_lora(tiny(device=native.device), target_modules="all-linear"), batch(native.device)
+    tw.patch(packed)
+    assert len(tw.quantize_model(packed, "int4").packed) == 14
+    packed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    packed.enable_input_require_grads()
+    with torch.autocast(torch.device(native.device).type, torch.bfloat16):
+        assert_close_to(loss_and_gradients(packed, inputs), loss_and_gradients(dense, inputs), 0.1)
+
+
+def test_compiled_adapters():
+    torch.compiler.reset()
+    (dense, packed), inputs = adapted_twins(target_modules=["v_proj"]), batch() | {"use_cache": False}
+    tw.patch(packed)
+    packed.get_base_model().model.layers[1].compile(fullgraph=True, backend="aot_eager")
+    seen = tw.explain(loss_and_gradients, packed, inputs)
+    assert_close_to(seen.result, loss_and_gradients(dense, inputs), 1e-4)
+    assert any(call.op == "lora_linear" and "compiled" in call.reason for call in seen.calls)
+
+
+@pytest.mark.parametrize("lora", [{"use_dora": True}, {"target_modules": ["lm_head", "embed_tokens", "v_proj"]}])
+def test_dora_and_adapters_on_a_packed_head(lora):
+    (dense, packed), inputs = adapted_twins("gemma", skip=(), **lora), batch()
+    tw.patch(packed)
+    assert_close_to(loss_and_gradients(packed, inputs), loss_and_gradients(dense, inputs), 1e-4)
+
+
+def test_what_would_change_a_packed_weight_is_refused_until_it_is_expanded():
+    (dense, packed), ids = adapted_twins(), batch()["input_ids"]
+    expected = {"logits": dense(ids).logits}
+    for safe_merge in (False, True):
+        with pytest.raises(RuntimeError, match=r"merge_and_unload.*dequantize_model"):
+            packed.merge_and_unload(safe_merge=safe_merge)
+        assert_close_to({"logits": packed(ids).logits}, expected)
+    tw.dequantize_model(packed)
+    assert_close_to({"logits": packed.merge_and_unload()(ids).logits}, expected)
+    with pytest.raises(RuntimeError, match="PiSSA"):
+        peft.get_peft_model(packed_twins("llama", "cpu", "nf4")[1], peft.LoraConfig(r=4, init_lora_weights="pissa"))
+
+
+def test_a_fine_tune_with_sft_trainer_and_its_saved_adapters(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"input_ids": batch(shape=(4, 9))["input_ids"].tolist()})
+    options = {"max_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "bf16": False}
+    args = trl.SFTConfig(tmp_path, report_to=[], use_cpu=not torch.cuda.is_available(), disable_tqdm=True, **options)
+    dense, packed = packed_twins("llama", "cpu", "nf4", skip=())
+    base, results = copy.deepcopy(packed), []
+    ours = type("Trainer", (tw.hf.TrainerMixin, trl.SFTTrainer), {})
+    for model, kind in ((dense, trl.SFTTrainer), (packed, ours)):
+        model = with_lora(peft.prepare_model_for_kbit_training(model), target_modules="all-linear")
+        results.append(kind(model, args, train_dataset=rows, processing_class=word_tokenizer()).train().training_loss)
+    assert results[1] == pytest.approx(results[0], rel=1e-4) and len(packed_weights(model)) == 15
+    loaded, ids = peft.PeftModel.from_pretrained(base, tmp_path / "checkpoint-2"), batch()["input_ids"]
+    assert_close_to({"logits": loaded.cpu()(ids).logits}, {"logits": model.cpu().eval()(ids).logits})
+
+
+def four_bit_twins(folder, device, dtype=torch.float32, config=None, **options):
+    """A model as transformers loads it with bitsandbytes, with adapters, and a patched one with its report."""
+    pytest.importorskip("bitsandbytes")
+    tiny("qwen2", **{"intermediate_size": 128} | (config or {})).save_pretrained(folder)
+    options = {"quant_type": "nf4", "compute_dtype": dtype} | options
+    options = {f"bnb_4bit_{name}": value for name, value in options.items()}
+    models = []
+    for _ in range(2):
+        scheme = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, device_map=str(device), quantization_config=scheme
+        )
+        models.append(with_lora(model, target_modules=["q_proj", "o_proj", "up_proj", "down_proj"]).train())
+    return *models, tw.patch(models[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_double_quant": True}, {"quant_type": "fp4", "quant_storage": torch.float32}],
+    ids=["nested-nf4", "fp4-in-floats"],
+)
+def test_bitsandbytes_layers_run_in_our_blocks_as_they_lie(native, tmp_path, monkeypatch, options):
+    (stock, patched, report), inputs = four_bit_twins(tmp_path, native.device, **options), batch(native.device, (1, 6))
+    expected = loss_and_gradients(stock, inputs)
+    monkeypatch.setattr("bitsandbytes.matmul_4bit", None)
+    seen, saved_a_weight = explained_step(patched, inputs)
+    assert_close_to(seen.result, expected, 1e-4)
+    assert not saved_a_weight
+    assert "lora_linear" in str(seen) and not any(word in str(seen) for word in ("PEFT", "bitsandbytes", "not fused"))
+    assert sum("Linear4bit: lora_linear" in each for each in report.replaced.values()) == 8
+    for name, value in stock.state_dict().items():
+        assert torch.equal(patched.state_dict()[name].flatten().view(torch.uint8), value.flatten().view(torch.uint8))
+
+
+def test_bitsandbytes_under_autocast_after_pefts_preparation(native, tmp_path):
+    models = four_bit_twins(tmp_path, native.device, torch.bfloat16, use_double_quant=True)[:2]
+    for model in models:
+        peft.prepare_model_for_kbit_training(model)
+        model.set_requires_grad("default")
+    inputs = batch(native.device)
+    with torch.autocast(torch.device(native.device).type, torch.bfloat16):
+        theirs, ours = (tw.explain(loss_and_gradients, model, inputs) for model in models)
+        layers = [model.get_base_model().model.layers[0].mlp.up_proj for model in models]
+        assert {layer(torch.ones(2, 64, device=native.device)).dtype for layer in layers} == {torch.float32}
+    assert_close_to(ours.result, theirs.result, 0.1)
+    assert len(ours.result) == 17 and "lora_linear" in str(ours) and "not fused" not in str(ours)
+
+
+def test_bitsandbytes_keeps_its_compute_dtype_and_the_rows_that_straddle_its_blocks(native, tmp_path):
+    config = {"intermediate_size": 112}
+    stock, patched, report = four_bit_twins(tmp_path, native.device, config=config, compute_dtype=torch.bfloat16)
+    assert "rows of 112 are no multiple of its blocks of 64" in str(report)
+    inputs = batch(native.device)
+    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 0.1)
+    y = patched.get_base_model().model.layers[0].mlp.gate_proj(torch.randn(3, 64, device=native.device))
+    assert y.dtype == torch.float32 and torch.equal(y, y.bfloat16().float()) and y.any()
