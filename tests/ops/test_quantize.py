@@ -24,6 +24,8 @@ ELEMENTS = {
     "fp6_e3m2": ml_dtypes.float6_e3m2fn,
     "fp4_e2m1": ml_dtypes.float4_e2m1fn,
 }
+# The others always have groups: see test_quantize_groups.py.
+UNGROUPED = [name for name in NAMES if not FORMATS[name].default_group_size]
 MX_ELEMENTS = {"mxfp8": "fp8_e4m3", "mxfp6": "fp6_e3m2", "mxfp4": "fp4_e2m1"}
 
 
@@ -144,7 +146,7 @@ def test_mx_is_torchaos(place, format, element):
     assert same_bits(tw.dequantize(q).cpu(), theirs.to_dtype(data, blocks, element, 32, torch.float32))
 
 
-@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("format", UNGROUPED)
 def test_awkward_values_give_the_references_bits(place, format):
     x = spread_out(8, 64)
     x[0, :32], x[1, :32], x[2, :32] = 0.0, math.inf, 1e-41
@@ -160,7 +162,7 @@ def test_awkward_values_give_the_references_bits(place, format):
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_shape_gives_the_references_bits(where, data):
-    format = data.draw(st.sampled_from(NAMES))
+    format = data.draw(st.sampled_from(UNGROUPED))
     dtype = data.draw(st.sampled_from([torch.float32, torch.float16, torch.bfloat16]))
     width = data.draw(st.one_of(st.integers(0, 70), st.sampled_from([256, 1023, 1024, 1025, 2090])))
     x = spread_out(*data.draw(st.lists(st.integers(1, 3), max_size=2)), width + 1, binades=5).to(dtype)[..., 1:]
@@ -176,8 +178,10 @@ def test_nan_is_never_lost(native, format):
     x = torch.ones(2, 64, device=native.device)
     x[1, 35] = math.nan
     spoiled = torch.zeros_like(x, dtype=torch.bool)
-    if FORMATS[format].element.bits == 8:
+    if FORMATS[format].element.nan_code:
         spoiled[1, 35] = True
+    elif FORMATS[format].default_group_size:
+        spoiled[1] = True
     elif block := FORMATS[format].block:
         spoiled[1, 32 : 32 + block] = True
     else:
@@ -234,7 +238,7 @@ def test_function_transforms_see_a_straight_line():
 @pytest.mark.parametrize(
     ("format", "scale", "error", "message"),
     [
-        ("int4", None, ValueError, "format must be one of .*nvfp4.*got 'int4'"),
+        ("int3", None, ValueError, "format must be one of .*nvfp4.*got 'int3'"),
         ("nvfp4", 0.0, ValueError, "scale must be between"),
         ("nvfp4", -1, ValueError, "scale must be between"),
         ("nvfp4", math.nan, ValueError, "scale must be between"),

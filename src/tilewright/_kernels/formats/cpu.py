@@ -5,8 +5,11 @@ import functools
 from torch import Tensor
 
 from tilewright._kernels.formats import Format
-from tilewright._kernels.formats.cpu_decode import dequantize as dequantize
+from tilewright._kernels.formats.cpu_decode import dequantize
+from tilewright._kernels.formats.cpu_groups import fake_quantize_groups, quantize_groups
 from tilewright._runtime.cpu import kernels
+
+__all__ = ["dequantize", "fake_quantize", "fake_quantize_groups", "quantize", "quantize_groups"]
 
 
 @functools.cache

@@ -27,13 +27,14 @@ from tilewright._kernels.formats.gpu_elements import (
     round_magnitude,
     round_value,
 )
+from tilewright._kernels.formats.gpu_groups import fake_quantize_groups, quantize_groups
 from tilewright._kernels.formats.gpu_segments import FormatLaunch, Segments, locate, offsets, segmented_rows
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
 
-__all__ = ["dequantize", "fake_quantize", "quantize"]
+__all__ = ["dequantize", "fake_quantize", "fake_quantize_groups", "quantize", "quantize_groups"]
 
 SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 LARGEST_SCALE = tl.constexpr(formats.LARGEST_SCALE)

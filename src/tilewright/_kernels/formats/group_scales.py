@@ -4,11 +4,13 @@ An integer group tries each candidate, and keeps the first with the least square
 integers, so the choice does not depend on the order in which a device adds them.
 """
 
+import itertools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from tilewright._kernels.formats import LARGEST_SCALE, SMALLEST_SCALE, Format
+from tilewright._kernels.formats import LARGEST_SCALE, SMALLEST_SCALE, Element, Format
 
 ERROR_UNITS = 2.0**20  # to the square of the first candidate's step
 LARGEST_ERROR = 16.0  # of one element, in squared steps
@@ -18,6 +20,20 @@ PLAIN = 0  # the step is amax / divisor
 TOWARD_PEAK = 1  # the same, and mirrored if that gives the spare level to the value of the largest magnitude
 AWAY_FROM_PEAK = 2  # for a group that has its largest magnitude on both sides
 CENTRED = 3  # the step is the group's span / divisor, with zero in that span; a zero point centres the levels on it
+
+
+class Grouping(NamedTuple):
+    """How a tensor is to be quantized."""
+
+    format: Format
+    length: int  # of a whole group
+    symmetric: bool
+
+    def room_for_scales(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """And for the zero points."""
+        shape = self.format.block_shape(x.shape, self.length)
+        scales = x.new_empty(shape, dtype=scale_dtype(self.format, x.dtype))
+        return scales, None if self.symmetric else x.new_empty(shape, dtype=torch.int8)
 
 
 class Candidate(NamedTuple):
@@ -38,6 +54,11 @@ def candidates(spec: Format, symmetric: bool) -> tuple[Candidate, ...]:
     if symmetric:
         return _EXACT_PEAK, *_Q4_0, *[Candidate(divisor, TOWARD_PEAK) for divisor in (7.0, 7.5, 8.5, 9.0)]
     return _EXACT_PEAK, *_Q4_0, *[Candidate(divisor, CENTRED) for divisor in (15.0, 14.5, 15.5, 16.0)]
+
+
+def midpoints(element: Element) -> list[float]:
+    """Between a table's entries. A value on one takes the lower entry."""
+    return [(low + high) / 2 for low, high in itertools.pairwise(element.table)]
 
 
 def scale_dtype(spec: Format, dtype: torch.dtype) -> torch.dtype:

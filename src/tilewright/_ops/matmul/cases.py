@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._kernels.formats import FORMATS
 from tilewright._ops.matmul import peers
 from tilewright._ops.quantize.reference import dequantize
-from tilewright._ops.quantize.samples import packed_weight
+from tilewright._ops.quantize.samples import packed_bytes, packed_weight
 from tilewright._runtime.torch_internals import onednn_linear
 from tilewright._testing.comparison import Comparison, Expected, rounded_intermediates
 from tilewright._testing.suite import (
@@ -108,22 +107,19 @@ def _packed_row(
     host: bool = False,
     **options: Any,
 ) -> Benchmark:
-    spec = FORMATS[format]
-    group_size = options.get("group_size", spec.default_group_size)
-    scales = math.prod(spec.block_shape((columns, size_k), group_size)) if spec.block or group_size else 0
-    size = columns * size_k * spec.element.bits // 8 + scales * (1 if spec.block else 4 if format == "nf4" else 2)
     name = f"{format} {rows}x{size_k}x{columns}{', int8 activations' * int8}{', host' * host}"
     return Benchmark(
         name,
         device,
         _packed(format, rows, size_k, columns, int8=int8, **options),
-        size + 2 * rows * (size_k + columns),
+        packed_bytes(format, (columns, size_k), options.get("group_size")) + 2 * rows * (size_k + columns),
         0 if int8 else 2 * rows * size_k * columns,
         host=host,
-        without=("compile",) if format == "int4" else ("compile", "humming"),
+        without=("compile", *(peer for peer, its_format in _PEERS_FORMATS.items() if its_format != format)),
     )
 
 
+_PEERS_FORMATS = {"humming": "int4", "bitsandbytes": "nf4"}
 _LLAMA_8B_MLP = (4096, 28672), (14336, 4096)
 
 SUITES = {
@@ -218,6 +214,7 @@ SUITES = {
                 for format in ("nf4", "mxfp4", "nvfp4", "int8", "fp8_e4m3")
                 for rows in (1, 16)
             ],
+            _packed_row("cuda", "nf4", 4096, 4096, 28672),
             _packed_row("cuda", "int4", 1, 2048, 2048, host=True),
             _packed_row("cpu", "int4", 1, 4096, 11008, group_size=32),
             _packed_row("cpu", "int4", 1, 4096, 11008, int8=True, group_size=32),
@@ -226,7 +223,7 @@ SUITES = {
             _packed_row("cpu", "nf4", 128, 2048, 2048),
         ],
         eager=peers.on_dense_weight,
-        peers=[Peer("humming", peers.humming, backward=False)],
+        peers=[Peer("humming", peers.humming, backward=False), Peer("bitsandbytes", peers.bitsandbytes)],
         compare=_with_int8_activations,
     ),
 }

@@ -1,5 +1,6 @@
 """What a product on a packed weight is timed beside. Each prepares its own form of a weight on the first call."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,19 +22,36 @@ def on_dense_weight(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = No
     return F.linear(x, _EXPANDED[weight], bias if bias is None else bias.to(x.dtype))
 
 
-def humming() -> Callable[..., Tensor]:
-    from humming.layer import HummingLayer
-
-    layers: list[Any] = []
+def _prepared_once(prepare: Callable[[Tensor, QuantizedTensor], Callable[[Tensor], Tensor]]) -> Callable[..., Tensor]:
+    layers: list[Callable[[Tensor], Tensor]] = []
 
     def linear(x: Tensor, weight: QuantizedTensor, bias: None) -> Tensor:
         if not layers:
-            (outputs, inputs), config = weight.shape, {"dtype": weight.format, "group_size": weight.group_size}
             with torch.no_grad():
-                layer = HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=config, torch_dtype=x.dtype).cuda()
-                layer.load_from_unquantized(dequantize(weight, x.dtype))
-                layer.transform()
-            layers.append(layer)
+                layers.append(prepare(dequantize(weight, x.dtype), weight))
         return layers[0](x)
 
     return linear
+
+
+def humming() -> Callable[..., Tensor]:
+    from humming.layer import HummingLayer
+
+    def prepare(values: Tensor, weight: QuantizedTensor) -> Any:
+        (outputs, inputs), config = weight.shape, {"dtype": weight.format, "group_size": weight.group_size}
+        layer = HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=config, torch_dtype=values.dtype).cuda()
+        layer.load_from_unquantized(values)
+        layer.transform()
+        return layer
+
+    return _prepared_once(prepare)
+
+
+def bitsandbytes() -> Callable[..., Tensor]:
+    import bitsandbytes as bnb
+
+    def prepare(values: Tensor, weight: QuantizedTensor) -> Any:
+        data, state = bnb.functional.quantize_4bit(values, blocksize=weight.group_size, quant_type=weight.format)
+        return functools.partial(bnb.matmul_4bit, B=data.t(), quant_state=state)
+
+    return _prepared_once(prepare)

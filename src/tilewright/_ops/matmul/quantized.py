@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import product
+from tilewright._kernels.formats import group_length
 from tilewright._kernels.formats.operand import PARTS_SCHEMA, Parts
 from tilewright._kernels.product import STORE, Epilogue
 from tilewright._kernels.product.operands import cast
 from tilewright._ops.matmul import reference
-from tilewright._ops.quantize.tensor import QuantizedTensor, check_weight, operand_of
+from tilewright._ops.quantize.tensor import QuantizedTensor, check_weight, parts_of
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import NO_KERNELS, primitive
@@ -43,13 +44,13 @@ def quantized_linear(
     route = QUANTIZED_LINEAR.choose(x, weight.data, bias)
     if route.fallback:
         return route.fallback(x, weight, bias)
-    packed, (outputs, inputs) = operand_of(weight), weight.shape
-    scheme = weight.format, inputs, packed.group_size
+    outputs, inputs = weight.shape
+    packed = *parts_of(weight), weight.format, inputs, group_length(weight.group_size, inputs)
     if x.ndim == 2:
-        return _multiply(route, x, bias, *packed.parts, *scheme, True, activations is not None)
+        return _multiply(route, x, bias, *packed, True, activations is not None)
     # Outside the primitive, since one that makes views is not replayed.
     rows = x.reshape(math.prod(leading := x.shape[:-1]), inputs)
-    return _multiply(route, rows, bias, *packed.parts, *scheme, True, activations is not None).view(*leading, outputs)
+    return _multiply(route, rows, bias, *packed, True, activations is not None).view(*leading, outputs)
 
 
 QUANTIZED_LINEAR.public(quantized_linear)  # `linear` has guarded the calls that it hands over

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import formats
-from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE
+from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE, group_length
+from tilewright._kernels.formats.group_scales import Grouping
 from tilewright._kernels.formats.operand import PARTS_SCHEMA, Parts
-from tilewright._ops.quantize import reference
+from tilewright._ops.quantize import blocks, reference
 from tilewright._ops.quantize.reference import GroupSize
 from tilewright._ops.quantize.tensor import (
     QuantizedTensor,
@@ -44,10 +45,15 @@ def quantize(
     """
     held, number = _check_arguments("quantize", x, format, scale)
     group_size = check_groups("quantize", x, format, scale, group_size, symmetric)
-    route = QUANTIZE.choose(x, held, unsupported="no kernel quantizes groups" * bool(group_size))
+    route = QUANTIZE.choose(x, held)
     if route.fallback:
         return route.fallback(x, format, scale=scale, group_size=group_size, symmetric=symmetric)
+    if isinstance(group_size, tuple):
+        return blocks.quantize(quantize, x, format, group_size, symmetric)
     spec = FORMATS[format]
+    if group_size:
+        data, scale, scales, zero_points = pack_groups(route, x.detach(), format, group_size, symmetric)
+        return QuantizedTensor(data.view(spec.dtype), scale, scales, format, x.shape, group_size, zero_points)
     data, scale, block_scales = pack(route, x.detach(), held, number, format)
     block_scales = block_scales.view(spec.block_dtype) if spec.block else None
     return QuantizedTensor(data.view(spec.dtype), scale, block_scales, format, x.shape)
@@ -83,10 +89,12 @@ def fake_quantize(
     """
     held, number = _check_arguments("fake_quantize", x, format, scale)
     group_size = check_groups("fake_quantize", x, format, scale, group_size, symmetric)
-    route = FAKE_QUANTIZE.choose(x, held, unsupported="no kernel quantizes groups" * bool(group_size))
+    route = FAKE_QUANTIZE.choose(x, held)
     if route.fallback:
         return route.fallback(x, format, scale=scale, group_size=group_size, symmetric=symmetric)
-    return round_trip(route, x, held, number, format)
+    if isinstance(group_size, tuple):
+        return blocks.fake_quantize(fake_quantize, x, format, group_size, symmetric)
+    return round_trip(route, x, held, number, format, group_size or 0, symmetric)
 
 
 def _check_arguments(op: str, x: Tensor, format: str, scale: Any) -> tuple[Tensor | None, float]:
@@ -137,6 +145,17 @@ def pack(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, forma
     return data, used_scale, block_scales
 
 
+@primitive(
+    "quantize_groups(Tensor x, str format, SymInt group_size, bool symmetric) -> (Tensor, Tensor, Tensor, Tensor?)"
+)
+def pack_groups(kernels: Any, x: Tensor, format: str, group_size: int, symmetric: bool) -> tuple[Tensor | None, ...]:
+    spec, x = FORMATS[format], _rows(x)
+    grouping = Grouping(spec, group_length(group_size, x.shape[-1]), symmetric)
+    data, (scales, zero_points) = x.new_empty(spec.data_shape(x.shape), dtype=torch.uint8), grouping.room_for_scales(x)
+    kernels.quantize_groups(x, data, scales, zero_points, grouping)
+    return data, x.new_ones((), dtype=torch.float32), scales, zero_points
+
+
 @primitive(f"dequantize({PARTS_SCHEMA}, str format, SymInt width, SymInt group_size, ScalarType dtype) -> Tensor")
 def unpack(kernels: Any, *arguments: Any) -> Tensor:
     """With the columns as they are stored."""
@@ -148,10 +167,20 @@ def unpack(kernels: Any, *arguments: Any) -> Tensor:
     return values
 
 
-@primitive("fake_quantize(Tensor x, Tensor? held_scale, float scale, str format) -> Tensor")
-def round_trip(kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, format: str) -> Tensor:
-    rounded = fresh_like(x)
-    kernels.fake_quantize(_rows(x), held_scale, scale, rounded, FORMATS[format])
+@primitive(
+    "fake_quantize(Tensor x, Tensor? held_scale, float scale, str format, SymInt group_size, bool symmetric) -> Tensor"
+)
+def round_trip(
+    kernels: Any, x: Tensor, held_scale: Tensor | None, scale: float, format: str, group_size: int, symmetric: bool
+) -> Tensor:
+    """A `group_size` of 0 is none."""
+    spec, rounded, x = FORMATS[format], fresh_like(x), _rows(x)
+    if group_size:
+        kernels.fake_quantize_groups(
+            x, _rows(rounded), Grouping(spec, group_length(group_size, x.shape[-1]), symmetric)
+        )
+    else:
+        kernels.fake_quantize(x, held_scale, scale, rounded, spec)
     return rounded
 
 

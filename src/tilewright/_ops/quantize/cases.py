@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.formats import FORMATS
 from tilewright._ops.quantize import reference
+from tilewright._ops.quantize.samples import packed_bytes, packed_weight
 from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
@@ -49,18 +49,43 @@ def _cases(grad: bool, adapter: Adapter | None = None) -> list[Case]:
     ]
 
 
+def _in_groups(grad: bool) -> list[Case]:
+    def case(name: str, format: str, shape: tuple[int, ...], dtypes: Any, size: Any = "small", **options: Any) -> Case:
+        def narrowed(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return function(x.to(dtypes[0]), *args, **kwargs)  # the scales take x's dtype, so float64 has other ones
+
+        return Case(f"{format} {name}", _plain(format, *shape, grad=grad, **options), dtypes, size, narrowed)
+
+    return [
+        case("weights", "int4", (6, 256), BFLOAT16),
+        case("zero points, odd groups", "int4", (7, 45), FLOAT32, group_size=9, symmetric=False),
+        case("long rows", "int8", (3, 2064), FLOAT16),
+        case("weights", "nf4", (6, 128), BFLOAT16),
+        case("blocks", "fp8_e4m3", (10, 48), BFLOAT16, group_size=(4, 32)),
+        case("empty batch", "int4", (0, 256), BFLOAT16),
+        case("many tiles", "int4", (70, 2048), BFLOAT16, "large"),
+        case("over 2 GiB", "int4", (600000, 4096), BFLOAT16, "huge"),
+    ]
+
+
+def _stored(name: str, dtypes: Any, format: str, *shape: int, **options: Any) -> Case:
+    return Case(
+        f"{format} {name}", lambda make: call(packed_weight(make, format, *shape, **options), make.dtype), dtypes
+    )
+
+
 def _from_packed(function: Callable[..., Any], x: Tensor, format: str, **options: Any) -> Tensor:
     return function(reference.quantize(x, format, **options), x.dtype)
 
 
 def _packed(format: str, *shape: int) -> Callable[[Inputs], Arguments]:
-    return lambda make: call(reference.quantize(make.randn(*shape), format), make.dtype)
+    return lambda make: call(packed_weight(make, format, *shape), make.dtype)
 
 
-def _eager(x: Tensor, format: str, *, scale: Any = None) -> Any:
+def _eager(x: Tensor, format: str, **options: Any) -> Any:
     """For float8, the usual few lines, which spend no time on infinities and NaN."""
-    if format != "fp8_e4m3" or scale is not None:
-        return reference.quantize(x, format, scale=scale)
+    if format != "fp8_e4m3" or options:
+        return reference.quantize(x, format, **options)
     scale = x.abs().amax().float() / 448.0
     return (x.float() / scale).clamp(-448.0, 448.0).to(torch.float8_e4m3fn), scale
 
@@ -81,8 +106,8 @@ def _torchao() -> Callable[..., Any]:
 
 def _row(device: Any, format: str, *shape: int, reads: int, writes: int = 0, hot: bool = False) -> Benchmark:
     """A row that moves the 16-bit values `reads` + `writes` times, and the packed form unless it does both."""
-    spec, count = FORMATS[format], math.prod(shape)
-    packed = 0 if reads and writes else count * spec.element.bits // 8 + (spec.block and count // spec.block)
+    count = math.prod(shape)
+    packed = 0 if reads and writes else packed_bytes(format, shape)
     arguments = (_plain if reads else _packed)(format, *shape)
     return Benchmark(
         f"{format} {shape[0]}x{shape[1]}", device, arguments, 2 * count * (reads + writes) + packed, hot=hot
@@ -91,11 +116,14 @@ def _row(device: Any, format: str, *shape: int, reads: int, writes: int = 0, hot
 
 SUITES = {
     "quantize": Suite(
-        cases=_cases(grad=False),
+        cases=_cases(grad=False) + _in_groups(grad=False),
         benchmarks=[
             _row("cuda", "nvfp4", 16384, 8192, reads=2, hot=True),
             _row("cuda", "fp8_e4m3", 16384, 8192, reads=2),
             _row("cuda", "mxfp8", 16384, 8192, reads=1),
+            _row("cuda", "int4", 16384, 8192, reads=1),
+            _row("cuda", "nf4", 16384, 8192, reads=1),
+            _row("cpu", "int4", 1024, 4096, reads=1),
             _row("cpu", "fp8_e4m3", 4096, 4096, reads=2),
             _row("cpu", "nvfp4", 4096, 4096, reads=2, hot=True),
         ],
@@ -106,11 +134,17 @@ SUITES = {
         ],
     ),
     "dequantize": Suite(
-        cases=_cases(grad=False, adapter=_from_packed),
-        benchmarks=[_row("cuda", "nvfp4", 16384, 8192, reads=0, writes=1)],
+        cases=[
+            *_cases(grad=False, adapter=_from_packed),
+            _stored("weights", BFLOAT16, "nf4", 48, 256),
+            _stored("permuted stack", BFLOAT16, "int4", 3, 5, 256, permuted=True),
+            _stored("zero points, odd groups", FLOAT32, "int4", 21, 77, group_size=9, symmetric=False),
+            _stored("a scale for each row", BFLOAT16, "int8", 5, 256, scale_by_row=True),
+        ],
+        benchmarks=[_row("cuda", format, 16384, 8192, reads=0, writes=1) for format in ("nvfp4", "int4", "nf4")],
     ),
     "fake_quantize": Suite(
-        cases=_cases(grad=True),
+        cases=_cases(grad=True) + _in_groups(grad=True),
         benchmarks=[_row("cuda", "nvfp4", 16384, 8192, reads=2, writes=1)],
     ),
 }

@@ -36,7 +36,8 @@ def quantize(
         groups = _grouped(values, group_length(group_size, values.shape[-1]))
         scales, zeros = reference_groups.choose(groups, spec, x.dtype, symmetric)
         if not spec.element.nan_code:
-            scales = scales.masked_fill(groups.isnan().any(-1, keepdim=True), math.nan)
+            covers_nan = groups.isnan().any(-1, keepdim=True)
+            scales, zeros = scales.masked_fill(covers_nan, math.nan), zeros.masked_fill(covers_nan, 0.0)
         codes = _encode_groups(groups, GroupScales(scales, zeros), spec, x.dtype).flatten(-2)[..., : values.shape[-1]]
         data, scales = _pack(codes, spec).view(spec.dtype), scales.squeeze(-1).to(scale_dtype(spec, x.dtype))
         zero_points = None if symmetric else zeros.squeeze(-1).to(torch.int8)

@@ -37,9 +37,9 @@ def choose(groups: Tensor, spec: Format, dtype: torch.dtype, symmetric: bool) ->
 def encode(groups: Tensor, chosen: GroupScales, spec: Format, dtype: torch.dtype) -> Tensor:
     """A byte for each code. A NaN, in the group or as its scale, gives 0."""
     if spec.element.kind == "table":
-        table = groups.new_tensor(spec.element.table)
+        midpoints = groups.new_tensor(rule.midpoints(spec.element))
         scaled = groups * chosen.scales.clamp(min=SMALLEST_SCALE).reciprocal()
-        return torch.bucketize(scaled.nan_to_num(-1.0).contiguous(), (table[:-1] + table[1:]) / 2).to(torch.uint8)
+        return torch.bucketize(scaled.nan_to_num(-1.0).contiguous(), midpoints).to(torch.uint8)
     codes = _levels(groups, chosen, spec, rule.scale_dtype(spec, dtype)) + chosen.zeros
     return codes.nan_to_num(0.0).to(torch.int8).view(torch.uint8)
 

@@ -1,5 +1,7 @@
 """Packed weights for other ops' cases."""
 
+import math
+
 import torch
 
 from tilewright._kernels.formats import FORMATS
@@ -44,3 +46,13 @@ def packed_weight(
         q.permutation = make.noise(*shape[:-2], shape[-1]).argsort().int()
     make.tensors += [part for name in Parts._fields if (part := getattr(q, name)) is not None]
     return q
+
+
+def packed_bytes(format: str, shape: tuple[int, ...], group_size: int | None = None) -> int:
+    """Of the elements and scales of a 16-bit tensor."""
+    spec = FORMATS[format]
+    size = math.prod(spec.data_shape(shape))
+    if spec.block or (group_size := group_size or spec.default_group_size):
+        each = 1 if spec.block else scale_dtype(spec, torch.bfloat16).itemsize
+        size += each * math.prod(spec.block_shape(shape, group_size))
+    return size

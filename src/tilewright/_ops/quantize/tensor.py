@@ -71,8 +71,7 @@ class QuantizedTensor:
         }
         if self.group_size is not None:
             state["group_size"] = torch.tensor(self.group_size, device="cpu")
-        parts = operand_of(self).parts._asdict()  # with bytes for the float8 dtypes, some of which safetensors lacks
-        state |= {name: part for name, part in parts.items() if part is not None}
+        state |= {name: part.contiguous() for name, part in parts_of(self)._asdict().items() if part is not None}
         return {prefix + key: value for key, value in state.items()}
 
     @classmethod
@@ -134,14 +133,19 @@ def _version_for(q: QuantizedTensor) -> int:
     return 2 if q.group_size is not None or q.permutation is not None or q.scale.ndim else 1
 
 
-def operand_of(q: QuantizedTensor, int8_activations: bool = False) -> Operand:
-    """A consistent `q` as kernels take it."""
-    data, scale, block_scales, width = q.data, q.scale, q.block_scales, q.shape[-1] if len(q.shape) else 1
+def parts_of(q: QuantizedTensor) -> Parts:
+    """Of a consistent `q`, with bytes for the dtypes that not every part of PyTorch has."""
+    data, block_scales = q.data, q.block_scales
     if block_scales is not None:
         block_scales = _plain(block_scales) if q.group_size else block_scales.view(torch.uint8)
     data = data if data.dtype is torch.uint8 else data.view(torch.uint8)
-    parts = Parts(data, _plain(scale), block_scales, q.zero_points, q.permutation)
-    return parts.operand(q.format, width, group_length(q.group_size, width), int8_activations)
+    return Parts(data, _plain(q.scale), block_scales, q.zero_points, q.permutation)
+
+
+def operand_of(q: QuantizedTensor, int8_activations: bool = False) -> Operand:
+    """A consistent `q` as kernels take it."""
+    width = q.shape[-1] if len(q.shape) else 1
+    return parts_of(q).operand(q.format, width, group_length(q.group_size, width), int8_activations)
 
 
 def _plain(scales: Tensor) -> Tensor:
