@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from test_quantize import UNGROUPED
 
 import tilewright as tw
 from tilewright._kernels.formats import NAMES
+from tilewright._kernels.formats.operand import Parts
 from tilewright._testing.comparison import same_bits
 
-# Written once from `fixture_input()` in every format. Never write them again: a new version gets new files.
+# Written once from `fixture_input()`. Never write them again: a new version gets new files.
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -21,12 +23,26 @@ def fixture_input():
     return (torch.arange(2 * 37) * 29 % 67 - 31.0).reshape(2, 37) / 8
 
 
+def version_2_samples():
+    x, columns = fixture_input(), torch.arange(37, dtype=torch.int32) * 5 % 37
+    zero_points = tw.quantize(x[:, columns].half(), "int4", group_size=8, symmetric=False)
+    by_row = tw.quantize(x / torch.tensor([[2.0], [0.5]]), "fp8_e4m3", scale=1.0)
+    return {
+        "int8": tw.quantize(x, "int8"),
+        "int4": tw.quantize(x.bfloat16(), "int4", group_size=16),
+        "nf4": tw.quantize(x, "nf4", group_size=32),
+        "blocks": tw.quantize(x, "fp8_e4m3", group_size=(2, 16)),
+        "permuted": dataclasses.replace(zero_points, permutation=columns),
+        "by_row": dataclasses.replace(by_row, scale=torch.tensor([2.0, 0.5])),
+    }
+
+
 def assert_same(q, expected):
     assert isinstance(q.shape, torch.Size)
-    assert (q.format, q.shape) == (expected.format, expected.shape)
-    assert same_bits(q.data, expected.data)
-    assert same_bits(q.scale, expected.scale)
-    assert q.block_scales is expected.block_scales or same_bits(q.block_scales, expected.block_scales)
+    assert (q.format, q.shape, q.group_size) == (expected.format, expected.shape, expected.group_size)
+    for name in Parts._fields:
+        part, expected_part = getattr(q, name), getattr(expected, name)
+        assert part is expected_part or same_bits(part, expected_part), name
 
 
 def saved_and_loaded(value, **options):
@@ -47,19 +63,24 @@ def test_round_trips(format, native):
     assert tw.dequantize(saved_and_loaded(q, map_location="meta")).shape == (3, 37)
 
 
-@pytest.mark.parametrize("format", NAMES)
-def test_version_1_files_still_open_and_are_still_what_we_write(format):
-    expected = tw.quantize(fixture_input(), format)
-    state = safetensors.torch.load_file(FIXTURES / "quantized_v1.safetensors")
-    pickled = torch.load(FIXTURES / "quantized_v1.pt", weights_only=True)
-    for q in (tw.QuantizedTensor.from_state_dict(state, prefix=f"{format}."), pickled[format]):
-        assert_same(q, expected)
-        torch.testing.assert_close(tw.dequantize(q), fixture_input(), rtol=0.26, atol=0.26)
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_files_still_open_and_are_still_what_we_write(version):
+    samples = version_2_samples() if version == 2 else {name: tw.quantize(fixture_input(), name) for name in UNGROUPED}
+    state = safetensors.torch.load_file(FIXTURES / f"quantized_v{version}.safetensors")
+    pickled, written = torch.load(FIXTURES / f"quantized_v{version}.pt", weights_only=True), {}
+    for name, expected in samples.items():
+        for q in (tw.QuantizedTensor.from_state_dict(state, prefix=f"{name}."), pickled[name]):
+            assert_same(q, expected)
+            torch.testing.assert_close(tw.dequantize(q), fixture_input(), rtol=0.26, atol=0.26)
+        assert expected.__getstate__()["version"] == version
+        written |= expected.state_dict(f"{name}.")
+    torch.testing.assert_close(written, state, rtol=0, atol=0)
 
 
 def test_sizes():
     x = torch.randn(8, 64)
     sizes = {"fp8_e5m2": 512, "fp6_e2m3": 384, "fp4_e2m1": 256, "nvfp4": 256 + 32, "mxfp6": 384 + 16}
+    sizes |= {"int8": 512 + 32, "int4": 256 + 32, "nf4": 256 + 32}
     assert {format: tw.quantize(x, format).nbytes - 4 for format in sizes} == sizes
 
 
@@ -80,12 +101,34 @@ def test_sizes():
     ],
 )
 def test_a_damaged_state_is_refused(key, change, error, message):
-    state = tw.quantize(torch.randn(4, 32), "nvfp4").state_dict()
+    assert_refused(tw.quantize(torch.randn(4, 32), "nvfp4").state_dict(), key, change, error, message)
+
+
+def assert_refused(state, key, change, error, message):
     value = state.pop(key)
     if change:
         state[key] = change(value)
     with pytest.raises(error, match=f"^from_state_dict: .*{message}"):
         tw.QuantizedTensor.from_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "error", "message"),
+    [
+        ("group_size", lambda size: size * 2, ValueError, r"block_scales must have shape \(2, 3\)"),
+        ("group_size", lambda size: size * 0, ValueError, "group_size must be positive"),
+        ("group_size", None, ValueError, "must have the key 'group_size'"),
+        ("block_scales", lambda scales: scales / 0, ValueError, "block_scales must be finite"),
+        ("block_scales", torch.Tensor.double, TypeError, "block_scales must be a torch.float"),
+        ("zero_points", lambda zeros: zeros + 16, ValueError, "zero_points must be between 0 and 15"),
+        ("zero_points", lambda zeros: zeros[:1], ValueError, r"zero_points must have shape \(2, 5\)"),
+        ("permutation", lambda columns: columns + 1, ValueError, "permutation must hold each column below 37 once"),
+        ("permutation", lambda columns: columns // 2, ValueError, "permutation must hold each column"),
+        ("permutation", torch.Tensor.long, TypeError, "permutation must be a torch.int32"),
+    ],
+)
+def test_a_damaged_state_of_version_2_is_refused(key, change, error, message):
+    assert_refused(version_2_samples()["permuted"].state_dict(), key, change, error, message)
 
 
 @pytest.mark.parametrize("scale", [-1.0, 0.0, 1e-42, float("inf")])
@@ -103,7 +146,7 @@ def test_a_negative_block_scale_is_refused():
         tw.QuantizedTensor.from_state_dict(state)
 
 
-@pytest.mark.parametrize("format", ["fp4_e2m1", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp4_e2m1", "nvfp4", "int8", "int4", "nf4"])
 def test_a_scale_that_records_a_nan_still_loads(format):
     q = tw.quantize(torch.full((2, 32), float("nan")), format)
     assert tw.dequantize(tw.QuantizedTensor.from_state_dict(saved_and_loaded(q).state_dict())).isnan().all()
