@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright._tools import training_trl
 from tilewright._tools.training_jobs import LONGEST_BATCH, Job
 from tilewright._tools.training_meter import Meter
-from tilewright._tools.training_step import random_model
+from tilewright._tools.training_step import import_transformers, random_model
 
 _UNSLOTH_ENVIRONMENT = {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_AUTO_INSTALL": "0", "HF_HUB_OFFLINE": "1"}
 
@@ -24,7 +24,11 @@ def takes(name: str, job: Job) -> bool:
     return job.lora if name == "unsloth" else not (name in ("liger", "compile") and (job.sft or job.dpo))
 
 
-def save_for_unsloth(job: Job, device: str, folder: Path) -> None:
+def loads_from_disk(name: str, job: Job) -> bool:
+    return name.startswith("unsloth") or (job.nf4 and name != "tilewright")
+
+
+def save_model(job: Job, device: str, folder: Path) -> None:
     if not (folder / job.shape).exists():
         random_model(job.config, device, job.dtype).save_pretrained(folder / job.shape)
         training_trl.byte_tokenizer().save_pretrained(folder / job.shape)
@@ -39,7 +43,7 @@ def run_job(name: str, job: Job, device: str, steps: int | None, folder: Path) -
     if name.startswith("unsloth"):
         model, tokenizer = _unsloth_model(job, folder)
     else:
-        model, adapters = _model(name, job, device)
+        model, adapters = _model(name, job, device, folder)
     if job.sft or job.dpo:
         return training_trl.train(job, model, adapters, tokenizer, meter, folder, ours=name == "tilewright")
     if adapters is not None:
@@ -54,23 +58,38 @@ def _unsloth_model(job: Job, folder: Path) -> tuple[Any, Any]:
     os.environ.update(_UNSLOTH_ENVIRONMENT)
     os.chdir(folder)  # it writes a cache where it runs
     unsloth = importlib.import_module("unsloth").FastLanguageModel  # before transformers, as it asks
-    loading = {"max_seq_length": LONGEST_BATCH, "dtype": job.dtype, "load_in_4bit": False}
+    loading = {"max_seq_length": LONGEST_BATCH, "dtype": job.dtype, "load_in_4bit": job.nf4}
     model, tokenizer = unsloth.from_pretrained(str(folder / job.shape), **loading)
     adapters = {"r": job.rank, "lora_alpha": job.rank, "lora_dropout": job.dropout}
     return unsloth.get_peft_model(model, **adapters, use_gradient_checkpointing=job.ckpt and "unsloth"), tokenizer
 
 
-def _model(name: str, job: Job, device: str) -> tuple[Any, Any]:
+def _bitsandbytes_model(job: Job, device: str, folder: Path) -> Any:
+    transformers = import_transformers()
+    scheme = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=job.dtype
+    )
+    loading = {"dtype": job.dtype, "device_map": device, "quantization_config": scheme}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / job.shape, **loading)
+
+
+def _model(name: str, job: Job, device: str, folder: Path) -> tuple[Any, Any]:
     """The base model, and PEFT's config if it is to get adapters."""
     if name == "liger":
         patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
         patches.MODEL_TYPE_TO_APPLY_LIGER_FN[job.config["model_type"]]()
-    model = random_model(job.config, device, job.dtype)
+    if loads_from_disk(name, job):
+        model = _bitsandbytes_model(job, device, folder)
+    else:
+        model = random_model(job.config, device, job.dtype)
+        if job.nf4:
+            tw.quantize_model(model, "nf4")
     if job.ckpt and not (job.sft or job.dpo):  # a trainer does this itself
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
     if not job.lora:
         return model, None
+    torch.manual_seed(0)  # the same adapters, however the model was made
     adapters = {"r": job.rank, "lora_alpha": job.rank, "lora_dropout": job.dropout, "target_modules": "all-linear"}
     return model, importlib.import_module("peft").LoraConfig(**adapters)
 

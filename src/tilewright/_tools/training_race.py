@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from tilewright._tools import output
-from tilewright._tools.training_contenders import run_job, save_for_unsloth, takes
+from tilewright._tools.training_contenders import loads_from_disk, run_job, save_model, takes
 from tilewright._tools.training_jobs import Job
 from tilewright._tools.training_meter import SETTLED_AFTER
 
@@ -42,8 +42,8 @@ def run(jobs: Sequence[Job], names: Sequence[str], device: str, steps: int | Non
                 for job in (job for job in jobs if takes(name, job)):
                     process = process or _start()
                     try:
-                        if name.startswith("unsloth"):
-                            save_for_unsloth(job, device, folder)
+                        if loads_from_disk(name, job):
+                            save_model(job, device, folder)
                             _free_memory()
                         figures = process.submit(_run, name, job, device, steps, folder).result()
                     except (OSError, RuntimeError) as error:  # a full disk, or a process that died
