@@ -74,3 +74,12 @@ class Parts(NamedTuple):
 
 # The same in a primitive's schema.
 PARTS_SCHEMA = "Tensor data, Tensor scale, Tensor? block_scales, Tensor? zero_points, Tensor? permutation"
+
+
+def unpermuted(stored: Tensor, permutation: Tensor | None) -> Tensor:
+    """The columns in their true order. A damaged permutation gives columns of NaN, and no access out of bounds."""
+    if permutation is None:
+        return stored
+    columns, order = permutation.unsqueeze(-2).sort()
+    missing = columns != torch.arange(stored.shape[-1], device=stored.device)
+    return stored.gather(-1, order.expand_as(stored)).masked_fill_(missing, torch.nan)

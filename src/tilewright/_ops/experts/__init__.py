@@ -1,12 +1,18 @@
 """Grouped matrix products and mixtures of SwiGLU experts."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product.operands import cast
 from tilewright._ops.experts import reference
 from tilewright._ops.experts.grouped import product_forward
-from tilewright._ops.experts.reference import LowRank
+from tilewright._ops.experts.reference import LowRank, Weights
+from tilewright._ops.experts.stacks import flatten
 from tilewright._ops.experts.swiglu import swiglu_forward
+from tilewright._ops.quantize.tensor import QuantizedTensor, TransposedQuantized, check_consistent, operand_of
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import wants_gradients
@@ -25,101 +31,142 @@ _NO_UPDATE = LowRank(None, None)  # type: ignore[arg-type]
 
 
 @GROUPED_MATMUL.public
-def grouped_matmul(x: Tensor, weights: Tensor, group_sizes: Tensor) -> Tensor:
+def grouped_matmul(x: Tensor, weights: Weights, group_sizes: Tensor, *, activations: str | None = None) -> Tensor:
     """Each run of consecutive rows of `x` times its own matrix: (T, N).
 
-    x: (T, K). weights: (E, K, N), of any strides. group_sizes: (E,) integers that add up to T, on `x`'s device.
+    x: (T, K). weights: (E, K, N), of any strides, or quantized: best as `q.mT`, for `q` of (E, N, K).
+    group_sizes: (E,) integers that add up to T, on `x`'s device. `activations` is as in `linear`.
     """
     op = "grouped_matmul"
     _check_input(op, x)
     _check_weights(op, "weights", weights, x, None, x.shape[1])
-    _check_sizes(op, group_sizes, weights)
-    dtype = product_dtype(x)
-    x, weights = cast(op, "x", x, dtype), cast(op, "weights", weights, dtype)
-    route = GROUPED_MATMUL.choose(x, weights, group_sizes, unsupported=_too_many(x.shape[0]))
+    _check_sizes(op, group_sizes, x, weights)
+    x = cast(op, "x", x, product_dtype(x))
+    weights = _cast(op, "weights", weights, x.dtype)
+    heads, packing = _flattened(op, (weights,), activations)
+    route = GROUPED_MATMUL.choose(x, *heads, group_sizes, unsupported=_too_many(x.shape[0]))
     if route.fallback:
         return route.fallback(x, weights, group_sizes)
-    return product_forward(route, x, weights, group_sizes)
+    return product_forward(route, x, *heads, group_sizes, *packing)
 
 
 @GROUPED_SWIGLU.public
-def grouped_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, group_sizes: Tensor) -> Tensor:
+def grouped_swiglu(
+    x: Tensor,
+    w_gate: Weights,
+    w_up: Weights | None,
+    w_down: Weights,
+    group_sizes: Tensor,
+    *,
+    activations: str | None = None,
+) -> Tensor:
     """`(silu(x @ w_gate[e]) * (x @ w_up[e])) @ w_down[e]` for each run `e` of consecutive rows: (T, N).
 
     x: (T, K). w_gate, w_up: (E, K, I), or w_gate (E, K, 2 I) as [gate | up] and `w_up=None`. w_down: (E, I, N).
-    Weights may have any strides. group_sizes: (E,) integers that add up to T, on `x`'s device.
+    Each may have any strides, or be quantized. The rest is as in `grouped_matmul`.
     """
-    x, w_gate, w_up, w_down = _swiglu_operands("grouped_swiglu", x, w_gate, w_up, w_down)
-    _check_sizes("grouped_swiglu", group_sizes, w_gate)
-    route = GROUPED_SWIGLU.choose(x, w_gate, w_up, w_down, group_sizes, unsupported=_too_many(x.shape[0]))
+    op = "grouped_swiglu"
+    x, weights = _swiglu_operands(op, x, w_gate, w_up, w_down)
+    _check_sizes(op, group_sizes, x, w_gate)
+    heads, packing = _flattened(op, weights, activations)
+    route = GROUPED_SWIGLU.choose(x, *heads, group_sizes, unsupported=_too_many(x.shape[0]))
     if route.fallback:
-        return route.fallback(x, w_gate, w_up, w_down, group_sizes)
-    return _swiglu(route, x, w_gate, w_up, w_down, None, group_sizes)
+        return route.fallback(x, *weights, group_sizes)
+    return _swiglu(route, x, heads, packing, None, group_sizes)
 
 
 @MOE_SWIGLU.public
 def moe_swiglu(
-    x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor
+    x: Tensor,
+    w_gate: Weights,
+    w_up: Weights | None,
+    w_down: Weights,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activations: str | None = None,
 ) -> Tensor:
     """For each token, the sum of its chosen experts' SwiGLU outputs times `expert_weights`: (T, N).
 
-    x and the weights are as in `grouped_swiglu`. expert_ids: (T, top_k) integers below E. expert_weights: (T, top_k).
+    expert_ids: (T, top_k) integers below E. expert_weights: (T, top_k). The rest is as in `grouped_swiglu`.
     """
     op = "moe_swiglu"
-    x, w_gate, w_up, w_down = _swiglu_operands(op, x, w_gate, w_up, w_down)
+    x, weights = _swiglu_operands(op, x, w_gate, w_up, w_down)
     _check_routing(op, expert_ids, expert_weights, x)
-    route = MOE_SWIGLU.choose(
-        x, w_gate, w_up, w_down, expert_ids, expert_weights, unsupported=_too_many(expert_ids.numel())
-    )
+    heads, packing = _flattened(op, weights, activations)
+    route = MOE_SWIGLU.choose(x, *heads, expert_ids, expert_weights, unsupported=_too_many(expert_ids.numel()))
     if route.fallback:
-        return route.fallback(x, w_gate, w_up, w_down, expert_ids, expert_weights)
-    return _swiglu(route, x, w_gate, w_up, w_down, expert_weights, expert_ids)
+        return route.fallback(x, *weights, expert_ids, expert_weights)
+    return _swiglu(route, x, heads, packing, expert_weights, expert_ids)
 
 
 @LORA_MOE_SWIGLU.public
 def lora_moe_swiglu(
     x: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
+    w_gate_up: Weights,
+    w_down: Weights,
     expert_ids: Tensor,
     expert_weights: Tensor,
     gate_up: LowRank | None,
     down: LowRank | None,
+    *,
+    activations: str | None = None,
 ) -> Tensor:
     """`moe_swiglu` as if `gate_up` and `down` had been added to their weights. Patched models call it."""
     op = "lora_moe_swiglu"
-    x, w_gate_up, _, w_down = _swiglu_operands(op, x, w_gate_up, None, w_down)
+    x, weights = _swiglu_operands(op, x, w_gate_up, None, w_down)
     _check_routing(op, expert_ids, expert_weights, x)
-    first, second = _update(op, "gate_up", gate_up, w_gate_up), _update(op, "down", down, w_down)
-    tensors = x, w_gate_up, w_down, expert_weights, first.a, first.b, second.a, second.b
+    first, second = _update(op, "gate_up", gate_up, x, w_gate_up), _update(op, "down", down, x, w_down)
+    heads, packing = _flattened(op, weights, activations)
+    tensors = x, *heads, expert_weights, first.a, first.b, second.a, second.b
     route = LORA_MOE_SWIGLU.choose(*tensors, expert_ids, unsupported=_too_many(expert_ids.numel()))
     if route.fallback:
-        return route.fallback(x, w_gate_up, w_down, expert_ids, expert_weights, gate_up, down)
-    return _swiglu(route, x, w_gate_up, None, w_down, expert_weights, expert_ids, first, second)
+        return route.fallback(x, weights[0], weights[2], expert_ids, expert_weights, gate_up, down)
+    return _swiglu(route, x, heads, packing, expert_weights, expert_ids, first, second)
 
 
-def _update(op: str, name: str, update: LowRank | None, weights: Tensor) -> LowRank:
+def _update(op: str, name: str, update: LowRank | None, x: Tensor, weights: Weights) -> LowRank:
     if update is None:
         return _NO_UPDATE
     (a, b, scale), (experts, size_k, columns) = update, weights.shape
-    _check_weights(op, f"{name}.a", a, weights, experts, size_k)
-    checks.shaped(op, f"{name}.b", b, weights, (experts, a.shape[2], columns))
+    checks.floating(op, f"{name}.a", a, x)
+    _check_weights(op, f"{name}.a", a, x, experts, size_k)
+    checks.shaped(op, f"{name}.b", b, x, (experts, a.shape[2], columns))
     return LowRank(a, b, checks.number(op, f"{name}.scale", scale))
 
 
 def _swiglu(
     route: Route,
     x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor | None,
-    w_down: Tensor,
+    heads: list[Any],
+    packing: list[Any],
     scales: Tensor | None,
     routing: Tensor,
     first: LowRank = _NO_UPDATE,
     second: LowRank = _NO_UPDATE,
 ) -> Tensor:
-    tensors = x, w_gate, w_up, w_down, scales, first.a, first.b, second.a, second.b
-    return swiglu_forward(route, *tensors, routing, first.scale, second.scale, any(wants_gradients(*tensors)))[0]
+    tensors = x, *heads, scales, first.a, first.b, second.a, second.b
+    for_backward = any(wants_gradients(*tensors))
+    return swiglu_forward(route, *tensors, routing, *packing, first.scale, second.scale, for_backward)[0]
+
+
+def _flattened(op: str, weights: tuple[Any, ...], activations: str | None) -> tuple[list[Any], list[Any]]:
+    stacks = [_stack(each, activations is not None) for each in weights]
+    if activations is not None:
+        checks.one_of(op, "activations", activations, (None, "int8"))
+        if not any(isinstance(stack, Operand) for stack in stacks):
+            raise ValueError(f"{op}: activations must be None unless a weight is quantized; got {activations!r}")
+    return flatten(*stacks)
+
+
+def _stack(weights: Weights | None, int8_activations: bool) -> Tensor | Operand | None:
+    if isinstance(weights, TransposedQuantized):
+        return operand_of(weights.mT, int8_activations).T
+    return operand_of(weights, int8_activations) if isinstance(weights, QuantizedTensor) else weights
+
+
+def _cast(op: str, name: str, weights: Any, dtype: torch.dtype) -> Any:
+    return cast(op, name, weights, dtype) if isinstance(weights, Tensor) else weights
 
 
 def _too_many(rows: int) -> str:
@@ -132,15 +179,25 @@ def _check_input(op: str, x: Tensor) -> None:
         raise ValueError(f"{op}: x must have shape (T, K); got {tuple(x.shape)}")
 
 
-def _check_weights(op: str, name: str, weights: Tensor, x: Tensor, experts: int | None, size_k: int) -> None:
-    checks.floating(op, name, weights, x)
+def _check_stack(op: str, name: str, weights: Weights, x: Tensor) -> None:
+    q = weights.mT if isinstance(weights, TransposedQuantized) else weights
+    if isinstance(q, QuantizedTensor):
+        check_consistent(f"{op}: {name}", q)
+        if q.device != x.device:
+            raise ValueError(f"{op}: {name} must be on {x.device}, with the other tensors; got {q.device}")
+    else:
+        checks.floating(op, name, weights, x)
+
+
+def _check_weights(op: str, name: str, weights: Weights, x: Tensor, experts: int | None, size_k: int) -> None:
+    _check_stack(op, name, weights, x)
     shape = weights.shape
     if len(shape) != 3 or shape[1] != size_k or shape[0] == 0 or (experts is not None and shape[0] != experts):
         raise ValueError(f"{op}: {name} must have shape ({experts or 'E > 0'}, {size_k}, N); got {tuple(shape)}")
 
 
-def _check_sizes(op: str, group_sizes: Tensor, weights: Tensor) -> None:
-    checks.indices(op, "group_sizes", group_sizes, weights)
+def _check_sizes(op: str, group_sizes: Tensor, x: Tensor, weights: Weights) -> None:
+    checks.indices(op, "group_sizes", group_sizes, x)
     checks.shape(op, "group_sizes", group_sizes, weights.shape[:1])
 
 
@@ -152,17 +209,19 @@ def _check_routing(op: str, expert_ids: Tensor, expert_weights: Tensor, x: Tenso
 
 
 def _swiglu_operands(
-    op: str, x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """The four tensors, checked and in the product's dtype."""
+    op: str, x: Tensor, w_gate: Weights, w_up: Weights | None, w_down: Weights
+) -> tuple[Tensor, tuple[Any, Any, Any]]:
+    """`x` and the three weights, checked and in the product's dtype."""
     _check_input(op, x)
     _check_weights(op, "w_gate", w_gate, x, None, x.shape[1])
     experts, _, width = w_gate.shape
     if w_up is not None:
-        checks.shaped(op, "w_up", w_up, x, w_gate.shape)
+        _check_stack(op, "w_up", w_up, x)
+        if w_up.shape != w_gate.shape:
+            raise ValueError(f"{op}: w_up must have shape {tuple(w_gate.shape)}; got {tuple(w_up.shape)}")
     elif width % 2:
         raise ValueError(f"{op}: w_gate must have an even last axis when w_up is None; got {tuple(w_gate.shape)}")
     _check_weights(op, "w_down", w_down, x, experts, width // 2 if w_up is None else width)
     dtype = product_dtype(x)
-    w_up = w_up if w_up is None else cast(op, "w_up", w_up, dtype)
-    return cast(op, "x", x, dtype), cast(op, "w_gate", w_gate, dtype), w_up, cast(op, "w_down", w_down, dtype)
+    x = cast(op, "x", x, dtype)
+    return x, (_cast(op, "w_gate", w_gate, dtype), _cast(op, "w_up", w_up, dtype), _cast(op, "w_down", w_down, dtype))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright._ops.experts import moe_swiglu, reference
 from tilewright._ops.experts.reference import LowRank
+from tilewright._ops.quantize.samples import packed_weight
 from tilewright._runtime.torch_internals import grouped_mm
 from tilewright._testing.comparison import rounded_intermediates
 from tilewright._testing.suite import (
@@ -35,25 +36,34 @@ def uneven(rows: int, experts: int) -> list[int]:
     return (popularity.cumsum(0) * rows).round().long().diff(prepend=torch.zeros(1, device="cpu").long()).tolist()
 
 
-def _matrices(
-    make: Inputs, experts: int, size_k: int, columns: int, transposed: bool = False, **options: Any
-) -> Tensor:
+def packed_stack(make: Inputs, shape: Sequence[int], format: str, along_k: bool = True, **options: Any) -> Any:
+    """Weights of `shape`, (E, K, N)."""
+    experts, size_k, columns = shape
+    if along_k:
+        return packed_weight(make, format, experts, columns, size_k, **options).mT
+    return packed_weight(make, format, *shape, **options)
+
+
+def _matrices(make: Inputs, experts: int, size_k: int, columns: int, transposed: bool = False, **options: Any) -> Any:
+    """With a `format` among the options, they are `packed_stack`'s."""
+    if "format" in options:
+        return packed_stack(make, (experts, size_k, columns), **options)
     shape = (columns, size_k) if transposed else (size_k, columns)
     weights = make.randn(experts, *shape, scale=max(size_k, 1) ** -0.5, **options)
     return weights.mT if transposed else weights
 
 
-def _weights(make: Inputs, experts: int, size_k: int, width: int, packed: bool = False, **options: Any) -> Any:
-    """With `packed`, views of parameters stored as transformers stores them."""
-    w_gate = _matrices(make, experts, size_k, width * (1 + packed), packed, **options)
-    w_up = None if packed else _matrices(make, experts, size_k, width, **options)
-    return w_gate, w_up, _matrices(make, experts, width, size_k, packed, **options)
+def _weights(make: Inputs, experts: int, size_k: int, width: int, joined: bool = False, **options: Any) -> Any:
+    """With `joined`, views of parameters stored as transformers stores them."""
+    w_gate = _matrices(make, experts, size_k, width * (1 + joined), joined, **options)
+    w_up = None if joined else _matrices(make, experts, size_k, width, **options)
+    return w_gate, w_up, _matrices(make, experts, width, size_k, joined, **options)
 
 
-def _product(sizes: Sequence[int], size_k: int, columns: int, transposed: bool = False) -> Maker:
+def _product(sizes: Sequence[int], size_k: int, columns: int, transposed: bool = False, **options: Any) -> Maker:
     return lambda make: call(
         make.randn(sum(sizes), size_k),
-        _matrices(make, len(sizes), size_k, columns, transposed),
+        _matrices(make, len(sizes), size_k, columns, transposed, **options),
         make.tensor(sizes, dtype=torch.int64),
     )
 
@@ -76,7 +86,14 @@ def _routed(tokens: int, top_k: int, experts: int, size_k: int, width: int, **op
 
 
 def _adapted(
-    tokens: int, top_k: int, experts: int, size_k: int, width: int, ranks: tuple[int, int], trained: bool = False
+    tokens: int,
+    top_k: int,
+    experts: int,
+    size_k: int,
+    width: int,
+    ranks: tuple[int, int],
+    trained: bool = False,
+    **packing: Any,
 ) -> Maker:
     """Float32 factors, as PEFT stores them, for gate and up and for down. A rank of 0 is no adapter."""
 
@@ -90,7 +107,7 @@ def _adapted(
 
     def arguments(make: Inputs) -> Arguments:
         (x, w_gate_up, _, w_down, *routing), _ = _routed(
-            tokens, top_k, experts, size_k, width, packed=True, grad=trained
+            tokens, top_k, experts, size_k, width, joined=True, **(packing or {"grad": trained})
         )(make)
         return call(x, w_gate_up, w_down, *routing, *map(update, (make, make), (w_gate_up, w_down), ranks))
 
@@ -158,6 +175,17 @@ def _rows(
 
 
 _EXPERT = 3 * 2048 * 768  # the weights of one of Qwen3-30B-A3B's experts
+_GPTQ: dict[str, Any] = {"format": "int4", "group_size": 32, "symmetric": False, "permuted": True}
+
+
+def _int4_row(tokens: int) -> Benchmark:
+    """With 16-bit scales for groups of 128. Only the experts that are chosen must be read."""
+    chosen = 128 * (1 - (1 - 8 / 128) ** tokens)
+    size = round(chosen * _EXPERT * (1 / 2 + 2 / 128)) + 4 * tokens * 2048
+    arguments = _routed(tokens, 8, 128, 2048, 768, joined=True, format="int4")
+    name = f"{tokens}x2048x768, 8 of 128 experts, packed int4"
+    return Benchmark(name, "cuda", arguments, size, 16 * tokens * _EXPERT, without=("liger", "compile"))
+
 
 _FEW_SCALARS = "outside the mainloop; on an H100, 1.2 to 1.4 times the portable kernels' speed"
 ALLOWED_SPILLS = {
@@ -175,6 +203,10 @@ SUITES = {
             Case("odd widths", _product([3, 0, 14], 21, 9, transposed=True), FLOAT32),
             Case("no rows", _product([0, 0], 48, 80), FLOAT32),
             Case("empty K", _product([20, 30], 0, 80), FLOAT32),
+            Case("packed mxfp4", _product([9, 0, 20], 96, 40, format="mxfp4"), BFLOAT16),
+            Case("packed fp6 along N", _product([9, 0, 20], 21, 64, format="fp6_e2m3", along_k=False), FLOAT32),
+            Case("packed int8, many tiles", _product(uneven(2100, 5), 224, 336, format="int8"), FLOAT16, "large"),
+            Case("packed int8, over 2 GiB", _product(uneven(512, 256), 4096, 4096, format="int8"), BFLOAT16, "huge"),
             Case("300 experts", _product(uneven(2000, 300), 48, 80), FLOAT32, "large"),
             Case("many tiles", _product([*uneven(2100, 5), 0, 1], 208, 336), HALVES, "large"),
             Case("over 2 GiB", _product(uneven(600000, 256), 2048, 4096), BFLOAT16, "huge"),
@@ -185,12 +217,13 @@ SUITES = {
     "grouped_swiglu": Suite(
         cases=[
             Case("uneven", _grouped([40, 0, 130, 7], 48, 80), BFLOAT16),
-            Case("odd widths", _grouped([3, 0, 14], 21, 9, packed=True), FLOAT32),
+            Case("odd widths", _grouped([3, 0, 14], 21, 9, joined=True), FLOAT32),
             Case("float32 weights", _grouped([40, 70], 48, 80, dtype=torch.float32), BFLOAT16),
             Case("frozen weights", _grouped([40, 70], 48, 80, grad=False), BFLOAT16),
-            Case("no rows", _grouped([0, 0], 48, 80, packed=True), FLOAT32),
+            Case("no rows", _grouped([0, 0], 48, 80, joined=True), FLOAT32),
             Case("many tiles", _grouped([*uneven(2100, 5), 0, 1], 208, 336), HALVES, "large"),
-            Case("unaligned tiles", _grouped([150, 0, 77], 100, 68, packed=True), BFLOAT16, "large"),
+            Case("packed fp8", _grouped([5, 0, 18], 64, 32, format="fp8_e4m3"), FLOAT16),
+            Case("unaligned tiles", _grouped([150, 0, 77], 100, 68, joined=True), BFLOAT16, "large"),
             Case("over 2 GiB", _grouped(uneven(600000, 256), 4096, 2048), BFLOAT16, "huge"),
         ],
         benchmarks=_rows(
@@ -207,21 +240,30 @@ SUITES = {
     ),
     "moe_swiglu": Suite(
         cases=[
-            Case("transformers", _routed(45, 2, 3, 48, 32, packed=True), FLOAT32 + BFLOAT16),
+            Case("transformers", _routed(45, 2, 3, 48, 32, joined=True), FLOAT32 + BFLOAT16),
             Case("decoding", _routed(2, 5, 8, 48, 32), FLOAT16),
-            Case("no tokens", _routed(0, 2, 4, 48, 80, packed=True), FLOAT32),
-            Case("no choices", _routed(3, 0, 4, 48, 80, packed=True), FLOAT32),
-            Case("many tiles", _routed(700, 3, 7, 208, 336, packed=True), HALVES, "large"),
-            Case("over 2 GiB", _routed(80000, 8, 256, 4096, 2048, packed=True), BFLOAT16, "huge"),
+            Case("no tokens", _routed(0, 2, 4, 48, 80, joined=True), FLOAT32),
+            Case("no choices", _routed(3, 0, 4, 48, 80, joined=True), FLOAT32),
+            Case(
+                "packed int4, decoding", _routed(2, 2, 4, 64, 32, joined=True, format="int4", group_size=32), BFLOAT16
+            ),
+            Case("packed int4, as GPTQ", _routed(50, 4, 8, 288, 160, joined=True, **_GPTQ), FLOAT16, "large"),
+            Case(
+                "packed nvfp4, many tiles", _routed(700, 3, 7, 224, 352, joined=True, format="nvfp4"), BFLOAT16, "large"
+            ),
+            Case("packed int4, a prompt", _routed(150, 2, 3, 256, 384, joined=True, format="int4"), BFLOAT16, "large"),
+            Case("many tiles", _routed(700, 3, 7, 208, 336, joined=True), HALVES, "large"),
+            Case("over 2 GiB", _routed(80000, 8, 256, 4096, 2048, joined=True), BFLOAT16, "huge"),
         ],
         benchmarks=_rows(
             "4096x2048x768, 8 of 128 experts",
             "cuda",
-            _routed(4096, 8, 128, 2048, 768, packed=True),
+            _routed(4096, 8, 128, 2048, 768, joined=True),
             2 * 4096 * 2048,
             128 * _EXPERT,
             2 * 32768 * _EXPERT,
-        ),
+        )
+        + [_int4_row(tokens) for tokens in (1, 256, 4096)],
         eager=_uncompiled(reference.moe_swiglu),
         peers=[Peer("liger", _liger)],
         compare=rounded_intermediates,
@@ -233,6 +275,8 @@ SUITES = {
             Case("down, trained weights", _adapted(5, 1, 2, 21, 9, (0, 18), trained=True), FLOAT32),
             Case("no tokens", _adapted(0, 2, 2, 48, 32, (16, 4)), FLOAT32),
             Case("many tiles", _adapted(400, 3, 3, 136, 272, (8, 40)), FLOAT16, "large"),
+            Case("packed nf4", _adapted(3, 2, 3, 64, 32, (16, 4), format="nf4"), BFLOAT16),
+            Case("packed nf4, many tiles", _adapted(400, 3, 3, 128, 320, (8, 40), format="nf4"), BFLOAT16, "large"),
             Case("high ranks", _adapted(600, 2, 3, 136, 72, (136, 72), trained=True), BFLOAT16, "large"),
             Case("many small groups", _adapted(300, 4, 80, 144, 80, (16, 16)), BFLOAT16, "large"),
             Case("over 2 GiB", _adapted(80000, 8, 256, 4096, 2048, (16, 16)), BFLOAT16, "huge"),

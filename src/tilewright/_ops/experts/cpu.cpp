@@ -45,12 +45,13 @@ Operand rows_as_k(const Tensor& x, const Tensor& tokens, Index first) {
   return {rows.data, 1, rows.mn_stride, nullptr, rows.mn_index};
 }
 
-void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& weights,
-                     const Tensor& out, bool accumulate) {
+template <class Right>
+void multiply_rows(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& out, bool accumulate,
+                   Right right_of) {
   if (out.stride(0) == out.size(1)) advise_huge_pages(out);
   multiply_groups(sizes, [&](Index expert, Index first, Index rows) -> Product {
     return {.left = rows_as_mn(x, tokens, first),
-            .right = {item_address(weights, expert), weights.stride(2), weights.stride(1)},
+            .right = right_of(expert),
             .rows = rows,
             .columns = out.size(1),
             .size_k = x.size(1),
@@ -60,6 +61,21 @@ void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens,
             .out_dtype = out.dtype,
             .epilogue = {.accumulate = accumulate}};
   });
+}
+
+void grouped_product(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& weights,
+                     const Tensor& out, bool accumulate) {
+  multiply_rows(sizes, x, tokens, out, accumulate, [&](Index expert) -> Operand {
+    return {item_address(weights, expert), weights.stride(2), weights.stride(1)};
+  });
+}
+
+void grouped_product_packed(const Tensor& sizes, const Tensor& x, const Tensor& tokens, const Tensor& out,
+                            bool accumulate, bool transposed, const Packed& stack) {
+  std::vector<Packed> chosen;
+  chosen.reserve(sizes.numel());  // the products point into it
+  multiply_rows(sizes, x, tokens, out, accumulate,
+                [&](Index expert) { return packed_right(&chosen.emplace_back(stack.matrix(expert)), transposed); });
 }
 
 // out[expert] = left[its rows]ᵀ · right[its rows]
@@ -137,6 +153,7 @@ void experts_combine(const Tensor& rows, const Tensor& positions, const Tensor& 
 
 TW_EXPORT(sort_by_expert);
 TW_EXPORT(grouped_product);
+TW_EXPORT(grouped_product_packed);
 TW_EXPORT(grouped_weight_gradient);
 TW_EXPORT(experts_gate);
 TW_EXPORT(experts_gate_backward);

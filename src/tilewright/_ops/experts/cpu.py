@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tilewright._kernels.formats.cpu_decode import packed_arguments
 from tilewright._kernels.product.operands import Term
-from tilewright._ops.experts.routing import check_ids, checked_sizes
+from tilewright._ops.experts.routing import check_columns, check_ids, checked_sizes
+from tilewright._ops.experts.stacks import Stack, columns_by_row
 from tilewright._ops.experts.terms import GateTerm, halves
 from tilewright._runtime.cpu import kernels
 
@@ -18,18 +20,36 @@ class CpuGroups:
     positions: Tensor | None = None  # (T, top_k): each choice's row
     scales: Tensor | None = None  # each row's routing weight, float32
 
+    def _multiply(self, x: Tensor, gather: bool, weights: Stack, out: Tensor, accumulate: bool) -> None:
+        tokens = self.tokens if gather else None
+        if isinstance(weights, Tensor):
+            kernels.grouped_product(self.sizes, x, tokens, weights, out, accumulate)
+            return
+        stored = out
+        if weights.permutation is not None:
+            columns = columns_by_row(weights.permutation, self.sizes, len(out))
+            check_columns(columns)
+            if weights.transposed:
+                x, tokens = (x if tokens is None else x[tokens]).gather(1, columns), None
+            else:
+                stored = out.gather(1, columns)
+        right = weights.transposed, *packed_arguments(weights)
+        kernels.grouped_product_packed(self.sizes, x, tokens, stored, accumulate, *right)
+        if stored is not out:
+            out.scatter_(1, columns, stored)
+
     def product(
-        self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor, gather: bool = False
+        self, inputs: tuple[Tensor, ...], weights: tuple[Stack, ...], out: Tensor, gather: bool = False
     ) -> None:
         if second := len(inputs) == 2:  # it may be the smaller, and the sum so far is rounded
-            kernels.grouped_product(self.sizes, inputs[1], None, weights[1], out, False)
-        kernels.grouped_product(self.sizes, inputs[0], self.tokens if gather else None, weights[0], out, second)
+            self._multiply(inputs[1], False, weights[1], out, False)
+        self._multiply(inputs[0], gather, weights[0], out, second)
 
     def gate(
         self,
         x: Tensor,
-        w_gate: Tensor,
-        w_up: Tensor,
+        w_gate: Stack,
+        w_up: Stack | None,
         hidden: Tensor,
         gate_up: Tensor | None,
         low_rank: GateTerm | None = None,
@@ -38,18 +58,17 @@ class CpuGroups:
         gate_up = x.new_empty((rows, 2 * width)) if gate_up is None else gate_up
         gates, ups = halves(gate_up)
         if low_rank:
-            low, b_gate, b_up = low_rank
-            self.product((x, low), (w_gate, b_gate), gates, True)
-            self.product((x, low), (w_up, b_up), ups, True)
-        else:
-            self.product((x,), (w_gate,), gates, True)
-            self.product((x,), (w_up,), ups, True)
+            self._multiply(low_rank.low, False, low_rank.b_gate, gates, False)
+            self._multiply(low_rank.low, False, low_rank.b_up, ups, False)
+        self._multiply(x, True, w_gate, gate_up if w_up is None else gates, bool(low_rank))
+        if w_up is not None:
+            self._multiply(x, True, w_up, ups, bool(low_rank))
         kernels.experts_gate(gate_up, hidden)
 
     def gate_backward(
         self,
         dy: Tensor,
-        weights: Tensor,
+        weights: Stack,
         gate_up: Tensor,
         dgate_up: Tensor,
         hidden: Tensor,
@@ -58,9 +77,9 @@ class CpuGroups:
     ) -> None:
         # float32, since it is not yet scaled by the routing weight and could overflow float16.
         dhidden = torch.empty_like(hidden, dtype=torch.float32)
-        kernels.grouped_product(self.sizes, dy, self.tokens, weights, dhidden, False)
+        self._multiply(dy, True, weights, dhidden, False)
         if low_rank:
-            kernels.grouped_product(self.sizes, low_rank.a, None, low_rank.b, dhidden, True)
+            self._multiply(low_rank.a, False, low_rank.b, dhidden, True)
         by_row = None if self.scales is None else torch.empty_like(self.scales)
         kernels.experts_gate_backward(dhidden, gate_up, self.scales, dgate_up, hidden, by_row)
         if dscales is not None and by_row is not None:
@@ -74,11 +93,11 @@ class CpuGroups:
         kernels.experts_combine(rows, self.positions, self.scales if weighted else None, out)
 
 
-def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> CpuGroups:
+def by_sizes(op: str, sizes: Tensor, x: Tensor, others: tuple[Stack, ...]) -> CpuGroups:
     return CpuGroups(torch.tensor(checked_sizes(op, sizes, x.shape[0]), device="cpu"))
 
 
-def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Tensor, ...]) -> CpuGroups:
+def by_expert(ids: Tensor, weights: Tensor, x: Tensor, others: tuple[Stack, ...]) -> CpuGroups:
     experts, rows = others[0].shape[0], ids.numel()
     check_ids(ids, experts)
     tokens, positions = ids.new_empty(rows, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)

@@ -1,31 +1,33 @@
 """A low-rank update's factors as the kernels take them, and their gradients."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright._ops.experts.grouped import weight_gradient
+from tilewright._ops.experts.stacks import Stack
 from tilewright._runtime.layout import ceil_div
 
 _RANK_MULTIPLE = 16
 
 
 class Factors(NamedTuple):
-    """With their weights' dtype and dense axis, a padded rank, and the scale in `b`."""
+    """With the product's dtype, their weights' dense axis, a padded rank, and the scale in `b`."""
 
     a: Tensor
     b: Tensor
 
 
-def prepare(a: Tensor | None, b: Tensor | None, scale: float, weights: Tensor) -> Factors | None:
+def prepare(a: Tensor | None, b: Tensor | None, scale: float, weights: Stack, dtype: torch.dtype) -> Factors | None:
     """They suit any kernel that `weights` suit. The backward does this again, so that no copy is kept."""
     if a is None or b is None:
         return None
     (experts, size_k, columns), rank = weights.shape, a.shape[2]
     padded = ceil_div(max(rank, 1), _RANK_MULTIPLE) * _RANK_MULTIPLE
-    new = weights.new_empty if padded == rank else weights.new_zeros
-    if weights.stride(2) == 1:
+    new = functools.partial(a.new_empty if padded == rank else a.new_zeros, dtype=dtype)
+    if weights.stride(2) == 1 if isinstance(weights, Tensor) else not weights.transposed:
         factors = Factors(new((experts, size_k, padded)), new((experts, padded, columns)))
     else:
         factors = Factors(new((experts, padded, size_k)).mT, new((experts, columns, padded)).mT)

@@ -61,10 +61,10 @@ _FLOAT32 = {
 
 # A result as narrow as an adapter's rank would leave most of a usual tile empty.
 WIDEST_NARROW, _NARROW_BLOCK = 64, 32
-_NO_TERM = (None,) * 5
+NO_TERM = (None,) * 5
 
 
-def _term(x: Tensor, weights: Tensor) -> tuple[Any, ...]:
+def term_arguments(x: Tensor, weights: Tensor) -> tuple[Any, ...]:
     """One product of a sum, as the kernels take it."""
     return x, weights, x.stride(0), weights.stride(), x.shape[1]
 
@@ -82,6 +82,7 @@ class GpuGroups:
             table = _SMALL_GROUPS
         else:
             table = _LARGE_GROUPS if loads_widely(*operands) else _UNALIGNED
+        self._partials: Tensor | None = None
         self.tiles = self.target.pick(table)
         self.schedule, self.most_tiles = gpu_routing.make_schedule(sizes, rows, self.block_m())
 
@@ -98,8 +99,8 @@ class GpuGroups:
         columns, tile = out.shape[1], self.tiles.product
         if columns <= WIDEST_NARROW:
             tile = tile._replace(block_m=self.block_m(), block_n=_NARROW_BLOCK, block_k=min(tile.block_k, 64))
-        first = _term(inputs[0], weights[0])
-        second = _term(inputs[1], weights[1]) if len(inputs) == 2 else _NO_TERM
+        first = term_arguments(inputs[0], weights[0])
+        second = term_arguments(inputs[1], weights[1]) if len(inputs) == 2 else NO_TERM
         arguments = self.tokens if gather else None, *first, *second, out, self.experts, columns
         self._launch(gpu_products.tw_experts_product, tile, columns, *arguments)
 
@@ -135,18 +136,21 @@ class GpuGroups:
         partials = self._partial_dscales(hidden, tile.block_n)
         tensors = dy, self.tokens, self.scales, weights, gate_up, dgate_up, hidden, partials
         scalars = dy.stride(0), weights.stride(), self.experts, rows, columns, dy.shape[1]
-        second = _term(*low_rank) if low_rank else _NO_TERM
+        second = term_arguments(*low_rank) if low_rank else NO_TERM
         self._launch(gpu_products.tw_experts_gate_backward, tile, columns, *tensors, *scalars, *second)
-        self._total_dscales(partials, dscales)
+        self.total_dscales(dscales)
 
     def _partial_dscales(self, hidden: Tensor, block_n: int) -> Tensor | None:
         """Room for each tile of columns' share of the routing weights' gradient."""
-        rows, columns = hidden.shape
-        return hidden.new_empty((ceil_div(columns, block_n), rows), dtype=torch.float32) if self.choices else None
+        if self.choices and self._partials is None:  # several runs of experts each write their own rows
+            rows, columns = hidden.shape
+            self._partials = hidden.new_empty((ceil_div(columns, block_n), rows), dtype=torch.float32)
+        return self._partials
 
-    def _total_dscales(self, partials: Tensor | None, dscales: Tensor | None) -> None:
-        if self.choices and partials is not None and dscales is not None:
-            gpu_routing.sum_by_choice(partials, self.choices, dscales)
+    def total_dscales(self, dscales: Tensor | None) -> None:
+        if self.choices and self._partials is not None and dscales is not None:
+            gpu_routing.sum_by_choice(self._partials, self.choices, dscales)
+            self._partials = None
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
         (_, rows, columns), tile = out.shape, self.tiles.weight_gradient

@@ -103,7 +103,7 @@ class HopperGroups(GpuGroups):
         outputs = *_describe_halves(dgate_up), describe_ragged(hidden)
         routing = self.scales, partials, len(hidden)
         self._run(gpu_hopper.tw_experts_gate_backward_hopper, weights, dlow, *inputs, *outputs, *routing)
-        self._total_dscales(partials, dscales)
+        self.total_dscales(dscales)
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
         _, rows, columns = out.shape

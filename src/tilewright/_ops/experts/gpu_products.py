@@ -9,7 +9,7 @@ from tilewright._ops.experts.gpu_routing import count_tiles, group_bounds, initi
 
 
 @triton.jit
-def _source_rows(tokens: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor:
+def source_rows(tokens: tl.tensor, row: tl.tensor, end: tl.tensor) -> tl.tensor:
     if tokens is not None:
         row = tl.load(tokens + row, row < end, 0).to(tl.int64)
     return row
@@ -25,6 +25,42 @@ def _weight_tile(
     weights: tl.tensor, strides: tl.tuple, expert: tl.tensor, column: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     return weights + expert * strides[0] + span(0, BLOCK_K)[:, None] * strides[1] + column[None, :] * strides[2]
+
+
+@triton.jit
+def add_term(
+    sums: tl.tensor,
+    term: tl.tuple,
+    expert: tl.tensor,
+    row: tl.tensor,
+    row_inside: tl.tensor,
+    column: tl.tensor,
+    column_inside: tl.tensor,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """`term` is as `term_arguments` gives it."""
+    x, weights, x_stride, strides, size_k = term
+    left, right = _row_tile(x, x_stride, row, BLOCK_K), _weight_tile(weights, strides, expert, column, BLOCK_K)
+    return add_product(sums, left, right, 1, strides[1], row_inside, column_inside, size_k)
+
+
+@triton.jit
+def store_gated(
+    hidden: tl.tensor,
+    gate_up: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    row: tl.tensor,
+    end: tl.tensor,
+    column: tl.tensor,
+    columns: tl.tensor,
+) -> None:
+    inside = (row < end)[:, None] & (column < columns)[None, :]
+    tl.store(hidden + row[:, None] * columns + column[None, :], swiglu(gates, ups), inside)
+    if gate_up is not None:
+        gate_up += row[:, None] * 2 * columns + column[None, :]
+        tl.store(gate_up, gates, inside)
+        tl.store(gate_up + columns, ups, inside)
 
 
 @triton.jit(do_not_specialize=["experts"])
@@ -56,7 +92,7 @@ def tw_experts_product(
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    left = _row_tile(x, x_stride, _source_rows(tokens, row, end), BLOCK_K)
+    left = _row_tile(x, x_stride, source_rows(tokens, row, end), BLOCK_K)
     right = _weight_tile(weights, weight_strides, expert, column, BLOCK_K)
     sums = add_product(sums, left, right, 1, weight_strides[1], row < end, column < columns, size_k)
     if second_x is not None:
@@ -125,7 +161,7 @@ def tw_experts_gate(
         tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
-    x = _row_tile(x, x_stride, _source_rows(tokens, row, end), BLOCK_K)
+    x = _row_tile(x, x_stride, source_rows(tokens, row, end), BLOCK_K)
     w_gate = _weight_tile(w_gate, gate_strides, expert, column, BLOCK_K)
     w_up = _weight_tile(w_up, up_strides, expert, column, BLOCK_K)
     gates, ups = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -139,12 +175,7 @@ def tw_experts_gate(
         gates, ups = _add_gate_and_up(
             gates, ups, low, b_gate, b_up, b_gate_strides[1], b_up_strides[1], row < end, column < columns, rank
         )
-    inside = (row < end)[:, None] & (column < columns)[None, :]
-    tl.store(hidden + row[:, None] * columns + column[None, :], swiglu(gates, ups), inside)
-    if gate_up is not None:
-        gate_up += row[:, None] * 2 * columns + column[None, :]
-        tl.store(gate_up, gates, inside)
-        tl.store(gate_up + columns, ups, inside)
+    store_gated(hidden, gate_up, gates, ups, row, end, column, columns)
 
 
 @triton.jit(do_not_specialize=["experts", "rows"])
@@ -179,7 +210,7 @@ def tw_experts_gate_backward(
         tl.program_id(0), schedule, experts, columns, BLOCK_M, BLOCK_N
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
-    left = _row_tile(dy, dy_stride, _source_rows(tokens, row, end), BLOCK_K)
+    left = _row_tile(dy, dy_stride, source_rows(tokens, row, end), BLOCK_K)
     right = _weight_tile(weights, weight_strides, expert, column, BLOCK_K)
     dhidden = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     dhidden = add_product(dhidden, left, right, 1, weight_strides[1], row < end, column < columns, size_k)
@@ -223,8 +254,8 @@ def tw_experts_weight_gradient(
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(start, end, BLOCK_K):
         k = span(first, BLOCK_K)
-        left_at = _source_rows(left_tokens, k, end)[None, :] * left_stride + row
-        right_at = _source_rows(right_tokens, k, end)[:, None] * right_stride + column
+        left_at = source_rows(left_tokens, k, end)[None, :] * left_stride + row
+        right_at = source_rows(right_tokens, k, end)[:, None] * right_stride + column
         left_tile = tl.load(left + left_at, (k < end)[None, :] & (row < rows), 0.0)
         right_tile = tl.load(right + right_at, (k < end)[:, None] & (column < columns), 0.0)
         sums = tl.dot(left_tile, right_tile, sums, input_precision="ieee")

@@ -88,13 +88,15 @@ def sort_by_expert(ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, 
     return sizes, Choices(tokens, positions, scales)
 
 
-@triton.jit(do_not_specialize=["experts", "rows", "block_m"])
+@triton.jit(do_not_specialize=["experts", "rows", "block_m", "first_tiled", "tiled"])
 def tw_experts_schedule(
     sizes: tl.tensor,
     schedule: tl.tensor,
     experts: tl.tensor,
     rows: tl.tensor,
     block_m: tl.tensor,
+    first_tiled: tl.tensor,
+    tiled: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     totals = tl.zeros((BLOCK,), tl.int64)
@@ -109,13 +111,14 @@ def tw_experts_schedule(
         expert = first + tl.arange(0, BLOCK)
         size = tl.load(sizes + expert, expert < experts, 0).to(tl.int32)
         size = tl.where(valid, size, tl.where(expert == 0, rows, 0))  # so that every row is still written
-        tiles = tl.cdiv(size, block_m)
+        among_tiled = expert - first_tiled
+        tiles = tl.where((among_tiled >= 0) & (among_tiled < tiled), tl.cdiv(size, block_m), 0)
         first_tile = tiles_before + tl.cumsum(tiles, 0) - tiles
         end = rows_before + tl.cumsum(size, 0)
         tl.store(schedule + _STARTS + expert, end - size, expert < experts)
         for tile in range(tl.max(tiles)):
             entry = schedule + _STARTS + experts + 1 + 4 * (first_tile + tile).to(tl.int64)
-            tl.store(entry, expert, tile < tiles)
+            tl.store(entry, among_tiled, tile < tiles)
             tl.store(entry + 1, first_tile, tile < tiles)
             tl.store(entry + 2, end - size, tile < tiles)
             tl.store(entry + 3, end, tile < tiles)
@@ -127,15 +130,19 @@ def tw_experts_schedule(
     tl.store(schedule + TILE_COUNTER, 0)
 
 
-def make_schedule(sizes: Tensor, rows: int, block_m: int) -> tuple[Tensor, int]:
-    """The schedule, and the most tiles of rows that any sizes could need."""
+def make_schedule(sizes: Tensor, rows: int, block_m: int, tiled: range | None = None) -> tuple[Tensor, int]:
+    """The schedule, and the most tiles of rows that any sizes could need.
+
+    With `tiled`, only those experts get tiles, which number them from 0.
+    """
     experts = sizes.shape[0]
-    most_tiles = min(rows, rows // block_m + experts)
+    tiled = tiled or range(experts)
+    most_tiles = min(rows, rows // block_m + len(tiled))
     schedule = sizes.new_empty(_STARTS.value + experts + 1 + 4 * most_tiles, dtype=torch.int32)
     launch = launcher(
         tw_experts_schedule, BLOCK=_SCHEDULE.elements, num_warps=target_of(sizes).warps(_SCHEDULE.threads)
     )
-    launch((1,), sizes.contiguous(), schedule, experts, rows, block_m)
+    launch((1,), sizes.contiguous(), schedule, experts, rows, block_m, tiled.start, len(tiled))
     return schedule, most_tiles
 
 

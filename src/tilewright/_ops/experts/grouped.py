@@ -5,6 +5,7 @@ a (token, choice) pair, in order of expert, and the kernels gather from the oper
 
 `product` sums one or two products. `gate` and `gate_backward` take a second as `low_rank`, whose input is contiguous
 and whose rank is a multiple of 16. Both products' weights are dense along the same axis.
+Any weights but a low-rank term's may be a `PackedStack`. `gate` takes a packed [gate | up] whole, with None for up.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.product.operands import one_dense_axis
+from tilewright._ops.experts.stacks import packing_schema, unflatten
 from tilewright._runtime.layout import unit_stride
 from tilewright._runtime.primitive import NO_KERNELS, primitive
 
@@ -38,19 +39,21 @@ def weight_gradient(
     return gradient
 
 
-def _product_flops(x: Tensor, weights: Tensor, sizes: Tensor) -> int:
-    return 2 * x.numel() * weights.shape[2]
+_OPERANDS = f"Tensor x, Tensor weights, Tensor sizes, {packing_schema('weights')}"
 
 
-def _product_backward_flops(
-    dy: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, want_dx: bool, want_dweights: bool
-) -> int:
-    return (want_dx + want_dweights) * _product_flops(x, weights, sizes)
+def _flops(x: Tensor, weights: Tensor, sizes: Tensor, *packing: Any) -> int:
+    return 2 * x.numel() * unflatten([weights], packing)[0].shape[2]
 
 
-@primitive("grouped_matmul(Tensor x, Tensor weights, Tensor sizes) -> Tensor", flops=_product_flops)
-def product_forward(kernels: Any, x: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-    x, weights = unit_stride(x), one_dense_axis(weights)
+def _backward_flops(dy: Tensor, x: Tensor, *arguments: Any) -> int:
+    *_, want_dx, want_dweights = arguments
+    return (want_dx + want_dweights) * 2 * x.numel() * dy.shape[1]
+
+
+@primitive(f"grouped_matmul({_OPERANDS}) -> Tensor", flops=_flops)
+def product_forward(kernels: Any, x: Tensor, weights: Any, sizes: Tensor, *packing: Any) -> Tensor:
+    x, (weights,) = unit_stride(x), unflatten([weights], packing)
     groups = kernels.by_sizes("grouped_matmul", sizes, x, (weights,)) or NO_KERNELS
     y = x.new_empty((x.shape[0], weights.shape[2]))
     groups.product((x,), (weights,), y)
@@ -58,14 +61,14 @@ def product_forward(kernels: Any, x: Tensor, weights: Tensor, sizes: Tensor) -> 
 
 
 @primitive(
-    "grouped_matmul_backward(Tensor dy, Tensor x, Tensor weights, Tensor sizes, bool want_dx, bool want_dweights)"
-    " -> (Tensor?, Tensor?)",
-    flops=_product_backward_flops,
+    f"grouped_matmul_backward(Tensor dy, {_OPERANDS}, bool want_dx, bool want_dweights) -> (Tensor?, Tensor?)",
+    flops=_backward_flops,
 )
 def product_backward(
-    kernels: Any, dy: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, want_dx: bool, want_dweights: bool
+    kernels: Any, dy: Tensor, x: Tensor, weights: Any, sizes: Tensor, *others: Any
 ) -> tuple[Tensor | None, Tensor | None]:
-    dy, x, weights = unit_stride(dy), unit_stride(x), one_dense_axis(weights)
+    *packing, want_dx, want_dweights = others
+    dy, x, (weights,) = unit_stride(dy), unit_stride(x), unflatten([weights], packing, exact=True)
     groups = kernels.by_sizes("grouped_matmul", sizes, x, (weights, dy)) or NO_KERNELS
     dx = x.new_empty(x.shape) if want_dx else None
     if want_dx:
@@ -73,10 +76,13 @@ def product_backward(
     return dx, weight_gradient(groups, weights, x, dy) if want_dweights else None
 
 
-def _backward_product(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
-    x, weights, sizes = saved
-    want_dx, want_dweights, *_ = ctx.needs_input_grad
-    return product_backward(ctx.route, dy, x, weights, sizes, want_dx, want_dweights)
+def _save(ctx: Any, arguments: tuple[Any, ...], y: Tensor) -> tuple[Any, ...]:
+    *tensors, ctx.formats, ctx.stack_layouts = arguments
+    return tuple(tensors)
 
 
-product_forward.differentiate(lambda ctx, arguments, y: arguments, _backward_product)
+def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
+    return product_backward(ctx.route, dy, *saved, ctx.formats, ctx.stack_layouts, *ctx.needs_input_grad[:2])
+
+
+product_forward.differentiate(_save, _backward)

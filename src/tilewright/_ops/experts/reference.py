@@ -9,6 +9,10 @@ from torch import Tensor
 
 from tilewright._ops.experts.routing import check_ids, checked_sizes
 from tilewright._ops.matmul.reference import matmul
+from tilewright._ops.quantize.reference import dequantize
+from tilewright._ops.quantize.tensor import QuantizedTensor, TransposedQuantized
+
+Weights = Tensor | QuantizedTensor | TransposedQuantized
 
 
 class LowRank(NamedTuple):
@@ -19,25 +23,47 @@ class LowRank(NamedTuple):
     scale: float = 1.0
 
 
-def _grouped(op: str, x: Tensor, weights: Tensor, group_sizes: Tensor) -> Tensor:
+def _dense(weights: Weights, dtype: torch.dtype) -> Tensor:
+    if isinstance(weights, TransposedQuantized):
+        return dequantize(weights.mT, dtype).mT
+    return dequantize(weights, dtype) if isinstance(weights, QuantizedTensor) else weights
+
+
+def _grouped(op: str, x: Tensor, weights: Weights, group_sizes: Tensor) -> Tensor:
+    weights = _dense(weights, x.dtype)
     if x.is_meta:
         return matmul(x, weights[0])
     groups = x.split(checked_sizes(op, group_sizes, x.shape[0]))
     return torch.cat([matmul(rows, weight) for rows, weight in zip(groups, weights.unbind(), strict=True)])
 
 
-def grouped_matmul(x: Tensor, weights: Tensor, group_sizes: Tensor) -> Tensor:
+def grouped_matmul(x: Tensor, weights: Weights, group_sizes: Tensor, *, activations: str | None = None) -> Tensor:
     return _grouped("grouped_matmul", x, weights, group_sizes)
 
 
-def grouped_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, group_sizes: Tensor) -> Tensor:
-    halves = w_gate.tensor_split(2, -1) if w_up is None else (w_gate, w_up)
+def grouped_swiglu(
+    x: Tensor,
+    w_gate: Weights,
+    w_up: Weights | None,
+    w_down: Weights,
+    group_sizes: Tensor,
+    *,
+    activations: str | None = None,
+) -> Tensor:
+    halves = _dense(w_gate, x.dtype).tensor_split(2, -1) if w_up is None else (w_gate, w_up)
     gate, up = (_grouped("grouped_swiglu", x, weights, group_sizes) for weights in halves)
     return _grouped("grouped_swiglu", F.silu(gate) * up, w_down, group_sizes)
 
 
 def moe_swiglu(
-    x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor
+    x: Tensor,
+    w_gate: Weights,
+    w_up: Weights | None,
+    w_down: Weights,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activations: str | None = None,
 ) -> Tensor:
     if not x.is_meta:
         check_ids(expert_ids, w_gate.shape[0])
@@ -50,17 +76,19 @@ def moe_swiglu(
 
 def lora_moe_swiglu(
     x: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
+    w_gate_up: Weights,
+    w_down: Weights,
     expert_ids: Tensor,
     expert_weights: Tensor,
     gate_up: LowRank | None,
     down: LowRank | None,
+    *,
+    activations: str | None = None,
 ) -> Tensor:
     if not x.is_meta:
         check_ids(expert_ids, w_down.shape[0])
 
-    def project(rows: Tensor, weights: Tensor, update: LowRank | None, sizes: Tensor) -> Tensor:
+    def project(rows: Tensor, weights: Weights, update: LowRank | None, sizes: Tensor) -> Tensor:
         y = grouped_matmul(rows, weights, sizes)
         if update is None:
             return y

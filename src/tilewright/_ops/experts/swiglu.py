@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright._kernels.product.operands import Term, one_dense_axis
+from tilewright._kernels.product.operands import Term
 from tilewright._ops.experts.factors import factor_gradient, prepare
 from tilewright._ops.experts.grouped import weight_gradient
+from tilewright._ops.experts.stacks import packing_schema, unflatten
 from tilewright._ops.experts.terms import GateTerm, halves
 from tilewright._runtime.layout import unit_stride
 from tilewright._runtime.primitive import NO_KERNELS, mark_constant, primitive
@@ -19,10 +20,11 @@ _OPERANDS = (
     "Tensor x, Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? scales,"
     " Tensor? a_in, Tensor? b_in, Tensor? a_out, Tensor? b_out, Tensor routing"
 )
+_PACKING = packing_schema("gate", "up", "down")
 _DIFFERENTIABLE = 9
 
 
-def _groups(kernels: Any, routing: Tensor, scales: Tensor | None, x: Tensor, *others: Tensor | None) -> Any:
+def _groups(kernels: Any, routing: Tensor, scales: Tensor | None, x: Tensor, *others: Any) -> Any:
     present = tuple(other for other in others if other is not None)
     if scales is None:
         return kernels.by_sizes("grouped_swiglu", routing, x, present) or NO_KERNELS
@@ -47,86 +49,87 @@ def _sum_by_token(groups: Any, rows: Tensor, scales: Tensor | None, *, weighted:
 def _flops(x: Tensor, w_gate: Any, w_up: Any, w_down: Any, scales: Tensor | None, *others: Any) -> list[int]:
     """Of one product with each of the three weights and the four factors."""
     rows = x.shape[0] if scales is None else scales.numel()
-    return [0 if w is None else 2 * rows * w.shape[1] * w.shape[2] for w in (w_gate, w_up, w_down, *others[:4])]
+    stacks = *unflatten((w_gate, w_up, w_down), others[5:]), *others[:4]
+    return [0 if w is None else 2 * rows * w.shape[1] * w.shape[2] for w in stacks]
 
 
-def _backward_flops(dy: Tensor, *arguments: Any) -> int:
-    x, gate, up, down, _, a_in, b_in, a_out, b_out = arguments[-1]  # whether each is wanted
+def _backward_flops(dy: Tensor, gate_up: Tensor, low_in: Any, *arguments: Any) -> int:
+    *operands, _scale_in, _scale_out, wanted = arguments
+    x, gate, up, down, _, a_in, b_in, a_out, b_out = wanted
     products = x + gate, x + up, 1 + down, x + a_in, (x or a_in) + b_in, 1 + a_out, 1 + b_out
-    return sum(count * flops for count, flops in zip(products, _flops(*arguments), strict=True))
+    return sum(count * flops for count, flops in zip(products, _flops(*operands), strict=True))
 
 
 @primitive(
-    f"swiglu_experts({_OPERANDS}, float scale_in, float scale_out, bool for_backward) -> (Tensor, Tensor?, Tensor?)",
-    flops=lambda *arguments: sum(_flops(*arguments)),
+    f"swiglu_experts({_OPERANDS}, {_PACKING}, float scale_in, float scale_out, bool for_backward)"
+    " -> (Tensor, Tensor?, Tensor?)",
+    flops=lambda *arguments: sum(_flops(*arguments[:-3])),
 )
 def swiglu_forward(
     kernels: Any,
     x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor | None,
-    w_down: Tensor,
+    w_gate: Any,
+    w_up: Any,
+    w_down: Any,
     scales: Tensor | None,
     a_in: Tensor | None,
     b_in: Tensor | None,
     a_out: Tensor | None,
     b_out: Tensor | None,
     routing: Tensor,
-    scale_in: float,
-    scale_out: float,
-    for_backward: bool,
+    *others: Any,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, each row's [gate | up] if `for_backward`, and its product with `a_in`."""
-    x, w_gate, w_down = unit_stride(x), one_dense_axis(w_gate), one_dense_axis(w_down)
-    w_in = halves(w_gate) if w_up is None else (w_gate, one_dense_axis(w_up))
+    *packing, scale_in, scale_out, for_backward = others
+    x, (w_gate, w_up, w_down) = unit_stride(x), unflatten((w_gate, w_up, w_down), packing)
+    w_in = halves(w_gate) if w_up is None and isinstance(w_gate, Tensor) else (w_gate, w_up)
     groups = _groups(kernels, routing, scales, x, *w_in, w_down)
     rows, width = x.shape[0] if scales is None else scales.numel(), w_down.shape[1]
     hidden, gate_up = x.new_empty((rows, width)), x.new_empty((rows, 2 * width)) if for_backward else None
     low_in = low_rank = None
-    if first := prepare(a_in, b_in, scale_in, w_gate):
+    if first := prepare(a_in, b_in, scale_in, w_gate, x.dtype):
         low_in = _product(groups, Term(x, first.a), rows=rows, gather=True)
         low_rank = GateTerm(low_in, *halves(first.b))
     groups.gate(x, *w_in, hidden, gate_up, low_rank)
     terms = [Term(hidden, w_down)]
-    if second := prepare(a_out, b_out, scale_out, w_down):
+    if second := prepare(a_out, b_out, scale_out, w_down, x.dtype):
         terms.append(Term(_product(groups, Term(hidden, second.a), rows=rows), second.b))
     return _sum_by_token(groups, _product(groups, *terms, rows=rows), scales, weighted=True), gate_up, low_in
 
 
 @primitive(
-    f"swiglu_experts_backward(Tensor dy, {_OPERANDS}, Tensor gate_up, Tensor? low_in, float scale_in, float scale_out,"
-    f" bool[] wanted) -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
+    f"swiglu_experts_backward(Tensor dy, Tensor gate_up, Tensor? low_in, {_OPERANDS}, {_PACKING},"
+    f" float scale_in, float scale_out, bool[] wanted) -> ({', '.join(['Tensor?'] * _DIFFERENTIABLE)})",
     flops=_backward_flops,
 )
 def swiglu_backward(
     kernels: Any,
     dy: Tensor,
+    gate_up: Tensor,
+    low_in: Any,
     x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor | None,
-    w_down: Tensor,
+    w_gate: Any,
+    w_up: Any,
+    w_down: Any,
     scales: Tensor | None,
     a_in: Any,
     b_in: Any,
     a_out: Any,
     b_out: Any,
     routing: Tensor,
-    gate_up: Tensor,
-    low_in: Any,
-    scale_in: float,
-    scale_out: float,
-    wanted: list[bool],
+    *others: Any,
 ) -> tuple[Tensor | None, ...]:
     """The `wanted` gradients of the arguments from `x` to `b_out`. The hidden rows are computed again."""
+    *packing, scale_in, scale_out, wanted = others
     want_x, want_gate, want_up, want_down, want_scales, want_a_in, want_b_in, want_a_out, want_b_out = wanted
-    dy, x, w_down = unit_stride(dy), unit_stride(x), one_dense_axis(w_down)
-    w_gate, w_up = one_dense_axis(w_gate), w_up if w_up is None else one_dense_axis(w_up)
+    dy, x = unit_stride(dy), unit_stride(x)
+    w_gate, w_up, w_down = unflatten((w_gate, w_up, w_down), packing, exact=True)
     groups, rows = _groups(kernels, routing, scales, x, w_gate, w_up, w_down, dy), gate_up.shape[0]
     dgate_up, dscales = x.new_empty(gate_up.shape), None if scales is None else scales.new_empty(scales.shape)
     hidden = x.new_empty((rows, w_down.shape[1]))  # it comes times the routing weights, which `dy` and `dlow` lack
     dx = da_in = db_in = da_out = db_out = low_rank = None
 
-    if second := prepare(a_out, b_out, scale_out, w_down):
+    if second := prepare(a_out, b_out, scale_out, w_down, x.dtype):
         dlow = _product(groups, Term(dy, second.b.mT), rows=rows, gather=True)
         low_rank = Term(dlow, second.a.mT)
     groups.gate_backward(dy, w_down.mT, gate_up.contiguous(), dgate_up, hidden, dscales, low_rank)
@@ -140,7 +143,7 @@ def swiglu_backward(
 
     dgate, dup = (dgate_up, dgate_up) if w_up is None else halves(dgate_up)  # one matrix takes both halves
     terms = [Term(dgate, w_gate.mT)] if w_up is None else [Term(dgate, w_gate.mT), Term(dup, w_up.mT)]
-    first = prepare(a_in, b_in, scale_in, w_gate)
+    first = prepare(a_in, b_in, scale_in, w_gate, x.dtype)
     if first and (want_x or want_a_in):
         dlow = _product(groups, Term(dgate_up, first.b.mT), rows=rows)
         terms.append(Term(dlow, first.a.mT))
@@ -156,15 +159,16 @@ def swiglu_backward(
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    *operands, ctx.scale_in, ctx.scale_out, _for_backward = arguments
+    *tensors, formats, layouts, scale_in, scale_out, _for_backward = arguments
+    ctx.constants = formats, layouts, scale_in, scale_out
     _y, *kept = results
     mark_constant(ctx, *kept)
-    return *operands, *kept
+    return *kept, *tensors
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor, *_: None) -> tuple[Any, ...]:
     wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
-    return swiglu_backward(ctx.route, dy, *saved, ctx.scale_in, ctx.scale_out, wanted)
+    return swiglu_backward(ctx.route, dy, *saved, *ctx.constants, wanted)
 
 
 swiglu_forward.differentiate(_save, _backward)

@@ -18,7 +18,7 @@ from tilewright._kernels.formats import (
     group_length,
 )
 from tilewright._kernels.formats.group_scales import scale_dtype
-from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.formats.operand import Operand, unpermuted
 from tilewright._ops.quantize import blocks, reference_groups
 from tilewright._ops.quantize.reference_groups import GroupScales, divide
 from tilewright._ops.quantize.tensor import QuantizedTensor, operand_of
@@ -66,15 +66,6 @@ def values_of(packed: Operand) -> Tensor:
     if scales is not None:
         values = values * _spread((scales.view(spec.block_dtype) if spec.block else scales).float(), block, values)
     return unpermuted(values * packed.scale[..., None], packed.permutation)
-
-
-def unpermuted(stored: Tensor, permutation: Tensor | None) -> Tensor:
-    """The columns in their true order. A damaged permutation gives columns of NaN, and no access out of bounds."""
-    if permutation is None:
-        return stored
-    columns, order = permutation.unsqueeze(-2).sort()
-    missing = columns != torch.arange(stored.shape[-1], device=stored.device)
-    return stored.gather(-1, order.expand_as(stored)).masked_fill_(missing, math.nan)
 
 
 def fake_quantize(

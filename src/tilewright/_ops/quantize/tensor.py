@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,11 @@ class QuantizedTensor:
     def nbytes(self) -> int:
         """The size of all its tensors."""
         return sum(part.nbytes for part in _tensors(self).values())
+
+    @property
+    def mT(self) -> "TransposedQuantized":
+        """A view with the last two axes swapped, for the experts' ops: (E, N, K), packed along K, as (E, K, N)."""
+        return TransposedQuantized(self)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QuantizedTensor":
         """The same bits on `device`."""
@@ -122,6 +127,15 @@ class QuantizedTensor:
         groups = "" if self.group_size is None else f", group_size={self.group_size}"
         groups += ", symmetric=False" * (self.zero_points is not None) + ", permuted" * (self.permutation is not None)
         return f"QuantizedTensor(format={self.format!r}, shape={tuple(self.shape)}{groups}, device='{self.device}')"
+
+
+class TransposedQuantized(NamedTuple):
+    mT: QuantizedTensor
+
+    @property
+    def shape(self) -> torch.Size:
+        shape = tuple(self.mT.shape)
+        return torch.Size(shape[:-2] + shape[-2:][::-1])
 
 
 def _tensors(q: QuantizedTensor) -> dict[str, Tensor]:
