@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewright._C import Launcher
 from tilewright._kernels import formats
-from tilewright._kernels.formats import Element, Format, group_scales
+from tilewright._kernels.formats import Format, group_scales
 from tilewright._kernels.formats.gpu_decode import element_value
 from tilewright._kernels.formats.gpu_elements import as_bits, encode, round_value
 from tilewright._kernels.formats.gpu_segments import locate, offsets
@@ -70,8 +70,8 @@ def _field(candidates: tuple[group_scales.Candidate, ...], index: int, name: str
 
 
 @triton.constexpr_function
-def _midpoint(element: Element, index: int) -> float:
-    return group_scales.midpoints(element)[index]
+def _item(numbers: tuple[float, ...], index: int) -> float:
+    return numbers[index]
 
 
 @triton.jit
@@ -197,6 +197,7 @@ def tw_quantize_encode_groups(
     length: tl.tensor,
     ELEMENT: tl.constexpr,
     LIMITS: tl.constexpr,
+    MIDPOINTS: tl.constexpr,
     STRADDLES: tl.constexpr,
     SEGMENTS: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -217,7 +218,7 @@ def tw_quantize_encode_groups(
         scaled = values * tl.div_rn(1.0, tl.where(scale < _SMALLEST_SCALE, _SMALLEST_SCALE, scale))
         codes = tl.zeros((SEGMENTS, SEGMENT), tl.int32)
         for index in tl.static_range(15):
-            codes += (scaled > _midpoint(ELEMENT, index)).to(tl.int32)
+            codes += (scaled > _item(MIDPOINTS, index)).to(tl.int32)
         elements = element_value(codes, 0.0, ELEMENT)
     else:
         if zero_points is not None:
@@ -240,7 +241,7 @@ def tw_quantize_encode_groups(
 
 @functools.cache
 def _choosing(
-    target: Target, spec: Format, dtype: torch.dtype, symmetric: bool, records_nan: bool, block: int
+    target: Target, spec: Format, dtype: torch.dtype, symmetric: bool, records_nan: bool, groups: int, block: int
 ) -> Launcher:
     candidates = group_scales.candidates(spec, symmetric)
     return launcher(
@@ -250,7 +251,7 @@ def _choosing(
         COUNT=len(candidates),
         LIMITS=group_scales.limits(spec, dtype),
         RECORDS_NAN=records_nan,
-        GROUPS=_ELEMENTS // block,
+        GROUPS=groups,
         BLOCK=block,
         num_warps=target.warps(_THREADS),
         num_stages=1,
@@ -264,6 +265,7 @@ def _encoding(target: Target, spec: Format, dtype: torch.dtype, straddles: bool)
         tw_quantize_encode_groups,
         ELEMENT=spec.element,
         LIMITS=group_scales.limits(spec, dtype),
+        MIDPOINTS=tuple(group_scales.midpoints(spec.element)),
         STRADDLES=straddles,
         SEGMENTS=_ELEMENTS // _SEGMENT,
         SEGMENT=_SEGMENT,
@@ -279,10 +281,12 @@ def quantize_groups(x: Tensor, out: Tensor, scales: Tensor, zero_points: Tensor 
     (spec, length, symmetric), target, width = grouping, target_of(x), x.shape[-1]
     (x, stride), rows = as_rows(x), x.numel() // width
     records_nan = not (spec.element.nan_code or out.is_floating_point())
-    block = min(max(next_power_of_2(length), _SEGMENT), _ELEMENTS)
+    # Without vector loads each of a thread's elements is in another group, whose search takes registers of its own.
+    elements = _ELEMENTS // 4 if (length | width | stride) % 16 else _ELEMENTS
+    block = min(max(next_power_of_2(length), _SEGMENT), elements)
     sizes = stride, width, length, scales.shape[-1], scales.numel()
-    choose = _choosing(target, spec, scales.dtype, symmetric, records_nan, block)
-    choose((ceil_div(scales.numel(), _ELEMENTS // block),), x, scales, zero_points, *sizes)
+    choose = _choosing(target, spec, scales.dtype, symmetric, records_nan, elements // block, block)
+    choose((ceil_div(scales.numel(), elements // block),), x, scales, zero_points, *sizes)
     launch = _encoding(target, spec, scales.dtype, length % _SEGMENT != 0 and length < width)
     tiles = ceil_div(rows * ceil_div(width, _SEGMENT), _ELEMENTS // _SEGMENT)
     launch((tiles,), x, scales, zero_points, out, stride, rows, width, out.shape[-1], length)
