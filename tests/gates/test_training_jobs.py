@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from tiny_models import SIZES
 
 from tilewright._tools import cli, measure, training_contenders, training_jobs, training_meter, training_race
@@ -12,7 +13,7 @@ from tilewright._tools import cli, measure, training_contenders, training_jobs, 
 
 @pytest.fixture
 def bench(monkeypatch, capsys):
-    config = SIZES | {"model_type": "llama", "vocab_size": 300, "num_hidden_layers": 1}
+    config = SIZES | {"model_type": "llama", "vocab_size": 300, "intermediate_size": 128, "num_hidden_layers": 1}
     monkeypatch.setitem(training_jobs.SHAPES, "tiny", (config, (2, 16)))
     monkeypatch.setattr(training_race, "_start", lambda: ThreadPoolExecutor(1))  # another process has no such shape
     monkeypatch.setattr(training_race, "_free_memory", lambda: None)
@@ -43,6 +44,10 @@ def test_every_way_to_run_a_job_trains_on_the_same_tokens(bench):
 
 def test_an_nf4_job_trains_the_same_packed_model_as_bitsandbytes(bench, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # With bitsandbytes' scales left in float32, as ours are, the two bases hold the same values.
+    scheme = transformers.BitsAndBytesConfig
+    initialise, unrounded = scheme.__init__, {"bnb_4bit_use_double_quant": False}
+    monkeypatch.setattr(scheme, "__init__", lambda self, **options: initialise(self, **options | unrounded))
     train, weights = training_contenders._train, {}
 
     def watched(name, job, model, meter):
@@ -53,7 +58,7 @@ def test_an_nf4_job_trains_the_same_packed_model_as_bitsandbytes(bench, monkeypa
     status, result = bench("--dtype", "float32", "--train", job := "tiny,lora,ckpt,nf4")
     assert (status, weights) == (0, {"eager": "Params4bit", "tilewright": "PackedWeight"})
     theirs, ours = (result["jobs"][job][name]["last_loss"] for name in weights)
-    assert ours == pytest.approx(theirs, abs=5e-4)
+    assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 def test_a_failure_of_ours_fails_the_command_and_loses_no_other_figure(bench, monkeypatch):
