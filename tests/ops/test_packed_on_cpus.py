@@ -1,15 +1,19 @@
 """Decoding packed weights, and multiplying by them, on each instruction set of the CPU."""
 
+import re
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from places import EVERYWHERE
 
 from tilewright._kernels.formats import FORMATS, cpu_decode
-from tilewright._kernels.product import Epilogue, product
+from tilewright._kernels.product import Epilogue, plan, product
 from tilewright._ops.quantize import reference
 from tilewright._ops.quantize.tensor import QuantizedTensor, operand_of
+from tilewright._runtime import cpu
 from tilewright._testing.suite import FLOATS
 
 on_cpus = pytest.mark.parametrize("where", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)
@@ -77,5 +81,90 @@ def test_a_packed_operand_of_any_shape(where, rows, columns, size_k, transposed,
     a, bias, before = torch.randn(rows, size_k).to(dtype), torch.randn(columns), torch.randn(rows, columns)
     with where.entered():
         product("test", a, b, out := before.clone(), Epilogue(bias, accumulate=True))
-    exact = a.double() @ values.to(dtype).double() + bias + before
+        kernel = plan(a, b, out).kernel
+    exact = a.double() @ values.to(dtype if kernel == "panels" else torch.float32).double() + bias + before
+    rounds_the_table = (format, dtype, kernel) == ("nf4", torch.bfloat16, "packed dot")
+    assert (out - exact).abs().max() <= (2**-7 if rounds_the_table else 1e-5) * exact.abs().max()
+
+
+def whole_steps(rows, size_k, group, dtype):
+    """Activations that rounding to int8 in such groups leaves as they are, with scales that differ."""
+    steps = torch.randint(-127, 128, (rows, -(-size_k // group), group))
+    steps[..., 0] = 127
+    return (steps * 2.0 ** torch.randint(-9, -4, (*steps.shape[:2], 1))).flatten(1)[:, :size_k].to(dtype)
+
+
+def int8_group(a, b):
+    """How many activations share a scale; skips the test where they are not rounded."""
+    if cpu.active_isa() == "portable":
+        pytest.skip("no integer dot products")
+    chosen = plan(a, b, torch.empty(len(a), len(b.data)))
+    assert chosen.kernel == ("int8 dot" if len(a) <= 4 else "int8 panels")
+    return int(re.search(r"groups of (\d+)", chosen.reason)[1])
+
+
+@on_cpus
+@given(
+    st.sampled_from([1, 2, 3, 4, 5, 16, 41]),
+    SIZES,
+    st.one_of(SIZES, st.just(8192 + 48)),
+    st.sampled_from(["int4", "int8", "mxfp4", "nvfp4"]),
+    LAYOUTS,
+    st.sampled_from([-1, 16, 32, 48, 64, 128, 384]),
+    st.sampled_from(FLOATS),
+)
+def test_integer_dot_products_are_exact(where, rows, columns, size_k, format, layout, group_size, dtype):
+    q = any_bytes(
+        format, (columns if size_k < 2048 else columns % 70 + 1, size_k), **layout | {"group_size": group_size}
+    )
+    b, (columns, _) = operand_of(q, True).T, q.shape
+    bias, before = torch.randn(columns), torch.randn(rows, columns)
+    with where.entered():
+        a = whole_steps(rows, size_k, int8_group(torch.empty(rows, size_k), b), dtype)
+        product("test", a, b, out := before.clone(), Epilogue(bias, accumulate=True))
+    exact = a.double() @ reference.dequantize(q).double().T + bias + before
     assert (out - exact).abs().max() <= 1e-5 * exact.abs().max()
+
+
+@on_cpus
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize(("format", "byte"), [("int4", 0xFF), ("int8", 0x7F), ("int8", 0x80), ("mxfp4", 0x77)])
+def test_the_largest_products_do_not_saturate(where, rows, format, byte):
+    q = any_bytes(format, (40, 512), 256)
+    q.data.view(torch.uint8).fill_(byte)
+    a, b = torch.tensor([[-127.0], [127.0]]).repeat(5, 512)[:rows], operand_of(q, True).T
+    with where.entered():
+        int8_group(a, b)
+        product("test", a, b, out := torch.empty(rows, 40))
+    exact = a.double() @ reference.dequantize(q).double().T
+    assert (out - exact).abs().max() <= 1e-5 * exact.abs().max()
+
+
+@on_cpus
+@pytest.mark.parametrize("rows", [4, 600])
+def test_each_group_of_activations_is_rounded_to_the_nearest_of_its_own_steps(where, rows):
+    identity = QuantizedTensor(torch.eye(96, dtype=torch.int8), torch.ones(()), torch.ones(96, 3), "int8", (96, 96), 32)
+    a, b = torch.randn(rows, 96) * 10.0 ** torch.randint(-20, 20, (rows, 1)), operand_of(identity, True).T
+    a[:, :32] *= 1000
+    a[0], a[1, 40], a[2, 95] = 0, torch.nan, -torch.inf
+    with where.entered():
+        assert int8_group(a, b) == 32
+        product("test", a, b, out := torch.empty(rows, 96))
+    assert not out[0].any() and not out[1:3].isfinite().any()
+    steps = F.max_pool1d(a.abs(), 32).repeat_interleave(32, 1) / 127
+    assert 0.4 < ((out - a) / steps)[3:].abs().max() < 0.51
+
+
+@on_cpus
+@pytest.mark.parametrize(
+    ("format", "group_size", "transposed", "reason"),
+    [("nf4", 64, True, "not small integers"), ("int4", 24, True, "multiple of 16"), ("int4", 32, False, "a forward")],
+)
+def test_the_plan_says_why_activations_are_not_rounded(where, format, group_size, transposed, reason):
+    q = any_bytes(format, (96, 96), group_size)
+    a, b, out = torch.randn(20, 96), operand_of(q, True)._replace(transposed=transposed), torch.empty(20, 96)
+    with where.entered():
+        assert ("portable" if cpu.active_isa() == "portable" else reason) in plan(a, b, out).reason
+        product("test", a, b, out)
+    values = reference.dequantize(q)
+    torch.testing.assert_close(out, a @ (values.T if transposed else values), rtol=1e-5, atol=1e-4)

@@ -19,6 +19,11 @@ TW_INLINE void widen_bytes(const Byte* source, Index count, float* target, Conve
   store(target + i, convert(load_bytes(rest)));
 }
 
+// `count`, or more if that makes whole vectors and the tensor has them: a partial load is slow.
+TW_INLINE Index blocks_to_read(const Packed& packed, Index start, Index count) {
+  return std::min(round_up(count, kLanes), packed.all_blocks - start);
+}
+
 // A byte for each of `count` codes of 4 or 6 bits. Reads and writes up to 32 bytes too many.
 void unpack_codes(const Packed& packed, const uint8_t* stream, Index count, uint8_t* codes) {
   if (packed.element.bits == 4) {
@@ -128,7 +133,8 @@ Packed::Packed(const Argument* arguments)
   scales = scale.as<float>(), scale_stride = scale.numel() > 1;
   block_scales = blocks.as<char>(), block_dtype = blocks.dtype, row_blocks = blocks ? blocks.size(-1) : 0;
   zero_points = arguments[3].tensor.as<int8_t>();
-  block = blocks && arguments[4].integer ? arguments[4].integer : kEndlessBlock;
+  all_blocks = blocks ? blocks.numel() : 0;
+  block = block_dtype == DType::u8 || row_blocks > 1 ? arguments[4].integer : kEndlessBlock;
   int8_activations = arguments[5].integer;
   has_infinity = arguments[11].integer;
   kind = static_cast<Kind>(arguments[12].integer);
@@ -145,6 +151,7 @@ Packed Packed::matrix(Index index) const {
   one.data += row * row_bytes;
   one.scales += row * scale_stride;
   if (block_scales) one.block_scales += row * row_blocks * item_size(block_dtype);
+  one.all_blocks -= row * row_blocks;
   if (zero_points) one.zero_points += row * row_blocks;
   return one;
 }
@@ -161,6 +168,7 @@ void decode(const Packed& packed, const Region& region, DType dtype, void* targe
 void widen_block_scales(const Packed& packed, Index row, Index first, Index count, float* target) {
   if (!packed.block_scales) return store(target, splat(1.f));
   const Index start = row * packed.row_blocks + first;
+  count = blocks_to_read(packed, start, count);
   if (packed.block_dtype == DType::u8) {
     const uint8_t* codes = reinterpret_cast<const uint8_t*>(packed.block_scales) + start;
     if (packed.block == kNvBlock)
@@ -174,7 +182,8 @@ void widen_block_scales(const Packed& packed, Index row, Index first, Index coun
 }
 
 void widen_zero_points(const Packed& packed, Index row, Index first, Index count, float* target) {
-  widen_bytes(packed.zero_points + row * packed.row_blocks + first, count, target,
+  const Index start = row * packed.row_blocks + first;
+  widen_bytes(packed.zero_points + start, blocks_to_read(packed, start, count), target,
               [zero = packed.zero](Ints points) TW_LAMBDA { return to_floats(points - zero); });
 }
 

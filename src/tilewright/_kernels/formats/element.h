@@ -27,6 +27,8 @@ class Element {
         rounder_offset_((dropped_ << 23) + ((-(128 - bias + dropped_) << mantissa) & 0xff)) {}
 
   TW_INLINE bool has_negative_zero() const { return nan_code != sign_; }
+  TW_INLINE int exponent_bits() const { return bits - 1 - (23 - dropped_); }
+  TW_INLINE int bias() const { return 128 - (smallest_normal_ >> 23); }
   TW_INLINE int largest_exponent() const { return (std::bit_cast<int32_t>(largest) >> 23) - 127; }
 
   // NaN stays NaN.

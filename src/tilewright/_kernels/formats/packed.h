@@ -26,7 +26,8 @@ struct Packed {
   const int8_t* zero_points;  // or null
   DType block_dtype;          // u8 for NVFP4's and MX's codes
   Index rows, row_bytes, row_blocks, scale_stride;
-  Index block;            // without block scales, longer than any row
+  Index all_blocks;       // from `block_scales` to its end
+  Index block;            // where a row has no more than one float block scale, longer than any row
   bool int8_activations;  // a product may round its left operand to int8
   Element element;
   bool has_infinity;
@@ -44,7 +45,7 @@ struct Region {
 // Writes a region's values as `dtype`, in rows that are `pitch` elements apart.
 void decode(const Packed& packed, const Region& region, DType dtype, void* target, Index pitch);
 
-// Some of a row's block scales, or ones if it has none. Whole vectors are written, whose last lanes are finite.
+// Some of a row's block scales, or ones if it has none. Whole vectors are written, whose last lanes may hold anything.
 void widen_block_scales(const Packed& packed, Index row, Index first, Index count, float* target);
 // Likewise its zero points, less `zero`. It must have them.
 void widen_zero_points(const Packed& packed, Index row, Index first, Index count, float* target);

@@ -4,61 +4,39 @@
 #include <cstdio>
 #include <vector>
 
-#include "_kernels/simd/gemm.h"
-#include "product.h"
+#include "cpu_int8.h"
 
 namespace tw::TW_ISA {
 namespace {
 
-constexpr Index kBlockSteps = 256;
-constexpr Index kBlockColumns = kLanes == 16 ? 512 : 256;  // packed, it fills half of a typical L2 cache
-constexpr Index kBlockRows = 172 * kTileRows;
-constexpr Index kChunkRows = 8 * kTileRows;  // a transposed left operand is packed a few cache lines at a time
-
 // With this few rows a product is bound by reading the right operand, and packing it would only add to that.
 constexpr Index kMostDotRows = 16, kMostAxpyRows = 8;
-constexpr Index kFewRowsColumns = 4096;  // memory is fastest in long runs
-
-struct Block {
-  const Product* product;
-  Plan plan;
-  Index row, rows, column, columns;
-};
-
-struct Scratch {
-  alignas(64) float packed_right[kBlockSteps * kBlockColumns];
-  alignas(64) float packed_left[kChunkRows * kBlockSteps + kChunkRows * kLanes];
-  alignas(64) float sums[kBlockRows * (kBlockColumns + kLanes)];
-};
-
-// Kept from call to call: fresh pages would cost a small product more than its arithmetic.
-Scratch& thread_scratch() {
-  static thread_local Buffer<Scratch> scratch(1);
-  return scratch[0];
-}
-
-// Writes finished sums to the output. They may be the output itself, which then already holds what it accumulates.
-void finish_row(const Product& p, Index row, Index column, Index count, const float* sums) {
-  with_float_type(p.out_dtype, [&]<class T>(T) {
-    T* out = static_cast<T*>(p.out) + row * p.out_stride + column;
-    const float* bias = p.epilogue.bias ? p.epilogue.bias + column : nullptr;
-    const bool accumulate = p.epilogue.accumulate && static_cast<const void*>(sums) != out;
-    for_each_vector(count, [=](Index i, auto lanes) TW_LAMBDA {
-      Vec sum = load(sums + i, lanes);
-      if (bias) sum += load(bias + i, lanes);
-      if (accumulate) sum += load(out + i, lanes);
-      store(out + i, sum, lanes);
-    });
-  });
-}
-
-bool is_k_major(const Operand& operand, Index size_k) {
-  return operand.mn_index || (!operand.k_index && (operand.k_stride == 1 || size_k == 1));
-}
 
 template <int Width, class T, class F>
 void pack_mn_major(const Operand& operand, Index mn, Index size_mn, Index first, Index size_k, F* panels) {
   pack_panels_across<Width>([=](Index k) { return operand.at<T>(mn, first + k); }, size_mn, size_k, panels);
+}
+
+// Decodes a block of the right operand into panels, by way of a few rows that stay in the nearest caches.
+template <class T, class F>
+void decode_panels(const Product& p, Index column, Index columns, Index k, Index size_k, T* few, F* panels) {
+  if (p.right.k_stride == 1) {
+    constexpr Index kPitch = kBlockSteps * kDepthPerStep<F> + 16;
+    static_assert(kTileColumns * kPitch * sizeof(T) <= kDecodedValues * sizeof(float));
+    for (Index j = 0; j < columns; j += kTileColumns) {
+      const Index count = std::min<Index>(kTileColumns, columns - j);
+      decode(*p.right.packed, {column + j, count, k, size_k}, p.dtype, few, kPitch);
+      pack_panels_along<kTileColumns>(few, kPitch, count, size_k, panels + j * steps_for<F>(size_k));
+    }
+    return;
+  }
+  constexpr Index kRows = 16, kPitch = kBlockColumns + 16;
+  for (Index i = 0; i < size_k; i += kRows) {
+    const Index count = std::min(kRows, size_k - i);
+    decode(*p.right.packed, {k + i, count, column, columns}, p.dtype, few, kPitch);
+    pack_panels_across<kTileColumns>([=](Index row) { return few + row * kPitch; }, columns, count,
+                                     panels + steps_for<F>(i) * kTileColumns, size_k);
+  }
 }
 
 template <class T> void multiply_panels(const Block& block, Scratch& scratch) {
@@ -74,7 +52,9 @@ template <class T> void multiply_panels(const Block& block, Scratch& scratch) {
 
   for (Index k = 0; k < p.size_k; k += block_k) {
     const Index size_k = std::min(block_k, p.size_k - k), steps = steps_for<F>(size_k);
-    if (right_k_major)
+    if (p.right.packed)
+      decode_panels(p, column, columns, k, size_k, reinterpret_cast<T*>(scratch.decoded), packed_right);
+    else if (right_k_major)
       pack_panels_along<kTileColumns>(p.right.at<T>(column, k), p.right.mn_stride, columns, size_k, packed_right);
     else pack_mn_major<kTileColumns, T>(p.right, column, columns, k, size_k, packed_right);
 
@@ -98,20 +78,8 @@ template <class T> void multiply_panels(const Block& block, Scratch& scratch) {
   }
 }
 
-// A part of each of a few left rows, as float32 with zeros up to a whole vector.
-template <class T> void widen_rows(const Product& p, Index k, Index size_k, float* target, Index pitch) {
-  for (Index row = 0; row < p.rows; ++row, target += pitch) {
-    if (is_k_major(p.left, p.size_k)) {
-      pack_row(p.left.at<T>(row, k), size_k, target);
-    } else {
-      for (Index i = 0; i < round_up(size_k, kLanes); ++i)
-        target[i] = i < size_k ? load_one(p.left.at<T>(row, k + i)) : 0.f;
-    }
-  }
-}
-
 // Few rows are multiplied this much of K at a time. The padding spreads rows over the cache's sets.
-constexpr Index kFewRowsBlockK = 2048, kLeftPitch = kFewRowsBlockK + 16, kSumsPitch = kFewRowsColumns + 16;
+constexpr Index kFewRowsBlockK = 2048, kLeftPitch = kFewRowsBlockK + 16;
 constexpr int kDotTileColumns = 4, kDotTileRows = kLanes == 16 ? 4 : 3;
 
 template <int Rows, class T>
@@ -135,13 +103,27 @@ void add_dots(const float* left, const T* const* right_columns, Index ahead, Ind
                     TW_LAMBDA { sums[row * kSumsPitch + lane / kLanes] += reduce_sum(sum); });
 }
 
+// The addresses of a few dense lines of the right operand, the last of them repeated. Packed ones are decoded first.
+template <class T, int kCount>
+TW_INLINE void find_lines(const Product& p, const Region& region, bool k_major, const T* (&lines)[kCount]) {
+  static_assert(kCount * kSumsPitch <= kDecodedValues);
+  T* decoded = p.right.packed ? reinterpret_cast<T*>(thread_scratch().decoded) : nullptr;
+  if (decoded) decode(*p.right.packed, region, DType::f32, decoded, kSumsPitch);
+  for (Index i = 0; i < kCount; ++i) {
+    const Index line = std::min(i, region.rows - 1);
+    lines[i] = decoded   ? decoded + line * kSumsPitch
+               : k_major ? p.right.at<T>(region.row + line, region.column)
+                         : p.right.at<T>(region.column, region.row + line);
+  }
+}
+
 // Few rows times columns that are each dense, as a linear layer's weights are: dot products.
 template <class T> void sum_dots(const Block& block, const float* left, Index k, Index size_k, float* sums) {
   const Product& p = *block.product;
   for (Index column = 0; column < block.columns; column += kDotTileColumns) {
     const T* right_columns[kDotTileColumns];
-    for (int i = 0; i < kDotTileColumns; ++i)
-      right_columns[i] = p.right.at<T>(block.column + std::min(column + i, block.columns - 1), k);
+    find_lines(p, {block.column + column, std::min<Index>(kDotTileColumns, block.columns - column), k, size_k}, true,
+               right_columns);
     for (Index row = 0; row < p.rows; row += kDotTileRows) {
       with_count<kDotTileRows>(p.rows - row, [&]<int Rows>() {
         add_dots<Rows>(left + row * kLeftPitch, right_columns, kDotTileColumns * p.right.mn_stride, size_k,
@@ -158,8 +140,7 @@ template <class T> void sum_axpys(const Block& block, const float* left, Index f
   for (Index k = 0; k < size_k; k += kTogether) {
     const Index count = std::min<Index>(kTogether, size_k - k), ahead = kTogether * p.right.k_stride, rows = p.rows;
     const T* right_rows[kTogether];
-    for (int i = 0; i < kTogether; ++i)
-      right_rows[i] = p.right.at<T>(block.column, first + k + std::min<Index>(i, count - 1));
+    find_lines(p, {first + k, count, block.column, block.columns}, false, right_rows);
     for_each_vector(block.columns, [=](Index column, auto lanes) TW_LAMBDA {
       Vec right[kTogether];
 #pragma GCC unroll 8
@@ -178,6 +159,7 @@ template <class T> void sum_axpys(const Block& block, const float* left, Index f
   }
 }
 
+// T is the type of the right operand's lines.
 template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) {
   static_assert(kMostDotRows * kLeftPitch <= kBlockSteps * kBlockColumns);
   static_assert(kMostDotRows * kSumsPitch <= kBlockRows * kBlockColumns);
@@ -187,44 +169,31 @@ template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) 
     std::fill_n(scratch.sums + row * kSumsPitch, round_up(block.columns, kLanes), 0.f);
   for (Index k = 0; k < p.size_k; k += kFewRowsBlockK) {
     const Index size_k = std::min(kFewRowsBlockK, p.size_k - k);
-    widen_rows<T>(p, k, size_k, scratch.packed_right, kLeftPitch);
+    for (Index row = 0; row < p.rows; ++row) widen_left(p, row, k, size_k, scratch.packed_right + row * kLeftPitch);
     sum(block, scratch.packed_right, k, size_k, scratch.sums);
   }
   for (Index row = 0; row < p.rows; ++row)
     finish_row(p, row, block.column, block.columns, scratch.sums + row * kSumsPitch);
 }
 
-void multiply_dense(const Block& block) {
+void multiply_block(const Block& block) {
   const Product& p = *block.product;
+  const Kernel kernel = block.plan.kernel;
+  if (kernel == Kernel::packed_dot || kernel == Kernel::int8_dot) {
+    for (Index row = 0; row < p.rows; row += kMostPackedDotRows)
+      multiply_packed_dots(
+          {&p, block.plan, row, std::min(kMostPackedDotRows, p.rows - row), block.column, block.columns});
+    return;
+  }
   Scratch& scratch = thread_scratch();
   if (p.size_k == 0) {
     std::fill_n(scratch.sums, block.columns, 0.f);
     for (Index i = 0; i < block.rows; ++i) finish_row(p, block.row + i, block.column, block.columns, scratch.sums);
     return;
   }
-  with_float_type(p.dtype, [&]<class T>(T) {
-    (block.plan.kernel == Kernel::panels ? multiply_panels<T> : multiply_few_rows<T>)(block, scratch);
-  });
-}
-
-// Decodes the block's own columns of the right operand, and multiplies by those.
-void multiply_decoded(Block block) {
-  Product p = *block.product;
-  const bool k_major = p.right.k_stride == 1;
-  const Region region =
-      k_major ? Region{block.column, block.columns, 0, p.size_k} : Region{0, p.size_k, block.column, block.columns};
-  const Index pitch = round_up(region.columns + 1, 32);
-  Buffer<char> values(region.rows * pitch * item_size(p.dtype));
-  decode(*p.right.packed, region, p.dtype, values.data(), pitch);
-  p.right = {values.data(), k_major ? pitch : 1, k_major ? 1 : pitch};
-  p.out = static_cast<char*>(p.out) + block.column * item_size(p.out_dtype);
-  if (p.epilogue.bias) p.epilogue.bias += block.column;
-  block.product = &p, block.column = 0;
-  multiply_dense(block);
-}
-
-void multiply_block(const Block& block) {
-  block.product->right.packed ? multiply_decoded(block) : multiply_dense(block);
+  if (kernel == Kernel::panels)
+    return with_float_type(p.dtype, [&]<class T>(T) { multiply_panels<T>(block, scratch); });
+  with_float_type(p.right.packed ? DType::f32 : p.dtype, [&]<class T>(T) { multiply_few_rows<T>(block, scratch); });
 }
 
 // In multiply-adds. Reading an element of the right operand costs about as much as eight of them.
@@ -303,11 +272,19 @@ Index largest_block(Index size, Index blocks, Index multiple) {
 // Writes the kernel's number and its largest block to `found`, and the reason as text.
 void write_plan(const Product& p, const Tensor& found, const Tensor& reason) {
   const Plan chosen = plan(p, std::lround(threads_for(cost_of(p))));
-  const Index numbers[] = {static_cast<Index>(chosen.kernel), largest_block(p.rows, chosen.blocks_m, kTileRows),
-                           largest_block(p.columns, chosen.blocks_n, kTileColumns), chosen.block_k};
+  const Index numbers[] = {static_cast<Index>(chosen.kernel), chosen.block_rows, chosen.block_columns, chosen.block_k};
   std::ranges::copy(numbers, found.as<Index>());
-  std::snprintf(reason.as<char>(), reason.numel(), "%s%s", chosen.reason,
-                p.right.packed ? "; each task decodes its own columns" : "");
+  char* text = reason.as<char>();
+  if (chosen.kernel == Kernel::int8_dot || chosen.kernel == Kernel::int8_panels) {
+    std::snprintf(text, reason.numel(), "%s; int8 activations in groups of %d, on %s", chosen.reason,
+                  static_cast<int>(int8_group(*p.right.packed)), int8_instructions(*p.right.packed, chosen.kernel));
+  } else if (p.right.packed) {
+    const char* refusal = p.right.packed->int8_activations ? why_not_int8(p) : "";
+    std::snprintf(text, reason.numel(), "%s; each task decodes its own columns%s%s", chosen.reason,
+                  *refusal ? "; the activations are not rounded, since " : "", refusal);
+  } else {
+    std::snprintf(text, reason.numel(), "%s", chosen.reason);
+  }
 }
 
 void matmul_plan(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias, const Tensor& found,
@@ -327,8 +304,15 @@ Plan plan(const Product& p, Index threads) {
               .reason = "there are enough rows to repay packing the right operand",
               .block_k = kFewRowsBlockK};
   const bool k_major = is_k_major(p.right, p.size_k);
+  const Packed* packed = p.right.packed;
+  const bool int8 = packed && packed->int8_activations && !*why_not_int8(p);
+  if (int8 && p.rows > kMostPackedDotRows) return plan_int8_panels(p, threads);
   if (p.rows <= (k_major ? kMostDotRows : kMostAxpyRows)) {
     chosen.kernel = k_major ? Kernel::dot : Kernel::axpy;
+    if (int8 || (packed && k_major && p.rows <= 2 * kMostPackedDotRows && decodes_in_registers(*packed))) {
+      chosen.kernel = int8 ? Kernel::int8_dot : Kernel::packed_dot;
+      chosen.block_k = packed_dot_block_k(p, chosen.kernel);
+    }
     chosen.reason = "with so few rows, reading the right operand takes all the time";
   } else {
     chosen.sums_in_output = p.out_dtype == DType::f32 && p.columns % kLanes == 0;
@@ -343,13 +327,15 @@ Plan plan(const Product& p, Index threads) {
   const Index panels = ceil_div(p.columns, kTileColumns), most_blocks_m = few_rows ? 1 : ceil_div(p.rows, kTileRows);
   Index &blocks_m = chosen.blocks_m, &blocks_n = chosen.blocks_n;
   blocks_m = std::max<Index>(1, ceil_div(p.rows, kBlockRows));
-  blocks_n = std::max<Index>(1, ceil_div(p.columns, few_rows && !p.right.packed ? kFewRowsColumns : kBlockColumns));
+  blocks_n = std::max<Index>(1, ceil_div(p.columns, few_rows ? kFewRowsColumns : kBlockColumns));
   while (blocks_m * blocks_n * 16 < round_up(blocks_m * blocks_n, threads) * 15) {
     // The right operand is the dearer one to pack again, so blocks are kept tall.
     if (blocks_n < panels && (blocks_m == most_blocks_m || 3 * p.columns * blocks_m > p.rows * blocks_n)) ++blocks_n;
     else if (blocks_m < most_blocks_m) ++blocks_m;
     else break;
   }
+  chosen.block_rows = largest_block(p.rows, blocks_m, kTileRows);
+  chosen.block_columns = largest_block(p.columns, blocks_n, kTileColumns);
   return chosen;
 }
 
@@ -357,11 +343,15 @@ void multiply(std::span<const Product> products) {
   double total = 0;
   for (const Product& p : products) total += cost_of(p);
   const double threads = threads_for(total);
-  std::vector<Block> blocks;
+  std::vector<Block> blocks, int8_products;
   for (const Product& p : products) {
-    if (p.rows && p.columns)
-      cut_into_blocks(p, plan(p, std::max<Index>(1, std::lround(threads * cost_of(p) / total))), blocks);
+    if (!p.rows || !p.columns) continue;
+    const Plan chosen = plan(p, std::max<Index>(1, std::lround(threads * cost_of(p) / total)));
+    if (chosen.kernel == Kernel::int8_panels) int8_products.push_back({&p, chosen, 0, p.rows, 0, p.columns});
+    else cut_into_blocks(p, chosen, blocks);
   }
+  if (!int8_products.empty()) multiply_int8_panels(int8_products);
+  if (blocks.empty()) return;
   if (threads < 2) std::for_each(blocks.begin(), blocks.end(), multiply_block);
   else parallel_tasks(blocks.size(), [&](Index task) { multiply_block(blocks[task]); });
 }

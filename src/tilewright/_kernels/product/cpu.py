@@ -9,7 +9,7 @@ from tilewright._kernels.product.operands import STORE, Epilogue
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.cpu import kernels
 
-_KERNELS = ("panels", "dot", "axpy")  # in the order of Kernel in product.h
+_KERNELS = ("panels", "dot", "axpy", "packed dot", "int8 dot", "int8 panels")  # in the order of Kernel in product.h
 
 
 def decodes(a: Tensor, b: Operand) -> bool:
@@ -18,7 +18,7 @@ def decodes(a: Tensor, b: Operand) -> bool:
 
 
 def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
-    found, reason = out.new_empty(4, dtype=torch.int64), out.new_zeros(128, dtype=torch.uint8)
+    found, reason = out.new_empty(4, dtype=torch.int64), out.new_zeros(256, dtype=torch.uint8)
     if isinstance(b, Operand):
         kernels.matmul_packed_plan(a, out, epilogue.bias, found, reason, b.transposed, *packed_arguments(b))
     else:

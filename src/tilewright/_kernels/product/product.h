@@ -45,15 +45,16 @@ struct Product {
   Epilogue epilogue = {};
 };
 
-enum class Kernel { panels, dot, axpy };
+enum class Kernel { panels, dot, axpy, packed_dot, int8_dot, int8_panels };
 
 // How a product will run. Its output is cut into `blocks_m` × `blocks_n` blocks, each of which is one task.
 struct Plan {
   Kernel kernel;
   const char* reason;
   Index blocks_m, blocks_n;
-  Index block_k;        // how much of K a block sums at a time
-  bool sums_in_output;  // and not in scratch memory
+  Index block_rows, block_columns;  // of the largest
+  Index block_k;                    // how much of K a block sums at a time
+  bool sums_in_output;              // and not in scratch memory
 };
 
 // Only the cut depends on `threads`, and no result does.

@@ -90,10 +90,12 @@ template <class F, class T> TW_INLINE void pack_row(const T* source, Index size_
   if (k < size_k) write_bytes(target, load_along<F>(source + k, size_k - k));
 }
 
-// pack_panels for an MN-major operand. `at_k(k)` is the address of its element (0, k).
-template <int Width, class F, class AtK> void pack_panels_across(AtK at_k, Index size_mn, Index size_k, F* panels) {
+// pack_panels for an MN-major operand. `at_k(k)` is the address of its element (0, k). With `whole_k`, this fills only
+// `size_k` of panels that are that deep.
+template <int Width, class F, class AtK>
+void pack_panels_across(AtK at_k, Index size_mn, Index size_k, F* panels, Index whole_k = 0) {
   constexpr int kPaddedWidth = round_up(Width, kLanes), kAhead = 8;
-  const Index size = panel_size<Width>(steps_for<F>(size_k));
+  const Index size = panel_size<Width>(steps_for<F>(std::max(size_k, whole_k)));
   for (Index k = 0; k < size_k; k += kDepthPerStep<F>, panels += Width) {
     const bool paired = kDepthPerStep<F> == 2 && k + 1 < size_k;
     const auto *first = at_k(k), *second = paired ? at_k(k + 1) : first;

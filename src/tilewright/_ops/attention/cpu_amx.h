@@ -1,13 +1,7 @@
 // Products on Intel's matrix unit (AMX). Its tiles are 16 rows of 16 floats, or of 16 pairs of bfloat16.
 #pragma once
 
-#if defined(TW_ISA_avx512bf16) && defined(__linux__)
-#define TW_AMX
-#include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
-
+#include "_kernels/simd/amx.h"
 #include "_kernels/simd/gemm.h"
 
 namespace tw::TW_ISA::attention {
@@ -22,50 +16,11 @@ template <class F> struct MatrixView {
   Index pitch;
 };
 
-constexpr Index kAmxSide = 16;
-
 #ifdef TW_AMX
 
-// Linux lends a process the tile registers only when asked.
-inline bool has_amx() {
-  static const bool granted = [] {
-    constexpr unsigned kTilesAndBFloat16 = 1u << 24 | 1u << 22;
-    constexpr int kRequestPermission = 0x1023, kTileData = 18;
-    unsigned a, b, c, features;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features & kTilesAndBFloat16) == kTilesAndBFloat16 &&
-           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-  }();
-  return granted;
-}
-
-// While it lives, this thread's tile registers are configured.
-struct AmxScope {
-  AmxScope() {
-    static constexpr struct alignas(64) {
-      uint8_t palette[16];
-      uint16_t row_bytes[16];
-      uint8_t rows[16];
-    } kShapes{{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    if (has_amx()) asm volatile("ldtilecfg %0" ::"m"(kShapes));
-  }
-  ~AmxScope() {
-    if (has_amx()) asm volatile("tilerelease");
-  }
-};
-
-// Assembly, because GCC's intrinsics do not tell the compiler that they touch memory.
-template <int tile> TW_INLINE void load_tile(const void* source, Index pitch) {
-  asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(source), "r"(pitch), "i"(tile) : "memory");
-}
-template <int tile> TW_INLINE void store_tile(void* target, Index pitch) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(target), "r"(pitch), "i"(tile) : "memory");
-}
 template <int tile> TW_INLINE void start_tile(const float* sums, Index pitch, bool add) {
   if (add) load_tile<tile>(sums, pitch);
-  else asm volatile("tilezero %%tmm%c0" ::"i"(tile));
-}
-template <int sums, int left, int right> TW_INLINE void add_tile_product() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(left), "i"(right));
+  else zero_tile<tile>();
 }
 
 // Up to 2×2 tiles of sums: a second row of tiles if kTall, and a second column if kWide.
@@ -107,11 +62,6 @@ inline void multiply_on_amx(LeftOperand<BFloat16Pair> left, MatrixView<BFloat16P
     }
   }
 }
-
-#else
-
-constexpr bool has_amx() { return false; }
-struct AmxScope {};
 
 #endif
 

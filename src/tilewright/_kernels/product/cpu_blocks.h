@@ -1,0 +1,71 @@
+// What the product's kernels share: a task's block of the output, its scratch memory and its epilogue.
+#pragma once
+
+#include "_kernels/simd/gemm.h"
+#include "product.h"
+
+namespace tw::TW_ISA {
+
+constexpr Index kBlockSteps = 256;
+constexpr Index kBlockColumns = kLanes == 16 ? 512 : 256;  // packed, it fills half of a typical L2 cache
+constexpr Index kBlockRows = 172 * kTileRows;
+constexpr Index kChunkRows = 8 * kTileRows;         // a transposed left operand is packed a few cache lines at a time
+constexpr Index kFewRowsColumns = 4096;             // memory is fastest in long runs
+constexpr Index kSumsPitch = kFewRowsColumns + 16;  // of few rows. The padding spreads them over the cache's sets
+constexpr Index kDecodedValues = 4 * kSumsPitch + 1024;
+
+struct Block {
+  const Product* product;
+  Plan plan;
+  Index row, rows, column, columns;
+};
+
+struct Scratch {
+  alignas(64) float packed_right[kBlockSteps * kBlockColumns];
+  alignas(64) float packed_left[kChunkRows * kBlockSteps + kChunkRows * kLanes];
+  alignas(64) float sums[kBlockRows * (kBlockColumns + kLanes)];
+  alignas(64) float decoded[kDecodedValues];  // a few rows of a packed operand
+};
+
+// Kept from call to call: fresh pages would cost a small product more than its arithmetic.
+inline Scratch& thread_scratch() {
+  static thread_local Buffer<Scratch> scratch(1);
+  return scratch[0];
+}
+
+// Writes finished sums to the output. They may be the output itself, which then already holds what it accumulates.
+inline void finish_row(const Product& p, Index row, Index column, Index count, const float* sums) {
+  with_float_type(p.out_dtype, [&]<class T>(T) {
+    T* out = static_cast<T*>(p.out) + row * p.out_stride + column;
+    const float* bias = p.epilogue.bias ? p.epilogue.bias + column : nullptr;
+    const bool accumulate = p.epilogue.accumulate && static_cast<const void*>(sums) != out;
+    for_each_vector(count, [=](Index i, auto lanes) TW_LAMBDA {
+      Vec sum = load(sums + i, lanes);
+      if (bias) sum += load(bias + i, lanes);
+      if (accumulate) sum += load(out + i, lanes);
+      store(out + i, sum, lanes);
+    });
+  });
+}
+
+inline bool is_k_major(const Operand& operand, Index size_k) {
+  if (operand.packed) return operand.k_stride == 1;
+  return operand.mn_index || (!operand.k_index && (operand.k_stride == 1 || size_k == 1));
+}
+
+// A part of a left row, as float32 with zeros up to a whole vector.
+inline void widen_left(const Product& p, Index row, Index k, Index size_k, float* target) {
+  with_float_type(p.dtype, [&]<class T>(T) {
+    if (is_k_major(p.left, p.size_k)) return pack_row(p.left.at<T>(row, k), size_k, target);
+    for (Index i = 0; i < round_up(size_k, kLanes); ++i)
+      target[i] = i < size_k ? load_one(p.left.at<T>(row, k + i)) : 0.f;
+  });
+}
+
+// cpu_packed_dots.cpp: a few rows times a packed operand that is decoded in registers.
+constexpr Index kMostPackedDotRows = 4;
+bool decodes_in_registers(const Packed& packed);
+Index packed_dot_block_k(const Product& product, Kernel kernel);
+void multiply_packed_dots(const Block& block);
+
+}  // namespace tw::TW_ISA
