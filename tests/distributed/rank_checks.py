@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, twins, with_lora
+from tiny_models import assert_close_to, batch, loss_and_gradients, packed_twins, tiny, twins, with_lora
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -90,10 +90,10 @@ def train(model, batches, clip):
     return dict(enumerate(full(p).detach() for p in model.parameters())) | {"norms": torch.stack(norms)}
 
 
-def matches_one_process(wrap, lora=False, **config):
-    stock, batches = tiny(**config), torch.randint(3, 211, (3, 4, 13))
-    stock = with_lora(stock, target_modules="all-linear") if lora else stock
-    model = copy.deepcopy(stock)
+def matches_one_process(wrap, lora=False, format=None, **config):
+    stock, model = packed_twins("llama", "cpu", format) if format else (stock := tiny(**config), copy.deepcopy(stock))
+    batches = torch.randint(3, 211, (3, 4, 13))
+    stock, model = (with_lora(each, target_modules="all-linear") if lora else each for each in (stock, model))
     tw.patch(model)
     explained = tw.explain(train, wrap(model), batches.chunk(2, 1)[dist.get_rank()], tw.clip_grad_norm_)
     assert_close_to(explained.result, train(stock, batches, torch.nn.utils.clip_grad_norm_), 1e-4)
@@ -133,6 +133,14 @@ def adapters(mesh):
 
     matches_one_process(DistributedDataParallel, lora=True)
     matches_one_process(shard, lora=True)
+
+
+@check
+def packed_weights(mesh):
+    matches_one_process(DistributedDataParallel, lora=True, format="int4")
+    model = packed_twins("llama", "cpu", "nf4")[1]
+    with pytest.raises(RuntimeError, match="FSDP cannot shard a packed weight"):
+        fully_shard(model.model.layers[0], mesh=mesh)
 
 
 @check

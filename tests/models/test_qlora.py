@@ -9,6 +9,8 @@ import transformers
 from tiny_models import assert_close_to, batch, loss_and_gradients, packed_twins, tiny, with_lora, word_tokenizer
 
 import tilewright as tw
+from tilewright._fused import small_batch
+from tilewright._models import layer
 from tilewright._models.quantized import packed_weights
 from tilewright._models.quantized_weight import PackedWeight
 
@@ -19,9 +21,11 @@ def adapted_twins(family="llama", device="cpu", format="int4", *, skip=("lm_head
 
 
 def explained_step(model, inputs):
-    """With whether autograd saved a plain float matrix of the shape of an MLP's weight."""
+    """With whether autograd saved a plain float matrix of the shape of an MLP's weight, or of a packed head's."""
     mlp = next(each for name, each in model.named_modules() if name.endswith(("down_proj", "mlp.c_proj")))
-    shapes = []
+    weights, shapes = [sorted((mlp.in_features, mlp.out_features))], []
+    if type(head := model.get_output_embeddings().weight) is PackedWeight:
+        weights.append(sorted(head.shape))
 
     def pack(tensor):
         if type(tensor) is not PackedWeight and tensor.is_floating_point():
@@ -29,7 +33,7 @@ def explained_step(model, inputs):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        return tw.explain(loss_and_gradients, model, inputs), sorted((mlp.in_features, mlp.out_features)) in shapes
+        return tw.explain(loss_and_gradients, model, inputs), any(each in shapes for each in weights)
 
 
 @pytest.mark.parametrize(("family", "format"), [("qwen2", "int4"), ("phi3", "nf4"), ("gpt2", "mxfp4")])
@@ -108,7 +112,7 @@ def test_a_fine_tune_with_sft_trainer_and_its_saved_adapters(tmp_path):
 def four_bit_twins(folder, device, dtype=torch.float32, config=None, **options):
     """A model as transformers loads it with bitsandbytes, with adapters, and a patched one with its report."""
     pytest.importorskip("bitsandbytes")
-    tiny("qwen2", **{"intermediate_size": 128} | (config or {})).save_pretrained(folder)
+    tiny("qwen2", **{"intermediate_size": 128, "use_cache": False} | (config or {})).save_pretrained(folder)
     options = {"quant_type": "nf4", "compute_dtype": dtype} | options
     options = {f"bnb_4bit_{name}": value for name, value in options.items()}
     models = []
@@ -133,10 +137,32 @@ def test_bitsandbytes_layers_run_in_our_blocks_as_they_lie(native, tmp_path, mon
     seen, saved_a_weight = explained_step(patched, inputs)
     assert_close_to(seen.result, expected, 1e-4)
     assert not saved_a_weight
-    assert "lora_linear" in str(seen) and not any(word in str(seen) for word in ("PEFT", "bitsandbytes", "not fused"))
+    assert "lora_linear" in str(seen) and not seen.notes
+    assert ("nested scales" in str(seen)) == ("use_double_quant" in options)
     assert sum("Linear4bit: lora_linear" in each for each in report.replaced.values()) == 8
+    state = patched.state_dict()
     for name, value in stock.state_dict().items():
-        assert torch.equal(patched.state_dict()[name].flatten().view(torch.uint8), value.flatten().view(torch.uint8))
+        assert torch.equal(state[name].flatten().view(torch.uint8), value.flatten().view(torch.uint8))
+
+
+@pytest.mark.parametrize("base", ["packed", "bitsandbytes"])
+def test_small_ragged_batches_run_as_graphs(native, tmp_path, monkeypatch, base):
+    tokens, forward = [], small_batch._Call.forward
+    monkeypatch.setattr(layer, "runs_graphs", lambda x: True)
+    monkeypatch.setattr(small_batch, "padded_count", lambda count: -(-count // 32) * 32)
+    monkeypatch.setattr(small_batch._Call, "forward", lambda *args: (tokens.append(args[1].x.shape[1]), forward(*args)))
+    if base == "packed":
+        stock, patched = adapted_twins(device=native.device, format="nvfp4")
+    else:
+        stock, patched, _ = four_bit_twins(tmp_path, native.device, use_double_quant=True)
+    tw.patch(patched)
+    inputs = batch(native.device) | {"use_cache": False}
+    inputs["attention_mask"] = mask = torch.ones_like(inputs["labels"])
+    mask[1, 5:], inputs["labels"][1, 5:] = 0, -100
+    expected = loss_and_gradients(stock, inputs)
+    for _ in range(3):  # on a GPU: run, captured and replayed
+        assert_close_to(loss_and_gradients(patched, inputs), expected, 1e-4)
+    assert tokens == [18] * 6
 
 
 def test_bitsandbytes_under_autocast_after_pefts_preparation(native, tmp_path):
@@ -148,7 +174,7 @@ def test_bitsandbytes_under_autocast_after_pefts_preparation(native, tmp_path):
     with torch.autocast(torch.device(native.device).type, torch.bfloat16):
         theirs, ours = (tw.explain(loss_and_gradients, model, inputs) for model in models)
         layers = [model.get_base_model().model.layers[0].mlp.up_proj for model in models]
-        assert {layer(torch.ones(2, 64, device=native.device)).dtype for layer in layers} == {torch.float32}
+        assert {each(torch.ones(2, 64, device=native.device)).dtype for each in layers} == {torch.float32}
     assert_close_to(ours.result, theirs.result, 0.1)
     assert len(ours.result) == 17 and "lora_linear" in str(ours) and "not fused" not in str(ours)
 

@@ -164,6 +164,15 @@ def test_conversions_and_copies_keep_the_bits(native):
         assert each[2].weight.codes.data_ptr() != model[2].weight.codes.data_ptr()
 
 
+def test_what_would_read_its_empty_storage_does_not_crash():
+    model, x = packed_layers(), torch.randn(3, 40)
+    expected, weight = model(x), model[0].weight
+    assert not weight.is_shared() and model.share_memory()[0].weight.is_shared() and weight.codes.is_shared()
+    assert torch.equal(model(x), expected)
+    with pytest.raises(BufferError, match="packed weight"):
+        torch.from_dlpack(weight)
+
+
 def saved_and_loaded(value, **options):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **options)

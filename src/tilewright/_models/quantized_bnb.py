@@ -16,6 +16,7 @@ from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product import Epilogue
 from tilewright._models.observers import forward_origin
 from tilewright._models.swapping import Forward, Role, Settings
+from tilewright._ops.matmul.quantized import QUANTIZED_LINEAR
 from tilewright._runtime import scope
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -43,6 +44,7 @@ class Nesting(NamedTuple):
     def undone(self, operand: Operand) -> Operand:
         if self.table is None:
             return operand
+        scope.record_vendor(QUANTIZED_LINEAR.name, "nested scales", "bitsandbytes expands them")
         expand = torch.ops.bitsandbytes.dequantize_blockwise.default
         codes: Any = operand.block_scales
         scales = expand(codes.view(-1), self.scales, self.table, _NESTED_BLOCK, torch.float32).add_(self.offset)
@@ -54,7 +56,7 @@ class FourBit(NamedTuple):
 
     packed: Quantized
     nesting: Nesting
-    compute_dtype: torch.dtype | None  # None follows the input
+    compute_dtype: str  # by name, which a graph's key can hold; "None" follows the input
 
     @property
     def tensors(self) -> Sequence[Tensor | None]:
@@ -67,8 +69,11 @@ class FourBit(NamedTuple):
     def outputs_for(self, inputs: int) -> int | None:
         return self.packed.outputs_for(inputs)
 
+    def computes_in(self, dtype: torch.dtype) -> bool:
+        return self.compute_dtype in (str(dtype), "None")
+
     def prepared(self, dtype: torch.dtype, autocast: bool) -> "FourBit | None":
-        if self.compute_dtype not in (dtype, None) or (packed := self.packed.prepared(dtype, True)) is None:
+        if not self.computes_in(dtype) or (packed := self.packed.prepared(dtype, True)) is None:
             return None
         return self if packed is self.packed else self._replace(packed=packed)
 
@@ -131,7 +136,7 @@ def _read(layer: Any) -> FourBit | str:
         return "its weight is sharded, or unlike its quant_state"
     data = (data if data.dtype is torch.uint8 else data.view(-1).view(torch.uint8)).view(rows, width // 2)
     operand = Operand(data, format, _one(data.device), scales.view(rows, width // block), width, group_size=block)
-    return FourBit(Quantized(operand, parameter_of(layer, "bias")), nesting, layer.compute_dtype)
+    return FourBit(Quantized(operand, parameter_of(layer, "bias")), nesting, str(layer.compute_dtype))
 
 
 def _holds(part: Tensor, count: int, dtype: torch.dtype = torch.float32) -> bool:

@@ -44,6 +44,9 @@ class _ReadOnly(Tensor):
     def expanded(self) -> Tensor:
         raise NotImplementedError
 
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        raise NotImplementedError
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
@@ -75,6 +78,19 @@ class _ReadOnly(Tensor):
 
     def tolist(self) -> Any:
         return self.expanded().tolist()
+
+    # Its own storage has a size and no memory, so whoever read that would crash.
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BufferError("a packed weight has no values to export; `weight + 0` is a tensor of them")
+
+    def share_memory_(self) -> Any:
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(getattr(self, name).is_shared() for name in self.__tensor_flatten__()[0])
 
 
 class _View(_ReadOnly):

@@ -25,10 +25,12 @@ from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import bypassable
 from tilewright._models.observers import observed_only_from, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
+from tilewright._models.quantized_bnb import FourBit
 from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import active_role
 from tilewright._runtime import scope
+from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, transforms_active
 
@@ -96,7 +98,7 @@ def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, opti
     if why := _why_not_attention(plan, attention, x, options) or _why_not_now(x, options.get("position_embeddings")):
         return _declined(why)
     whole = _read(plan, layer, mlp_norm, afters, None if mask is None else mask.window, x.dtype)
-    if whole is None or any(type(base) not in (Dense, Quantized) for base in map(base_of, whole.projections)):
+    if whole is None or not all(_fits_a_graph(base_of(each), x) for each in whole.projections):
         return _declined("a norm has another dtype, or a projection or a dropout must be called")
     work = _MOST_WORK * (2 if getattr(layer, "gradient_checkpointing", False) else 1)  # it is recomputed anyway
     most = min(_MOST_TOKENS, work // max(1, sum([base_of(each).weight_count for each in whole.projections])))
@@ -110,6 +112,10 @@ def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, opti
     cos, sin = options["position_embeddings"]
     result = small_batch(graphs, Tokens(x, cos, sin, boundaries), whole, most)
     return _declined("a parameter is no plain tensor") if result is None else result
+
+
+def _fits_a_graph(base: Any, x: Tensor) -> bool:
+    return type(base) in (Dense, Quantized) or (type(base) is FourBit and base.computes_in(product_dtype(x)))
 
 
 def _declined(why: str) -> Any:
