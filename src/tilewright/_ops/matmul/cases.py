@@ -66,7 +66,7 @@ def _cpu_layer(rows: int, size_k: int, columns: int, dtype: torch.dtype, *, back
     return Benchmark(name, "cpu", _layer(rows, size_k, columns), passes * size, passes * flops, backward, dtype)
 
 
-def _packed(
+def packed_layer(
     format: str, *shape: int, bias: bool = False, int8: bool = False, **options: Any
 ) -> Callable[[Inputs], Arguments]:
     """As `_layer`."""
@@ -111,7 +111,7 @@ def _packed_row(
     return Benchmark(
         name,
         device,
-        _packed(format, rows, size_k, columns, int8=int8, **options),
+        packed_layer(format, rows, size_k, columns, int8=int8, **options),
         packed_bytes(format, (columns, size_k), options.get("group_size")) + 2 * rows * (size_k + columns),
         0 if int8 else 2 * rows * size_k * columns,
         host=host,
@@ -180,32 +180,32 @@ SUITES = {
     ),
     "quantized_linear": Suite(
         cases=[
-            Case("int4", _packed("int4", 2, 8, 256, 48, bias=True), BFLOAT16 + FLOAT32),
-            Case("int4, one row", _packed("int4", 256, 48), BFLOAT16),
-            Case("int4, 17 rows", _packed("int4", 17, 256, 48), BFLOAT16),
+            Case("int4", packed_layer("int4", 2, 8, 256, 48, bias=True), BFLOAT16 + FLOAT32),
+            Case("int4, one row", packed_layer("int4", 256, 48), BFLOAT16),
+            Case("int4, 17 rows", packed_layer("int4", 17, 256, 48), BFLOAT16),
             Case("int4, sliced input", _sliced, BFLOAT16),
-            Case("int4, permuted", _packed("int4", 2, 256, 48, permuted=True), BFLOAT16),
-            Case("int4, zero points", _packed("int4", 2, 256, 48, group_size=32, symmetric=False), FLOAT16),
-            Case("int4, odd sizes", _packed("int4", 3, 77, 21, group_size=9, symmetric=False, bias=True), FLOAT32),
-            Case("int4, short last group", _packed("int4", 2, 192, 48), BFLOAT16),
-            Case("int8", _packed("int8", 1, 256, 48), BFLOAT16),
-            Case("int8, zero points", _packed("int8", 16, 256, 48, group_size=128, symmetric=False), BFLOAT16),
-            Case("nf4", _packed("nf4", 16, 256, 48), BFLOAT16),
-            Case("mxfp4", _packed("mxfp4", 1, 256, 48), BFLOAT16),
-            Case("nvfp4, a scale for each row", _packed("nvfp4", 2, 256, 48, scale_by_row=True), BFLOAT16),
-            Case("fp8_e4m3", _packed("fp8_e4m3", 16, 256, 48), BFLOAT16),
-            Case("fp8_e4m3 in groups", _packed("fp8_e4m3", 2, 256, 48, group_size=128), FLOAT16),
-            Case("fp6_e2m3", _packed("fp6_e2m3", 2, 45, 21), FLOAT32),
-            Case("int4, int8 activations", _packed("int4", 1, 256, 48, int8=True), BFLOAT16),
-            Case("int8, int8 activations", _packed("int8", 17, 256, 48, int8=True, bias=True), BFLOAT16),
-            Case("no rows", _packed("int4", 0, 256, 48, bias=True), BFLOAT16),
-            Case("no inputs", _packed("int4", 3, 0, 48, bias=True), FLOAT32),
-            Case("no outputs", _packed("int4", 3, 256, 0), FLOAT32),
-            Case("int4, long rows", _packed("int4", 16, 4096, 272), BFLOAT16, "large"),
-            Case("int4, many rows", _packed("int4", 300, 1024, 528, bias=True), BFLOAT16, "large"),
-            Case("nf4, many rows", _packed("nf4", 300, 1024, 528), BFLOAT16, "large"),
-            Case("int4, many rows of int8", _packed("int4", 70, 1024, 144, int8=True), BFLOAT16, "large"),
-            Case("over 2 GiB", _packed("int8", 1, 16384, 140000), BFLOAT16, "huge"),
+            Case("int4, permuted", packed_layer("int4", 2, 256, 48, permuted=True), BFLOAT16),
+            Case("int4, zero points", packed_layer("int4", 2, 256, 48, group_size=32, symmetric=False), FLOAT16),
+            Case("int4, odd sizes", packed_layer("int4", 3, 77, 21, group_size=9, symmetric=False, bias=True), FLOAT32),
+            Case("int4, short last group", packed_layer("int4", 2, 192, 48), BFLOAT16),
+            Case("int8", packed_layer("int8", 1, 256, 48), BFLOAT16),
+            Case("int8, zero points", packed_layer("int8", 16, 256, 48, group_size=128, symmetric=False), BFLOAT16),
+            Case("nf4", packed_layer("nf4", 16, 256, 48), BFLOAT16),
+            Case("mxfp4", packed_layer("mxfp4", 1, 256, 48), BFLOAT16),
+            Case("nvfp4, a scale for each row", packed_layer("nvfp4", 2, 256, 48, scale_by_row=True), BFLOAT16),
+            Case("fp8_e4m3", packed_layer("fp8_e4m3", 16, 256, 48), BFLOAT16),
+            Case("fp8_e4m3 in groups", packed_layer("fp8_e4m3", 2, 256, 48, group_size=128), FLOAT16),
+            Case("fp6_e2m3", packed_layer("fp6_e2m3", 2, 45, 21), FLOAT32),
+            Case("int4, int8 activations", packed_layer("int4", 1, 256, 48, int8=True), BFLOAT16),
+            Case("int8, int8 activations", packed_layer("int8", 17, 256, 48, int8=True, bias=True), BFLOAT16),
+            Case("no rows", packed_layer("int4", 0, 256, 48, bias=True), BFLOAT16),
+            Case("no inputs", packed_layer("int4", 3, 0, 48, bias=True), FLOAT32),
+            Case("no outputs", packed_layer("int4", 3, 256, 0), FLOAT32),
+            Case("int4, long rows", packed_layer("int4", 16, 4096, 272), BFLOAT16, "large"),
+            Case("int4, many rows", packed_layer("int4", 300, 1024, 528, bias=True), BFLOAT16, "large"),
+            Case("nf4, many rows", packed_layer("nf4", 300, 1024, 528), BFLOAT16, "large"),
+            Case("int4, many rows of int8", packed_layer("int4", 70, 1024, 144, int8=True), BFLOAT16, "large"),
+            Case("over 2 GiB", packed_layer("int8", 1, 16384, 140000), BFLOAT16, "huge"),
         ],
         benchmarks=[
             *[_packed_row("cuda", "int4", rows, *shape) for shape in _LLAMA_8B_MLP for rows in (1, 16, 4096)],
@@ -223,7 +223,10 @@ SUITES = {
             _packed_row("cpu", "nf4", 128, 2048, 2048),
         ],
         eager=peers.on_dense_weight,
-        peers=[Peer("humming", peers.humming, backward=False), Peer("bitsandbytes", peers.bitsandbytes)],
+        peers=[
+            Peer("humming", lambda: peers.on_humming_weight, backward=False),
+            Peer("bitsandbytes", lambda: peers.on_bitsandbytes_weight),
+        ],
         compare=_with_int8_activations,
     ),
 }

@@ -12,46 +12,41 @@ from torch import Tensor
 from tilewright._ops.quantize.reference import dequantize
 from tilewright._ops.quantize.tensor import QuantizedTensor
 
-_EXPANDED: weakref.WeakKeyDictionary[QuantizedTensor, Tensor] = weakref.WeakKeyDictionary()
+Layer = Callable[..., Tensor]
 
 
-def on_dense_weight(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None, **_: Any) -> Tensor:
-    """PyTorch's product, with the weight that was never quantized."""
-    if weight not in _EXPANDED:
-        _EXPANDED[weight] = dequantize(weight, x.dtype)
-    return F.linear(x, _EXPANDED[weight], bias if bias is None else bias.to(x.dtype))
+def _prepared_once(prepare: Callable[[Tensor, QuantizedTensor], Layer]) -> Layer:
+    """`linear`, from a function that makes a layer of a weight's values."""
+    layers: weakref.WeakKeyDictionary[QuantizedTensor, Layer] = weakref.WeakKeyDictionary()
 
-
-def _prepared_once(prepare: Callable[[Tensor, QuantizedTensor], Callable[[Tensor], Tensor]]) -> Callable[..., Tensor]:
-    layers: list[Callable[[Tensor], Tensor]] = []
-
-    def linear(x: Tensor, weight: QuantizedTensor, bias: None) -> Tensor:
-        if not layers:
+    def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None, **_: Any) -> Tensor:
+        if weight not in layers:
             with torch.no_grad():
-                layers.append(prepare(dequantize(weight, x.dtype), weight))
-        return layers[0](x)
+                layers[weight] = prepare(dequantize(weight, x.dtype), weight)
+        return layers[weight](x) if bias is None else layers[weight](x, bias=bias.to(x.dtype))
 
     return linear
 
 
-def humming() -> Callable[..., Tensor]:
+@_prepared_once
+def on_dense_weight(values: Tensor, weight: QuantizedTensor) -> Layer:
+    return functools.partial(F.linear, weight=values)
+
+
+@_prepared_once
+def on_humming_weight(values: Tensor, weight: QuantizedTensor) -> Layer:
     from humming.layer import HummingLayer
 
-    def prepare(values: Tensor, weight: QuantizedTensor) -> Any:
-        (outputs, inputs), config = weight.shape, {"dtype": weight.format, "group_size": weight.group_size}
-        layer = HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=config, torch_dtype=values.dtype).cuda()
-        layer.load_from_unquantized(values)
-        layer.transform()
-        return layer
-
-    return _prepared_once(prepare)
+    (outputs, inputs), config = weight.shape, {"dtype": weight.format, "group_size": weight.group_size}
+    layer = HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=config, torch_dtype=values.dtype).cuda()
+    layer.load_from_unquantized(values)
+    layer.transform()
+    return layer
 
 
-def bitsandbytes() -> Callable[..., Tensor]:
+@_prepared_once
+def on_bitsandbytes_weight(values: Tensor, weight: QuantizedTensor) -> Layer:
     import bitsandbytes as bnb
 
-    def prepare(values: Tensor, weight: QuantizedTensor) -> Any:
-        data, state = bnb.functional.quantize_4bit(values, blocksize=weight.group_size, quant_type=weight.format)
-        return functools.partial(bnb.matmul_4bit, B=data.t(), quant_state=state)
-
-    return _prepared_once(prepare)
+    data, state = bnb.functional.quantize_4bit(values, blocksize=weight.group_size, quant_type=weight.format)
+    return functools.partial(bnb.matmul_4bit, B=data.t(), quant_state=state)
