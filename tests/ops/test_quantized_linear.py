@@ -107,10 +107,11 @@ def test_a_nan_in_the_weight_spoils_only_its_output(native, function, format):
         (lambda q: dataclasses.replace(q, zero_points=q.block_scales), TypeError, "zero_points must be a torch.int8"),
         (lambda q: dataclasses.replace(q, permutation=torch.arange(1, 9).int()), ValueError, "permutation must hold"),
         (lambda q: dataclasses.replace(q, permutation=torch.ones(8).int()), ValueError, "permutation must hold"),
+        (lambda q: dataclasses.replace(q, permutation=torch.arange(-1, 7).int()), ValueError, "permutation must hold"),
     ],
 )
 def test_a_bad_weight_is_named(function, change, error, message):
-    with pytest.raises(error, match=f"^(lora_)?linear: {message}"):
+    with pytest.raises(error, match=f"^(lora_|quantized_)?linear: {message}"):
         function(torch.ones(3, 8), change(tw.quantize(torch.ones(5, 8), "int4")))
 
 

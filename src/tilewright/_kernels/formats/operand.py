@@ -83,3 +83,10 @@ def unpermuted(stored: Tensor, permutation: Tensor | None) -> Tensor:
     columns, order = permutation.unsqueeze(-2).sort()
     missing = columns != torch.arange(stored.shape[-1], device=stored.device)
     return stored.gather(-1, order.expand_as(stored)).masked_fill_(missing, torch.nan)
+
+
+def check_permutation(op: str, permutation: Tensor) -> None:
+    *stack, width = permutation.shape
+    seen = permutation.new_zeros((*stack, width + 1), dtype=torch.bool)  # the last takes all that are out of range
+    if not seen.scatter_(-1, permutation.long().clamp_(-1, width) % (width + 1), True)[..., :width].all():
+        raise ValueError(f"{op}: permutation must hold each column below {width} once; got others, or some twice")

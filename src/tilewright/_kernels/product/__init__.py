@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import formats
-from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.formats.operand import Operand, check_permutation
 from tilewright._kernels.product import vendor
 from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Term, one_dense_axis
 from tilewright._kernels.product.plans import Plan
-from tilewright._runtime import scope
+from tilewright._runtime import checks, scope
 from tilewright._runtime.registry import HAS_TRITON, kernels_in
 from tilewright._runtime.torch_internals import FakeTensor
 
@@ -67,6 +67,8 @@ def _packed(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
     if type(a) is Operand:
         return product(op, _expanded(a, out.dtype if type(b) is Operand else b.dtype), b, out, epilogue)
     if b.permutation is not None:
+        if out.is_cpu or (out.is_cuda and checks.debugging()):
+            check_permutation(op, b.permutation)
         if not b.transposed:
             return product(op, a, _expanded(b, a.dtype), out, epilogue)
         a, b = a.index_select(1, _order(b)), b._replace(permutation=None)

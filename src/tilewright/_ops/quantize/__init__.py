@@ -8,16 +8,10 @@ from torch import Tensor
 from tilewright._kernels import formats
 from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE, group_length
 from tilewright._kernels.formats.group_scales import Grouping
-from tilewright._kernels.formats.operand import PARTS_SCHEMA, Parts
+from tilewright._kernels.formats.operand import PARTS_SCHEMA, Parts, check_permutation
 from tilewright._ops.quantize import blocks, reference
 from tilewright._ops.quantize.reference import GroupSize
-from tilewright._ops.quantize.tensor import (
-    QuantizedTensor,
-    check_consistent,
-    check_group_size,
-    check_permutation,
-    operand_of,
-)
+from tilewright._ops.quantize.tensor import QuantizedTensor, check_consistent, check_group_size, operand_of
 from tilewright._runtime import checks
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import NO_KERNELS, primitive
@@ -161,7 +155,11 @@ def unpack(kernels: Any, *arguments: Any) -> Tensor:
     """With the columns as they are stored."""
     *parts, format, width, group_size, dtype = arguments
     packed = Parts(*parts).operand(format, width, group_size)
-    if packed.permutation is not None and packed.data.is_cpu and kernels is not NO_KERNELS:
+    if (
+        packed.permutation is not None
+        and kernels is not NO_KERNELS
+        and (packed.data.is_cpu or (packed.data.is_cuda and checks.debugging()))
+    ):
         check_permutation("dequantize", packed.permutation)
     kernels.dequantize(packed, values := packed.room(dtype))
     return values

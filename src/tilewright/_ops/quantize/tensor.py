@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright._C import placed_signature
 from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE, group_length
-from tilewright._kernels.formats.operand import Operand, Parts
+from tilewright._kernels.formats.operand import Operand, Parts, check_permutation
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.torch_internals import pytree
@@ -261,12 +261,6 @@ def check_values(op: str, q: QuantizedTensor) -> None:
         refuse("zero_points", "be between 0 and 15", q.zero_points, (q.zero_points < 0) | (q.zero_points > 15))
     if q.permutation is not None:
         check_permutation(op, q.permutation)
-
-
-def check_permutation(op: str, permutation: Tensor) -> None:
-    width = permutation.shape[-1]
-    if (permutation.sort().values != torch.arange(width, device=permutation.device)).any():
-        raise ValueError(f"{op}: permutation must hold each column below {width} once; got others, or some twice")
 
 
 def _check_dense(op: str, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
