@@ -11,7 +11,7 @@ from tilewright._tools import catalog
 
 PACKAGE = Path(tw.__file__).parent
 # Each may import those before it. Any other module is public, and stands beside `_models`.
-LAYERS = ["_C", "_native", "_runtime", "_kernels", "_testing", "_ops", "_fused", "_models", "_tools"]
+LAYERS = ["_C", "_native", "_runtime", "_kernels", "_testing", "_ops", "_fused", "_models", "_checkpoints", "_tools"]
 SAMPLES = ("cases", "peers", "samples")
 PUBLIC_OPS = {function.__name__ for function in catalog.public_functions().values()}
 # Private names that are not PyTorch's.
@@ -19,13 +19,14 @@ OF_OTHERS = {
     *("_replace", "_asdict", "_fields", "_make", "_DummyThread", "_getframe"),  # Python
     *("_reinterpret", "_active"),  # Triton
     *("_attn_implementation", "_experts_implementation", "_apply_gate", "_clip_grad_norm"),  # transformers
+    *("_weight_conversions", "_keys_to_ignore_on_save"),
     *("_old_forward", "_compute_loss"),  # accelerate and TRL
 }
 
 
 def layer_of(module):
-    if module[0] == "__main__":
-        return LAYERS.index("_tools")
+    if module[0] in ("__init__", "__main__"):
+        return LAYERS.index("_checkpoints" if module[0] == "__init__" else "_tools")
     return LAYERS.index(module[0] if module[0] in LAYERS else "_models")
 
 
@@ -100,6 +101,7 @@ def test_the_package_keeps_the_import_rules():
         ("_ops/gated/gpu.py", "from tilewright._testing.cases import FLOATS"),
         ("_ops/gated/gpu.py", "from ..rope import gpu"),
         ("_fused/gate.py", "import tilewright"),
+        ("_models/quantized_model.py", "from tilewright._checkpoints import saving"),
         ("_models/head.py", "import tilewright._tools.output"),
     ],
 )

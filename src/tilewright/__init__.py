@@ -1,8 +1,9 @@
 """Fused PyTorch kernels with one API, on CPUs (C++ SIMD) and GPUs (Triton)."""
 
 from tilewright import hf, losses, nn, rl, spectral
+from tilewright._checkpoints import from_pretrained, quantize_model
 from tilewright._models import patch, unpatch
-from tilewright._models.quantized_model import dequantize_model, quantize_model
+from tilewright._models.quantized_model import dequantize_model
 from tilewright._ops.attention import attention, attention_varlen, paged_attention
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy
@@ -37,6 +38,7 @@ __all__ = [
     "dequantize_model",
     "explain",
     "fake_quantize",
+    "from_pretrained",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "group_norm",
