@@ -43,14 +43,22 @@ FAMILIES = {
     "mixtral": _ROUTED | {"num_local_experts": 4},
     "qwen3_moe": _ROUTED | {"num_experts": 4, "moe_intermediate_size": 48, "mlp_only_layers": [0]},
 }
+# Of these, only the experts are patched.
+OTHER_MIXTURES = {
+    "gpt_oss": _ROUTED
+    | _WINDOWED
+    | {"num_local_experts": 4, "intermediate_size": 64, "head_dim": 16, "swiglu_limit": 0.7},
+    "olmoe": _ROUTED | {"num_experts": 4},
+}
 
 
 def tiny(family="llama", device="cpu", dtype=torch.float32, **config):
-    config = SIZES | copy.deepcopy(FAMILIES[family]) | config
+    config = SIZES | copy.deepcopy((FAMILIES | OTHER_MIXTURES)[family]) | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mix-up
+        for name, parameter in model.named_parameters():
+            # Norms start at one and biases at zero, which would hide a mix-up.
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return model.to(device, dtype).train()
 

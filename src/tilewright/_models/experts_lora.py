@@ -3,7 +3,9 @@
 The role is the block's that holds the experts, since wrappers that come after `patch` would have none.
 """
 
+import dis
 import functools
+import inspect
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -11,19 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._models.experts import Experts, why_stock_runs
+from tilewright._models.experts import Experts, run_experts
+from tilewright._models.experts_packed import keeps_the_interface, weight_names
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import forward_origin, origin, unobserved
 from tilewright._models.settling import child_of, settled
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role
-from tilewright._ops.experts import lora_moe_swiglu
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, stock_class
 from tilewright._ops.experts.reference import LowRank
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import constant_when_compiled, without_dispatch_modes
 
 _WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
-_WEIGHTS = ("gate_up_proj", "down_proj")
 _SWAPPED = "_did_swap_in_out_features"  # since PEFT 0.19. Before, its A faced the outputs and its B the inputs
 _BLOCK_NAMES = "shape training jitter_noise torch empty_like uniform_ view gate experts reshape"
 _WRAPPER_NAMES = (
@@ -56,6 +57,28 @@ class ExpertsBlock(Role):
         return forward
 
 
+@dataclass(frozen=True)
+class OtherExpertsBlock(ExpertsBlock):
+    """Of a family that we do not know."""
+
+    def expected_names(self) -> Any:
+        return None
+
+    def describe(self, module: Any, settings: Settings) -> str:
+        return "the experts' ops, whenever its experts are packed and have adapters"
+
+
+def holds_experts(module: Any) -> bool:
+    """Whether it has experts as a child, and a `forward` that can take a `StandIn` for `self`."""
+    experts = _unwrap(child_of(module, "experts"))[1]
+    if experts is None or not keeps_the_interface(experts):
+        return False
+    code = getattr(inspect.unwrap(stock_class(module).forward), "__code__", None)
+    if code is None or "experts" not in code.co_names or "super" in code.co_names:
+        return False
+    return all(step.opname not in ("STORE_ATTR", "DELETE_ATTR") for step in dis.get_instructions(code))
+
+
 def _is_wrapper(module: Any) -> bool:
     return hasattr(type(module), "_activate_lora")
 
@@ -69,28 +92,27 @@ def _unwrap(module: Any) -> tuple[list[Any], Any]:
     return wrappers, module
 
 
-def _call_adapted(outermost: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _call_adapted(outermost: Any, *arguments: Tensor, **keywords: Any) -> Tensor:
     """What calling the `outermost` wrapper gives."""
-    arguments = hidden_states, top_k_index, top_k_weights
+    if keywords or len(arguments) != 3:
+        return outermost(*arguments, **keywords)
     wrappers, experts = _unwrap(outermost)
     acting = [(each, name) for each in wrappers for name in _acting(each)]
     if not acting or any(each.disable_adapters and each.merged for each in wrappers):  # PEFT's forward unmerges those
         return outermost(*arguments)
-    why = _settled_structure(outermost) or why_stock_runs(experts)
+    why = _settled_structure(outermost) or active_role(experts, Experts).why_stock_runs(experts)
     for wrapper, name in acting:
-        why = why or _why_not_adapter(wrapper, name)
+        why = why or _why_not_adapter(wrapper, name, experts)
     if why:
         scope.note(f"PEFT added its adapters to the weights of all experts, since {why}")
         return outermost(*arguments)
 
     def ours(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        gate_up, down = (
-            _joined([_update(each, name) for each, name in acting if each.parameter_name == weight])
-            for weight in _WEIGHTS
-        )
-        return lora_moe_swiglu(x, experts.gate_up_proj.mT, experts.down_proj.mT, ids, weights, gate_up, down).to(
-            x.dtype
-        )
+        updates = {}
+        for weight in weight_names(experts):
+            if update := _joined([_update(each, name) for each, name in acting if each.parameter_name == weight]):
+                updates[weight] = LowRank(update.b.mT, update.a.mT, update.scale) if experts.is_transposed else update
+        return run_experts(experts, x, ids, weights, updates)
 
     return or_stock(ours, outermost, *arguments)
 
@@ -128,8 +150,8 @@ def _does_no_more(forward: Any) -> bool:
     return set(forward.__code__.co_names) <= set(_WRAPPER_NAMES.split())
 
 
-def _why_not_adapter(wrapper: Any, name: str) -> str:
-    if wrapper.parameter_name not in _WEIGHTS or wrapper.num_experts < 2 or name in wrapper.lora_variant:
+def _why_not_adapter(wrapper: Any, name: str, experts: Any) -> str:
+    if wrapper.parameter_name not in weight_names(experts) or wrapper.num_experts < 2 or name in wrapper.lora_variant:
         return "an adapter is of a kind that we do not know"
     if not _is_known_layout(type(wrapper).get_delta_weight, getattr(wrapper, _SWAPPED, False)):
         return "this PEFT lays out its factors in a way that we do not know"

@@ -5,8 +5,9 @@ import inspect
 from torch import nn
 
 from tilewright._models.attention import Attention
-from tilewright._models.experts import Experts
-from tilewright._models.experts_lora import ExpertsBlock
+from tilewright._models.experts import Experts, OtherExperts
+from tilewright._models.experts_lora import ExpertsBlock, OtherExpertsBlock, holds_experts
+from tilewright._models.experts_packed import keeps_the_interface
 from tilewright._models.head import CausalLM
 from tilewright._models.layer import DecoderLayer
 from tilewright._models.lora_role import LoRALinear
@@ -95,6 +96,8 @@ def role_of(module: nn.Module) -> Role | str | None:
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]
+    if source.startswith("transformers.models.") and (keeps_the_interface(module) or holds_experts(module)):
+        return OtherExperts() if keeps_the_interface(module) else OtherExpertsBlock()
     if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
         return "PEFT's own code runs this kind of adapter"
     if source.partition(".")[0] not in ("tilewright", "peft") and type(module).__name__.endswith(_EXPECTED_SUFFIXES):

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._kernels.formats.operand import Operand
+from tilewright._ops.experts import grouped_matmul
 from tilewright._ops.matmul import linear
 from tilewright._ops.quantize import QuantizedTensor, dequantize
 from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import (
     copy_to,
+    grouped_mm,
     no_torch_function,
     pytree,
     schema_arguments,
@@ -120,7 +122,7 @@ class _View(_ReadOnly):
 
 
 class PackedWeight(_ReadOnly):
-    """`F.linear`, `addmm` and `F.embedding` run on the packed bytes, and other ops on values that last for the call."""
+    """`F.linear`, `addmm`, `grouped_mm` and `F.embedding` read the packed bytes; other ops, values that last a call."""
 
     def __new__(cls, q: QuantizedTensor, holding: Holding) -> "PackedWeight":
         shape = (*q.shape[:-2], q.shape[-1], q.shape[-2]) if holding.transposed else q.shape
@@ -153,6 +155,16 @@ class PackedWeight(_ReadOnly):
         """The work of the linear layer that holds it."""
         return linear(x, PackedWeight.quantized(self), bias, activations=self.holding.activations)
 
+    def stack(self) -> Any:
+        """For the experts' ops, and the same way round as this."""
+        q = PackedWeight.quantized(self)
+        return q.mT if self.holding.transposed else q
+
+    def project_groups(self, x: Tensor, ends: Tensor) -> Tensor:
+        """The work of `grouped_mm`, which promises nothing about rows past the last group's end."""
+        sizes = F.pad(F.pad(ends[:-1], (0, 1), value=x.shape[0]), (1, 0)).diff()
+        return grouped_matmul(x, PackedWeight.stack(self), sizes, activations=self.holding.activations).to(x.dtype)
+
     def expanded(self) -> Tensor:
         scope.note("a packed weight was expanded for code that reads its values")
         values = dequantize(self.quantized(), self.holding.dtype)
@@ -172,6 +184,8 @@ class PackedWeight(_ReadOnly):
             return cls.project(args[1], args[0], args[2] if len(args) > 2 else None)
         if function is torch.addmm and not kwargs and is_matrix(args[2], transposed=True) and args[0].ndim == 1:
             return cls.project(args[2], args[1], args[0])
+        if function is grouped_mm and _is_by_groups_of_rows(args, kwargs or {}):
+            return cls.project_groups(args[1], args[0], kwargs["offs"])
         with without_torch_function():
             return function(*args, **(kwargs or {}))
 
@@ -199,6 +213,11 @@ class PackedWeight(_ReadOnly):
 def is_matrix(weight: Any, *, transposed: bool) -> bool:
     """Whether it is the packed weight of a linear layer that holds its weight this way round."""
     return type(weight) is PackedWeight and weight.holding.transposed is transposed and len(weight.packing[1]) == 2
+
+
+def _is_by_groups_of_rows(args: Any, kwargs: dict[str, Any]) -> bool:
+    options = [name for name, value in kwargs.items() if value is not None]
+    return options == ["offs"] and [each.ndim for each in args] == [2, 3] and type(args[1]) is PackedWeight
 
 
 def _restore(state: dict[str, Any]) -> Tensor:
