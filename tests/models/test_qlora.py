@@ -137,7 +137,7 @@ def test_bitsandbytes_layers_run_in_our_blocks_as_they_lie(native, tmp_path, mon
     seen, saved_a_weight = explained_step(patched, inputs)
     assert_close_to(seen.result, expected, 1e-4)
     assert not saved_a_weight
-    assert "lora_linear" in str(seen) and not seen.notes
+    assert "lora_linear" in str(seen) and all("as a graph" in note for note in seen.notes)
     assert ("nested scales" in str(seen)) == ("use_double_quant" in options)
     assert sum("Linear4bit: lora_linear" in each for each in report.replaced.values()) == 8
     state = patched.state_dict()

@@ -49,6 +49,7 @@ def test_it_trains_and_generates_with_or_without_patch(native, family, format, o
         assert ("linear_cross_entropy" in {call.op for call in seen.calls}) == (change is tw.patch)
         assert "reference" not in {call.backend for call in seen.calls}
     tw.patch(packed)
+    dense.config.output_router_logits = packed.config.output_router_logits = False  # transformers 5.17 cannot generate
     with torch.inference_mode():
         ours, theirs = (model.eval().generate(inputs["input_ids"], max_new_tokens=3) for model in (packed, dense))
         assert torch.equal(ours, theirs)
