@@ -165,8 +165,10 @@ def test_small_ragged_batches_run_as_graphs(native, tmp_path, monkeypatch, base)
     assert tokens == [18] * 6
 
 
-def test_bitsandbytes_under_autocast_after_pefts_preparation(native, tmp_path):
-    models = four_bit_twins(tmp_path, native.device, torch.bfloat16, use_double_quant=True)[:2]
+@pytest.mark.parametrize("compute_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_bitsandbytes_under_autocast_after_pefts_preparation(native, tmp_path, compute_dtype):
+    options = {"use_double_quant": True, "compute_dtype": compute_dtype}
+    models = four_bit_twins(tmp_path, native.device, torch.bfloat16, **options)[:2]
     for model in models:
         peft.prepare_model_for_kbit_training(model)
         model.set_requires_grad("default")
@@ -183,7 +185,9 @@ def test_bitsandbytes_keeps_its_compute_dtype_and_the_rows_that_straddle_its_blo
     config = {"intermediate_size": 112}
     stock, patched, report = four_bit_twins(tmp_path, native.device, config=config, compute_dtype=torch.bfloat16)
     assert "rows of 112 are no multiple of its blocks of 64" in str(report)
-    inputs = batch(native.device)
-    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 0.1)
+    assert "fuse only on inputs in torch.bfloat16" in str(report)
+    seen = tw.explain(loss_and_gradients, patched, inputs := batch(native.device))
+    assert_close_to(seen.result, loss_and_gradients(stock, inputs), 0.1)
+    assert "lora_linear" not in str(seen) and "PEFT ran an adapter" in str(seen)
     y = patched.get_base_model().model.layers[0].mlp.gate_proj(torch.randn(3, 64, device=native.device))
     assert y.dtype == torch.float32 and torch.equal(y, y.bfloat16().float()) and y.any()

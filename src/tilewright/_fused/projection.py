@@ -213,8 +213,10 @@ class LoRA(NamedTuple):
         for a, b, _, dropout_p in self.adapters:
             if a.dtype not in KERNEL_DTYPES or b.dtype not in KERNEL_DTYPES or not 0 <= dropout_p <= 1:
                 return None
-        base, route = self.base.prepared(dtype, autocast), LORA_LINEAR.choose(self.adapters[0].a)
-        return None if base is None or route.fallback else LoRA(base, self.adapters, route.kernels)
+        if (base := self.base.prepared(dtype, autocast)) is None:  # first, since `explain` lists each choice
+            return None
+        route = LORA_LINEAR.choose(self.adapters[0].a)
+        return None if route.fallback else LoRA(base, self.adapters, route.kernels)
 
 
 def base_of(projection: Any) -> Any:

@@ -69,11 +69,12 @@ class FourBit(NamedTuple):
     def outputs_for(self, inputs: int) -> int | None:
         return self.packed.outputs_for(inputs)
 
-    def computes_in(self, dtype: torch.dtype) -> bool:
-        return self.compute_dtype in (str(dtype), "None")
+    def computes_in(self, dtype: torch.dtype, autocast: bool) -> bool:
+        """Autocast overrides `compute_dtype` in bitsandbytes' large products too."""
+        return autocast or self.compute_dtype in (str(dtype), "None")
 
     def prepared(self, dtype: torch.dtype, autocast: bool) -> "FourBit | None":
-        if not self.computes_in(dtype) or (packed := self.packed.prepared(dtype, True)) is None:
+        if not self.computes_in(dtype, autocast) or (packed := self.packed.prepared(dtype, True)) is None:
             return None
         return self if packed is self.packed else self._replace(packed=packed)
 
@@ -169,7 +170,10 @@ class FourBitLinear(Role):
         return f"linear, on bitsandbytes' {module.weight.quant_state.quant_type} weight"
 
     def note(self, module: Any, settings: Settings) -> str:
-        return "bitsandbytes still runs its layers under torch.compile, and in a GPU's one-token decoding steps."
+        note = "bitsandbytes still runs its layers under torch.compile, and in a GPU's one-token decoding steps."
+        if module.compute_dtype in (None, module.weight.quant_state.dtype):
+            return note
+        return f"{note} Outside autocast, they and their adapters fuse only on inputs in {module.compute_dtype}."
 
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, x: Tensor) -> Tensor:
@@ -177,7 +181,7 @@ class FourBitLinear(Role):
             if plain and (x.is_cpu or worth_fusing(x)) and (base := as_four_bit(module)) is not None:
                 if (result := project(x.to(module.compute_dtype or x.dtype), base)) is not None:
                     return result.to(x.dtype)
-                scope.note("bitsandbytes ran a layer, since the call is traced or autocast is unlike its compute_dtype")
+                scope.note("bitsandbytes ran a layer, since the call is traced, or our kernels cannot take its tensors")
             return stock(module, x)
 
         return forward

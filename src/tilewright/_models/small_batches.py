@@ -30,7 +30,6 @@ from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import active_role
 from tilewright._runtime import scope
-from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, transforms_active
 
@@ -115,7 +114,9 @@ def as_graph(layer: Any, mlp_norm: str, afters: tuple[Any, Any], x: Tensor, opti
 
 
 def _fits_a_graph(base: Any, x: Tensor) -> bool:
-    return type(base) in (Dense, Quantized) or (type(base) is FourBit and base.computes_in(product_dtype(x)))
+    if type(base) is FourBit:
+        return base.computes_in(x.dtype, torch.is_autocast_enabled(x.device.type))
+    return type(base) in (Dense, Quantized)
 
 
 def _declined(why: str) -> Any:
