@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright._kernels.formats import NAMES
 
 transformers = pytest.importorskip("transformers")
 
@@ -39,15 +40,20 @@ def test_paged_serving_gives_transformers_greedy_tokens(smollm2, native):
     assert min(map(len, seen.result)) < max(map(len, seen.result)) == 14  # one request ended before the others
 
 
-def test_quantized_weights_are_smaller_and_still_work(smollm2):
-    weights, model = example("quantize_weights.py"), smollm2[0].cpu()
-    tokens = torch.tensor(smollm2[1].encode(weights.TEXT)[:64])
-    (fp8_loss, fp8_size), (fp4_loss, fp4_size), (loss, size) = (
-        weights.measure(model, tokens, format) for format in ("fp8_e4m3", "nvfp4", None)
-    )
-    assert 0 < abs(fp8_loss - loss) < 0.1
-    assert loss < fp4_loss < loss + 1
-    assert (size - fp4_size) / (size - fp8_size) == pytest.approx((16 - 4.5) / (16 - 8), rel=1e-4)
+def test_quantized_weights_are_smaller_and_still_work(smollm2, native):
+    weights, dense = example("quantize_weights.py"), copy.deepcopy(smollm2[0]).to(native.device, torch.bfloat16)
+    tokens = torch.tensor([smollm2[1].encode(weights.TEXT)[:48]], device=native.device)
+    int8, int4 = weights.packed_copy(dense, "int8"), weights.packed_copy(dense, "int4", group_size=32)
+    loss, seen = weights.loss(dense, tokens), tw.explain(weights.loss, int4, tokens)
+    assert 0 < abs(weights.loss(int8, tokens) - loss) < 0.1
+    assert loss < seen.result < loss + 0.6
+    assert {call.op for call in seen.calls} & {"dequantize", "quantized_linear"} == {"quantized_linear"}
+    saved = [weights.size(dense) - weights.size(model) for model in (int4, int8)]
+    assert saved[0] / saved[1] == pytest.approx((16 - 4.5) / (16 - 8), rel=0.01)
+    del int4.model.layers[2:]  # for time
+    timed = tw.explain(weights.rates, int4, tokens[:, :4], 2)
+    assert ("quantized_linear", native.backend) in {(call.op, call.backend) for call in timed.calls}
+    assert set(weights.FORMATS) == set(NAMES)
 
 
 def test_a_lora_fine_tune_learns_what_stock_does(smollm2, native):
