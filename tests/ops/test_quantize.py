@@ -265,10 +265,11 @@ def test_a_bad_scale_on_the_gpu_gives_nan_or_raises(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-def test_the_last_rows_past_2_to_the_31():
+@pytest.mark.parametrize("format", ["nvfp4", "int4"])
+def test_the_last_rows_past_2_to_the_31(format):
     x = torch.zeros(2**19 + 2, 4096, dtype=torch.bfloat16, device="cuda")
     x[-2:].normal_()
-    q, expected = tw.quantize(x, "nvfp4"), reference.quantize(x[-2:].cpu(), "nvfp4")
+    q, expected = tw.quantize(x, format), reference.quantize(x[-2:].cpu(), format)
     del x
     assert same_bits(q.data[-2:].cpu(), expected.data)
     assert same_bits(tw.dequantize(q, torch.bfloat16)[-2:].cpu(), reference.dequantize(expected, torch.bfloat16))

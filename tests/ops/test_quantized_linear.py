@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright._kernels.formats import FORMATS, NAMES
 from tilewright._ops.lora.cases import quantized_layer
 from tilewright._ops.matmul.cases import packed_layer
+from tilewright._runtime import cpu
 from tilewright._testing.suite import FLOATS
 
 
@@ -67,6 +68,16 @@ def test_autocast(native, function):
         y = function(x, weight, bias)
     assert torch.equal(y, function(x.bfloat16(), weight, bias))
     assert [grad.dtype for grad in torch.autograd.grad(y.sum(), (x, bias))] == [torch.float32] * 2
+
+
+def test_int8_activations_round_only_a_cpus_forward(native):
+    x = torch.randn(20, 256, device=native.device, requires_grad=True)
+    weight = tw.quantize(torch.randn(48, 256, device=native.device), "int4")
+    exact, rounded = tw.linear(x, weight), tw.linear(x, weight, activations="int8")
+    assert (rounded - exact).norm() < 0.01 * exact.norm()
+    if native.device == "cuda" or "avx2" in cpu.USABLE_ISAS:
+        assert torch.equal(rounded, exact) == (native.device == "cuda")
+    assert torch.equal(*(torch.autograd.grad(y, x, exact.detach())[0] for y in (exact, rounded)))
 
 
 def test_a_repeated_call_reads_the_weight_that_it_is_given(native):
