@@ -109,7 +109,7 @@ def test_mixed_weights_in_triton(where, gate, up, down):
 
 
 @on_triton
-@pytest.mark.parametrize(("gate", "up"), [(PERMUTED, "joined"), (INT4, NVFP4), (INT4, {"format": "int8"})])
+@pytest.mark.parametrize(("gate", "up"), [(INT4, "joined"), (INT4, NVFP4), (INT4, {"format": "int8"})])
 def test_hoppers_tall_tiles(where, gate, up, monkeypatch):
     from tilewright._ops.experts import gpu_packed_groups
 
@@ -152,7 +152,7 @@ def test_a_damaged_permutation_reads_nothing_out_of_bounds(place):
     weights.mT.permutation[1, 3] = 2**30
     x, sizes = torch.randn(5, 32, device=place.device), torch.tensor([2, 3], device=place.device)
     if place.backend == "cpu":
-        with pytest.raises(IndexError, match="permutation must be between 0 and 31"):
+        with pytest.raises(ValueError, match="permutation must hold each column below 32 once"):
             tw.grouped_matmul(x, weights, sizes)
     else:
         assert tw.grouped_matmul(x, weights, sizes).isnan().all(1).tolist() == [False] * 2 + [True] * 3
@@ -172,6 +172,20 @@ def test_bad_weights_are_refused_by_name(change, error, message):
     (x, w_gate, *others), _ = routed(2, 64, 16, INT4, "joined", INT4)(Inputs(torch.float32, "cpu"))
     with pytest.raises(error, match=f"^moe_swiglu: {message}"):
         MOE_SWIGLU.function(x, change(w_gate.mT), *others)
+
+
+@on_cpus
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_int8_activations_round_only_the_forward(where, tokens):
+    args, _ = routed(tokens, 128, 64, INT4, "joined", INT4)(Inputs(torch.float32, "cpu"))
+    x, w_gate, sizes = torch.randn(tokens, 128, requires_grad=True), args[1], torch.tensor([0, tokens, 0])
+    with where.entered():
+        exact, rounded = (tw.moe_swiglu(*args, activations=each) for each in (None, "int8"))
+        products = [tw.grouped_matmul(x, w_gate, sizes, activations=each) for each in (None, "int8")]
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in products))
+    error = (rounded - exact).norm() / exact.norm()
+    assert error < 0.03
+    assert error > 1e-4 or where.name == "portable"
 
 
 def test_unknown_activations_are_refused():

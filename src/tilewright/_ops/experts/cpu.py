@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.formats.cpu_decode import packed_arguments
+from tilewright._kernels.formats.operand import check_permutation
 from tilewright._kernels.product.operands import Term
-from tilewright._ops.experts.routing import check_columns, check_ids, checked_sizes
-from tilewright._ops.experts.stacks import Stack, columns_by_row
+from tilewright._ops.experts.routing import check_ids, checked_sizes
+from tilewright._ops.experts.stacks import Stack
 from tilewright._ops.experts.terms import GateTerm, halves
 from tilewright._runtime.cpu import kernels
 
@@ -25,18 +26,26 @@ class CpuGroups:
         if isinstance(weights, Tensor):
             kernels.grouped_product(self.sizes, x, tokens, weights, out, accumulate)
             return
-        stored = out
-        if weights.permutation is not None:
-            columns = columns_by_row(weights.permutation, self.sizes, len(out))
-            check_columns(columns)
+        stored, order = out, weights.permutation
+        if order is not None:
+            check_permutation("experts", order[self.sizes > 0])
             if weights.transposed:
-                x, tokens = (x if tokens is None else x[tokens]).gather(1, columns), None
+                x, tokens = self._reordered(x if tokens is None else x[tokens], order), None
             else:
-                stored = out.gather(1, columns)
+                stored = self._reordered(out, order)
         right = weights.transposed, *packed_arguments(weights)
         kernels.grouped_product_packed(self.sizes, x, tokens, stored, accumulate, *right)
-        if stored is not out:
-            out.scatter_(1, columns, stored)
+        if order is not None and stored is not out:
+            out.copy_(self._reordered(stored, order.argsort()))
+
+    def _reordered(self, rows: Tensor, order: Tensor) -> Tensor:
+        """Each group's columns in its expert's `order`."""
+        result, first = rows.new_empty(rows.shape), 0
+        for expert, size in enumerate(self.sizes.tolist()):
+            if size:
+                torch.index_select(rows[first : first + size], 1, order[expert], out=result[first : first + size])
+                first += size
+        return result
 
     def product(
         self, inputs: tuple[Tensor, ...], weights: tuple[Stack, ...], out: Tensor, gather: bool = False

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.formats.gpu_decode import dequantize
-from tilewright._kernels.formats.operand import unpermuted
+from tilewright._kernels.formats.operand import check_permutation, unpermuted
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.product.gpu_packed import (
     LEAST_PLANAR_ROWS,
@@ -27,8 +27,9 @@ from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_packed_products, gpu_routing
 from tilewright._ops.experts.gpu_groups import NO_TERM, GpuGroups, term_arguments
 from tilewright._ops.experts.gpu_routing import Choices
-from tilewright._ops.experts.stacks import PackedStack, Stack, columns_by_row
+from tilewright._ops.experts.stacks import PackedStack, Stack
 from tilewright._ops.experts.terms import GateTerm, halves
+from tilewright._runtime.checks import debugging
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
@@ -57,6 +58,7 @@ class PackedGroups:
         self.sizes, self.rows, self.choices, self._make_dense = sizes, rows, choices, make_dense
         tiles = self.target.pick(_FLOAT32_TILES if dtype.itemsize == 4 else _TILES)
         self.tile: Any = next((tile for most, tile in tiles.items() if rows <= most * self.experts), None)
+        self.planar = bool(self.tile) and self.tile.block_m >= LEAST_PLANAR_ROWS.value
         self._schedule: tuple[Tensor, int] | None = None
 
     @functools.cached_property
@@ -64,17 +66,22 @@ class PackedGroups:
         return self._make_dense()
 
     def _decodes(self, weights: Stack | None) -> bool:
-        return bool(self.tile) and isinstance(weights, PackedStack) and weights.transposed and suits(weights)
+        if not (self.tile and isinstance(weights, PackedStack) and weights.transposed and suits(weights)):
+            return False
+        return weights.permutation is None or not self.planar  # `_left` makes an index for each element of each row
 
     def _left(self, x: Tensor, gather: bool, weights: PackedStack) -> tuple[Tensor | None, Tensor, int]:
         """Each row's token, if the kernel is to gather them, and the input with its columns as they are stored."""
         tokens = self.choices.tokens if gather and self.choices else None
         if weights.permutation is not None:
-            columns = columns_by_row(weights.permutation, self.sizes, self.rows)
+            if debugging() and not x.is_meta:
+                check_permutation("experts", weights.permutation)
+            experts = torch.searchsorted(self.sizes.cumsum(0), torch.arange(self.rows, device=x.device), right=True)
+            columns = weights.permutation[experts.clamp_(max=self.experts - 1)].long()  # sizes may be wrong
             inside = columns.clamp(0, x.shape[1] - 1)
             x = (x if tokens is None else x[tokens]).gather(1, inside).masked_fill_(inside != columns, torch.nan)
             tokens = None
-        return tokens, *aligned_rows(in_planes(x, weights) if self.tile.block_m >= LEAST_PLANAR_ROWS.value else x)
+        return tokens, *aligned_rows(in_planes(x, weights) if self.planar else x)
 
     def _launch(self, kernel: Any, tile: MatmulTile, columns: int, *arguments: Any, **decodings: Any) -> None:
         self._schedule = self._schedule or gpu_routing.make_schedule(self.sizes, self.rows, tile.block_m)

@@ -16,12 +16,3 @@ def check_ids(expert_ids: Tensor, experts: int) -> None:
     for extreme in map(int, expert_ids.aminmax() if expert_ids.numel() else ()):
         if not 0 <= extreme < experts:
             raise IndexError(f"moe_swiglu: expert_ids must be between 0 and {experts - 1}; got {extreme}")
-
-
-def check_columns(columns: Tensor) -> None:
-    """Of a packed weight's permutation."""
-    for extreme in map(int, columns.aminmax() if columns.numel() else ()):
-        if not 0 <= extreme < columns.shape[1]:
-            raise IndexError(
-                f"experts: a weight's permutation must be between 0 and {columns.shape[1] - 1}; got {extreme}"
-            )

@@ -6,7 +6,6 @@ A primitive takes a packed stack's bytes in the weight's own place, and the rest
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright._kernels.formats.operand import Operand, Parts
@@ -71,9 +70,3 @@ def unflatten(heads: Sequence[Tensor | None], packing: Sequence[Any], *, exact: 
         operand = Parts(head, *others).operand(format, width, group_size, bool(int8_activations) and not exact)
         stacks.append(PackedStack._make(operand.T if transposed else operand))
     return stacks
-
-
-def columns_by_row(permutation: Tensor, sizes: Tensor, rows: int) -> Tensor:
-    """For each row, its expert's permutation. Wrong sizes still give some expert's."""
-    experts = torch.searchsorted(sizes.cumsum(0), torch.arange(rows, device=sizes.device), right=True)
-    return permutation[experts.clamp_(max=len(permutation) - 1)].long()
