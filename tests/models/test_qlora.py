@@ -80,7 +80,7 @@ def test_dora_and_adapters_on_a_packed_head(lora):
     assert_close_to(loss_and_gradients(packed, inputs), loss_and_gradients(dense, inputs), 1e-4)
 
 
-def test_what_would_change_a_packed_weight_is_refused_until_it_is_expanded():
+def test_what_would_change_a_packed_weight_is_refused_until_it_is_expanded(tmp_path):
     (dense, packed), ids = adapted_twins(), batch()["input_ids"]
     expected = {"logits": dense(ids).logits}
     for safe_merge in (False, True):
@@ -88,7 +88,8 @@ def test_what_would_change_a_packed_weight_is_refused_until_it_is_expanded():
             packed.merge_and_unload(safe_merge=safe_merge)
         assert_close_to({"logits": packed(ids).logits}, expected)
     tw.dequantize_model(packed)
-    assert_close_to({"logits": packed.merge_and_unload()(ids).logits}, expected)
+    packed.merge_and_unload().save_pretrained(tmp_path)
+    assert_close_to({"logits": transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits}, expected)
     with pytest.raises(RuntimeError, match="PiSSA"):
         peft.get_peft_model(packed_twins("llama", "cpu", "nf4")[1], peft.LoraConfig(r=4, init_lora_weights="pissa"))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from tilewright._models.experts import Experts, run_experts
 from tilewright._models.experts_packed import keeps_the_interface, weight_names
 from tilewright._models.fallback import or_stock
+from tilewright._models.lora import is_idle, why_not_scale, would_unmerge
 from tilewright._models.observers import forward_origin, origin, unobserved
 from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, stock_class
@@ -98,7 +99,7 @@ def _call_adapted(outermost: Any, *arguments: Tensor, **keywords: Any) -> Tensor
         return outermost(*arguments, **keywords)
     wrappers, experts = _unwrap(outermost)
     acting = [(each, name) for each in wrappers for name in _acting(each)]
-    if not acting or any(each.disable_adapters and each.merged for each in wrappers):  # PEFT's forward unmerges those
+    if not acting or any(map(would_unmerge, wrappers)):
         return outermost(*arguments)
     why = _settled_structure(outermost) or active_role(experts, Experts).why_stock_runs(experts)
     for wrapper, name in acting:
@@ -118,7 +119,7 @@ def _call_adapted(outermost: Any, *arguments: Tensor, **keywords: Any) -> Tensor
 
 
 def _acting(wrapper: Any) -> list[str]:
-    if wrapper.disable_adapters or wrapper.merged:
+    if is_idle(wrapper):
         return []
     return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
 
@@ -157,7 +158,7 @@ def _why_not_adapter(wrapper: Any, name: str, experts: Any) -> str:
         return "this PEFT lays out its factors in a way that we do not know"
     if type(wrapper.lora_A[name].weight) not in PLAIN_TYPES or type(wrapper.lora_B[name].weight) not in PLAIN_TYPES:
         return "an adapter's factors are no plain tensors"
-    return "" if type(wrapper.scaling[name]) in (float, int) else "an adapter's scale is no plain number"
+    return why_not_scale(wrapper, name)
 
 
 def _update(wrapper: Any, name: str) -> LowRank:

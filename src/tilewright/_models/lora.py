@@ -54,8 +54,8 @@ def adapters_of(layer: Any) -> tuple[Adapter, ...] | None:
 
 def read_adapters(layer: Any) -> tuple[Adapter, ...] | None:
     """As `adapters_of`, for a layer that `has_plain_parts`."""
-    if layer.disable_adapters or layer.merged:
-        return None if layer.disable_adapters and layer.merged else ()  # PEFT's forward would unmerge them
+    if is_idle(layer):
+        return None if would_unmerge(layer) else ()
     parts, found = children_of(layer), []
     for name in layer.active_adapters:
         if name in (first := children_of(parts["lora_A"])):
@@ -69,6 +69,20 @@ def read_adapters(layer: Any) -> tuple[Adapter, ...] | None:
     return tuple(found)
 
 
+def is_idle(layer: Any) -> bool:
+    """Whether no adapter of this PEFT layer adds anything to what its base gives."""
+    return layer.disable_adapters or layer.merged
+
+
+def would_unmerge(layer: Any) -> bool:
+    """Whether PEFT's forward must run, to take disabled adapters out of the base again."""
+    return layer.disable_adapters and layer.merged
+
+
+def why_not_scale(layer: Any, name: str) -> str:
+    return "" if type(layer.scaling[name]) in (float, int) else "the adapter's scale is no plain number"
+
+
 def why_peft_runs(layer: Any, name: str) -> str:
     """Why this adapter is more than two matrices, a scale and a dropout; empty if it is not."""
     if name in layer.lora_variant:
@@ -77,4 +91,4 @@ def why_peft_runs(layer: Any, name: str) -> str:
     for table in ("lora_A", "lora_B"):
         if parameter_of(children_of(parts[table])[name], "bias") is not None:
             return "it has a bias of its own"
-    return "" if type(layer.scaling[name]) in (float, int) else "its scale is no plain number"
+    return why_not_scale(layer, name)

@@ -60,7 +60,7 @@ def _weight_for_the_op(layer: Any, base: Any) -> Any:
     if type(base) is not Dense:
         return None
     if is_matrix(base.weight, transposed=False):  # as it is read under torch.compile
-        return PackedWeight.quantized(base.weight)
+        return PackedWeight.quantized(base.weight)  # type: ignore[arg-type]
     return base.weight if type(base.weight) in PLAIN_TYPES else None
 
 

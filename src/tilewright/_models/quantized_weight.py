@@ -171,7 +171,7 @@ class PackedWeight(_ReadOnly):
         return values.mT if self.holding.transposed else values
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> int:  # type: ignore[override]
         return self.quantized().nbytes
 
     def element_size(self) -> Any:
@@ -179,7 +179,7 @@ class PackedWeight(_ReadOnly):
         return self.nbytes / max(1, self.numel())
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and not kwargs and is_matrix(args[1], transposed=False):
             return cls.project(args[1], args[0], args[2] if len(args) > 2 else None)
         if function is torch.addmm and not kwargs and is_matrix(args[2], transposed=True) and args[0].ndim == 1:
