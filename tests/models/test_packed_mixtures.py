@@ -2,9 +2,11 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from tiny_models import assert_close_to, batch, loss_and_gradients, packed_twins, tiny, with_lora
 
@@ -132,6 +134,33 @@ def test_packing_last_under_checkpointing(reentrant):
         model.enable_input_require_grads()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_trains_alike(dense, packed, "grouped_matmul")
+
+
+@pytest.mark.parametrize(("name", "op"), [("gptq_experts", "lora_moe_swiglu"), ("gpt_oss", "grouped_matmul")])
+def test_a_checkpoint_is_fine_tuned_packed_and_its_adapters_load_again(native, name, op, tmp_path):
+    def load():
+        folder = Path(__file__).parents[1] / "fixtures" / "checkpoints" / name
+        return tw.from_pretrained(folder, dtype=torch.float32, device_map=native.device)
+
+    tw.unpatch(dense := load())
+    tw.dequantize_model(dense)
+    dense.set_experts_implementation("eager")
+    models = [with_lora(each, target_modules=[], target_parameters=BOTH).train() for each in (dense, load())]
+    ids = torch.randint(dense.config.vocab_size, (2, 9), device=native.device)
+    inputs, losses = {"input_ids": ids, "labels": ids}, []
+    for model in models:
+        optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+        for _ in range(3):
+            seen = tw.explain(loss_and_gradients, model, inputs)
+            losses.append(seen.result["loss"].item())
+            optimizer.step()
+    assert_ran_packed(seen, op, native.device)
+    assert losses[3:] == pytest.approx(losses[:3], rel=1e-4)
+    assert losses[5] < losses[3] * 0.999
+
+    model.save_pretrained(tmp_path)
+    again = PeftModel.from_pretrained(load(), tmp_path)
+    torch.testing.assert_close(again(**inputs).loss, models[0](**inputs).loss, rtol=1e-4, atol=0)
 
 
 def test_merging_is_refused_until_the_experts_are_expanded():

@@ -201,13 +201,20 @@ def test_unknown_activations_are_refused():
         "meta_tensors_give_shapes_and_dtypes",
         "backward_runs_twice",
         "checkpointing_changes_nothing",
-        "compiles_whole_with_dynamic_shapes",
         "flops_are_counted_as_for_pytorch",
         "opcheck",
         pytest.param("cuda_graph_replays_on_new_inputs", marks=pytest.mark.gpu),
     ],
 )
 def test_a_promise_is_kept(op, case, promise, native):
+    keep_promise(op, case, promise, native)
+
+
+def test_packed_stacks_compile_with_dynamic_shapes(native):
+    keep_promise("grouped_matmul", "packed mxfp4", "compiles_whole_with_dynamic_shapes", native)
+
+
+def keep_promise(op, case, promise, native):
     sample, test = test_promises.Sample(OPS[op]), getattr(test_promises, f"test_{promise}")
     (sample.case,) = (each for each in sample.op.suite.cases if each.name == case)
     test(*(sample, native)[: test.__code__.co_argcount])

@@ -205,7 +205,7 @@ SUITES = {
             Case("empty K", _product([20, 30], 0, 80), FLOAT32),
             Case("packed mxfp4", _product([9, 0, 20], 96, 40, format="mxfp4"), BFLOAT16),
             Case("packed fp6 along N", _product([9, 0, 20], 21, 64, format="fp6_e2m3", along_k=False), FLOAT32),
-            Case("packed int8, over 2 GiB", _product(uneven(512, 256), 4096, 4096, format="int8"), BFLOAT16, "huge"),
+            Case("packed int8, over 2 GiB", _product(uneven(272, 136), 4096, 4096, format="int8"), BFLOAT16, "huge"),
             Case("300 experts", _product(uneven(2000, 300), 48, 80), FLOAT32, "large"),
             Case("many tiles", _product([*uneven(2100, 5), 0, 1], 208, 336), HALVES, "large"),
             Case("over 2 GiB", _product(uneven(600000, 256), 2048, 4096), BFLOAT16, "huge"),
