@@ -70,7 +70,7 @@ def tw_experts_gate_packed(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """As `tw_experts_gate`. Without `w_up`, `w_gate` is [gate | up]."""
+    """As `tw_experts_gate`. Without `UP`, `w_gate` is [gate | up]. Triton 3.6 cannot ask if `w_up` is None."""
     if tl.program_id(0) >= count_tiles(schedule, columns, BLOCK_N):
         return
     expert, first_row, end, first_column = locate_in_group(
@@ -78,7 +78,7 @@ def tw_experts_gate_packed(
     )
     row, column = span(first_row, BLOCK_M), span(first_column, BLOCK_N)
     left, size_k = x + source_rows(tokens, row, end) * x_eights * 8, w_gate.chunks * CHUNK
-    if w_up is None:  # one pass over K, with each gate beside its up
+    if UP is None:  # one pass over K, with each gate beside its up
         both = tl.arange(0, 2 * BLOCK_N)
         read = (2 * expert + both % 2) * columns + tl.minimum(first_column + both // 2, columns - 1)
         sums = sum_tile(left, row < end, w_gate, read, 0, size_k, GATE, BLOCK_K)
