@@ -57,7 +57,9 @@ def test_a_librarys_files_stay_packed_and_mean_what_it_says(name, native):
     for key in decoded.keys() & ours.keys():
         assert_near(ours[key], decoded[key].float(), tolerance)
     assert_near(logits(model), decoded["logits"], 4 * tolerance + 1e-5)
-    assert {call.backend for call in tw.explain(logits, model).calls} >= {native.backend}
+    explanation = tw.explain(logits, model)
+    assert native.backend in {call.backend for call in explanation.calls}
+    assert [note for note in explanation.notes if "expanded" in note] == []
 
 
 @pytest.mark.parametrize("name", ["gptq_experts", "gpt_oss"])
@@ -222,6 +224,12 @@ def test_transformers_keywords_keep_their_meaning():
     assert_same_weights(classifier, model)
 
 
+def test_a_quantization_config_leaves_the_loading_to_transformers():
+    model = load(FIXTURES / "gpt_oss", quantization_config=transformers.Mxfp4Config(dequantize=True)).float()
+    assert not packed_weights(model)
+    assert_near(logits(model), load_file(FIXTURES / "gpt_oss" / "decoded.safetensors")["logits"], 1e-5)
+
+
 def test_a_config_without_a_dtype_takes_the_dense_weights(tmp_path):
     with editing((folder := copy_of("gpt_oss", tmp_path)) / "config.json") as config:
         del config["dtype"]
@@ -240,8 +248,8 @@ def test_what_is_not_rounded_is_said(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gptq", "gpt_oss"])
-def test_adapters_train_as_on_the_expanded_model(name, native, tmp_path):
-    model, expanded = (load(FIXTURES / name, device_map=native.device) for _ in range(2))
+def test_adapters_train_as_on_the_expanded_model(name, tmp_path):
+    model, expanded = (load(FIXTURES / name) for _ in range(2))
     tw.dequantize_model(expanded)
     tw.unpatch(expanded)
     rows, losses = [{"input_ids": IDS[0], "labels": IDS[0]}] * 2, []
@@ -250,7 +258,7 @@ def test_adapters_train_as_on_the_expanded_model(name, native, tmp_path):
         max_steps=3,
         logging_steps=1,
         learning_rate=1e-2,
-        use_cpu=native.device == "cpu",
+        use_cpu=not torch.cuda.is_available(),
         report_to=[],
         disable_tqdm=True,
     )

@@ -169,6 +169,13 @@ def test_a_wrong_index(tmp_path):
             load(folder)
 
 
+def test_a_config_with_a_byte_order_mark(tmp_path):
+    config = copy_of("awq", tmp_path) / "config.json"
+    config.write_bytes(codecs.BOM_UTF8 + config.read_bytes())
+    with pytest.raises(OSError, match=r"config\.json .* is not JSON in UTF-8 .*BOM"):
+        load(config.parent)
+
+
 def test_neither_a_pickle_nor_an_adapter_is_read(tmp_path):
     (model := small()).config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")

@@ -34,6 +34,7 @@ SCHEMES = [
     ("llama", "int8", {"group_size": 32, "symmetric": False}),
     ("llama", "fp8_e4m3", {}),
     ("llama", "fp8_e4m3", {"group_size": -1}),
+    ("llama", "fp8_e4m3", {"group_size": 32}),
     ("llama", "fp8_e4m3", {"group_size": (128, 32)}),
     ("llama", "nvfp4", {}),
     ("llama", "mxfp4", {}),
@@ -87,7 +88,8 @@ def test_we_and_the_layouts_library_read_what_we_write(family, format, options, 
 )
 def test_transformers_runs_what_we_write(family, format, options, tmp_path):
     (model := packed(family, format, **options)).save_pretrained(tmp_path)
-    dtype, tolerance = (torch.bfloat16, 3e-2) if format == "nvfp4" else (torch.float32, 1e-5)
+    # It expands NVFP4 in bfloat16, and 5.17 does so for float8 experts too.
+    dtype, tolerance = (torch.bfloat16, 3e-2) if format in ("nvfp4", "fp8_e4m3") else (torch.float32, 1e-5)
     assert_near(logits(by_transformers(tmp_path, dtype)), logits(model), tolerance)
 
 
@@ -108,6 +110,17 @@ def test_a_tied_head_is_tied_again_by_us_and_runs_in_transformers(formats, tmp_p
     assert again.lm_head.weight is again.model.embed_tokens.weight
     assert again.config.tie_word_embeddings and model.config.tie_word_embeddings
     assert_near(logits(by_transformers(tmp_path)), logits(model), 1e-5)
+
+
+def test_a_tied_bias_comes_back_with_its_head(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=16, **sizes)).eval()
+    model.cls.predictions.bias.data.normal_()
+    tw.quantize_model(model, "int8", skip=())
+    model.save_pretrained(tmp_path)
+    again = load(tmp_path)
+    assert dict(again.named_parameters()).keys() == dict(model.named_parameters()).keys()
+    assert_near(logits(again), logits(model), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq_v2", "block_fp8"])

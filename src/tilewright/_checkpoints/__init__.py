@@ -11,7 +11,8 @@ from torch import nn
 from tilewright._models import patch, quantized_model
 from tilewright._models.quantized import HEAD, packed_weights
 
-_Options, _Result = ParamSpec("_Options"), TypeVar("_Result")
+_Options = ParamSpec("_Options")
+_Result = TypeVar("_Result")
 
 
 def from_pretrained(

@@ -1,6 +1,7 @@
 """`from_pretrained`: its arguments, the config and the model's class."""
 
 import copy
+import json
 import os
 import re
 import warnings
@@ -97,9 +98,14 @@ def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     code = {key: kwargs[key] for key in ("trust_remote_code", "code_revision") if key in kwargs}
     others = {*_HUB, *code, "dtype", "torch_dtype", "quantization_config"}
     overrides = {key: value for key, value in kwargs.items() if key not in others}
-    config, unused = transformers.AutoConfig.from_pretrained(
-        given or name, return_unused_kwargs=True, **hub, **code, **overrides
-    )
+    try:
+        config, unused = transformers.AutoConfig.from_pretrained(
+            given or name, return_unused_kwargs=True, **hub, **code, **overrides
+        )
+    except OSError as error:
+        if isinstance(cause := error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+            raise OSError(f"{_OP}: the config.json of {given or name} is not JSON in UTF-8 ({cause})") from cause
+        raise
     for key in overrides.keys() - unused.keys():
         del kwargs[key]
     return config

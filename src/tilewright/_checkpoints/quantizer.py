@@ -4,6 +4,8 @@ transformers builds the model, and loads what is not packed. A packed weight's p
 memory until it has finished, since its initialisers write to parameters.
 """
 
+import ctypes
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from tilewright._models.quantized_model import pack
 from tilewright._ops.quantize import QuantizedTensor
 
 METHOD = "tilewright"
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Packing(NamedTuple):
@@ -131,7 +134,7 @@ class Loader(HfQuantizer):
         self.remove_quantization_config(model)
         for module in model.modules():
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
-        vars(self).clear()  # the converters and this refer to each other, and would keep the weights alive
+        self.__dict__.clear()  # the converters and this refer to each other, and would keep the weights alive
 
 
 def _check_shape(name: str, shape: torch.Size, wanted: torch.Size) -> None:
@@ -165,4 +168,7 @@ class _Reader(WeightConverter):
         pass
 
     def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
-        return self.loader.read(layer_name)
+        tensors = self.loader.read(layer_name)
+        if _MALLOC_TRIM:  # glibc would keep the temporaries between packed weights, which can double the memory
+            _MALLOC_TRIM(ctypes.c_size_t(0))
+        return tensors

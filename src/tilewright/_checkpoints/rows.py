@@ -42,7 +42,9 @@ class Rows:
             return None
         owners = torch.bucketize(numbers, torch.tensor(self.starts[1:], device="cpu"), right=True)
         used, counts = (found.tolist() for found in owners.unique(return_counts=True))
-        first = self.weights[used[0]]
+        first, run = self.weights[used[0]], torch.arange(*self.starts[used[0] : used[0] + 2], device="cpu")
+        if numbers.shape == first.shape[:-1] and torch.equal(numbers.flatten(), run):
+            return first
         for i in used:
             if _scheme(self.weights[i]) != _scheme(first):
                 raise self._differ(name, used[0], i, f"scheme; got {_scheme(first)} and {_scheme(self.weights[i])}")

@@ -110,10 +110,12 @@ def _write(model: Any, state: dict[str, Any]) -> Written:
 
 
 def _layers(model: Any, packed: Mapping[str, PackedWeight]) -> Iterator[Layer]:
-    """Each is a copy on the CPU, so a tied weight is written under both names."""
     neighbours: dict[str, dict[str, Any]] = defaultdict(dict)  # a checkpoint joins only these
+    seen = set()
     for name, weight in packed.items():
-        neighbours[name.rsplit(".", 2)[0]][name] = weight.quantized()
+        shared = weight.codes.data_ptr() in seen  # it is written under each name, which safetensors needs a copy for
+        seen.add(weight.codes.data_ptr())
+        neighbours[name.rsplit(".", 2)[0]][name] = (weight.clone() if shared else weight).quantized()  # type: ignore[attr-defined]
     for weights in neighbours.values():
         rows = Rows(_OP, {name: q.cpu() for name, q in weights.items()})
         tracers = {name: along_k(model, name, tracer) for name, tracer in rows.tracers().items()}

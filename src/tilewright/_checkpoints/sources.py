@@ -40,10 +40,10 @@ class Sources:
             return {target: q}
         rows, results = Rows("from_pretrained", weights), {}
         for name, tracer in self._converted(rows.tracers(), model, target).items():
-            if (q := rows.follow(name, along_k(model, name, tracer))) is None:
+            if (joined := rows.follow(name, along_k(model, name, tracer))) is None:
                 cause = f"transformers rearranges its columns to make {name} ({self.converter.operations})"
                 raise self.stored[0].refuse("", f"cannot stay packed, since {cause}")
-            results[name] = q
+            results[name] = joined
         return results
 
     def read_dense(self, model: Any, target: str, device: Any) -> dict[str, Tensor]:

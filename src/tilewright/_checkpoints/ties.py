@@ -24,6 +24,9 @@ def untie(model: Any, state: dict[str, Any]) -> dict[str, str]:
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, torch.nn.Embedding) and module.weight is head:
             state[name + ".weight"] = head.expanded().cpu()
+    for name in model.get_expanded_tied_weights_keys(all_submodels=True):  # the config unties a bias too
+        if name in state and state[name].ndim == 1:
+            state[name] = state[name].clone()
     _set_tied(model.config, False)
     return {MARK: "true"}
 
@@ -39,6 +42,7 @@ def tie_again(model: Any) -> None:
     replace_parameter(model, embedding, head)  # type: ignore[arg-type]
     _set_tied(model.config, True)
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+    model.tie_weights(recompute_mapping=False)
 
 
 def _set_tied(config: Any, tied: bool) -> None:

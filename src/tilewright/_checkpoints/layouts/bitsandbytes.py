@@ -77,7 +77,8 @@ def _read_scales(stored: Stored, weight: str, state: dict[str, Any], blocks: int
 
 
 def write(layers: list[Layer], dense: list[str], dtype: torch.dtype) -> Written:
-    tensors, name = {}, str(dtype).removeprefix("torch.")
+    tensors: dict[str, Tensor] = {}
+    name = str(dtype).removeprefix("torch.")
     for layer in layers:
         q = layer.q
         if q.format != "nf4":

@@ -183,13 +183,15 @@ def _read_global_scale(stored: Stored) -> Tensor:
 
 
 def write(layers: list[Layer], dense: list[str]) -> Written:
-    tensors, metadata, groups = {}, {}, defaultdict(list)
+    tensors: dict[str, Tensor] = {}
+    metadata, groups = {}, defaultdict(list)
     for layer in layers:
         q = layer.q
         if q.format not in _CONTAINERS:
             raise layer.refuse(f"compressed-tensors has layouts only for {', '.join(_CONTAINERS)}")
         if layer.kind in ("Conv1D", "stack"):
-            raise layer.refuse(f"compressed-tensors has no layout for a {layer.kind}")
+            what = "experts that a checkpoint keeps in one tensor" if layer.kind == "stack" else "Conv1D"
+            raise layer.refuse(f"compressed-tensors has no layout for {what}")
         if q.permutation is not None:
             raise layer.refuse("compressed-tensors no longer reads activation order")
         parts, weights = _write_floats(layer) if FORMATS[q.format].element.kind == "float" else _write_integers(q)
@@ -235,7 +237,8 @@ def _even_groups(q: QuantizedTensor, *parts: Tensor) -> tuple[dict[str, Any], li
 
 
 def _words(data: Tensor) -> Tensor:
-    return F.pad(data, (0, -data.shape[-1] % 4)).flatten().view(torch.int32).view(len(data), -1)
+    data = F.pad(data, (0, spare)) if (spare := -data.shape[-1] % 4) else data
+    return data.flatten().view(torch.int32).view(len(data), -1)
 
 
 def _write_integers(q: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
