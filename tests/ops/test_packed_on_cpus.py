@@ -82,7 +82,7 @@ def test_a_packed_operand_of_any_shape(where, rows, columns, size_k, transposed,
     with where.entered():
         product("test", a, b, out := before.clone(), Epilogue(bias, accumulate=True))
         kernel = plan(a, b, out).kernel
-    exact = a.double() @ values.to(dtype if kernel == "panels" else torch.float32).double() + bias + before
+    exact = a.double() @ values.to(dtype if kernel.endswith("panels") else torch.float32).double() + bias + before
     rounds_the_table = (format, dtype, kernel) == ("nf4", torch.bfloat16, "packed dot")
     assert (out - exact).abs().max() <= (2**-7 if rounds_the_table else 1e-5) * exact.abs().max()
 

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "_kernels/simd/amx_gemm.h"
 #include "cpu_int8.h"
 
 namespace tw::TW_ISA {
@@ -77,6 +78,36 @@ template <class T> void multiply_panels(const Block& block, Scratch& scratch) {
     }
   }
 }
+
+#ifdef TW_AMX
+// For packed weights, which the vendor's library could take only as an expanded copy. K is a multiple of 32.
+void multiply_amx_panels(const Block& block, Scratch& scratch) {
+  constexpr Index kRows = 2 * kAmxSide, kLeftPitch = kBlockSteps + kLanes;
+  static_assert(kRows * kLeftPitch * sizeof(BFloat16Pair) <= sizeof scratch.packed_left);
+  const auto [product, plan, first_row, rows, column, columns] = block;
+  const Product& p = *product;
+  auto *right = reinterpret_cast<BFloat16Pair*>(scratch.packed_right),
+       *left = reinterpret_cast<BFloat16Pair*>(scratch.packed_left);
+  const Index pitch = round_up(columns, kLanes) | kLanes;
+  const AmxScope amx;
+  for (Index k = 0; k < p.size_k; k += plan.block_k) {
+    const Index size_k = std::min(plan.block_k, p.size_k - k), steps = size_k / 2;
+    decode_panels(p, column, columns, k, size_k, reinterpret_cast<BFloat16*>(scratch.decoded), right);
+    for (Index i = 0; i < rows; i += kRows) {
+      const Index count = std::min(kRows, rows - i);
+      float* sums = scratch.sums + i * pitch;
+      for (Index r = 0; r < count; ++r) pack_row(p.left.at<BFloat16>(first_row + i + r, k), size_k, left + r * kLeftPitch);
+      // Rows past the last hold anything, and their sums are not read.
+      for (Index j = 0; j < columns; j += kTileColumns) {
+        multiply_on_amx({left, kLeftPitch, 1}, {right + j * steps, kTileColumns}, round_up(count, kAmxSide),
+                        std::min<Index>(kTileColumns, columns - j), steps, {sums + j, pitch}, k > 0);
+      }
+      if (k + size_k < p.size_k) continue;
+      for (Index r = 0; r < count; ++r) finish_row(p, first_row + i + r, column, columns, sums + r * pitch);
+    }
+  }
+}
+#endif
 
 // Few rows are multiplied this much of K at a time. The padding spreads rows over the cache's sets.
 constexpr Index kFewRowsBlockK = 2048, kLeftPitch = kFewRowsBlockK + 16;
@@ -191,6 +222,9 @@ void multiply_block(const Block& block) {
     for (Index i = 0; i < block.rows; ++i) finish_row(p, block.row + i, block.column, block.columns, scratch.sums);
     return;
   }
+#ifdef TW_AMX
+  if (kernel == Kernel::amx_panels) return multiply_amx_panels(block, scratch);
+#endif
   if (kernel == Kernel::panels)
     return with_float_type(p.dtype, [&]<class T>(T) { multiply_panels<T>(block, scratch); });
   with_float_type(p.right.packed ? DType::f32 : p.dtype, [&]<class T>(T) { multiply_few_rows<T>(block, scratch); });
@@ -307,7 +341,9 @@ Plan plan(const Product& p, Index threads) {
   const Packed* packed = p.right.packed;
   const bool int8 = packed && packed->int8_activations && !*why_not_int8(p);
   if (int8 && p.rows > kMostPackedDotRows) return plan_int8_panels(p, threads);
-  if (p.rows <= (k_major ? kMostDotRows : kMostAxpyRows)) {
+  // A packed operand is decoded into memory for either, and then wide vectors make panels the quicker sooner.
+  const Index most_dot_rows = packed && kLanes == 16 ? kMostDotRows / 2 : kMostDotRows;
+  if (p.rows <= (k_major ? most_dot_rows : kMostAxpyRows)) {
     chosen.kernel = k_major ? Kernel::dot : Kernel::axpy;
     if (int8 || (packed && k_major && p.rows <= 2 * kMostPackedDotRows && decodes_in_registers(*packed))) {
       chosen.kernel = int8 ? Kernel::int8_dot : Kernel::packed_dot;
@@ -315,7 +351,9 @@ Plan plan(const Product& p, Index threads) {
     }
     chosen.reason = "with so few rows, reading the right operand takes all the time";
   } else {
-    chosen.sums_in_output = p.out_dtype == DType::f32 && p.columns % kLanes == 0;
+    if (packed && p.dtype == DType::bf16 && p.size_k % 32 == 0 && is_k_major(p.left, p.size_k) && has_amx())
+      chosen.kernel = Kernel::amx_panels;
+    else chosen.sums_in_output = p.out_dtype == DType::f32 && p.columns % kLanes == 0;
     with_float_type(p.dtype, [&]<class T>(T) {
       const Index blocks_k = std::max<Index>(1, ceil_div(steps_for<Factor<T>>(p.size_k), kBlockSteps));
       chosen.block_k = round_up(ceil_div(p.size_k, blocks_k), 32);
@@ -323,7 +361,7 @@ Plan plan(const Product& p, Index threads) {
   }
 
   // Blocks fit the scratch memory, and are cut further until the threads can share them evenly.
-  const bool few_rows = chosen.kernel != Kernel::panels;
+  const bool few_rows = chosen.kernel != Kernel::panels && chosen.kernel != Kernel::amx_panels;
   const Index panels = ceil_div(p.columns, kTileColumns), most_blocks_m = few_rows ? 1 : ceil_div(p.rows, kTileRows);
   Index &blocks_m = chosen.blocks_m, &blocks_n = chosen.blocks_n;
   blocks_m = std::max<Index>(1, ceil_div(p.rows, kBlockRows));

@@ -9,7 +9,8 @@ from tilewright._kernels.product.operands import STORE, Epilogue
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.cpu import kernels
 
-_KERNELS = ("panels", "dot", "axpy", "packed dot", "int8 dot", "int8 panels")  # in the order of Kernel in product.h
+# In the order of Kernel in product.h.
+_KERNELS = ("panels", "dot", "axpy", "packed dot", "int8 dot", "int8 panels", "AMX panels")
 
 
 def decodes(a: Tensor, b: Operand) -> bool:

@@ -23,7 +23,7 @@ struct Block {
 struct Scratch {
   alignas(64) float packed_right[kBlockSteps * kBlockColumns];
   alignas(64) float packed_left[kChunkRows * kBlockSteps + kChunkRows * kLanes];
-  alignas(64) float sums[kBlockRows * (kBlockColumns + kLanes)];
+  alignas(64) float sums[round_up(kBlockRows, 16) * (kBlockColumns + kLanes)];
   alignas(64) float decoded[kDecodedValues];  // a few rows of a packed operand
 };
 

@@ -109,10 +109,14 @@ template <bool kZeroPoints> struct GroupScales {
       : scales{panel.scales[block][0], panel.scales[block][1]}, zeros{panel.zeros[block][0], panel.zeros[block][1]} {}
 
   // Adds one row's integer sums over a group to its float sums.
-  TW_INLINE void add(Ints dots, const RoundedRun& row, Index group, int vector, float* sums) const {
-    const Vec offset = splat(row.offsets[group]), scale = splat(row.scales[group]);
+  TW_INLINE void add(Ints dots, Vec scale, Vec offset, int vector, float* sums) const {
     const Vec scaled = fma(to_floats(dots), scale, kZeroPoints ? offset * zeros[vector] : offset);
     store(sums + vector * kLanes, fma(scaled, scales[vector], load(sums + vector * kLanes)));
+  }
+  TW_INLINE void add(const Ints (&dots)[2], const RoundedRun& row, Index group, float* sums) const {
+    const Vec offset = splat(row.offsets[group]), scale = splat(row.scales[group]);
+#pragma GCC unroll 2
+    for (int vector = 0; vector < 2; ++vector) add(dots[vector], scale, offset, vector, sums);
   }
 };
 
@@ -120,7 +124,8 @@ template <bool kZeroPoints> struct GroupScales {
 template <class Sum, class Weights, class Add>
 TW_INLINE void add_steps(Sum (&sums)[kRowsInTile][2], const RoundedRun* left, Index first, Index steps, Weights weights,
                          Add add) {
-  for (Index four = first; four < first + steps; four += 4) {
+  Index four = first;
+  do {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
       const Bits a = weights(four + i, 0), b = weights(four + i, 1);
@@ -131,7 +136,7 @@ TW_INLINE void add_steps(Sum (&sums)[kRowsInTile][2], const RoundedRun* left, In
         sums[row][1] = add(sums[row][1], b, activations);
       }
     }
-  }
+  } while ((four += 4) < first + steps);
 }
 
 enum class Dots { fused, paired, split };
@@ -141,20 +146,16 @@ __attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const 
   const Index steps = panel.steps_in_group, groups = panel.groups;
   const auto whole = [&](Index step, int vector) TW_LAMBDA { return panel.codes[0][step][vector]; };
   for (Index group = 0; group < groups; ++group) {
+    asm volatile("" ::: "memory");  // or the compiler keeps the float sums in registers, and spills the others
     const int block = panel.block_of_group[group];
-    const auto finish = [&](int vector, auto dots_of_row) TW_LAMBDA {
-      const GroupScales<kZeroPoints> scales(panel, block);
-#pragma GCC unroll 8
-      for (int row = 0; row < kRowsInTile; ++row)
-        scales.add(dots_of_row(row), left[row], group, vector, sums + row * kPitch);
-    };
     if constexpr (kDots == Dots::fused) {
       Ints dots[kRowsInTile][2] = {};
       add_steps(dots, left, group * steps, steps, whole, [](Ints sum, Bits weights, Bits activations) TW_LAMBDA {
         return add_byte_dots(sum, weights, activations);
       });
-#pragma GCC unroll 2
-      for (int vector = 0; vector < 2; ++vector) finish(vector, [&](int row) TW_LAMBDA { return dots[row][vector]; });
+      const GroupScales<kZeroPoints> scales(panel, block);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRowsInTile; ++row) scales.add(dots[row], left[row], group, sums + row * kPitch);
     }
 #ifdef TW_PAIRED_DOTS
     // int8_group keeps these within 16 bits.
@@ -166,9 +167,10 @@ __attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const 
     if constexpr (kDots == Dots::paired) {
       PairSums pairs[kRowsInTile][2] = {};
       add_steps(pairs, left, group * steps, steps, whole, add);
-#pragma GCC unroll 2
-      for (int vector = 0; vector < 2; ++vector)
-        finish(vector, [&](int row) TW_LAMBDA { return add_pairs(pairs[row][vector], 1); });
+      const GroupScales<kZeroPoints> scales(panel, block);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRowsInTile; ++row)
+        scales.add({add_pairs(pairs[row][0], 1), add_pairs(pairs[row][1], 1)}, left[row], group, sums + row * kPitch);
     } else if constexpr (kDots == Dots::split) {
       // Even one pair of whole bytes' products could saturate, so their nibbles are multiplied apart.
 #pragma GCC unroll 2
@@ -177,7 +179,12 @@ __attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const 
         add_steps(
             pairs, left, group * steps, steps,
             [&](Index step, int half) TW_LAMBDA { return panel.codes[half][step][vector]; }, add);
-        finish(vector, [&](int row) TW_LAMBDA { return add_pairs(pairs[row][0], 1) + add_pairs(pairs[row][1], 16); });
+        const GroupScales<kZeroPoints> scales(panel, block);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRowsInTile; ++row) {
+          scales.add(add_pairs(pairs[row][0], 1) + add_pairs(pairs[row][1], 16), splat(left[row].scales[group]),
+                     splat(left[row].offsets[group]), vector, sums + row * kPitch);
+        }
       }
     }
 #endif
@@ -211,8 +218,7 @@ __attribute__((noinline)) void multiply_amx_tile(const RoundedRun* left, const P
 #pragma GCC unroll 4
       for (int row = 0; row < 2 * kAmxSide; ++row) {
         __builtin_prefetch(left[row].values + 4 * steps * (group + 1));
-        scales.add(dots[row][0], left[row], group - 1, 0, sums + row * kPitch);
-        scales.add(dots[row][1], left[row], group - 1, 1, sums + row * kPitch);
+        scales.add(dots[row], left[row], group - 1, sums + row * kPitch);
       }
     }
     if (group == groups) return;

@@ -2,7 +2,7 @@
 // F is the factor of gemm.h: a float, or a pair of bfloat16 along the axis that a product sums over.
 #pragma once
 
-#include "cpu_amx.h"
+#include "_kernels/simd/amx_gemm.h"
 #include "cpu_problem.h"
 
 namespace tw::TW_ISA::attention {

@@ -1,10 +1,10 @@
 // Products on Intel's matrix unit (AMX). Its tiles are 16 rows of 16 floats, or of 16 pairs of bfloat16.
 #pragma once
 
-#include "_kernels/simd/amx.h"
-#include "_kernels/simd/gemm.h"
+#include "amx.h"
+#include "gemm.h"
 
-namespace tw::TW_ISA::attention {
+namespace tw::TW_ISA {
 
 template <class F> struct LeftOperand {
   const F* data;
@@ -65,4 +65,4 @@ inline void multiply_on_amx(LeftOperand<BFloat16Pair> left, MatrixView<BFloat16P
 
 #endif
 
-}  // namespace tw::TW_ISA::attention
+}  // namespace tw::TW_ISA
