@@ -21,12 +21,15 @@ void multiply_int8_panels(std::span<const Block>) {}
 namespace {
 
 constexpr int kPanelColumns = 2 * kLanes;
-constexpr int kRowsInTile = kLanes == 8 ? 4 : 8;
+constexpr bool kManyRegisters = kLanes != 8;  // enough for a tile's float sums beside its integer ones
+constexpr int kRowsInTile = kManyRegisters ? 6 : 4;
 constexpr Index kScalesSpan = 4 * kRun;  // a panel's scales are gathered for this much of K at once
 constexpr Index kSpanBlocks = kScalesSpan / kSmallestGroup + 1;
 constexpr Index kMostRows = 512, kSummedColumns = 128, kPitch = kSummedColumns + 16;
 constexpr Index kSlabValues = 1 << 20;       // a task's left rows stay in a large L2 cache
 constexpr Index kMostRoundedRuns = 1 << 15;  // 24 MiB, for all threads
+
+using SumsRow = Vec[kPitch / kLanes];
 
 bool uses_amx(const Packed& packed) { return has_amx() && int8_group(packed) >= 32; }
 Index row_multiple(const Packed& packed) { return uses_amx(packed) ? 2 * kAmxSide : kRowsInTile; }
@@ -109,11 +112,11 @@ template <bool kZeroPoints> struct GroupScales {
       : scales{panel.scales[block][0], panel.scales[block][1]}, zeros{panel.zeros[block][0], panel.zeros[block][1]} {}
 
   // Adds one row's integer sums over a group to its float sums.
-  TW_INLINE void add(Ints dots, Vec scale, Vec offset, int vector, float* sums) const {
+  TW_INLINE void add(Ints dots, Vec scale, Vec offset, int vector, Vec* sums) const {
     const Vec scaled = fma(to_floats(dots), scale, kZeroPoints ? offset * zeros[vector] : offset);
-    store(sums + vector * kLanes, fma(scaled, scales[vector], load(sums + vector * kLanes)));
+    sums[vector] = fma(scaled, scales[vector], sums[vector]);
   }
-  TW_INLINE void add(const Ints (&dots)[2], const RoundedRun& row, Index group, float* sums) const {
+  TW_INLINE void add(const Ints (&dots)[2], const RoundedRun& row, Index group, Vec* sums) const {
     const Vec offset = splat(row.offsets[group]), scale = splat(row.scales[group]);
 #pragma GCC unroll 2
     for (int vector = 0; vector < 2; ++vector) add(dots[vector], scale, offset, vector, sums);
@@ -141,12 +144,13 @@ TW_INLINE void add_steps(Sum (&sums)[kRowsInTile][2], const RoundedRun* left, In
 
 enum class Dots { fused, paired, split };
 
-template <Dots kDots, bool kZeroPoints>
-__attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const Panel& panel, float* sums) {
+template <Dots kDots, bool kZeroPoints, class Row>
+TW_INLINE void add_groups(const RoundedRun* left, const Panel& panel, Row* sums) {
   const Index steps = panel.steps_in_group, groups = panel.groups;
   const auto whole = [&](Index step, int vector) TW_LAMBDA { return panel.codes[0][step][vector]; };
   for (Index group = 0; group < groups; ++group) {
-    asm volatile("" ::: "memory");  // or the compiler keeps the float sums in registers, and spills the others
+    // Or the compiler keeps the float sums in registers, and spills the others.
+    if (!kManyRegisters) asm volatile("" ::: "memory");
     const int block = panel.block_of_group[group];
     if constexpr (kDots == Dots::fused) {
       Ints dots[kRowsInTile][2] = {};
@@ -155,7 +159,7 @@ __attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const 
       });
       const GroupScales<kZeroPoints> scales(panel, block);
 #pragma GCC unroll 8
-      for (int row = 0; row < kRowsInTile; ++row) scales.add(dots[row], left[row], group, sums + row * kPitch);
+      for (int row = 0; row < kRowsInTile; ++row) scales.add(dots[row], left[row], group, sums[row]);
     }
 #ifdef TW_PAIRED_DOTS
     // int8_group keeps these within 16 bits.
@@ -170,7 +174,7 @@ __attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const 
       const GroupScales<kZeroPoints> scales(panel, block);
 #pragma GCC unroll 8
       for (int row = 0; row < kRowsInTile; ++row)
-        scales.add({add_pairs(pairs[row][0], 1), add_pairs(pairs[row][1], 1)}, left[row], group, sums + row * kPitch);
+        scales.add({add_pairs(pairs[row][0], 1), add_pairs(pairs[row][1], 1)}, left[row], group, sums[row]);
     } else if constexpr (kDots == Dots::split) {
       // Even one pair of whole bytes' products could saturate, so their nibbles are multiplied apart.
 #pragma GCC unroll 2
@@ -183,11 +187,23 @@ __attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const 
 #pragma GCC unroll 8
         for (int row = 0; row < kRowsInTile; ++row) {
           scales.add(add_pairs(pairs[row][0], 1) + add_pairs(pairs[row][1], 16), splat(left[row].scales[group]),
-                     splat(left[row].offsets[group]), vector, sums + row * kPitch);
+                     splat(left[row].offsets[group]), vector, sums[row]);
         }
       }
     }
 #endif
+  }
+}
+
+template <Dots kDots, bool kZeroPoints>
+__attribute__((noinline)) void multiply_byte_tile(const RoundedRun* left, const Panel& panel, float* sums) {
+  if constexpr (kManyRegisters) {
+    Tile<kRowsInTile, 2> tile;
+    tile.for_each([=](int row, int column, Vec& sum) TW_LAMBDA { sum = load(sums + row * kPitch + column); });
+    add_groups<kDots, kZeroPoints>(left, panel, tile.sums);
+    tile.for_each([=](int row, int column, Vec sum) TW_LAMBDA { store(sums + row * kPitch + column, sum); });
+  } else {
+    add_groups<kDots, kZeroPoints>(left, panel, reinterpret_cast<SumsRow*>(sums));
   }
 }
 
@@ -218,7 +234,7 @@ __attribute__((noinline)) void multiply_amx_tile(const RoundedRun* left, const P
 #pragma GCC unroll 4
       for (int row = 0; row < 2 * kAmxSide; ++row) {
         __builtin_prefetch(left[row].values + 4 * steps * (group + 1));
-        scales.add(dots[row], left[row], group - 1, sums + row * kPitch);
+        scales.add(dots[row], left[row], group - 1, reinterpret_cast<SumsRow*>(sums)[row]);
       }
     }
     if (group == groups) return;
@@ -253,7 +269,7 @@ void multiply_slab(const Slab& slab, const RoundedRun* left, Index first_column,
 #endif
 
   Scratch& scratch = thread_scratch();
-  static_assert(kMostRows * kPitch * sizeof(float) <= sizeof scratch.sums);
+  static_assert(round_up(kMostRows, kRowsInTile) * kPitch * sizeof(float) <= sizeof scratch.sums);
   Panel& panel = *reinterpret_cast<Panel*>(scratch.packed_right);
   panel.steps_in_group = group / 4;
   for (Index start = first_column; start < end_column; start += kSummedColumns) {
