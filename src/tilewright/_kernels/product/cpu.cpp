@@ -96,7 +96,8 @@ void multiply_amx_panels(const Block& block, Scratch& scratch) {
     for (Index i = 0; i < rows; i += kRows) {
       const Index count = std::min(kRows, rows - i);
       float* sums = scratch.sums + i * pitch;
-      for (Index r = 0; r < count; ++r) pack_row(p.left.at<BFloat16>(first_row + i + r, k), size_k, left + r * kLeftPitch);
+      for (Index r = 0; r < count; ++r)
+        pack_row(p.left.at<BFloat16>(first_row + i + r, k), size_k, left + r * kLeftPitch);
       // Rows past the last hold anything, and their sums are not read.
       for (Index j = 0; j < columns; j += kTileColumns) {
         multiply_on_amx({left, kLeftPitch, 1}, {right + j * steps, kTileColumns}, round_up(count, kAmxSide),
@@ -166,8 +167,11 @@ template <class T> void sum_dots(const Block& block, const float* left, Index k,
 
 // Few rows times a right operand whose rows are dense: each of those is scaled and added.
 template <class T> void sum_axpys(const Block& block, const float* left, Index first, Index size_k, float* sums) {
-  constexpr int kTogether = 4;  // more would evict each other when their stride is a power of two
+  constexpr int kTogether = 4;        // more would evict each other when their stride is a power of two
+  constexpr Index kLongestRun = 128;  // a float32 sum's error grows with its length, so runs are added up apart
   const Product& p = *block.product;
+  float* runs = sums + kMostAxpyRows * kSumsPitch;
+  for (Index row = 0; row < p.rows; ++row) std::fill_n(runs + row * kSumsPitch, round_up(block.columns, kLanes), 0.f);
   for (Index k = 0; k < size_k; k += kTogether) {
     const Index count = std::min<Index>(kTogether, size_k - k), ahead = kTogether * p.right.k_stride, rows = p.rows;
     const T* right_rows[kTogether];
@@ -183,17 +187,22 @@ template <class T> void sum_axpys(const Block& block, const float* left, Index f
         Vec sum{};
 #pragma GCC unroll 8
         for (int i = 0; i < kTogether; ++i) sum = fma(splat(left[row * kLeftPitch + k + i]), right[i], sum);
-        float* total = sums + row * kSumsPitch + column;
-        store(total, load(total) + sum);
+        float* run = runs + row * kSumsPitch + column;
+        store(run, load(run) + sum);
       }
     });
+    if ((k + kTogether) % kLongestRun && k + kTogether < size_k) continue;
+    for (Index row = 0; row < rows; ++row) {
+      for (Index at = row * kSumsPitch, end = at + block.columns; at < end; at += kLanes)
+        store(sums + at, load(sums + at) + load(runs + at)), store(runs + at, Vec{});
+    }
   }
 }
 
 // T is the type of the right operand's lines.
 template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) {
   static_assert(kMostDotRows * kLeftPitch <= kBlockSteps * kBlockColumns);
-  static_assert(kMostDotRows * kSumsPitch <= kBlockRows * kBlockColumns);
+  static_assert(std::max(kMostDotRows, 2 * kMostAxpyRows) * kSumsPitch <= kBlockRows * kBlockColumns);
   const Product& p = *block.product;
   const auto sum = block.plan.kernel == Kernel::dot ? sum_dots<T> : sum_axpys<T>;
   for (Index row = 0; row < p.rows; ++row)
