@@ -88,7 +88,7 @@ TW_INLINE Ints add_byte_dots(Ints sums, Bits weights, Bits activations) {
 #ifdef __ARM_FEATURE_DOTPROD
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)activations);
 #else
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(activations));
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(activations));
   return sums;
 #endif
 }
