@@ -122,6 +122,17 @@ def _packed_row(
 _PEERS_FORMATS = {"humming": "int4", "bitsandbytes": "nf4"}
 _LLAMA_8B_MLP = (4096, 28672), (14336, 4096)
 
+# With the cases below, these reach each of a CPU's codecs and integer kernels, at sizes that end within a vector.
+_UNEVEN: dict[str, Any] = {"group_size": 64, "symmetric": False}
+_CPU_EDGES = {
+    "nf4, 7 rows": packed_layer("nf4", 7, 2250, 21),
+    "int8, zero points, 3 rows": packed_layer("int8", 3, 2250, 21, **_UNEVEN),
+    "int8, zero points, 3 rows of int8": packed_layer("int8", 3, 2250, 21, int8=True, **_UNEVEN),
+    "int4, zero points, 37 rows of int8": packed_layer("int4", 37, 2250, 21, int8=True, **_UNEVEN),
+    "nvfp4, 2 rows of int8": packed_layer("nvfp4", 2, 560, 21, int8=True),
+    "mxfp4, 9 rows of int8": packed_layer("mxfp4", 9, 544, 21, int8=True),
+}
+
 SUITES = {
     "matmul": Suite(
         cases=[
@@ -205,6 +216,7 @@ SUITES = {
             Case("int4, many rows", packed_layer("int4", 300, 1024, 528, bias=True), BFLOAT16, "large"),
             Case("nf4, many rows", packed_layer("nf4", 300, 1024, 528), BFLOAT16, "large"),
             Case("int4, many rows of int8", packed_layer("int4", 70, 1024, 144, int8=True), BFLOAT16, "large"),
+            *[Case(name, arguments, FLOAT32, "large") for name, arguments in _CPU_EDGES.items()],
             Case("over 2 GiB", packed_layer("int8", 1, 16384, 140000), BFLOAT16, "huge"),
         ],
         benchmarks=[
