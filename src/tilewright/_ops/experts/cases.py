@@ -1,5 +1,6 @@
 """Sample inputs and benchmarks for grouped products and experts."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from tilewright._ops.experts import moe_swiglu, reference
 from tilewright._ops.experts.reference import LowRank
+from tilewright._ops.quantize import dequantize
 from tilewright._ops.quantize.samples import packed_weight
 from tilewright._runtime.torch_internals import grouped_mm
 from tilewright._testing.comparison import rounded_intermediates
@@ -158,6 +160,14 @@ def _liger() -> Callable[..., Any]:
     )
 
 
+def _on_dense_weights() -> Callable[..., Tensor]:
+    """Our op on the packed weights' values, which the first call expands."""
+    values = functools.cache(lambda q, dtype: dequantize(q, dtype).mT)
+    return lambda x, w_gate, w_up, w_down, *routing: moe_swiglu(
+        x, values(w_gate.mT, x.dtype), w_up, values(w_down.mT, x.dtype), *routing
+    )
+
+
 def _rows(
     name: str, device: Any, arguments: Maker, activations: int, weights: int, flops: int, passes: int = 3
 ) -> list[Benchmark]:
@@ -165,12 +175,10 @@ def _rows(
 
     Training makes three `passes` over weights, or two over frozen ones.
     """
-    size = 2 * (activations + weights)
+    row = functools.partial(Benchmark, device=device, arguments=arguments, without=("dense",))
     return [
-        Benchmark(name, device, arguments, size, flops),
-        Benchmark(
-            f"{name} +bwd", device, arguments, 5 * activations + 2 * passes * weights, passes * flops, backward=True
-        ),
+        row(name, bytes=2 * (activations + weights), flops=flops),
+        row(f"{name} +bwd", bytes=5 * activations + 2 * passes * weights, flops=passes * flops, backward=True),
     ]
 
 
@@ -264,7 +272,7 @@ SUITES = {
         )
         + [_int4_row(tokens) for tokens in (1, 256, 4096)],
         eager=_uncompiled(reference.moe_swiglu),
-        peers=[Peer("liger", _liger)],
+        peers=[Peer("liger", _liger), Peer("dense", _on_dense_weights)],
         compare=rounded_intermediates,
     ),
     "lora_moe_swiglu": Suite(

@@ -58,7 +58,7 @@ class PackedGroups:
         self.sizes, self.rows, self.choices, self._make_dense = sizes, rows, choices, make_dense
         tiles = self.target.pick(_FLOAT32_TILES if dtype.itemsize == 4 else _TILES)
         self.tile: Any = next((tile for most, tile in tiles.items() if rows <= most * self.experts), None)
-        self.planar = bool(self.tile) and self.tile.block_m >= LEAST_PLANAR_ROWS.value
+        self.planar = self.tile is not None and self.tile.block_m >= LEAST_PLANAR_ROWS.value
         self._schedule: tuple[Tensor, int] | None = None
 
     @functools.cached_property
