@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright._kernels.formats import FORMATS
 from tilewright._kernels.product import ACCUMULATE, Epilogue, Term, plan, product
 from tilewright._ops.quantize.tensor import operand_of
-from tilewright._runtime import targets
+from tilewright._runtime import cpu, targets
 from tilewright._testing.suite import FLOATS
 
 
@@ -62,7 +62,8 @@ def test_the_plan_on_a_cpu(rows, k_major, kernel):
     operand, _ = packed(weight, "mxfp4")
     with tw.use_backend("cpu"):
         dense, decoded = (plan(a, b.T if k_major else b, out) for b in (weight, operand))
-    assert dense.kernel == decoded.kernel == kernel
+    in_registers = k_major and rows == 1 and cpu.active_isa() != "portable"
+    assert (dense.kernel, decoded.kernel) == (kernel, "packed dot" if in_registers else kernel)
     assert dense.tile.block_m == rows
     assert ("decodes" in dense.reason, "decodes" in decoded.reason) == (False, True)
 
