@@ -231,10 +231,11 @@ def test_a_block_compiles_whole(family, op):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@torch.no_grad()
 def test_nothing_synchronises(family):
     tw.patch(packed := twins(family, "cuda", "mxfp4")[1].bfloat16())
     block_of(packed)(x := torch.randn(1, 3, 64, device="cuda").bfloat16())
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.no_grad():
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = block_of(packed)(x)[0]
     x.normal_()
     graph.replay()

@@ -115,7 +115,7 @@ def test_hoppers_tall_tiles(where, gate, up, monkeypatch):
 
     if where.device == "cpu":
         monkeypatch.setattr(gpu_packed_groups, "_TILES", {"default": gpu_packed_groups._TILES["sm90"]})
-    where.check("moe_swiglu", routed(50, 64, 32, gate, up, {"format": "fp8_e4m3"}, experts=2), torch.float16)
+    where.check("moe_swiglu", routed(50, 160, 32, gate, up, {"format": "fp8_e4m3"}, experts=2), torch.float16)
 
 
 @on_triton
