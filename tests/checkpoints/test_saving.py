@@ -87,9 +87,10 @@ def test_we_and_the_layouts_library_read_what_we_write(family, format, options, 
     ],
 )
 def test_transformers_runs_what_we_write(family, format, options, tmp_path):
-    (model := packed(family, format, **options)).save_pretrained(tmp_path)
     # It expands NVFP4 in bfloat16, and 5.17 does so for float8 experts too.
     dtype, tolerance = (torch.bfloat16, 3e-2) if format in ("nvfp4", "fp8_e4m3") else (torch.float32, 1e-5)
+    tw.quantize_model(model := small(family).to(dtype), format, **options)
+    model.save_pretrained(tmp_path)
     assert_near(logits(by_transformers(tmp_path, dtype)), logits(model), tolerance)
 
 
