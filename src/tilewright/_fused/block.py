@@ -22,6 +22,8 @@ from tilewright._runtime.torch_internals import any_autocast, direct_apply
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_MANY_ROWS = 1024
+
 
 class Block(Op):
     """An op that is made of other ops' kernels. `explain` lists those ops, and `skip` knows only their names."""
@@ -46,13 +48,18 @@ class Block(Op):
         return attempt
 
 
-def worth_fusing(x: Tensor) -> bool:
-    """Whether blocks should serve a call on this hidden state.
+def worth_fusing(x: Tensor, adapted: bool = True) -> bool:
+    """Whether blocks should serve a call on this hidden state, with projections that are `adapted` or not.
 
-    They round less often than their parts, and DPO and GRPO magnify any difference between a policy and a pass without
-    gradients. So only a decoding step does without. Under torch.compile the compiler chooses what to fuse and keep.
+    With adapters, or on many rows, they round less often than their parts, and DPO and GRPO magnify any difference
+    between a policy and a pass without gradients. Other passes without gradients, and decoding steps, would only lose
+    host time. Under torch.compile the compiler chooses what to fuse and keep.
     """
-    return (torch.is_grad_enabled() or (x.ndim > 1 and x.shape[-2] > 1)) and not torch.compiler.is_compiling()
+    if torch.compiler.is_compiling():
+        return False
+    if torch.is_grad_enabled():
+        return True
+    return x.ndim > 1 and x.shape[-2] > 1 and (adapted or x.numel() >= _MANY_ROWS * x.shape[-1])
 
 
 def prepare(op: str, projections: Sequence[Projection], x: Tensor, *others: Tensor | None) -> list[Any] | None:

@@ -14,7 +14,7 @@ from tilewright._models.attention import Attention
 from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import Norm, bypassable
 from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
-from tilewright._models.projections import Reader, read_projections, readers_of
+from tilewright._models.projections import Reader, any_adapted, read_projections, readers_of
 from tilewright._models.settling import settled
 from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
@@ -99,16 +99,17 @@ class AttentionPlan(NamedTuple):
 
     norm: Norm | None
     inputs: tuple[Reader, ...]
+    adapted: bool
 
 
 def _attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
-    if not worth_fusing(x):
-        if parameters := _norm_parameters(_settled_norm(norm), norm, x):
+    plan = _settled_attention(norm, attention) if worth_fusing(x) else None
+    if plan is None or not worth_fusing(x, plan.adapted):
+        if parameters := _norm_parameters(_settled_norm(norm) if plan is None else plan.norm, norm, x):
             weight, eps, offset = parameters
             return x, attention(hidden_states=rms_norm(x, weight, eps, weight_offset=offset), **options)[0]
     else:
-        plan = _settled_attention(norm, attention)
         parameters = _norm_parameters(plan.norm, norm, x) if plan.inputs else None
         inputs = read_projections(attention, plan.inputs) if parameters else []
         if parameters and inputs and (fused := norm_and_project(x, None, parameters, inputs)):
@@ -132,7 +133,8 @@ class FeedForwardPlan(NamedTuple):
             update.dtype is dtype or torch.promote_types(update.dtype, dtype) is dtype
         )
         parameters = _norm_parameters(self.norm, norm, stream) if alike else None
-        inner, fusing, fused = self.mlp, worth_fusing(stream), None
+        inner, fused = self.mlp, None
+        fusing = worth_fusing(stream, inner is None or inner.adapted)
         if parameters and fusing and inner and (inputs := read_projections(mlp, inner.inputs)):
             if after is None and (whole := inner.whole(mlp, update, stream, parameters, inputs)) is not None:
                 return whole
@@ -157,7 +159,8 @@ class FeedForwardPlan(NamedTuple):
 def _plan_attention(norm: Any, attention: Any) -> AttentionPlan:
     role = active_role(attention, Attention)
     takes_projected = role is not None and keywords_unseen(attention)
-    return AttentionPlan(bypassable(norm), readers_of(attention, role.inputs) if takes_projected else ())
+    inputs = readers_of(attention, role.inputs) if takes_projected else ()
+    return AttentionPlan(bypassable(norm), inputs, any_adapted(inputs))
 
 
 def _plan_feed_forward(norm: Any, mlp: Any) -> FeedForwardPlan:

@@ -13,7 +13,7 @@ from tilewright._fused.reference import NormParameters
 from tilewright._fused.swiglu import beats_the_vendor, norm_and_swiglu
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import forward_origin, unobserved
-from tilewright._models.projections import Reader, read_projections, readers_of
+from tilewright._models.projections import Reader, any_adapted, read_projections, readers_of
 from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import Forward, Role, Settings, with_body
 from tilewright._ops import gated
@@ -64,7 +64,8 @@ class GatedMLP(Role):
         kernel = activation_of(activation)
         if kernel is None or not unobserved(activation):
             return None
-        return MLPPlan(self, kernel, readers_of(module, self.inputs), readers_of(module, ("down_proj",)))
+        inputs, down = readers_of(module, self.inputs), readers_of(module, ("down_proj",))
+        return MLPPlan(self, kernel, inputs, down, any_adapted(inputs + down))
 
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -87,6 +88,7 @@ class MLPPlan(NamedTuple):
     activation: int | None  # None where its module must be called
     inputs: tuple[Reader, ...]  # empty where the modules must be called
     down: tuple[Reader, ...]
+    adapted: bool = False
 
     def project(self, module: Any, x: Tensor) -> tuple[list[Tensor], "MLPPlan"]:
         """Calls the input projections, and gives the plan for the rest: a hook of theirs may have added others."""
@@ -107,7 +109,7 @@ class MLPPlan(NamedTuple):
     def finish(self, module: Any, projected: Sequence[Tensor], residual: Tensor | None = None) -> Tensor:
         """The rest of the MLP, from its input projections, plus `residual`."""
         gate, up = projected if len(projected) == 2 else (projected[0], None)
-        if self.activation is not None and worth_fusing(gate):
+        if self.activation is not None and worth_fusing(gate, self.adapted):
             for down in read_projections(module, self.down):
                 if (result := gate_and_project(gate, up, self.activation, down, residual)) is not None:
                     return result

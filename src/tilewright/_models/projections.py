@@ -39,6 +39,10 @@ class Reader(NamedTuple):
     read: Read
 
 
+def any_adapted(readers: Sequence[Reader]) -> bool:
+    return any(getattr(read, "func", None) is _as_lora for _, read in readers)
+
+
 def _as_linear(layer: Any, transposed: bool = False) -> Dense | Quantized:
     weight, bias = parameter_of(layer, "weight"), parameter_of(layer, "bias")
     if type(weight) is PackedWeight and is_matrix(weight, transposed=transposed) and not is_dynamo_compiling():
