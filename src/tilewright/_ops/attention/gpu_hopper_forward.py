@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from tilewright._kernels.hopper.pingpong import pingpong_arrive, pingpong_wait
 from tilewright._kernels.hopper.ring import Ring, acquire, make_ring, release
 from tilewright._ops.attention.gpu_hopper_pipeline import (
     HALF,
@@ -19,8 +20,6 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     await_stores,
     find_work,
     next_tile,
-    pingpong_arrive,
-    pingpong_wait,
     producer,
     start_product,
     store_half,

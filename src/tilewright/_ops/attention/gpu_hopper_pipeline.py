@@ -265,20 +265,3 @@ def apply_band_mask(
         shown = (_columns_below(end) & ~_columns_below(begin))[:, None]
         values = gl.where(shown & (1 << (column >> 3 << 1 | column & 1)) != 0, values, HIDDEN)
     return values
-
-
-@gluon.jit
-def _named_barrier(INSTRUCTION: gl.constexpr, half: gl.tensor) -> None:
-    # Triton's own barriers have the lowest numbers.
-    gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [gl.to_tensor(8 + half)], gl.int32, False, 1)
-
-
-@gluon.jit
-def pingpong_wait(half: gl.tensor) -> None:
-    """The warp groups start their products in turn, so that one's exponentials run beside the other's products."""
-    _named_barrier("bar.sync $1, 256;", half)
-
-
-@gluon.jit
-def pingpong_arrive(half: gl.tensor) -> None:
-    _named_barrier("bar.arrive $1, 256;", 1 - half)
