@@ -28,6 +28,7 @@ class MXFP4Linear(nn.Linear):
 
 class Packed(NamedTuple):
     weight: Operand
+    is_one_product = False
 
     @property
     def tensors(self):

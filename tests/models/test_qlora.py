@@ -10,7 +10,7 @@ from tiny_models import assert_close_to, batch, loss_and_gradients, packed_twins
 
 import tilewright as tw
 from tilewright._fused import small_batch
-from tilewright._models import layer
+from tilewright._models import layer, mlp
 from tilewright._models.quantized import packed_weights
 from tilewright._models.quantized_weight import PackedWeight
 
@@ -22,8 +22,8 @@ def adapted_twins(family="llama", device="cpu", format="int4", *, skip=("lm_head
 
 def explained_step(model, inputs):
     """With whether autograd saved a plain float matrix of the shape of an MLP's weight, or of a packed head's."""
-    mlp = next(each for name, each in model.named_modules() if name.endswith(("down_proj", "mlp.c_proj")))
-    weights, shapes = [sorted((mlp.in_features, mlp.out_features))], []
+    down = next(each for name, each in model.named_modules() if name.endswith(("down_proj", "mlp.c_proj")))
+    weights, shapes = [sorted((down.in_features, down.out_features))], []
     if type(head := model.get_output_embeddings().weight) is PackedWeight:
         weights.append(sorted(head.shape))
 
@@ -139,7 +139,6 @@ def test_bitsandbytes_layers_run_in_our_blocks_as_they_lie(native, tmp_path, mon
     assert_close_to(seen.result, expected, 1e-4)
     assert not saved_a_weight
     assert "lora_linear" in str(seen) and all("as a graph" in note for note in seen.notes)
-    assert ("nested scales" in str(seen)) == ("use_double_quant" in options)
     assert sum("Linear4bit: lora_linear" in each for each in report.replaced.values()) == 8
     state = patched.state_dict()
     for name, value in stock.state_dict().items():
@@ -192,3 +191,16 @@ def test_bitsandbytes_keeps_its_compute_dtype_and_the_rows_that_straddle_its_blo
     assert "lora_linear" not in str(seen) and "PEFT ran an adapter" in str(seen)
     y = patched.get_base_model().model.layers[0].mlp.gate_proj(torch.randn(3, 64, device=native.device))
     assert y.dtype == torch.float32 and torch.equal(y, y.bfloat16().float()) and y.any()
+
+
+@pytest.mark.parametrize("base", ["llama", "phi3", "bitsandbytes"])
+def test_the_mlp_as_one_block(native, tmp_path, monkeypatch, base):
+    monkeypatch.setattr(mlp, "beats_the_vendor", lambda *_: True)
+    if base == "bitsandbytes":
+        stock, patched, _ = four_bit_twins(tmp_path, native.device, use_double_quant=True)
+    else:
+        stock, patched = adapted_twins(base, native.device, "nf4")
+    tw.patch(patched, skip=["graphs"])
+    seen, saved_a_weight = explained_step(patched, inputs := batch(native.device))
+    assert_close_to(seen.result, loss_and_gradients(stock, inputs), 1e-4)
+    assert "grouped_swiglu" in {call.op for call in seen.calls} and not saved_a_weight

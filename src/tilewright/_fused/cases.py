@@ -10,7 +10,7 @@ from tilewright._fused.projection import Dense, LoRA, Quantized
 from tilewright._fused.reference import NormParameters
 from tilewright._ops.gated import GELU, GELU_TANH, SILU
 from tilewright._ops.lora.cases import adapter_of, seeded
-from tilewright._ops.quantize.samples import packed_weight
+from tilewright._ops.quantize.samples import packed_weight, with_nested_scales
 from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime.torch_internals import pytree
 from tilewright._testing.comparison import rounded_intermediates
@@ -106,12 +106,13 @@ def _adapted(sample: Sample, *ranks: tuple[int, ...], dropout_p: float = 0.0) ->
     return arguments
 
 
-def _quantized(sample: Sample, format: str, **options: Any) -> Sample:
+def _quantized(sample: Sample, format: str, nested: bool = False, **options: Any) -> Sample:
     """The sample's bases, packed."""
 
     def arguments(make: Inputs) -> Arguments:
         def pack(base: Dense) -> Quantized:
-            return Quantized(operand_of(packed_weight(make, format, *base.weight.shape, **options)), base.bias)
+            operand = operand_of(packed_weight(make, format, *base.weight.shape, **options))
+            return Quantized(with_nested_scales(make, operand) if nested else operand, base.bias)
 
         return pytree.tree_map_only(Dense, pack, sample(make), is_leaf=lambda each: type(each) is Dense)
 
@@ -173,6 +174,7 @@ SUITES = {
         cases=[
             Case("adapter", _adapted(_alone(9, 64, 48, bias=True), (8,)), FLOAT32 + BFLOAT16),
             Case("two with dropout", _adapted(_alone(9, 64, 48), (8, 20), dropout_p=0.3), BFLOAT16, adapter=seeded),
+            Case("nested nf4", _quantized(_alone(9, 512, 48), "nf4", nested=True), BFLOAT16),
             Case("permuted int4", _quantized(_alone(9, 256, 48, bias=True), "int4", permuted=True), BFLOAT16),
         ],
         benchmarks=[_timed("16384x2048 to 2048, rank 16", _adapted(_alone(16384, 2048, 2048), (16,)), 2048 * 2048, 2)],
@@ -262,6 +264,7 @@ SUITES = {
             *_under_autocast("llama", _mlp((40, 64), 48, master=torch.float32)),
             Case("adapters", _adapted(_mlp((40, 64), 48), (), (8,), (20,)), BFLOAT16),
             Case("adapters, for Hopper", _adapted(_mlp((1100, 128), 272), *_RANK_16), BFLOAT16, "large"),
+            Case("adapters on nf4", _quantized(_adapted(_mlp((40, 64), 48), (), (8,), (20,)), "nf4"), BFLOAT16),
             Case("enough rows for Hopper", _mlp((2, 550, 128), 272), _WITH_RESIDUAL, "large"),
             Case("joined, for Hopper", _mlp((1100, 128), 272, joined=True), BFLOAT16, "large"),
             Case("over 2 GiB", _mlp((150000, 2048), 8192), BFLOAT16, "huge"),

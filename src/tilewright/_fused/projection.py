@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tilewright._kernels.formats.operand import Operand, Parts
+from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product import Epilogue, Term, product
 from tilewright._ops.lora import LORA_LINEAR
 from tilewright._ops.lora.reference import Adapter
 from tilewright._ops.matmul.quantized import QUANTIZED_LINEAR
 from tilewright._ops.matmul.reference import linear
 from tilewright._ops.quantize.reference import values_of
+from tilewright._runtime import boundary
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.layout import product_dtype
 
@@ -62,6 +63,13 @@ class Base(Projection, Protocol):
     def weight_count(self) -> int:
         """Inputs × outputs."""
 
+    @property
+    def is_one_product(self) -> bool:
+        """Whether it has no bias, and a weight that `matrix` and its gradients' `input_term` give."""
+
+    def matrix(self) -> Tensor | Operand:
+        """(N, K), for a block that runs the product itself."""
+
     def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         """The epilogue has no bias: that is the base's own to add."""
 
@@ -85,6 +93,13 @@ class Dense(NamedTuple):
     @property
     def weight_count(self) -> int:
         return self.weight.numel()
+
+    @property
+    def is_one_product(self) -> bool:
+        return self.bias is None
+
+    def matrix(self) -> Tensor:
+        return self.weight
 
     def outputs_for(self, inputs: int) -> int | None:
         shape = self.weight.shape
@@ -143,11 +158,18 @@ class Quantized(NamedTuple):
 
     @property
     def tensors(self) -> Sequence[Tensor | None]:
-        return *self.operand.parts, self.bias
+        return *self.operand.parts, *(self.operand.nesting or ()), self.bias
 
     @property
     def weight_count(self) -> int:
         return self.operand.data.shape[0] * self.operand.width
+
+    @property
+    def is_one_product(self) -> bool:
+        return self.bias is None and not self.operand.int8_activations
+
+    def matrix(self) -> Operand:
+        return self.operand
 
     def outputs_for(self, inputs: int) -> int | None:
         rows = self.operand.data.shape[:-1]
@@ -166,9 +188,10 @@ class Quantized(NamedTuple):
         product(op, x, self.operand.T, out, epilogue if self.bias is None else epilogue._replace(bias=self.bias))
 
     def saved(self) -> Saved:
-        operand = self.operand
-        scheme = operand.format.name, operand.width, operand.group_size
-        return Saved(functools.partial(QuantizedGradients, scheme), operand.parts)
+        # The small parts go round the saved-tensor hooks, whose Python would take longer than their kernels.
+        data, *small, _ = self.tensors
+        held = boundary.Held(tuple(small))
+        return Saved(functools.partial(QuantizedGradients, self.operand._replace(data=None), held), (data,))  # type: ignore[arg-type]
 
     def reference(self, x: Tensor) -> Tensor:
         return Dense(values_of(self.operand), self.bias).reference(x)
@@ -177,8 +200,9 @@ class Quantized(NamedTuple):
 class QuantizedGradients:
     reads_input = False
 
-    def __init__(self, scheme: tuple[str, int, int], op: str, wanted: Sequence[bool], *parts: Any) -> None:
-        self.op, self.wants_bias, self.operand = op, wanted[-1], Parts(*parts).operand(*scheme)
+    def __init__(self, rest: Operand, held: boundary.Held, op: str, wanted: Sequence[bool], data: Tensor) -> None:
+        held.check(op, "a packed weight")
+        self.op, self.wanted, self.operand = op, wanted, rest._replace(data=data)
 
     def of_input(self, dy: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         product(self.op, dy, self.operand, out, epilogue)
@@ -187,7 +211,7 @@ class QuantizedGradients:
         return Term(dy, self.operand)
 
     def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
-        return *[None] * len(Parts._fields), dy.sum(0) if self.wants_bias else None
+        return *[None] * (len(self.wanted) - 1), dy.sum(0) if self.wanted[-1] else None
 
 
 class LoRA(NamedTuple):

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from tilewright._C import Layouts, placed_signature
+from tilewright._C import placed_signature
 from tilewright._fused.graphs import Graphs
 from tilewright._fused.layer import Layer, Tokens, decoder_layer
 from tilewright._fused.projection import adapters_in
 from tilewright._runtime import boundary
 from tilewright._runtime.layout import ceil_div, next_power_of_2, product_dtype
 from tilewright._runtime.primitive import backward_once
-from tilewright._runtime.torch_internals import direct_apply, pytree, version_of
+from tilewright._runtime.torch_internals import direct_apply, pytree
 
 _OP = "a patched layer"
 
@@ -154,9 +154,9 @@ class SmallBatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, constants: tuple[_Call, list[Tensor]], *tensors: Tensor) -> Tensor:
         # The parameters go round the saved-tensor hooks, whose Python would take longer than the layer.
-        (ctx.call, ctx.parameters), count = constants, len(Tokens._fields)
+        (ctx.call, parameters), count = constants, len(Tokens._fields)
         tokens, ctx.learned = Tokens(*tensors[:count]), list(tensors[count:])
-        ctx.versions, ctx.parameter_layouts = list(map(version_of, ctx.parameters)), Layouts(tuple(ctx.parameters))
+        ctx.parameters = boundary.Held(tuple(parameters))
         drops = any(adapter.dropout_p for each in ctx.call.layer.projections for adapter in adapters_in(each))
         ctx.random_state = _generator_of(tokens.x.device).get_state() if drops else None
         boundary.save(ctx, tuple(tokens), y := tokens.x.new_empty(tokens.x.shape))
@@ -168,9 +168,8 @@ class SmallBatch(torch.autograd.Function):
 
 
 def _backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> tuple[Tensor | None, ...]:
-    parameters, (_, wants_dx, *_) = ctx.parameters, ctx.needs_input_grad
-    if list(map(version_of, parameters)) != ctx.versions or not ctx.parameter_layouts.match(tuple(parameters), False):
-        raise RuntimeError(f"{_OP}: a parameter was modified since the forward; change a model only after the backward")
+    ctx.parameters.check(_OP, "a parameter")
+    _, wants_dx, *_ = ctx.needs_input_grad
     state = ctx.random_state
     with contextlib.nullcontext() if state is None else _drawing_again(dy.device, state):
         dx, *dparameters = ctx.call.backward(Tokens(*saved), dy, wants_dx, ctx.learned)

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from tilewright._fused.block import worth_fusing
 from tilewright._fused.linear import project
-from tilewright._fused.projection import Quantized, QuantizedGradients, Saved
+from tilewright._fused.projection import Quantized
 from tilewright._kernels.formats import FORMATS, NF4, Format
-from tilewright._kernels.formats.operand import Operand
-from tilewright._kernels.product import Epilogue
+from tilewright._kernels.formats.operand import NESTED_BLOCK, Nesting, Operand
 from tilewright._models.observers import forward_origin
 from tilewright._models.swapping import Forward, Role, Settings
-from tilewright._ops.matmul.quantized import QUANTIZED_LINEAR
 from tilewright._runtime import scope
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -31,40 +29,25 @@ from tilewright._runtime.torch_internals import (
 _FP4_MAGNITUDES = (0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _FP4 = replace(NF4, table=(*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)))
 _FORMATS = {"nf4": FORMATS["nf4"], "fp4": Format("bitsandbytes_fp4", _FP4, default_group_size=64)}
-_NESTED_BLOCK = 256
-
-
-class Nesting(NamedTuple):
-    """Double quantization: a block's scale is `table[its byte] * scales[its index // 256] + offset`."""
-
-    table: Any = None
-    scales: Any = None
-    offset: Any = None
-
-    def undone(self, operand: Operand) -> Operand:
-        if self.table is None:
-            return operand
-        scope.record_vendor(QUANTIZED_LINEAR.name, "nested scales", "bitsandbytes expands them")
-        expand = torch.ops.bitsandbytes.dequantize_blockwise.default
-        codes: Any = operand.block_scales
-        scales = expand(codes.view(-1), self.scales, self.table, _NESTED_BLOCK, torch.float32).add_(self.offset)
-        return operand._replace(block_scales=scales.view(codes.shape))
 
 
 class FourBit(NamedTuple):
-    """A `Base`. Under a `nesting` its block scales are bytes, which each product expands for itself."""
+    """A projection that is `Quantized` once it is prepared for a dtype that it computes in."""
 
     packed: Quantized
-    nesting: Nesting
     compute_dtype: str  # by name, which a graph's key can hold; "None" follows the input
 
     @property
     def tensors(self) -> Sequence[Tensor | None]:
-        return *self.nesting, *self.packed.tensors
+        return self.packed.tensors
 
     @property
     def weight_count(self) -> int:
         return self.packed.weight_count
+
+    @property
+    def is_one_product(self) -> bool:
+        return self.packed.is_one_product
 
     def outputs_for(self, inputs: int) -> int | None:
         return self.packed.outputs_for(inputs)
@@ -73,34 +56,11 @@ class FourBit(NamedTuple):
         """Autocast overrides `compute_dtype` in bitsandbytes' large products too."""
         return autocast or self.compute_dtype in (str(dtype), "None")
 
-    def prepared(self, dtype: torch.dtype, autocast: bool) -> "FourBit | None":
-        if not self.computes_in(dtype, autocast) or (packed := self.packed.prepared(dtype, True)) is None:
-            return None
-        return self if packed is self.packed else self._replace(packed=packed)
-
-    def _expanded(self) -> Quantized:
-        return Quantized(self.nesting.undone(self.packed.operand), self.packed.bias)
-
-    def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
-        self._expanded().forward(op, x, out, epilogue)
-
-    def saved(self) -> Saved:
-        operand = self.packed.operand
-        restore = functools.partial(_Gradients, operand.format, operand.width, operand.group_size)
-        return Saved(restore, (operand.data, operand.scale, operand.block_scales, *self.nesting))
+    def prepared(self, dtype: torch.dtype, autocast: bool) -> Quantized | None:
+        return self.packed.prepared(dtype, True) if self.computes_in(dtype, autocast) else None
 
     def reference(self, x: Tensor) -> Tensor:
-        return self._expanded().reference(x)
-
-
-class _Gradients(QuantizedGradients):
-    def __init__(self, format: Format, width: int, block: int, op: str, wanted: Sequence[bool], *saved: Any) -> None:
-        data, one, block_scales, *nesting = saved
-        self.op, self.wants_bias = op, wanted[-1]
-        self.operand = Nesting(*nesting).undone(Operand(data, format, one, block_scales, width, group_size=block))
-
-    def of_parameters(self, dy: Tensor, x: Tensor | None) -> Sequence[Tensor | None]:
-        return *Nesting(), *super().of_parameters(dy, x)
+        return self.packed.reference(x)
 
 
 def is_four_bit(layer: Any) -> bool:
@@ -124,20 +84,22 @@ def _read(layer: Any) -> FourBit | str:
         return "it has repacked the weight for this CPU"
     if (format := _FORMATS.get(state.quant_type)) is None or len(state.shape) != 2:
         return f"its weight is {state.quant_type} of shape {tuple(state.shape)}"
-    (rows, width), block, scales, nesting = state.shape, state.blocksize, state.absmax, Nesting()
+    (rows, width), block, scales, nesting = state.shape, state.blocksize, state.absmax, None
     if width % block:
         return f"its rows of {width} are no multiple of its blocks of {block}"
     blocks = rows * width // block
     fits = data.nbytes * 2 == rows * width and data.is_contiguous()
     if state.nested:
         table, nested_scales, offset = nesting = Nesting(state.state2.code, state.state2.absmax, state.offset)
-        fits = fits and state.state2.blocksize == _NESTED_BLOCK and isinstance(offset, Tensor) and offset.ndim == 0
-        fits = fits and _holds(table, 256, torch.float32) and _holds(nested_scales, -(-blocks // _NESTED_BLOCK))
+        fits = fits and state.state2.blocksize == NESTED_BLOCK and isinstance(offset, Tensor) and _holds(offset, 1)
+        fits = fits and _holds(table, 256, torch.float32) and _holds(nested_scales, -(-blocks // NESTED_BLOCK))
     if not (fits and _holds(scales, blocks, torch.uint8 if state.nested else torch.float32)):
         return "its weight is sharded, or unlike its quant_state"
     data = (data if data.dtype is torch.uint8 else data.view(-1).view(torch.uint8)).view(rows, width // 2)
-    operand = Operand(data, format, _one(data.device), scales.view(rows, width // block), width, group_size=block)
-    return FourBit(Quantized(operand, parameter_of(layer, "bias")), nesting, str(layer.compute_dtype))
+    operand = Operand(
+        data, format, _one(data.device), scales.view(rows, width // block), width, group_size=block, nesting=nesting
+    )
+    return FourBit(Quantized(operand, parameter_of(layer, "bias")), str(layer.compute_dtype))
 
 
 def _holds(part: Tensor, count: int, dtype: torch.dtype = torch.float32) -> bool:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright._C import Layouts, find_freed
 from tilewright._runtime.scope import forced_backend
-from tilewright._runtime.torch_internals import is_zero_tensor
+from tilewright._runtime.torch_internals import is_zero_tensor, version_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -85,6 +85,23 @@ def restore(op: str, ctx: Any, grads: tuple[Any, ...]) -> tuple[tuple[Any, ...],
     if not of_saved.match(saved, True):
         saved = _fitted(op, saved, map(of_saved.describe, range(len(saved))))
     return saved, grads
+
+
+class Held:
+    """Tensors that a backward will read, and that autograd is not given to save."""
+
+    __slots__ = ("_layouts", "_versions", "tensors")
+
+    def __init__(self, tensors: tuple[Any, ...]) -> None:
+        self.tensors, self._layouts = tensors, Layouts(tensors)
+        self._versions = self._versions_now()
+
+    def _versions_now(self) -> list[int]:
+        return [version_of(tensor) for tensor in self.tensors if tensor is not None and not tensor.is_inference()]
+
+    def check(self, op: str, name: str) -> None:
+        if self._versions_now() != self._versions or not self._layouts.match(self.tensors, True):
+            raise RuntimeError(f"{op}: {name} was modified since the forward; change a model only after the backward")
 
 
 def describe_traced(tensors: tuple[Any, ...]) -> str:

@@ -21,6 +21,7 @@ def _element_arguments(format: Format) -> tuple[float, ...]:
 
 def packed_arguments(x: Operand) -> tuple[Any, ...]:
     """What a kernel's `const Packed&` parameter takes, spread out. `transposed` and `permutation` are left out."""
+    x = x.unnested()
     parts = x.data, x.scale, x.block_scales, x.zero_points
     return *parts, x.block, x.int8_activations, *_element_arguments(x.format)
 

@@ -12,7 +12,7 @@ from tilewright._kernels import formats
 from tilewright._kernels.formats import Element, Format
 from tilewright._kernels.formats.gpu_elements import as_float, decode, e8m0_value
 from tilewright._kernels.formats.gpu_segments import FormatLaunch, locate, offsets, segmented_rows
-from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.formats.operand import NESTED_BLOCK, Nesting, Operand
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
@@ -20,7 +20,7 @@ from tilewright._runtime.targets import Target, target_of
 
 _TILES = {"sm90": Tile(elements=2048, threads=128), "default": Tile(elements=2048, threads=256)}
 WHOLE_ROW = -1
-_NV_BLOCK = tl.constexpr(formats.NV_BLOCK)
+_NV_BLOCK, _NESTED_BLOCK = tl.constexpr(formats.NV_BLOCK), tl.constexpr(NESTED_BLOCK)
 
 
 class Scheme(NamedTuple):
@@ -102,6 +102,7 @@ def tw_dequantize_unpack(
     scale: tl.tensor,
     block_scales: tl.tensor,
     zero_points: tl.tensor,
+    nesting: Nesting,
     values: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -134,7 +135,10 @@ def tw_dequantize_unpack(
         elements = element_value(fields, tl.load(zero_points + at, inside, 0).to(tl.float32), ELEMENT)
     else:
         elements = element_value(fields, float(ELEMENT.zero), ELEMENT)
-    if BLOCK != 0:
+    if nesting is not None:
+        entry = tl.load(nesting.table + tl.load(block_scales + at, inside, 0).to(tl.int32))
+        elements *= entry * tl.load(nesting.scales + at // _NESTED_BLOCK, inside, 0.0) + tl.load(nesting.offset)
+    elif BLOCK != 0:
         elements *= block_scale_value(tl.load(block_scales + at, inside, 0), BLOCK)
     elements *= tl.load(scale + segments.row, segments.exists, 0.0) if SCALE_BY_ROW else tl.load(scale)
     at, inside = offsets(segments, width, width, SEGMENT)
@@ -163,6 +167,7 @@ def dequantize(packed: Operand, values: Tensor) -> None:
     scheme, word = scheme_of(packed), packed.format.group
     by_row = scheme.scale_by_row or scheme.block == WHOLE_ROW
     view = segmented_rows(values, packed.width + 1 if by_row else math.lcm(scheme.block or 1, word))
-    plan, parts = _plan(target_of(values), scheme, view.joined), (packed.block_scales, packed.zero_points)
+    plan = _plan(target_of(values), scheme, view.joined)
+    parts = packed.block_scales, packed.zero_points, packed.nesting
     sizes = view.rows, view.width, ceil_div(view.width, word)
     plan.launch((view.tiles(plan),), packed.data, packed.scale, *parts, values, *sizes)

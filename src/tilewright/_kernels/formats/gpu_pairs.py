@@ -39,15 +39,19 @@ def ptx(element: Element, dtype: torch.dtype, scaled: bool, has_zero_points: boo
     half, count = _HALVES[dtype], 16 // element.bits
     words, scales, zeros = (f"${count + i}" for i in range(3))
     if element.kind == "table":
-        lines = list(_table(element, half, words))
+        lines = _table(element, half, words, scales if scaled else "")
     elif element.kind == "integer":
-        lines = list(_integers(element, half, words, zeros if has_zero_points else ""))
+        lines = _integers(element, half, words, zeros if has_zero_points else "")
     else:
-        lines = list(_floats(element, half, words))
-    lines.append(f"mov.b32 z, {_twice(0x8000)}")
+        lines = _floats(element, half, words)
+    ending = () if element.kind == "table" else _results(half, count, scales if scaled else "")
+    return "{ .reg .b32 v<4>, t<4>, c, z; " + "; ".join((*lines, *ending)) + "; }"
+
+
+def _results(half: _Half, count: int, scales: str) -> Iterator[str]:
+    yield f"mov.b32 z, {_twice(0x8000)}"
     for i in range(count):
-        lines.append(f"fma.rn.{half.name} ${i}, v{i}, {scales}, z" if scaled else f"mov.b32 ${i}, v{i}")
-    return "{ .reg .b32 v<4>, t<4>, q<8>, c, z; " + "; ".join(lines) + "; }"
+        yield f"fma.rn.{half.name} ${i}, v{i}, {scales}, z" if scales else f"mov.b32 ${i}, v{i}"
 
 
 def _twice(bits: int) -> str:
@@ -100,25 +104,25 @@ def _floats(element: Element, half: _Half, words: str) -> Iterator[str]:
         yield f"fma.rn.{half.name} v{i}, t0, c, z"
 
 
-def _table(element: Element, half: _Half, words: str) -> Iterator[str]:
-    """`prmt` picks four of eight bytes. So each byte of the entries is looked up in both halves of the table."""
+def _table(element: Element, half: _Half, words: str, scales: str) -> Iterator[str]:
+    """Each thread of half a warp holds one entry, in the low half of t2 and the high half of t3.
+
+    The other halves are zero, so scaling also joins a pair. That spares the integer units, which the shifts keep busy.
+    """
     entries = [half.bits(value) for value in element.table]
     low, high = bytes(entry & 0xFF for entry in entries), bytes(entry >> 8 for entry in entries)
-    # A zero that ptxas cannot see through, or it would load a constant again before each use.
-    yield from ("mov.u32 t0, %lanemask_lt", "mov.u32 t1, %lanemask_gt", "and.b32 t0, t0, t1")
-    for i, quarter in enumerate(struct.unpack("<8I", low + high)):
-        yield f"or.b32 q{i}, t0, {quarter}"
-    yield f"prmt.b32 t0, {words}, 0, 0x3120"  # the words' first bytes, and then their second ones
-    yield "and.b32 c, t0, 0x77777777"
-    yield "shr.u32 t0, t0, 1"
-    yield f"lop3.b32 z, t0, 0x44444444, 0x32103210, {_AND_OR}"
-    for byte in range(2):
-        if byte:
-            yield "shr.u32 c, c, 16"
-            yield "shr.u32 z, z, 16"
-        for target, first in (("t2", 0), ("t3", 4)):
-            yield f"prmt.b32 t0, q{first}, q{first + 1}, c"
-            yield f"prmt.b32 t1, q{first + 2}, q{first + 3}, c"
-            yield f"prmt.b32 {target}, t0, t1, z"
-        yield f"prmt.b32 v{2 * byte + element.high_first}, t2, t3, 0x6240"
-        yield f"prmt.b32 v{2 * byte + 1 - element.high_first}, t2, t3, 0x7351"
+    # prmt picks one of eight bytes. ptxas does all this once.
+    yield from ("mov.u32 t0, %laneid", "and.b32 c, t0, 7", "shr.u32 z, t0, 1", "and.b32 z, z, 4")
+    for target, table in (("t2", low), ("t3", high)):
+        quarters = struct.unpack("<4I", table)
+        yield f"prmt.b32 t0, {quarters[0]}, {quarters[1]}, c"
+        yield f"prmt.b32 t1, {quarters[2]}, {quarters[3]}, c"
+        yield f"prmt.b32 {target}, t0, t1, z"
+    yield from ("prmt.b32 t2, t2, t3, 0x4040", "shl.b32 t3, t2, 16", "shr.u32 t2, t2, 16")
+    yield from (f"mov.b32 z, {_twice(0x8000)}", f"mov.b32 c, {scales or _twice(half.bits(1.0))}")
+    for i in range(16 // element.bits):
+        for target, held, shift in (("v0", "t2", 0), ("v1", "t3", 16)):
+            yield f"shr.u32 t0, {words}, {shift + element.bits * (i ^ element.high_first)}"
+            yield f"shfl.sync.idx.b32 {target}, {held}, t0, 31, 0xffffffff"
+        yield f"fma.rn.{half.name} v0, v0, c, z"
+        yield f"fma.rn.{half.name} ${i}, v1, c, v0"

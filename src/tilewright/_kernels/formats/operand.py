@@ -7,6 +7,16 @@ from torch import Tensor
 
 from tilewright._kernels.formats import FORMATS, Format
 
+NESTED_BLOCK = 256
+
+
+class Nesting(NamedTuple):
+    """Double quantization: a block's scale is `table[its byte] * scales[its index // 256] + offset`, in float32."""
+
+    table: Tensor
+    scales: Tensor
+    offset: Tensor
+
 
 class Operand(NamedTuple):
     """A matrix in one of the formats, packed along its rows, or a stack of such. Every part is contiguous.
@@ -24,6 +34,7 @@ class Operand(NamedTuple):
     zero_points: Tensor | None = None  # int8, like `block_scales`; without them, the element's own `zero`
     permutation: Tensor | None = None  # int32, (..., width): which column each stored one is
     int8_activations: bool = False  # a CPU may round the other operand to int8
+    nesting: Nesting | None = None  # for one matrix of whole groups, whose block scales are then bytes
 
     @property
     def T(self) -> "Operand":
@@ -37,6 +48,15 @@ class Operand(NamedTuple):
     def block(self) -> int:
         """The elements to a block scale of either kind; 0 where there are none."""
         return self.format.block or self.group_size
+
+    def unnested(self) -> "Operand":
+        """The same, with float block scales. Only a GPU's expansion reads nested ones as they are."""
+        if self.nesting is None or (codes := self.block_scales) is None:
+            return self
+        table, scales, offset = self.nesting
+        each = scales.repeat_interleave(NESTED_BLOCK)[: codes.numel()]
+        found = table.index_select(0, codes.view(-1).int()).mul_(each).add_(offset)
+        return self._replace(block_scales=found.view(codes.shape), nesting=None)
 
     def room(self, dtype: torch.dtype) -> Tensor:
         """An uninitialised tensor of this operand's shape, dense along the same axis."""

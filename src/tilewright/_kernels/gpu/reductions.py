@@ -46,7 +46,7 @@ def tw_sum_partials(
 def _plan(target: Target, sums: int, parts: int) -> tuple[Launcher, int]:
     """The launcher, and the columns that a program takes."""
     if sums == 1:
-        rows, block = (256, 16) if parts > 128 else (32, 128) if parts > 4 else (4, 1024)
+        rows, block = (256, 16) if parts > 128 else (32, 128) if parts > 8 else (8, 512) if parts > 4 else (4, 1024)
     else:
         rows, block = (256, 8) if parts > 48 else (16, 128)
     return launcher(tw_sum_partials, SUMS=sums, PARTS=rows, BLOCK=block, num_warps=target.warps(256)), block

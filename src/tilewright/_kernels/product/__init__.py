@@ -14,7 +14,7 @@ from tilewright._runtime import checks, scope
 from tilewright._runtime.registry import HAS_TRITON, kernels_in
 from tilewright._runtime.torch_internals import FakeTensor
 
-__all__ = ["ACCUMULATE", "STORE", "Epilogue", "Operand", "Plan", "Term", "plan", "product"]
+__all__ = ["ACCUMULATE", "STORE", "Epilogue", "Operand", "Plan", "Term", "expanded", "plan", "product"]
 
 _EXPANDED = "; an operand is expanded first"
 
@@ -48,7 +48,7 @@ def plan(a: Tensor | Operand, b: Tensor | Operand, out: Tensor, epilogue: Epilog
     if isinstance(a, Operand):
         return _after_expanding(plan(a.room(out.dtype if isinstance(b, Operand) else b.dtype), b, out, epilogue))
     if isinstance(b, Operand):
-        if kernels.decodes(a, b):
+        if kernels.decodes(a, b, epilogue):
             return kernels.plan(one_dense_axis(a), b, out, epilogue)
         return _after_expanding(plan(a, b.room(a.dtype), out, epilogue))
     if together := _plan_sum(a, b, out, epilogue):
@@ -65,16 +65,16 @@ def _packed(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
     if out.is_meta and not scope.forced_kernels():
         return
     if type(a) is Operand:
-        return product(op, _expanded(a, out.dtype if type(b) is Operand else b.dtype), b, out, epilogue)
+        return product(op, expanded(a, out.dtype if type(b) is Operand else b.dtype), b, out, epilogue)
     if b.permutation is not None:
         if out.is_cpu or (out.is_cuda and checks.debugging()):
             check_permutation(op, b.permutation)
         if not b.transposed:
-            return product(op, a, _expanded(b, a.dtype), out, epilogue)
+            return product(op, a, expanded(b, a.dtype), out, epilogue)
         a, b = a.index_select(1, _order(b)), b._replace(permutation=None)
     kernels = kernels_in(__name__, _backend(out))
-    if not kernels.decodes(a, b):
-        product(op, a, _expanded(b, a.dtype), out, epilogue)
+    if not kernels.decodes(a, b, epilogue):
+        product(op, a, expanded(b, a.dtype), out, epilogue)
     elif epilogue.terms or epilogue.residual is not None:
         _sum(op, a, b, out, epilogue)
     else:
@@ -96,7 +96,7 @@ def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
     bias, accumulate, residual, terms = epilogue
     if out.is_cuda and type(b) is not Operand and any(type(term.b) is Operand for term in terms):
         # As `b` was, so that one kernel may add them all up.
-        terms = tuple([Term(x, _expanded(y, x.dtype) if isinstance(y, Operand) else y) for x, y in terms])
+        terms = tuple([Term(x, expanded(y, x.dtype)) for x, y in terms])
         epilogue = epilogue._replace(terms=terms)
     if _plan_sum(a, b, out, epilogue):
         kernels_in(__name__, "triton").add_up((Term(a, b), *terms), residual, out)
@@ -127,7 +127,10 @@ def _order(x: Operand) -> Tensor:
     return x.permutation.clamp(0, x.width - 1).long() if x.data.is_cuda else x.permutation.long()
 
 
-def _expanded(x: Operand, dtype: torch.dtype) -> Tensor:
+def expanded(x: Tensor | Operand, dtype: torch.dtype) -> Tensor:
+    """For a kernel that reads only dense matrices. A tensor stays as it is."""
+    if isinstance(x, Tensor):
+        return x
     rows = x.data.new_empty((len(x.data), x.width), dtype=dtype)
     kernels_in(formats.__name__, _backend(rows)).dequantize(x, rows)
     if x.permutation is not None:

@@ -13,7 +13,7 @@ from tilewright._runtime.cpu import kernels
 _KERNELS = ("panels", "dot", "axpy", "packed dot", "int8 dot", "int8 panels", "AMX panels")
 
 
-def decodes(a: Tensor, b: Operand) -> bool:
+def decodes(a: Tensor, b: Operand, epilogue: Epilogue) -> bool:
     """Whether `multiply` should be given `b` as it is, and not expanded."""
     return True
 

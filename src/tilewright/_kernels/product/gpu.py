@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from tilewright._kernels.formats import MX_BLOCK
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product import gpu_packed, gpu_portable, gpu_split
+from tilewright._kernels.product.gpu_packed_sums import decoding_of, suits
 from tilewright._kernels.product.gpu_tiles import MOST_TERMS, loads_widely, suits_hopper
 from tilewright._kernels.product.operands import STORE, Epilogue, Term
 from tilewright._kernels.product.plans import MatmulTile, Plan
@@ -68,20 +71,42 @@ _TILES = {
     },
 }
 _SHORTEST_SPLIT = 512  # of K
+_FEWEST_HOPPER_ROWS, _MOST_DECODED_ROWS = 33, 1024  # of a product with a packed weight
 _WORTH_TRANSPOSING = 2048  # columns, over which a copy of the left operand is spread
 _PASS_AS_K = 450  # on Hopper, writing a result and reading it again takes as long as this much more K
 _VENDOR_WAVE = 0.87  # how well the vendor's tiles fill their waves, less a margin for its calls' host time
 
 
-def decodes(a: Tensor, b: Operand) -> bool:
+def decodes(a: Tensor, b: Operand, epilogue: Epilogue) -> bool:
     """Whether `multiply` should be given `b` as it is, and not expanded."""
-    return b.transposed and gpu_packed.suits(b) and gpu_packed.tile_for(len(a), a.dtype, target_of(a)) is not None
+    if not (b.transposed and suits(b)):
+        return False
+    if not _takes_packed_hopper(a, b):
+        return gpu_packed.tile_for(len(a), a.dtype, target_of(a)) is not None
+    # With more rows, terms gain more by sharing a dense kernel. Terms that are zero must not change the weight's bits.
+    return len(a) <= _MOST_DECODED_ROWS or (not epilogue.terms and _rounds_as_expanded(b, a.dtype))
+
+
+def _takes_packed_hopper(a: Tensor, b: Operand) -> bool:
+    target = target_of(a)
+    sized = _FEWEST_HOPPER_ROWS <= len(a) < 2**30 and 0 < len(b.data) < 2**30 and b.width < 2**30
+    return sized and target.hopper_kernels and decoding_of(b, a.dtype, target).ptx != ""
+
+
+def _rounds_as_expanded(b: Operand, dtype: torch.dtype) -> bool:
+    """Whether the one scale of each element is exact in `dtype`, as the element is."""
+    in_groups = b.block_scales is not None and b.block_scales.dtype is dtype and b.block < b.width
+    return b.format.block == MX_BLOCK or (in_groups and b.format.element.kind != "table")
 
 
 def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:
     """With `split_float32`, `out` is contiguous and there is no epilogue."""
     if isinstance(b, Operand):
-        return gpu_packed.plan(a, b, out, epilogue)
+        if not _takes_packed_hopper(a, b):
+            return gpu_packed.plan(a, b, out)
+        from tilewright._kernels.product import gpu_packed_hopper
+
+        return gpu_packed_hopper.plan(b, out)
     target = target_of(out)
     if split_float32:
         return Plan("bfloat16x3", "float32 was allowed on the matrix units", target.pick(gpu_split.TILES))
@@ -115,7 +140,11 @@ def multiply(
     chosen = plan(a, b, out, epilogue, split_float32)
     assert chosen.tile
     if isinstance(b, Operand):
-        gpu_packed.multiply(a, b, out, epilogue, chosen.tile, chosen.split_k)
+        if chosen.kernel == "packed":
+            return gpu_packed.multiply(a, b, out, epilogue, chosen.tile, chosen.split_k)
+        from tilewright._kernels.product import gpu_packed_hopper
+
+        gpu_packed_hopper.multiply(a, b, out, epilogue, chosen.tile, chosen.split_k)
     elif chosen.kernel == "hopper":
         from tilewright._kernels.product import gpu_hopper
 

@@ -1,11 +1,6 @@
-"""The product with a weight that is packed along K, and decoded in registers.
-
-The order of K does not matter to a sum. So the first codes of all the words of a tile make one product, with every
-fourth (or second) element of the left operand, the second codes another, and no code ever moves between threads.
-"""
+"""The product of few rows with a packed weight, on any GPU."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,231 +9,42 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._kernels.formats import NV_BLOCK, Element, gpu_pairs
-from tilewright._kernels.formats.gpu_decode import Scheme, block_scale_value, element_value, scheme_of
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.reductions import sum_partials
+from tilewright._kernels.product.gpu_packed_sums import (
+    CHUNK,
+    Decoding,
+    Weight,
+    aligned_rows,
+    decoding_of,
+    sum_tile,
+    weight_of,
+)
 from tilewright._kernels.product.gpu_tiles import span
 from tilewright._kernels.product.operands import Epilogue
 from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
 
-CHUNK = tl.constexpr(32)  # K is a multiple of this, which lets Triton prove 16-byte loads
-LEAST_PLANAR_ROWS = tl.constexpr(64)  # from which a tile's left rows must have been through `in_planes`
-
-
 # By bytes an element of the left operand, then by its most rows.
 _TILES = {
     2: {
+        "sm90": {
+            8: MatmulTile(block_m=8, block_n=64, block_k=256, threads=128, stages=3),
+            16: MatmulTile(block_m=16, block_n=128, block_k=256, threads=128, stages=3),
+            128: MatmulTile(block_m=32, block_n=128, block_k=128, threads=128, stages=3),
+        },
         "nvidia": {
-            16: MatmulTile(block_m=16, block_n=128, block_k=128, threads=128, stages=4),
+            16: MatmulTile(block_m=16, block_n=64, block_k=256, threads=128, stages=3),
             128: MatmulTile(block_m=32, block_n=128, block_k=128, threads=128, stages=3),
         },
         "default": {64: MatmulTile(block_m=16, block_n=64, block_k=64, threads=256, stages=1)},
     },
     4: {"default": {16: MatmulTile(block_m=16, block_n=32, block_k=64, threads=256, stages=1)}},
 }
-_PROGRAMS_A_CORE, _SHORTEST_SPLIT = 4, 512
-
-
-class Weight(NamedTuple):
-    """An `Operand`, as one argument of a kernel."""
-
-    data: tl.tensor
-    scale: tl.tensor
-    block_scales: tl.tensor
-    zero_points: tl.tensor
-    chunks: tl.tensor  # in a row
-    groups: tl.tensor
-
-
-def weight_of(b: Operand) -> Weight:
-    groups = 0 if b.block_scales is None else b.block_scales.shape[-1]
-    return Weight(b.data, b.scale, b.block_scales, b.zero_points, b.width // CHUNK.value, groups)
-
-
-def suits(b: Operand) -> bool:
-    """Whether `sum_tile` can read this weight. It knows nothing of a permutation."""
-    whole_groups = b.block % 16 == 0 or b.block >= b.width
-    return b.width > 0 and b.width % CHUNK.value == 0 and whole_groups and b.data.data_ptr() % 16 == 0
-
-
-def aligned_rows(a: Tensor) -> tuple[Tensor, int]:
-    """A left operand as `sum_tile` takes it, and its row stride in eights."""
-    rows, columns = a.stride()
-    if columns != 1 or rows % 8 or a.data_ptr() % 16:
-        a, rows = a.new_empty(a.shape).copy_(a), a.shape[1]
-    return a, rows // 8
-
-
-def in_planes(a: Tensor, b: Operand) -> Tensor:
-    """Each row's factors for the first codes of the words, then those for the second ones, and so on."""
-    return a.unflatten(1, (-1, 2 if b.format.element.bits == 8 else 4)).mT.contiguous().flatten(1)
-
-
-@dataclass(frozen=True, eq=False)
-class Decoding:
-    """What `sum_tile` is compiled for."""
-
-    element: Element
-    block: int  # as in a `Scheme`
-    scale_by_row: bool
-    ptx: str  # empty where the decoding goes through float32
-
-
-def decoding_of(b: Operand, dtype: torch.dtype, target: Target) -> Decoding:
-    scales = None if b.block_scales is None else b.block_scales.dtype
-    return _decoding(scheme_of(b), dtype, scales, b.zero_points is not None, target)
-
-
-@functools.cache
-def _decoding(scheme: Scheme, dtype: torch.dtype, scales: torch.dtype | None, zeros: bool, target: Target) -> Decoding:
-    element, scaled = scheme.format.element, scheme.block > 0
-    # A scale of another dtype may lie outside float16's range, although its products do not.
-    in_range = dtype is torch.bfloat16 or not scaled or scales is dtype or scheme.format.block == NV_BLOCK
-    runs = target.vendor == "nvidia" and target.matrix_units and not triton.knobs.runtime.interpret
-    ptx = gpu_pairs.ptx(element, dtype, scaled, zeros) if runs and in_range else ""
-    return Decoding(element, scheme.block, scheme.scale_by_row, ptx)
-
-
-@triton.constexpr_function
-def _elements_to_a_scale(block: int, block_k: int) -> int:
-    """In a tile that starts at a multiple of `block_k`."""
-    return min(block & -block, block_k) if block > 0 else block_k
-
-
-@triton.jit
-def _load_groups(
-    source: tl.tensor, row: tl.tensor, k: tl.tensor, groups: tl.tensor, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    """The scales or the zero points of the tile at `k`."""
-    RUN: tl.constexpr = _elements_to_a_scale(BLOCK, BLOCK_K)
-    if BLOCK < 0:
-        return tl.load(source + row[:, None])
-    else:
-        if RUN == BLOCK:  # in a form that Triton can load widely
-            group = k // BLOCK_K * (BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)[None, :]
-        else:
-            group = (k + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN) // BLOCK
-        return tl.load(source + row[:, None] * groups + group, group < groups, 0)
-
-
-@triton.jit
-def _to_each_word(groups: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = groups.shape[0]
-    return tl.reshape(
-        tl.broadcast_to(groups[:, :, None], (ROWS, groups.shape[1], WORDS // groups.shape[1])), ROWS, WORDS
-    )
-
-
-@triton.jit
-def _run_ptx(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PTX: tl.constexpr, CODES: tl.constexpr) -> tl.tuple:
-    if CODES == 2:
-        return tl.inline_asm_elementwise(PTX, "=r,=r,r,r,r", [words, scales, zeros], (tl.int16, tl.int16), True, 2)
-    else:
-        return tl.inline_asm_elementwise(
-            PTX, "=r,=r,=r,=r,r,r,r", [words, scales, zeros], (tl.int16, tl.int16, tl.int16, tl.int16), True, 2
-        )
-
-
-@triton.jit
-def sum_tile(
-    left: tl.tensor,
-    left_inside: tl.tensor,
-    weight: Weight,
-    row: tl.tensor,
-    first_k: tl.tensor,
-    last_k: tl.tensor,
-    DECODING: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """The float32 products of some left rows with the weight's rows `row`, which must all exist, over a range of K.
-
-    `left` points at the start of each of its rows, which Triton must know to be aligned: see `aligned_rows`. `first_k`
-    is a multiple of BLOCK_K, which is at least 64.
-    """
-    ELEMENT: tl.constexpr = DECODING.element
-    BLOCK: tl.constexpr = DECODING.block
-    DTYPE: tl.constexpr = left.dtype.element_ty
-    CODES: tl.constexpr = 2 if ELEMENT.bits == 8 else 4  # in a word
-    WORDS: tl.constexpr = BLOCK_K // CODES
-    PTX: tl.constexpr = DECODING.ptx
-    IN_PLANES: tl.constexpr = left.shape[0] >= LEAST_PLANAR_ROWS
-    WORKING: tl.constexpr = DTYPE if PTX != "" else tl.float32
-
-    width, row_words = weight.chunks * CHUNK, weight.chunks * (CHUNK // CODES)
-    word = first_k // BLOCK_K * WORDS + tl.arange(0, WORDS)[None, :]
-    if ELEMENT.bits == 6:
-        right = weight.data + (row[:, None] * row_words + word) * 3
-    else:
-        right = weight.data.to(tl.pointer_type(tl.int16)) + row[:, None] * row_words + word
-    if IN_PLANES:
-        lefts = left[:, None] + word
-    elif tl.float32 == DTYPE:
-        lefts = left[:, None] + word * CODES
-    else:
-        lefts = left.to(tl.pointer_type(tl.int32 if CODES == 2 else tl.int64))[:, None] + word
-
-    # These loads are too narrow for Triton to pipeline, so each is made a step early.
-    if BLOCK > 0:
-        stored = _load_groups(weight.block_scales, row, first_k, weight.groups, BLOCK, BLOCK_K)
-        next_scales = block_scale_value(stored, BLOCK).to(WORKING)
-    if weight.zero_points is not None:
-        next_zeros = _load_groups(weight.zero_points, row, first_k, weight.groups, BLOCK, BLOCK_K)
-
-    # wgmma takes only its left operand from registers, and that should be the larger tile.
-    SWAPPED: tl.constexpr = IN_PLANES and PTX != ""
-    sums = tl.zeros((row.shape[0], left.shape[0]) if SWAPPED else (left.shape[0], row.shape[0]), tl.float32)
-    for k in range(first_k, last_k, BLOCK_K):
-        inside = tl.arange(0, WORDS)[None, :] < (width - k) // CHUNK * (CHUNK // CODES)
-        if ELEMENT.bits == 6:
-            words = tl.load(right, inside, 0).to(tl.int32)
-            words |= tl.load(right + 1, inside, 0).to(tl.int32) << 8 | tl.load(right + 2, inside, 0).to(tl.int32) << 16
-        else:
-            words = tl.load(right, inside, 0)
-        if not IN_PLANES and tl.float32 != DTYPE:
-            left_words = tl.load(lefts, left_inside[:, None] & inside, 0)
-
-        scales, zeros = words, words  # stand-ins, which are not read
-        if BLOCK > 0:
-            scales = _to_each_word(next_scales, WORDS)
-            next_stored = _load_groups(weight.block_scales, row, k + BLOCK_K, weight.groups, BLOCK, BLOCK_K)
-        if weight.zero_points is not None:
-            zeros = _to_each_word(next_zeros.to(tl.float32).to(WORKING), WORDS)
-            next_zeros = _load_groups(weight.zero_points, row, k + BLOCK_K, weight.groups, BLOCK, BLOCK_K)
-        if PTX != "":
-            planes = _run_ptx(words, scales, zeros, PTX, CODES)
-
-        for i in tl.static_range(CODES):
-            if PTX != "":
-                values = planes[i].to(DTYPE, bitcast=True)
-            else:
-                field = words.to(tl.int32) >> ELEMENT.bits * (i ^ ELEMENT.high_first)
-                values = element_value(field, float(ELEMENT.zero) if weight.zero_points is None else zeros, ELEMENT)
-                values = (values * scales if BLOCK > 0 else values).to(DTYPE)
-            if IN_PLANES:
-                factors = tl.load(lefts + i * row_words, left_inside[:, None] & inside, 0.0)
-            elif tl.float32 == DTYPE:
-                factors = tl.load(lefts + i, left_inside[:, None] & inside, 0.0)
-            else:
-                factors = (left_words >> 16 * i).to(tl.int16).to(DTYPE, bitcast=True)
-            if SWAPPED:
-                sums = tl.dot(values, tl.trans(factors), sums)
-            else:
-                sums = tl.dot(factors, tl.trans(values), sums, input_precision="ieee")
-        if BLOCK > 0:
-            next_scales = block_scale_value(next_stored, BLOCK).to(WORKING)
-        right += WORDS * (3 if ELEMENT.bits == 6 else 1)
-        lefts += BLOCK_K if tl.float32 == DTYPE and not IN_PLANES else WORDS
-
-    if SWAPPED:
-        sums = tl.trans(sums)
-    if BLOCK < 0:
-        sums *= tl.load(weight.block_scales + row).to(tl.float32)[None, :]
-    return sums * (tl.load(weight.scale + row)[None, :] if DECODING.scale_by_row else tl.load(weight.scale))
+_COLUMNS_A_CORE, SHORTEST_SPLIT = 256, 512
 
 
 @triton.jit(do_not_specialize=["left_eights", "rows", "share", "accumulate"])
@@ -246,6 +52,7 @@ def tw_matmul_packed(
     a: tl.tensor,
     weight: Weight,
     bias: tl.tensor,
+    earlier: tl.tensor,
     out: tl.tensor,
     left_eights: tl.tensor,
     out_stride: tl.tensor,
@@ -258,7 +65,7 @@ def tw_matmul_packed(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Each split takes `share` steps of K, and writes its own matrix of `out`."""
+    """Each split takes `share` steps of K, and writes its own matrix of `out`. The first may add `earlier`."""
     await_earlier_kernels()
     tiles_m, split = tl.cdiv(rows, BLOCK_M), tl.program_id(1)
     row = span(tl.program_id(0) % tiles_m * BLOCK_M, BLOCK_M)
@@ -269,11 +76,10 @@ def tw_matmul_packed(
     sums = sum_tile(left, row < rows, weight, tl.minimum(column, columns - 1), first_k, last_k, DECODING, BLOCK_K)
     if bias is not None:
         sums += tl.load(bias + column, (column < columns) & (split == 0), 0.0).to(tl.float32)[None, :]
-    out += (split * rows + row[:, None]) * out_stride + column[None, :]
     inside = (row < rows)[:, None] & (column < columns)[None, :]
-    if accumulate:
-        sums += tl.load(out, inside, 0.0).to(tl.float32)
-    tl.store(out, sums, inside)
+    if (accumulate != 0) & (split == 0):
+        sums += tl.load(earlier + row[:, None] * out_stride + column[None, :], inside, 0.0).to(tl.float32)
+    tl.store(out + (split * rows + row[:, None]) * out_stride + column[None, :], sums, inside)
 
 
 def tile_for(rows: int, dtype: torch.dtype, target: Target) -> MatmulTile | None:
@@ -281,13 +87,15 @@ def tile_for(rows: int, dtype: torch.dtype, target: Target) -> MatmulTile | None
     return next((tile for most, tile in target.pick(_TILES[dtype.itemsize]).items() if rows <= most), None)
 
 
-def plan(a: Tensor, b: Operand, out: Tensor, epilogue: Epilogue) -> Plan:
+def plan(a: Tensor, b: Operand, out: Tensor) -> Plan:
     target = target_of(out)
     tile = tile_for(len(a), a.dtype, target)
     assert tile
     programs, split_k = tile.covering(*out.shape), 1
-    if programs and not epilogue.accumulate and out.is_contiguous():
-        split_k = min(_PROGRAMS_A_CORE * target.cores // programs, ceil_div(b.width, _SHORTEST_SPLIT)) or 1
+    if programs and out.is_contiguous():
+        filling = _COLUMNS_A_CORE * target.cores // (programs * tile.block_n)
+        most = 8 if b.format.element.table and tile.block_n > 64 else 4  # more warps hide a table's shuffles
+        split_k = min(filling, ceil_div(b.width, SHORTEST_SPLIT), most) or 1
     return Plan("packed", "there are few enough rows to decode the weight in registers", tile, split_k)
 
 
@@ -296,18 +104,33 @@ def _launcher(target: Target, decoding: Decoding, tile: MatmulTile) -> Launcher:
     return launcher(tw_matmul_packed, DECODING=decoding, **tile.constants(target))
 
 
-def multiply(a: Tensor, b: Operand, out: Tensor, epilogue: Epilogue, tile: MatmulTile, split_k: int) -> None:
-    (rows, columns), steps = out.shape, ceil_div(b.width, tile.block_k)
+class SplitSums(NamedTuple):
+    """Where a kernel puts its sums: `out`, or a float32 matrix for each split of K."""
+
+    sums: Tensor
+    splits: int
+    share: int  # steps of K for each
+
+    def add_up(self, out: Tensor) -> None:
+        if self.splits > 1:
+            sum_partials(self.sums.view(self.splits, -1), out)
+
+
+def split_sums(b: Operand, out: Tensor, tile: MatmulTile, split_k: int) -> SplitSums:
+    """No split is empty."""
+    steps = ceil_div(b.width, tile.block_k)
     share = ceil_div(steps, split_k)
-    split_k = ceil_div(steps, share)
-    sums = out if split_k == 1 else b.scale.new_empty((split_k, rows, columns))
-    a, left_eights = aligned_rows(in_planes(a, b) if tile.block_m >= LEAST_PLANAR_ROWS.value else a)
+    splits = ceil_div(steps, share)
+    return SplitSums(out if splits == 1 else b.scale.new_empty((splits, *out.shape)), splits, share)
+
+
+def multiply(a: Tensor, b: Operand, out: Tensor, epilogue: Epilogue, tile: MatmulTile, split_k: int) -> None:
+    target, split = target_of(out), split_sums(b, out, tile, split_k)
+    a, left_eights = aligned_rows(a)
     bias = epilogue.bias if epilogue.bias is None else epilogue.bias.contiguous()
-    target = target_of(out)
     _launcher(target, decoding_of(b, a.dtype, target), tile)(
-        (tile.covering(rows, columns), split_k),
-        *(a, weight_of(b), bias, sums),
-        *(left_eights, sums.stride(-2), rows, columns, share, int(epilogue.accumulate)),
+        (tile.covering(*out.shape), split.splits),
+        *(a, weight_of(b), bias, out, split.sums),
+        *(left_eights, split.sums.stride(-2), *out.shape, split.share, int(epilogue.accumulate)),
     )
-    if split_k > 1:
-        sum_partials(sums.view(split_k, -1), out)
+    split.add_up(out)

@@ -19,15 +19,14 @@ _FEWEST_HOPPER_ROWS = 1024
 _FEWEST_DENSE_ROWS, _LEAST_DENSE_WORK = 4096, 2**35
 
 
-def suits_dense_mlp(rows: int, weights: list[Tensor]) -> bool:
+def suits_dense_mlp(x: Tensor, width: int) -> bool:
     """Whether one group's gating products beat the vendor's products and a pass for the gating."""
-    down = weights[-1]
-    aligned = all(size % 8 == 0 for size in down.shape) and all(matrix.is_contiguous() for matrix in weights)
+    features = x.shape[-1]
     return (
-        aligned
-        and target_of(down).hopper_kernels
-        and _FEWEST_DENSE_ROWS <= rows < 2**30
-        and rows * down.numel() >= _LEAST_DENSE_WORK
+        _FEWEST_DENSE_ROWS <= x.numel() // features < 2**30
+        and x.numel() * width >= _LEAST_DENSE_WORK
+        and features % 8 == width % 8 == 0
+        and target_of(x).hopper_kernels
     )
 
 

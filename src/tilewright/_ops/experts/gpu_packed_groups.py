@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewright._kernels.formats.gpu_decode import dequantize
 from tilewright._kernels.formats.operand import check_permutation, unpermuted
 from tilewright._kernels.gpu.launch import launcher
-from tilewright._kernels.product.gpu_packed import (
+from tilewright._kernels.product.gpu_packed_sums import (
     LEAST_PLANAR_ROWS,
     aligned_rows,
     decoding_of,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright._kernels.product.gpu_packed import CHUNK, Weight, sum_tile
+from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, sum_tile
 from tilewright._kernels.product.gpu_tiles import span
 from tilewright._ops.experts.gpu_products import add_term, source_rows, store_gated
 from tilewright._ops.experts.gpu_routing import count_tiles, initial_sum, locate_in_group

@@ -215,6 +215,7 @@ SUITES = {
             Case("int4, long rows", packed_layer("int4", 16, 4096, 272), BFLOAT16, "large"),
             Case("int4, many rows", packed_layer("int4", 300, 1024, 528, bias=True), BFLOAT16, "large"),
             Case("nf4, many rows", packed_layer("nf4", 300, 1024, 528), BFLOAT16, "large"),
+            Case("fp8_e4m3, 40 rows", packed_layer("fp8_e4m3", 40, 1056, 200), BFLOAT16, "large"),
             Case("int4, many rows of int8", packed_layer("int4", 70, 1024, 144, int8=True), BFLOAT16, "large"),
             *[Case(name, arguments, FLOAT32, "large") for name, arguments in _CPU_EDGES.items()],
             Case("over 2 GiB", packed_layer("int8", 1, 16384, 140000), BFLOAT16, "huge"),
@@ -226,6 +227,7 @@ SUITES = {
                 for format in ("nf4", "mxfp4", "nvfp4", "int8", "fp8_e4m3")
                 for rows in (1, 16)
             ],
+            *[_packed_row("cuda", "int4", rows, 4096, 28672) for rows in (64, 256)],
             _packed_row("cuda", "nf4", 4096, 4096, 28672),
             _packed_row("cuda", "int4", 1, 2048, 2048, host=True),
             _packed_row("cpu", "int4", 1, 4096, 11008, group_size=32),

@@ -59,6 +59,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor
 
 def values_of(packed: Operand) -> Tensor:
     """In float32, and never transposed."""
+    packed = packed.unnested()
     spec, block, zero_points, scales = packed.format, packed.block, packed.zero_points, packed.block_scales
     values = _elements(_unpack(packed.data, spec)[..., : packed.width], spec)
     if spec.element.kind == "integer":

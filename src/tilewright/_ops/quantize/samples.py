@@ -6,7 +6,7 @@ import torch
 
 from tilewright._kernels.formats import FORMATS
 from tilewright._kernels.formats.group_scales import scale_dtype
-from tilewright._kernels.formats.operand import Parts
+from tilewright._kernels.formats.operand import NESTED_BLOCK, Nesting, Operand, Parts
 from tilewright._ops.quantize import reference
 from tilewright._ops.quantize.tensor import QuantizedTensor
 from tilewright._testing.suite import Inputs
@@ -56,3 +56,14 @@ def packed_bytes(format: str, shape: tuple[int, ...], group_size: int | None = N
         each = 1 if spec.block else scale_dtype(spec, torch.bfloat16).itemsize
         size += each * math.prod(spec.block_shape(shape, group_size))
     return size
+
+
+def with_nested_scales(make: Inputs, packed: Operand) -> Operand:
+    """As bitsandbytes' double quantization holds them, and about as large."""
+    assert packed.block_scales is not None
+    shape, size = packed.block_scales.shape, packed.width**-0.5
+    codes = torch.special.ndtr(make.noise(*shape)).mul_(255).to(torch.uint8)
+    scales = make.noise(-(-shape.numel() // NESTED_BLOCK)).abs_().add_(1).mul_(size)
+    nesting = Nesting(make.noise(256).tanh_(), scales, scales.new_full((), size))
+    make.tensors += [codes, *nesting]
+    return packed._replace(block_scales=codes, nesting=nesting)
