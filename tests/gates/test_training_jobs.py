@@ -55,7 +55,7 @@ def test_an_nf4_job_trains_the_same_packed_model_as_bitsandbytes(bench, monkeypa
         return train(name, job, model, meter)
 
     monkeypatch.setattr(training_contenders, "_train", watched)
-    status, result = bench("--dtype", "float32", "--train", job := "tiny,lora,ckpt,nf4")
+    status, result = bench("--dtype", "float32", "--train", job := "tiny,lora,ckpt,nf4,packed")
     assert (status, weights) == (0, {"eager": "Params4bit", "tilewright": "PackedWeight"})
     theirs, ours = (result["jobs"][job][name]["last_loss"] for name in weights)
     assert ours == pytest.approx(theirs, rel=1e-5)
@@ -67,7 +67,9 @@ def test_a_failure_of_ours_fails_the_command_and_loses_no_other_figure(bench, mo
     assert (status, list(result["failed"]), list(result["jobs"]["tiny"])) == (1, ["tilewright on tiny"], ["eager"])
 
 
-@pytest.mark.parametrize("job", ["2b", "1b,raged", "1b,r64", "1b,nf4", "1b,lora,dropout2", "1b,dpo,b3", "1b,b0"])
+@pytest.mark.parametrize(
+    "job", ["2b", "1b,raged", "1b,r64", "1b,nf4", "1b,lora,packed", "1b,lora,dropout2", "1b,dpo,b3", "1b,b0"]
+)
 def test_a_bad_job_is_refused(bench, job):
     status, message = bench("--train", job)
     assert (status, f"job {job}:" in message) == (2, True)

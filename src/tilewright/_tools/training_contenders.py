@@ -25,7 +25,7 @@ def takes(name: str, job: Job) -> bool:
 
 
 def loads_from_disk(name: str, job: Job) -> bool:
-    return name.startswith("unsloth") or (job.nf4 and name != "tilewright")
+    return name.startswith("unsloth") or (job.nf4 and not (job.packed and name == "tilewright"))
 
 
 def save_model(job: Job, device: str, folder: Path) -> None:

@@ -69,13 +69,13 @@ SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
     "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
 }
 _ALIASES = {"1b": "llama", "8b": "llama-8b"}
-_FLAGS = ("lora", "ragged", "short", "flat", "ckpt", "nf4", "float32", "sft", "dpo")
+_FLAGS = ("lora", "ragged", "short", "flat", "ckpt", "nf4", "packed", "float32", "sft", "dpo")
 _NUMBERS = {"rank": (r"r([1-9]\d*)", int), "dropout": (r"dropout(0\.\d+)", float), "rows": (r"b([1-9]\d*)", int)}
 SYNTAX = (
     "a shape (1b is llama, 8b is llama-8b) and options, with commas between: lora, rN (its rank; 16), dropoutP, ragged "
     "(16 padded rows of new lengths, half of each a prompt), short (two of about 300 tokens), flat (those rows joined "
-    "into one), bN (rows), ckpt, nf4 (QLoRA: our base is quantize_model's, the others' bitsandbytes'), float32, sft or "
-    "dpo (through TRL's trainer; DPO has 8 ragged rows)"
+    "into one), bN (rows), ckpt, nf4 (QLoRA on bitsandbytes' base), packed (our base is quantize_model's instead), "
+    "float32, sft or dpo (through TRL's trainer; DPO has 8 ragged rows)"
 )
 _LONGEST = 2048
 LONGEST_BATCH = 16384  # Unsloth rescales the positions of a model whose config has fewer than it is asked for
@@ -94,6 +94,7 @@ class Job:
     rows: int = 0
     ckpt: bool = False
     nf4: bool = False
+    packed: bool = False
     float32: bool = False
     sft: bool = False
     dpo: bool = False
@@ -144,6 +145,8 @@ def parse_job(text: str, dtype: str = "bfloat16") -> Job:
     job = Job(text, shape, **fields)
     if not job.lora and fields.keys() & {"rank", "dropout", "nf4"}:
         raise UsageError(f"job {text}: a rank, dropout and nf4 go with lora")
+    if job.packed and not job.nf4:
+        raise UsageError(f"job {text}: packed goes with nf4")
     if job.dpo and (job.sft or job.flat or job.rows % 2):
         raise UsageError(f"job {text}: dpo takes an even number of rows, and neither sft nor flat")
     rows = 2 if job.short else 8 if job.dpo else 16 if job.ragged else SHAPES[shape][1][0]
