@@ -62,6 +62,15 @@ inline void widen_left(const Product& p, Index row, Index k, Index size_k, float
   });
 }
 
+// Some of a row's block scales and zero points. The row may lie past the matrix.
+TW_INLINE void prefetch_blocks(const Packed& packed, Index row, Index first, Index count) {
+  if (!packed.block_scales) return;
+  const Index start = row * packed.row_blocks + first, size = item_size(packed.block_dtype);
+  for (Index byte = 0; byte < count * size; byte += 64) __builtin_prefetch(packed.block_scales + start * size + byte);
+  for (Index byte = 0; packed.zero_points && byte < count; byte += 64)
+    __builtin_prefetch(packed.zero_points + start + byte);
+}
+
 // cpu_packed_dots.cpp: a few rows times a packed operand that is decoded in registers.
 constexpr Index kMostPackedDotRows = 4;
 bool decodes_in_registers(const Packed& packed);

@@ -61,9 +61,8 @@ void gather_scales(const Packed& packed, Index column, Index columns, Index firs
   if (packed.zero_points) gather(widen_zero_points, [=](Vec points, Index) { return points + zero; }, panel.zeros);
 }
 
-// `ahead` is how many bytes on the next call will read.
 template <bool kSplitsBytes>
-void pack_codes(const Packed& packed, Index column, Index columns, Index k, Index size_k, Index ahead, Panel& panel) {
+void pack_codes(const Packed& packed, Index column, Index columns, Index k, Index size_k, Panel& panel) {
   const IntegerCodes integers(packed);
   const bool nibbles = packed.element.bits == 4;
   const Index bytes = nibbles ? ceil_div(size_k, 2) : size_k, row_bytes = packed.row_bytes;
@@ -74,10 +73,7 @@ void pack_codes(const Packed& packed, Index column, Index columns, Index k, Inde
       Vec words[kLanes];
       if (count >= kLanes && byte + kVectorBytes <= bytes) {
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) {
-          __builtin_prefetch(source + i * row_bytes + byte + ahead, 0, 2);
-          words[i] = read_bytes<Vec>(source + i * row_bytes + byte);
-        }
+        for (int i = 0; i < kLanes; ++i) words[i] = read_bytes<Vec>(source + i * row_bytes + byte);
       } else {
         Bits edge[kLanes] = {};
         for (Index i = 0; i < std::min<Index>(count, kLanes); ++i)
@@ -102,6 +98,13 @@ void pack_codes(const Packed& packed, Index column, Index columns, Index k, Inde
       }
     }
   }
+}
+
+// One column's part of the run that starts at `k`, and with the first run of a span, its scales.
+TW_INLINE void prefetch_run(const Packed& packed, Index column, Index k, bool starts_span) {
+  for (Index byte = 0; byte < kRun * packed.element.bits / 8; byte += 64)
+    __builtin_prefetch(packed.codes_at(column, k) + byte, 0, 2);
+  if (starts_span) prefetch_blocks(packed, column, k / packed.block, kScalesSpan / packed.block + 1);
 }
 
 // One block's scales and zeros, for a panel's two vectors of columns.
@@ -272,6 +275,7 @@ void multiply_slab(const Slab& slab, const RoundedRun* left, Index first_column,
   static_assert(round_up(kMostRows, kRowsInTile) * kPitch * sizeof(float) <= sizeof scratch.sums);
   Panel& panel = *reinterpret_cast<Panel*>(scratch.packed_right);
   panel.steps_in_group = group / 4;
+  const Index columns_with_tile = ceil_div(kPanelColumns, slab.padded_rows / tile_rows);
   for (Index start = first_column; start < end_column; start += kSummedColumns) {
     const Index end = std::min(end_column, start + kSummedColumns);
     std::fill_n(scratch.sums, slab.padded_rows * kPitch, 0.f);
@@ -289,13 +293,16 @@ void multiply_slab(const Slab& slab, const RoundedRun* left, Index first_column,
           block += k + i * group >= (block + 1) * packed.block;
           panel.block_of_group[i] = block - first_block;
         }
-        const uint8_t* next =
-            k + kRun < p.size_k ? packed.codes_at(column, k + kRun) : packed.codes_at(column + kPanelColumns, 0);
-        (splits ? pack_codes<true> : pack_codes<false>)(packed, column, columns, k, size_k,
-                                                        next - packed.codes_at(column, k), panel);
+        (splits ? pack_codes<true> : pack_codes<false>)(packed, column, columns, k, size_k, panel);
         const RoundedRun* runs = left + k / kRun * slab.padded_rows;
-        for (Index row = 0; row < slab.rows; row += tile_rows)
+        // The next panel is fetched a little with each tile: all at once, the processor would wait for it.
+        const Index next_k = k + kRun < p.size_k ? k + kRun : 0, next_column = next_k ? column : column + kPanelColumns;
+        for (Index row = 0, fetched = 0; row < slab.rows; row += tile_rows) {
+          for (const Index some = std::min<Index>(fetched + columns_with_tile, kPanelColumns); fetched < some;
+               ++fetched)
+            prefetch_run(packed, next_column + fetched, next_k, next_k % kScalesSpan == 0);
           multiply_tile(runs + row, panel, scratch.sums + row * kPitch + (column - start));
+        }
       }
     }
     for (Index row = 0; row < slab.rows; ++row)

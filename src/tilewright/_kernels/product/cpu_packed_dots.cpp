@@ -234,13 +234,21 @@ template <int kBits, bool kFused> class Integers {
   Vec zero_;
 };
 
-// One column's scales and zero points over a part of K, and which of them each lane of each step takes.
+// A few columns' scales and zero points over a part of K, and which of them each lane of each step takes.
 struct Blocks {
+  static constexpr Index kColumns = 4, kRoom = kColumns * (kLongestBlockK / 8 + 1) + 2 * kLanes;
   Ints lanes[kLongestBlockK / kShortestStep];  // counted from `first`
   int32_t first[kLongestBlockK / kShortestStep];
-  alignas(64) float scales[kLongestBlockK / 8 + 2 * kLanes], zero_points[kLongestBlockK / 8 + 2 * kLanes];
+  alignas(64) float scales[kRoom], zero_points[kRoom];
 };
 static_assert(sizeof(Blocks) <= sizeof(Scratch::decoded));
+
+// Widens a part of one column's blocks or all of several columns', and fetches those of later columns.
+void widen_blocks(const Packed& packed, Index column, Index columns, Index first, Index count, Blocks& blocks) {
+  prefetch_blocks(packed, column + 8 + columns, first, columns * count);
+  widen_block_scales(packed, column, first, columns * count, blocks.scales);
+  if (packed.zero_points) widen_zero_points(packed, column, first, columns * count, blocks.zero_points);
+}
 
 template <int Rows, bool kZeroPoints, class Codec>
 __attribute__((noinline)) void sum_columns(const Block& block, const Codec codec, const typename Codec::Left* left,
@@ -248,17 +256,15 @@ __attribute__((noinline)) void sum_columns(const Block& block, const Codec codec
   const Packed& packed = *block.product->right.packed;
   const Index first = k / packed.block, count = (k + size_k - 1) / packed.block - first + 1;
   const Index bytes = ceil_div(size_k * packed.element.bits, 8), whole_steps = size_k / Codec::kStep;
-  // About 4 KiB ahead, in the order of reading.
-  const Index ahead = bytes == packed.row_bytes ? 4096 : ceil_div(4096, bytes) * packed.row_bytes;
-  const Index scale_size = packed.block_scales ? item_size(packed.block_dtype) : 0, scales_bytes = count * scale_size;
+  // In the order of reading. Parts of rows may share their cache sets, so fewer of them fit.
+  const Index ahead = bytes == packed.row_bytes ? 8192 : ceil_div(4096, bytes) * packed.row_bytes;
+  const Index together = count == packed.row_blocks ? Blocks::kColumns : 1;
   const float unit = Codec::unit(packed);
   for (Index column = 0; column < block.columns; ++column) {
     const Index weight_row = block.column + column;
     const uint8_t* codes = packed.codes_at(weight_row, k);
-    for (Index line = 0; line < scales_bytes; line += 64)
-      __builtin_prefetch(packed.block_scales + ((weight_row + 8) * packed.row_blocks + first) * scale_size + line);
-    widen_block_scales(packed, weight_row, first, count, blocks.scales);
-    if (kZeroPoints) widen_zero_points(packed, weight_row, first, count, blocks.zero_points);
+    const Index own = (column & (together - 1)) * count;
+    if (!own) widen_blocks(packed, weight_row, std::min(together, block.columns - column), first, count, blocks);
     Vec totals[Rows] = {};
     const auto add_step = [&](Index step, const uint8_t* source) TW_LAMBDA {
       const auto in_lanes = [&](const float* values) TW_LAMBDA {
@@ -266,8 +272,8 @@ __attribute__((noinline)) void sum_columns(const Block& block, const Codec codec
         else return permute(load(values + blocks.first[step]), blocks.lanes[step]);
       };
       const auto weights =
-          codec.template decode<kZeroPoints>(source, kZeroPoints ? in_lanes(blocks.zero_points) : Vec{});
-      const Vec scales = in_lanes(blocks.scales);
+          codec.template decode<kZeroPoints>(source, kZeroPoints ? in_lanes(blocks.zero_points + own) : Vec{});
+      const Vec scales = in_lanes(blocks.scales + own);
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row)
         totals[row] = fma(Codec::dot(weights, left[row * pitch + step]), scales, totals[row]);
@@ -328,9 +334,9 @@ bool decodes_in_registers(const Packed& packed) {
 
 // The left rows should stay in the L1 cache, and the right operand be read in long runs.
 Index packed_dot_block_k(const Product& p, Kernel kernel) {
-  const Index longest =
-      kernel == Kernel::int8_dot && p.right.packed->element.bits == 4 ? kLongestBlockK : kLongestBlockK / 2;
-  return p.rows == 1 ? longest : p.rows == 2 ? longest / 2 : longest / 4;
+  const bool nibbles = p.right.packed->element.bits == 4;
+  if (p.rows == 1) return nibbles && kernel != Kernel::int8_dot ? kLongestBlockK / 2 : kLongestBlockK;
+  return (nibbles && kernel == Kernel::int8_dot ? kLongestBlockK : kLongestBlockK / 2) / (p.rows == 2 ? 2 : 4);
 }
 
 void multiply_packed_dots(const Block& block) {
