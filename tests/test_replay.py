@@ -1,5 +1,6 @@
 """Replayed calls give what the full path gives, and only calls that may be replayed are."""
 
+import collections
 import itertools
 import sys
 import threading
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tilewright as tw
 from tilewright._runtime.registry import OPS
-from tilewright._runtime.replay import CALLS_BEFORE_WATCHING, replayable
+from tilewright._runtime.replay import CALLS_BEFORE_WATCHING, _as_replay, _replay, replayable
 from tilewright._testing.comparison import same_bits
 from tilewright._testing.suite import Inputs
 from tilewright._tools.accuracy import run_case
@@ -39,6 +40,17 @@ def test_every_small_case_replays_on_new_values(native, op, grad):
         replayed, planned = run(1), tw.explain(run, 1).result
         assert all(same_bits(replayed[name], planned[name]) for name in planned), case.name
     assert grad or any(op.function.replays.values())
+
+
+def test_tensors_inside_a_launchs_tuples_are_the_new_calls():
+    record, seen = collections.namedtuple("record", "inner size"), []
+    old, new = torch.zeros(1), torch.ones(1)
+    steps = [(seen.append, (record((old, None), 3),), None)]
+    _replay({_replay({}, (old,), {}): _as_replay((old,), steps, old)}, (new,), {})
+    assert type(seen[0]) is record and seen[0].inner[0] is new and seen[0].size == 3
+    for stranger in ((new,), [old]):
+        with pytest.raises(KeyError):
+            _as_replay((old,), [(seen.append, (stranger,), None)], old)
 
 
 def test_a_different_call_is_not_mistaken_for_a_replayed_one(native):

@@ -9,7 +9,7 @@ a gradient, and all that it did was make one autograd node of its arguments, lat
 import functools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -82,15 +82,32 @@ def replayable(function: Function) -> Function:
     return with_own_code(cast(Function, call))
 
 
+def _has_tensors(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, tuple | list) and any(map(_has_tensors, value)))
+
+
+def _making_tuples(values: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...], Any]]:
+    """A step for each tuple that holds tensors, since a replay has other ones. The innermost come first."""
+    for value in values:
+        if isinstance(value, tuple) and _has_tensors(value):
+            yield from _making_tuples(value)
+            yield (_tuple_of if type(value) is tuple else type(value)), tuple(value), value
+
+
+def _tuple_of(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
 def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> _C.Steps:
     """A step is (function, arguments, result). Raises KeyError for a tensor that came from nowhere we know."""
+    steps = [each for step in steps for each in (*_making_tuples(step[1]), step)]
     returned = results if isinstance(results, tuple) else (results,)
     used = [*(value for _, arguments, _ in steps for value in arguments), *returned]
-    constants = tuple(value for value in used if not isinstance(value, Tensor))
+    constants = tuple(value for value in used if not _has_tensors(value))
     places = {id(value): i for i, value in enumerate(inputs) if isinstance(value, Tensor)}
     places |= {id(value): len(inputs) + i for i, value in enumerate(constants)}
     first_step = len(inputs) + len(constants)
-    places |= {id(made): first_step + i for i, (_, _, made) in enumerate(steps) if made is not None}
+    places |= {id(made): first_step + i for i, (_, _, made) in reversed([*enumerate(steps)]) if made is not None}
     calls = [(function, [places[id(value)] for value in arguments]) for function, arguments, _ in steps]
     return _C.Steps(constants, calls, [places[id(value)] for value in returned])
 
