@@ -24,6 +24,8 @@ def keeps_the_interface(module: Any) -> bool:
 
 
 def unknown_flag(module: Any) -> str:
+    if torch.compiler.is_dynamo_compiling():  # which cannot list attributes before torch 2.13; `patch` has looked
+        return ""
     flags = (name for name, value in vars(module).items() if value is True and name.startswith(("has_", "is_")))
     return next((name for name in flags if name not in _KNOWN_FLAGS), "")
 

@@ -38,9 +38,8 @@ _MOST_EXPANDED_BYTES = 2**29  # at a time, unless one expert has more
 # By the most rows that an expert has on average. With more than the last, weights are expanded.
 _TILES = {
     "sm90": {
-        8: MatmulTile(block_m=16, block_n=64, block_k=256, threads=128, stages=3),
-        32: MatmulTile(block_m=32, block_n=128, block_k=128, threads=128, stages=3),
-        256: MatmulTile(block_m=128, block_n=128, block_k=128, threads=256, stages=3),
+        16: MatmulTile(block_m=16, block_n=128, block_k=256, threads=128, stages=3),
+        256: MatmulTile(block_m=64, block_n=128, block_k=128, threads=128, stages=3),
     },
     "amd": {64: MatmulTile(block_m=16, block_n=64, block_k=64, threads=256, stages=1)},
     "default": {64: MatmulTile(block_m=16, block_n=64, block_k=128, threads=128, stages=3)},
