@@ -6,10 +6,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from places import EVERYWHERE
+from places import EVERYWHERE, TRITON
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
+from tilewright._kernels import product
 from tilewright._kernels.formats import FORMATS, NAMES
 from tilewright._ops.lora.cases import quantized_layer
 from tilewright._ops.matmul.cases import packed_layer
@@ -124,6 +125,22 @@ def test_a_nan_in_the_weight_spoils_only_its_output(native, function, format):
 def test_a_bad_weight_is_named(function, change, error, message):
     with pytest.raises(error, match=f"^(lora_|quantized_)?linear: {message}"):
         function(torch.ones(3, 8), change(tw.quantize(torch.ones(5, 8), "int4")))
+
+
+@BOTH
+@pytest.mark.parametrize("where", TRITON, ids=str)
+@pytest.mark.parametrize("index", [-1, 2**30])
+def test_a_permutation_out_of_range_gives_nan_on_a_gpu(where, function, index, monkeypatch):
+    monkeypatch.setattr(product, "check_permutation", lambda *_: None)  # the interpreter's tensors would be checked
+    x = torch.randn(3, 256, device=where.device).bfloat16().requires_grad_()
+    weight = tw.quantize(torch.randn(48, 256, device=where.device).bfloat16(), "int4")
+    weight.permutation = torch.arange(256, dtype=torch.int32, device=where.device)
+    weight.permutation[5] = index
+    with where.entered():
+        y = function(x, weight)
+        (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    assert y.isnan().all()
+    assert dx[:, 5].isnan().all()
 
 
 def test_bad_activations_are_named():

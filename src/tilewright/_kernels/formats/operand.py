@@ -96,6 +96,13 @@ class Parts(NamedTuple):
 PARTS_SCHEMA = "Tensor data, Tensor scale, Tensor? block_scales, Tensor? zero_points, Tensor? permutation"
 
 
+def permuted(x: Tensor, permutation: Tensor) -> Tensor:
+    """A matrix's columns in the stored order: one for all rows, or one for each. An index out of range gives NaN."""
+    inside = permutation.clamp(0, x.shape[1] - 1)
+    taken = x.index_select(1, inside) if permutation.ndim == 1 else x.gather(1, inside.long())
+    return taken.masked_fill_(inside != permutation, torch.nan)
+
+
 def unpermuted(stored: Tensor, permutation: Tensor | None) -> Tensor:
     """The columns in their true order. A damaged permutation gives columns of NaN, and no access out of bounds."""
     if permutation is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import formats
-from tilewright._kernels.formats.operand import Operand, check_permutation
+from tilewright._kernels.formats.operand import Operand, check_permutation, permuted, unpermuted
 from tilewright._kernels.product import vendor
 from tilewright._kernels.product.operands import ACCUMULATE, STORE, Epilogue, Term, one_dense_axis
 from tilewright._kernels.product.plans import Plan
@@ -71,7 +71,7 @@ def _packed(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
             check_permutation(op, b.permutation)
         if not b.transposed:
             return product(op, a, expanded(b, a.dtype), out, epilogue)
-        a, b = a.index_select(1, _order(b)), b._replace(permutation=None)
+        a, b = permuted(a, b.permutation), b._replace(permutation=None)
     kernels = kernels_in(__name__, _backend(out))
     if not kernels.decodes(a, b, epilogue):
         product(op, a, expanded(b, a.dtype), out, epilogue)
@@ -121,18 +121,11 @@ def _choose(a: Any, b: Any, out: Tensor) -> tuple[Tensor, Tensor, str]:
     return one_dense_axis(a), one_dense_axis(b), ""
 
 
-def _order(x: Operand) -> Tensor:
-    """Its permutation, which on a GPU nobody has checked."""
-    assert x.permutation is not None
-    return x.permutation.clamp(0, x.width - 1).long() if x.data.is_cuda else x.permutation.long()
-
-
 def expanded(x: Tensor | Operand, dtype: torch.dtype) -> Tensor:
     """For a kernel that reads only dense matrices. A tensor stays as it is."""
     if isinstance(x, Tensor):
         return x
     rows = x.data.new_empty((len(x.data), x.width), dtype=dtype)
     kernels_in(formats.__name__, _backend(rows)).dequantize(x, rows)
-    if x.permutation is not None:
-        rows = torch.empty_like(rows).index_copy_(1, _order(x), rows)
+    rows = unpermuted(rows, x.permutation)
     return rows.T if x.transposed else rows

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.formats.gpu_decode import dequantize
-from tilewright._kernels.formats.operand import check_permutation, unpermuted
+from tilewright._kernels.formats.operand import check_permutation, permuted, unpermuted
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.product.gpu_packed_sums import (
     LEAST_PLANAR_ROWS,
@@ -76,10 +76,8 @@ class PackedGroups:
             if debugging() and not x.is_meta:
                 check_permutation("experts", weights.permutation)
             experts = torch.searchsorted(self.sizes.cumsum(0), torch.arange(self.rows, device=x.device), right=True)
-            columns = weights.permutation[experts.clamp_(max=self.experts - 1)].long()  # sizes may be wrong
-            inside = columns.clamp(0, x.shape[1] - 1)
-            x = (x if tokens is None else x[tokens]).gather(1, inside).masked_fill_(inside != columns, torch.nan)
-            tokens = None
+            columns = weights.permutation[experts.clamp_(max=self.experts - 1)]  # sizes may be wrong
+            x, tokens = permuted(x if tokens is None else x[tokens], columns), None
         return tokens, *aligned_rows(in_planes(x, weights) if self.planar else x)
 
     def _launch(self, kernel: Any, tile: MatmulTile, columns: int, *arguments: Any, **decodings: Any) -> None:
