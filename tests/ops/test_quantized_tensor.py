@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import json
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from test_quantize import UNGROUPED
 import tilewright as tw
 from tilewright._kernels.formats import NAMES
 from tilewright._kernels.formats.operand import Parts
+from tilewright._runtime.torch_internals import pytree
 from tilewright._testing.comparison import same_bits
 
 # Written once from `fixture_input()`. Never write them again: a new version gets new files.
@@ -173,6 +175,21 @@ def test_a_pickle_of_a_later_version_is_refused(monkeypatch):
     monkeypatch.setattr(tw.QuantizedTensor, "__getstate__", lambda self: state)
     with pytest.raises(ValueError, match="version must be 1"):
         saved_and_loaded(q)
+
+
+def test_a_pytree_has_a_leaf_for_no_part_that_is_absent():
+    samples = version_2_samples()
+    for q in (tw.quantize(fixture_input(), "nvfp4"), samples["int4"], samples["permuted"]):
+        assert_same(pytree.tree_map(torch.clone, q), q)
+        assert all(pytree.key_get(q, path) is leaf for path, leaf in pytree.tree_flatten_with_path(q)[0])
+
+
+def test_a_tree_of_version_1_still_unflattens():
+    q = tw.quantize(fixture_input(), "nvfp4")
+    leaves = [{"type": None, "context": None, "children_spec": []}] * 3
+    stored = [1, {"type": "tilewright.QuantizedTensor", "context": '["nvfp4", [2, 37]]', "children_spec": leaves}]
+    assert json.loads(pytree.treespec_dumps(pytree.tree_structure(q))) == stored
+    assert_same(pytree.treespec_loads(json.dumps(stored)).unflatten([q.data, q.scale, q.block_scales]), q)
 
 
 def test_a_dtype_is_no_device():

@@ -16,7 +16,8 @@ from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.torch_internals import pytree
 
 STORED_VERSIONS = (1, 2)
-_SINCE_VERSION_2 = ("group_size", "zero_points", "permutation")
+_OPTIONAL_PARTS = ("zero_points", "permutation")
+_SINCE_VERSION_2 = ("group_size", *_OPTIONAL_PARTS)
 _GROUP_SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -274,18 +275,24 @@ def _check_version(op: str, version: object) -> None:
 
 
 def _flatten(q: QuantizedTensor) -> tuple[list[Any], Any]:
-    return [q.data, q.scale, q.block_scales, q.zero_points, q.permutation], (q.format, tuple(q.shape), q.group_size)
+    """A tensor without the fields of version 2 has version 1's leaves and context, which exported programs hold."""
+    present = [name for name in _OPTIONAL_PARTS if getattr(q, name) is not None]
+    later = (q.group_size, *present) if present or q.group_size is not None else ()
+    parts = [q.data, q.scale, q.block_scales, *[getattr(q, name) for name in present]]
+    return parts, (q.format, tuple(q.shape), *later)
 
 
 def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[Any], Any]:
     parts, context = _flatten(q)
-    return list(zip(map(pytree.GetAttrKey, Parts._fields), parts, strict=True)), context
+    names = "data", "scale", "block_scales", *context[3:]
+    return list(zip(map(pytree.GetAttrKey, names), parts, strict=True)), context
 
 
 def _unflatten(parts: Any, context: Any) -> QuantizedTensor:
-    data, scale, block_scales, zero_points, permutation = parts
-    format, shape, group_size = context
-    return QuantizedTensor(data, scale, block_scales, format, torch.Size(shape), group_size, zero_points, permutation)
+    (data, scale, block_scales, *others), (format, shape, *later) = parts, context
+    group_size, *present = later or (None,)
+    optional = dict(zip(present, others, strict=True))
+    return QuantizedTensor(data, scale, block_scales, format, torch.Size(shape), group_size, **optional)
 
 
 QuantizedTensor.__module__ = "tilewright"  # pickles hold this name, so it must be the public one
