@@ -126,6 +126,9 @@ def assert_refused(state, key, change, error, message):
         ("zero_points", lambda zeros: zeros[:1], ValueError, r"zero_points must have shape \(2, 5\)"),
         ("permutation", lambda columns: columns + 1, ValueError, "permutation must hold each column below 37 once"),
         ("permutation", lambda columns: columns // 2, ValueError, "permutation must hold each column"),
+        ("zero_points", None, ValueError, "must have the key 'zero_points'"),
+        ("permutation", None, ValueError, "must have the key 'permutation'"),
+        ("keys", None, ValueError, "must have the key 'keys'"),
         ("permutation", torch.Tensor.long, TypeError, "permutation must be a torch.int32"),
     ],
 )

@@ -70,15 +70,17 @@ class QuantizedTensor:
     def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
         """Plain tensors, for safetensors. With a `prefix` on the keys, many can share a file."""
         check_consistent("state_dict", self)
+        version = _version_for(self)
         state = {
-            "version": torch.tensor(_version_for(self), device="cpu"),
-            "format": torch.tensor(list(self.format.encode()), dtype=torch.uint8, device="cpu"),
+            "version": torch.tensor(version, device="cpu"),
+            "format": _as_tensor(self.format),
             "shape": torch.tensor(self.shape, dtype=torch.int64, device="cpu"),
         }
-        if self.group_size is not None:
-            state["group_size"] = torch.tensor(self.group_size, device="cpu")
-        state |= {name: part.contiguous() for name, part in parts_of(self)._asdict().items() if part is not None}
-        return {prefix + key: value for key, value in state.items()}
+        held = {} if self.group_size is None else {"group_size": torch.tensor(self.group_size, device="cpu")}
+        held |= {name: part.contiguous() for name, part in parts_of(self)._asdict().items() if part is not None}
+        if version >= 2:  # or a state that had lost its zero points would pass for one that never had any
+            state["keys"] = _as_tensor(",".join(held))
+        return {prefix + key: value for key, value in (state | held).items()}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "QuantizedTensor":
@@ -87,17 +89,25 @@ class QuantizedTensor:
         if not isinstance(state, Mapping):
             raise TypeError(f"{op}: state must be a mapping of names to tensors; got {checks.describe(state)}")
 
-        def entry(key: str, *dtypes: torch.dtype, axes: int | None = None) -> Tensor:
+        def require(key: str) -> None:
             if prefix + key not in state:
                 raise ValueError(f"{op}: state must have the key {prefix + key!r}; got {list(state)[:12]}")
+
+        def entry(key: str, *dtypes: torch.dtype, axes: int | None = None) -> Tensor:
+            require(key)
             value = state[prefix + key]
             _check_dense(op, key, value, dtypes)
             if axes is not None and value.ndim != axes:
                 raise ValueError(f"{op}: {key} must have {axes} axes; got shape {tuple(value.shape)}")
             return value
 
-        _check_version(op, entry("version", torch.int64, axes=0).item())
-        name = bytes(entry("format", torch.uint8, axes=1).tolist()).decode(errors="replace")
+        def text(key: str) -> str:
+            return bytes(entry(key, torch.uint8, axes=1).tolist()).decode(errors="replace")
+
+        _check_version(op, version := entry("version", torch.int64, axes=0).item())
+        for key in text("keys").split(",") if version >= 2 else ():
+            require(key)
+        name = text("format")
         checks.one_of(op, "format", name, NAMES)
         format, shape = FORMATS[name], torch.Size(entry("shape", torch.int64, axes=1).tolist())
         q = cls(entry("data", torch.uint8).view(format.dtype), entry("scale", torch.float32), None, name, shape)
@@ -141,6 +151,10 @@ class TransposedQuantized(NamedTuple):
 
 def _tensors(q: QuantizedTensor) -> dict[str, Tensor]:
     return {name: part for name in Parts._fields if (part := getattr(q, name)) is not None}
+
+
+def _as_tensor(text: str) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
 def _version_for(q: QuantizedTensor) -> int:
