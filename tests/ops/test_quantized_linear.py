@@ -10,10 +10,13 @@ from places import EVERYWHERE, TRITON
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
+from tilewright._fused.linear import project
+from tilewright._fused.projection import Quantized
 from tilewright._kernels import product
 from tilewright._kernels.formats import FORMATS, NAMES
 from tilewright._ops.lora.cases import quantized_layer
 from tilewright._ops.matmul.cases import packed_layer
+from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime import cpu
 from tilewright._testing.suite import FLOATS
 
@@ -79,6 +82,20 @@ def test_int8_activations_round_only_a_cpus_forward(native):
     if native.device == "cuda" or "avx2" in cpu.USABLE_ISAS:
         assert torch.equal(rounded, exact) == (native.device == "cuda")
     assert torch.equal(*(torch.autograd.grad(y, x, exact.detach())[0] for y in (exact, rounded)))
+
+
+@pytest.mark.parametrize("format", ["int4", "nf4"])
+def test_explain_says_why_activations_are_not_rounded(format):
+    x, weight, stack = torch.randn(3, 64), *(tw.quantize(torch.randn(*each, 16, 64), format) for each in ((), (2,)))
+    calls = [
+        lambda: tw.linear(x, weight, activations="int8"),
+        lambda: tw.grouped_matmul(x, stack.mT, torch.tensor([1, 2]), activations="int8"),
+        lambda: project(x, Quantized(operand_of(weight, True))),
+    ]
+    for call in calls:
+        notes = [note for note in tw.explain(call).notes if "not rounded, since" in note]
+        assert len(notes) == (format == "nf4") or cpu.active_isa() not in ("avx2", "avx512")
+    assert not [note for note in tw.explain(tw.linear, x, weight).notes if "rounded" in note]
 
 
 def test_a_repeated_call_reads_the_weight_that_it_is_given(native):

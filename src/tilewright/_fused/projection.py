@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product import Epilogue, Term, product
+from tilewright._kernels.product.notes import note_unrounded
 from tilewright._ops.lora import LORA_LINEAR
 from tilewright._ops.lora.reference import Adapter
 from tilewright._ops.matmul.quantized import QUANTIZED_LINEAR
@@ -185,7 +186,8 @@ class Quantized(NamedTuple):
         return Quantized(operand, bias.to(dtype)) if autocast and bias.dtype in KERNEL_DTYPES else None
 
     def forward(self, op: str, x: Tensor, out: Tensor, epilogue: Epilogue) -> None:
-        product(op, x, self.operand.T, out, epilogue if self.bias is None else epilogue._replace(bias=self.bias))
+        note_unrounded(x, weight := self.operand.T)
+        product(op, x, weight, out, epilogue if self.bias is None else epilogue._replace(bias=self.bias))
 
     def saved(self) -> Saved:
         # The small parts go round the saved-tensor hooks, whose Python would take longer than their kernels.

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from tilewright._kernels.formats.cpu_decode import packed_arguments
 from tilewright._kernels.formats.operand import check_permutation
+from tilewright._kernels.product.notes import note_unrounded
 from tilewright._kernels.product.operands import Term
 from tilewright._ops.experts.routing import check_ids, checked_sizes
 from tilewright._ops.experts.stacks import Stack
 from tilewright._ops.experts.terms import GateTerm, halves
+from tilewright._runtime import scope
 from tilewright._runtime.cpu import kernels
 
 
@@ -26,6 +28,8 @@ class CpuGroups:
         if isinstance(weights, Tensor):
             kernels.grouped_product(self.sizes, x, tokens, weights, out, accumulate)
             return
+        if scope.this_thread.records:
+            note_unrounded(x, weights.of_experts(0))
         stored, order = out, weights.permutation
         if order is not None:
             check_permutation("experts", order[self.sizes > 0])

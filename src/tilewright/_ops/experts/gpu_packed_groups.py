@@ -164,8 +164,7 @@ def _share_an_input(one: PackedStack, other: PackedStack) -> bool:
 def _dense_part(experts: slice, dtype: torch.dtype, stack: Stack) -> Tensor:
     if isinstance(stack, Tensor):
         return stack[experts]
-    parts: Any = {name: part[experts] for name, part in stack.parts._asdict().items() if part is not None and part.ndim}
-    some = stack._replace(transposed=False, **parts)
+    some = stack.of_experts(experts)._replace(transposed=False)
     dequantize(some, values := some.room(dtype))
     values = unpermuted(values, some.permutation)
     return values.mT if stack.transposed else values

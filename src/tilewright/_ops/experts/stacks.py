@@ -29,6 +29,11 @@ class PackedStack(Operand):
     def mT(self) -> Any:
         return self.T
 
+    def of_experts(self, experts: int | slice) -> Operand:
+        parts = self.parts._asdict().items()
+        some: Any = {name: part[experts] for name, part in parts if part is not None and part.ndim}
+        return Operand._make(self._replace(**some))
+
 
 Stack = Tensor | PackedStack
 

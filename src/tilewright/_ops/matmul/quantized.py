@@ -10,6 +10,7 @@ from tilewright._kernels import product
 from tilewright._kernels.formats import group_length
 from tilewright._kernels.formats.operand import PARTS_SCHEMA, Parts
 from tilewright._kernels.product import STORE, Epilogue
+from tilewright._kernels.product.notes import note_unrounded
 from tilewright._kernels.product.operands import cast
 from tilewright._ops.matmul import reference
 from tilewright._ops.quantize.tensor import QuantizedTensor, check_weight, parts_of
@@ -74,7 +75,8 @@ def _multiply(kernels: Any, x: Tensor, bias: Tensor | None, *weight: Any) -> Ten
     out = x.new_empty((x.shape[0], packed.data.shape[0] if transposed else width))
     if kernels is not NO_KERNELS:
         epilogue = STORE if bias is None else Epilogue(bias=bias)
-        product.product(QUANTIZED_LINEAR.name, x, packed.T if transposed else packed, out, epilogue)
+        note_unrounded(x, right := packed.T if transposed else packed)
+        product.product(QUANTIZED_LINEAR.name, x, right, out, epilogue)
     return out
 
 
