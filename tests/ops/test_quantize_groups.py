@@ -133,6 +133,7 @@ def test_each_block_is_quantized_as_if_alone(native, format, symmetric):
     x = spread_out(2, 7, 13).to(native.device)
     q = tw.quantize(x, format, group_size=(4, 5), symmetric=symmetric)
     assert (q.group_size, q.block_scales.shape) == (5, (2, 7, 3))
+    assert tw.fake_quantize(x, format, group_size=(4, 5), symmetric=symmetric).is_contiguous()
     for top, left in ((0, 0), (0, 5), (4, 10)):
         block = 1, slice(top, top + 4), slice(left, left + 5)
         alone = tw.fake_quantize(x[block].flatten(), format, group_size=-1, symmetric=symmetric)

@@ -32,7 +32,7 @@ def fake_quantize(
     in_groups: Callable[..., Tensor], x: Tensor, format: str, size: tuple[int, int], symmetric: bool
 ) -> Tensor:
     blocks = _Blocks.of(x, size)
-    return blocks.from_rows(in_groups(blocks.as_rows(x), format, group_size=-1, symmetric=symmetric))
+    return blocks.from_rows(in_groups(blocks.as_rows(x), format, group_size=-1, symmetric=symmetric)).contiguous()
 
 
 class _Blocks(NamedTuple):
