@@ -138,11 +138,11 @@ def test_few_rows_expand_nothing_and_many_expand_a_bounded_part(where, monkeypat
 def test_nothing_expanded_is_saved_or_kept(native):
     args, _ = adapted(2, 256, 128, INT4)(Inputs(torch.bfloat16, native.device))
     size, saved = 3 * 256 * 128, []
-    gc.collect()
+    before = {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor}  # other tests' too
     with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         y = LORA_MOE_SWIGLU.function(*args)
     y.sum().backward(retain_graph=True)
-    alive = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    alive = [each for each in gc.get_objects() if type(each) is torch.Tensor and id(each) not in before]
     assert args[1].mT.data.data_ptr() in [tensor.data_ptr() for tensor in saved]
     assert not [t for t in saved + alive if t.dtype is torch.bfloat16 and t.numel() in (size, 2 * size)]
 
