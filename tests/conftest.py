@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,12 @@ if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     import interpreter_shim
 
     interpreter_shim.install()
+
+# On some CPUs, importing bitsandbytes fetches a kernel from the Hub, if it finds the package that does so.
+if "kernels" not in sys.modules and all(map(importlib.util.find_spec, ("bitsandbytes", "kernels"))):
+    sys.modules["kernels"] = None
+    importlib.import_module("bitsandbytes")
+    del sys.modules["kernels"]
 
 from hypothesis import HealthCheck, settings
 from places import EVERYWHERE, NATIVE
