@@ -169,7 +169,12 @@ def test_bitsandbytes(family, options, native, tmp_path):
     layers = {name: each for name, each in theirs.named_parameters() if isinstance(each, bnb.nn.Params4bit)}
     assert layers and layers.keys() == packed_weights(model).keys()
     for name, q in packed_weights(model).items():
-        assert_near(tw.dequantize(q), bnb.functional.dequantize_4bit(layers[name].data, layers[name].quant_state), 1e-6)
+        state = layers[name].quant_state
+        assert q.shape == state.shape
+        state.shape = torch.Size((1, q.shape.numel()))  # on AVX-512, 0.50 misreads a block that runs into the next row
+        assert_near(
+            tw.dequantize(q).view(1, -1), bnb.functional.dequantize_4bit(layers[name].data, state).view(1, -1), 1e-6
+        )
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
@@ -215,7 +220,7 @@ def test_transformers_keywords_keep_their_meaning():
     options = {"attn_implementation": "eager", "rms_norm_eps": 0.5, "output_loading_info": True}
     model, info = tw.from_pretrained(FIXTURES.as_posix(), subfolder="awq", **options)
     assert (model.dtype, model.config._attn_implementation, model.config.rms_norm_eps) == (torch.half, "eager", 0.5)
-    assert not info["missing_keys"] and not info["unexpected_keys"]
+    assert not info["missing_keys"] and not info["unexpected_keys"] and not model.use_kernels
 
     config = transformers.AutoConfig.from_pretrained(FIXTURES / "awq", num_labels=3)
     before = copy.deepcopy(config)

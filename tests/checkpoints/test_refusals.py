@@ -131,6 +131,15 @@ def test_a_config_that_is_not_the_tensors(name, change, message, tmp_path):
         load(folder)
 
 
+def test_a_head_is_not_made_up_where_the_config_names_no_class(tmp_path):
+    with editing((folder := copy_of("awq", tmp_path)) / "config.json") as config:
+        config.pop("architectures", None)
+    with editing(folder / "model.safetensors") as tensors:
+        del tensors["lm_head.weight"]
+    with pytest.raises(ValueError, match=r"lm_head\.weight is missing"):
+        load(folder)
+
+
 def test_experts_projections_in_two_orders_cannot_be_joined(tmp_path):
     with editing((folder := copy_of("gptq_experts", tmp_path)) / "model.safetensors") as tensors:
         tensors[EXPERT + ".up_proj.g_idx"] = 1 - tensors[EXPERT + ".up_proj.g_idx"]

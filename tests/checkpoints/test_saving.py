@@ -63,6 +63,7 @@ def by_transformers(folder, dtype=torch.float32):
     return model.dequantize() if method == "bitsandbytes" else model  # its CPU kernel may round to bfloat16
 
 
+@pytest.mark.filterwarnings("ignore:.*NVFP4 experts")
 @pytest.mark.parametrize(("family", "format", "options"), SCHEMES)
 def test_we_and_the_layouts_library_read_what_we_write(family, format, options, native, tmp_path):
     model = packed(family, format, native.device, **options)
@@ -92,6 +93,13 @@ def test_transformers_runs_what_we_write(family, format, options, tmp_path):
     tw.quantize_model(model := small(family).to(dtype), format, **options)
     model.save_pretrained(tmp_path)
     assert_near(logits(by_transformers(tmp_path, dtype)), logits(model), tolerance)
+
+
+def test_experts_that_transformers_would_misread_are_saved_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="NVFP4 experts.*wrong values") as caught:
+        packed("mixtral", "nvfp4").save_pretrained(tmp_path)
+        packed("mixtral", "nvfp4", skip=["experts"]).save_pretrained(tmp_path)
+    assert [each.filename for each in caught if "NVFP4" in str(each.message)] == [__file__]
 
 
 @settings(max_examples=8)

@@ -37,7 +37,7 @@ def load(name: Any, packing: Packing, model_class: Any, kwargs: dict[str, Any]) 
     if find_adapter_config_file(name, **hub):
         raise ValueError(f"{_OP}: {name} holds an adapter. Load its base, and give that to PeftModel.from_pretrained")
     config = _config(name, hub, kwargs)
-    saved_as = config.architectures or []
+    saved_as, is_chosen = config.architectures or [], model_class is not None
     model_class = model_class or _class_for(config, kwargs)
     with ExitStack() as stack:
         files = Files(weight_files(name, config, kwargs.get("variant"), hub), stack)
@@ -48,11 +48,12 @@ def load(name: Any, packing: Packing, model_class: Any, kwargs: dict[str, Any]) 
         if layout and packing.format:
             raise ValueError(f"{_OP}: quantize must be None, since {name} is quantized already; got {packing.format!r}")
         config.dtype = config.dtype or files.usual_dtype()
+        kwargs.setdefault("use_kernels", False)  # the Hub's would take the modules that `patch` is about to
         kwargs["quantization_config"] = Request(METHOD, files, layout, packing)
         model, info = model_class.from_pretrained(name, config=config, output_loading_info=True, **kwargs)
 
-    # transformers would make up values for these. Only another class than the checkpoint's has parts that are new.
-    has_new_parts = type(model).__name__ not in saved_as
+    # transformers would make up values for these. Only a class of the caller's may have parts that are new.
+    has_new_parts = is_chosen and type(model).__name__ not in saved_as
     if missing := sorted(key for key in info["missing_keys"] if not has_new_parts or _IN_A_LAYER.search(key)):
         raise ValueError(f"{_OP}: {missing[0]} is missing from the checkpoint{_and_more(missing)}")
     if ties.MARK in files.metadata:

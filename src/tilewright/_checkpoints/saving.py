@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import tempfile
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -106,6 +107,9 @@ def _write(model: Any, state: dict[str, Any]) -> Written:
         written = gpt_oss.write(layers, dense)
     else:
         written = compressed_tensors.write(layers, dense)
+        if any((each.kind, each.q.format) == ("expert", "nvfp4") for each in layers):
+            problem = "transformers' own loader leaves out the global scale of NVFP4 experts, and gets wrong values"
+            warnings.warn(f"{_OP}: {problem}. Load this checkpoint with tw.from_pretrained", stacklevel=3)
     return written._replace(tensors=tensors | written.tensors)
 
 
