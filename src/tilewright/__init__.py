@@ -1,9 +1,8 @@
 """Fused PyTorch kernels with one API, on CPUs (C++ SIMD) and GPUs (Triton)."""
 
 from tilewright import hf, losses, nn, rl, spectral
-from tilewright._checkpoints import from_pretrained, quantize_model
+from tilewright._checkpoints import dequantize_model, from_pretrained, quantize_model
 from tilewright._models import patch, unpatch
-from tilewright._models.quantized_model import dequantize_model
 from tilewright._ops.attention import attention, attention_varlen, paged_attention
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy

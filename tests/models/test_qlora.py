@@ -110,6 +110,44 @@ def test_a_fine_tune_with_sft_trainer_and_its_saved_adapters(tmp_path):
     assert_close_to({"logits": loaded.cpu()(ids).logits}, {"logits": model.cpu().eval()(ids).logits})
 
 
+def test_pefts_preparation_turns_checkpointing_on_and_widens_nothing():
+    packed = packed_twins("llama", "cpu", "nf4")[1].bfloat16()
+    tw.dequantize_model(expanded := copy.deepcopy(packed))
+    for model, dtype in ((packed, torch.bfloat16), (expanded, torch.float32)):
+        peft.prepare_model_for_kbit_training(model)
+        assert {each.dtype for each in model.parameters()} == {dtype}
+        assert model.is_gradient_checkpointing == (model is packed)
+
+
+@pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|ensure_weight_tying)")
+@pytest.mark.parametrize("packing_last", [False, True])
+def test_adapters_on_a_packed_head_and_embedding_are_saved_and_loaded(tmp_path, packing_last):
+    base = copy.deepcopy(model := tiny(tie_word_embeddings=True))
+    targets = ["lm_head", "embed_tokens"]
+    model = with_lora(model, target_modules=targets) if packing_last else model
+    for each in (model, base):
+        tw.quantize_model(each, "int8", skip=())
+    model = model if packing_last else with_lora(model, target_modules=targets)
+    model.bfloat16().save_pretrained(tmp_path)
+    loaded, ids = peft.PeftModel.from_pretrained(base, tmp_path, torch_device="cpu"), batch()["input_ids"]
+    assert type(base.lm_head.weight) is PackedWeight
+    assert_close_to({"logits": loaded.bfloat16()(ids).logits}, {"logits": model.eval()(ids).logits})
+
+
+def test_a_trainer_resumes_adapters_on_packed_layers_and_experts(tmp_path):
+    options = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
+    args = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=not torch.cuda.is_available(), **options)
+    rows, results = [{"input_ids": ids, "labels": ids} for ids in batch(shape=(4, 9))["input_ids"]], []
+    for checkpoint in (None, str(tmp_path / "checkpoint-1")):
+        torch.manual_seed(0)
+        tw.patch(model := packed_twins("mixtral", "cpu", "nf4", config={"num_hidden_layers": 1})[1])
+        model = with_lora(model, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+        transformers.Trainer(model, args, train_dataset=rows).train(checkpoint)
+        results.append({name: each.detach() for name, each in model.named_parameters() if each.requires_grad})
+    assert len(results[1]) == 4 and len(packed_weights(model)) == 6
+    assert_close_to(results[1], results[0], 1e-3)
+
+
 def four_bit_twins(folder, device, dtype=torch.float32, config=None, **options):
     """A model as transformers loads it with bitsandbytes, with adapters, and a patched one with its report."""
     pytest.importorskip("bitsandbytes")

@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,6 +94,17 @@ def test_a_head_of_another_name_a_shared_layer_and_a_meta_model():
     assert torch.equal(skeleton(x), real(x))
 
 
+def test_a_nested_head_is_left_and_a_tower_beside_the_backbone_is_packed():
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = BertForMaskedLM(BertConfig(vocab_size=16, **sizes))
+    model.tower = nn.Sequential(nn.ModuleList([nn.Linear(8, 8)]))
+    report = tw.quantize_model(model, "int8")
+    assert report.left["cls.predictions.decoder.weight"] == "named in skip"
+    assert [name for name in packed_weights(model) if ".encoder." not in name] == ["tower.0.0.weight"]
+
+
 def test_each_dense_weight_is_freed_before_the_next_is_packed(monkeypatch):
     model, alive, pack = tiny(), [], quantized_model.pack
     dense = [weakref.ref(each.untyped_storage()) for name, each in model.named_parameters() if "proj" in name]
@@ -172,6 +184,8 @@ def test_what_would_read_its_empty_storage_does_not_crash():
     assert torch.equal(model(x), expected)
     with pytest.raises(BufferError, match="packed weight"):
         torch.from_dlpack(weight)
+    with pytest.raises(RuntimeError, match="a packed weight has no values to write"):
+        safetensors.torch.save(model.state_dict())
 
 
 def saved_and_loaded(value, **options):

@@ -10,6 +10,7 @@ from torch import nn
 
 from tilewright._models import patch, quantized_model
 from tilewright._models.quantized import HEAD, packed_weights
+from tilewright._models.quantized_peft import suit_peft
 
 _Options = ParamSpec("_Options")
 _Result = TypeVar("_Result")
@@ -39,7 +40,7 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
     model, info = load(name_or_path, packing, model_class, kwargs)
     patch(model)
-    _let_save(model)
+    _prepare(model)
     return (model, info) if wants_info else model
 
 
@@ -47,27 +48,30 @@ def _is_names(skip: Any) -> bool:
     return isinstance(skip, Iterable) and not isinstance(skip, str)
 
 
-def _let_save(model: Any) -> None:
-    """Gives each transformers model inside that has packed weights a `save_pretrained` that can write them."""
+def _prepare(model: Any) -> None:
+    """Suits each transformers model inside to PEFT, and gives it a `save_pretrained` that writes packed weights."""
     if (modeling := sys.modules.get("transformers.modeling_utils")) and isinstance(model, nn.Module):
         from tilewright._checkpoints.saving import SavePretrained
 
         for module in model.modules():
-            if isinstance(module, modeling.PreTrainedModel) and packed_weights(module):
-                SavePretrained.install(module)
+            if isinstance(module, modeling.PreTrainedModel):
+                suit_peft(module)
+                if packed_weights(module):
+                    SavePretrained.install(module)
 
 
-def _letting_save(
-    packs: Callable[Concatenate[nn.Module, _Options], _Result],
+def _preparing(
+    change: Callable[Concatenate[nn.Module, _Options], _Result],
 ) -> Callable[Concatenate[nn.Module, _Options], _Result]:
-    @functools.wraps(packs, assigned=("__name__", "__qualname__", "__doc__"))
+    @functools.wraps(change, assigned=("__name__", "__qualname__", "__doc__"))
     def wrapper(model: nn.Module, *args: _Options.args, **kwargs: _Options.kwargs) -> _Result:
         try:
-            return packs(model, *args, **kwargs)
+            return change(model, *args, **kwargs)
         finally:  # one that stopped half way can be saved too
-            _let_save(model)
+            _prepare(model)
 
     return wrapper
 
 
-quantize_model = _letting_save(quantized_model.quantize_model)
+quantize_model = _preparing(quantized_model.quantize_model)
+dequantize_model = _preparing(quantized_model.dequantize_model)

@@ -135,12 +135,13 @@ def _holders(module: nn.Module, prefix: str, *, router: bool, head: bool) -> Ite
     for name, child in children.items():
         if child is not None and (not adapted or name in _UNDER_ADAPTERS):
             routes = router or (name in _ROUTERS and "experts" in children)
-            beside = backbone in children and name != backbone and _is_layer(child)
+            beside = backbone in children and name != backbone and not _is_tower(child)
             yield from _holders(child, f"{prefix}{name}.", router=routes, head=head or beside)
 
 
-def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or not children_of(module).keys().isdisjoint(_UNDER_ADAPTERS)
+def _is_tower(module: nn.Module) -> bool:
+    """Such as a vision encoder beside the backbone. A head has no list of layers."""
+    return any(isinstance(each, nn.ModuleList) for each in module.modules())
 
 
 def _why_left(module: Any, name: str) -> str:

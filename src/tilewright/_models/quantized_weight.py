@@ -27,6 +27,7 @@ from tilewright._runtime.torch_internals import (
 
 STORED_VERSION = 1
 _PARTS = ("codes", "scale", "block_scales", "zero_points", "permutation")
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _aten = torch.ops.aten
 
 
@@ -85,6 +86,13 @@ class _ReadOnly(Tensor):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BufferError("a packed weight has no values to export; `weight + 0` is a tensor of them")
+
+    def storage(self) -> NoReturn:
+        """safetensors asks for this."""
+        raise RuntimeError(
+            "a packed weight has no values to write. Use save_pretrained on the model that was given to "
+            "tw.quantize_model, or torch.save, or expand the model first with tw.dequantize_model(model)"
+        )
 
     def share_memory_(self) -> Any:
         for name in self.__tensor_flatten__()[0]:
@@ -281,7 +289,7 @@ def _clone(weight: PackedWeight, **options: Any) -> Tensor:
 
 def _convert(weight: PackedWeight, *, dtype: Any = None, device: Any = None, **options: Any) -> Tensor | None:
     q, holding = weight.quantized(), weight.holding._replace(dtype=dtype or weight.holding.dtype)
-    if holding.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+    if holding.dtype not in _DTYPES:
         return None
     # Autocast comes here on each call. A result in the same dtype is a copy that was asked for.
     copy, non_blocking = holding == weight.holding, bool(options.get("non_blocking"))
@@ -341,9 +349,14 @@ def _copy(weight: PackedWeight, source: Any, non_blocking: bool = False) -> Tens
     if type(source) is PackedWeight and _layout(source) == _layout(weight):
         for name in weight.__tensor_flatten__()[0]:
             getattr(weight, name).copy_(getattr(source, name), non_blocking)
-    elif not (weight.expanded() == source.to(weight.device, weight.dtype)).all():
+    elif not any(_reads_as(weight, source, dtype) for dtype in {weight.dtype, source.dtype} & set(_DTYPES)):
         _refuse_writing(f"copying {'a weight packed otherwise' if type(source) is PackedWeight else 'other values'}")
     return weight
+
+
+def _reads_as(weight: PackedWeight, values: Tensor, dtype: torch.dtype) -> bool:
+    read = PackedWeight(weight.quantized(), weight.holding._replace(dtype=dtype)).expanded()
+    return bool((read == values.to(weight.device, dtype)).all())
 
 
 def _layout(weight: PackedWeight) -> Any:
