@@ -13,6 +13,7 @@ from tilewright._kernels.formats import Element, Format
 from tilewright._kernels.formats.gpu_elements import as_float, decode, e8m0_value
 from tilewright._kernels.formats.gpu_segments import FormatLaunch, locate, offsets, segmented_rows
 from tilewright._kernels.formats.operand import NESTED_BLOCK, Nesting, Operand
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
@@ -116,6 +117,7 @@ def tw_dequantize_unpack(
     JOINED: tl.constexpr,
 ) -> None:
     """A WORD is the fewest elements that fill whole bytes."""
+    await_earlier_kernels(LETS_NEXT_START=False)
     segments = locate(tl.program_id(0), rows, width, SEGMENTS, SEGMENT, JOINED)
     at, inside = offsets(segments, words, words, SEGMENT // WORD)
     packed = tl.zeros((SEGMENTS, SEGMENT // WORD), tl.int32)

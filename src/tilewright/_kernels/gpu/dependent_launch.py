@@ -11,11 +11,13 @@ def _overlaps_launches() -> bool:
 
 
 @triton.jit
-def await_earlier_kernels() -> None:
+def await_earlier_kernels(LETS_NEXT_START: tl.constexpr = True) -> None:
     """As a kernel's first statement, lets Hopper launch it while the one before is still running.
 
     That hides a microsecond or two, which counts in a chain of short kernels. No memory may be touched before it.
+    A kernel that fills the device should not let the next one start, whose programs would crowd the first free cores.
     """
     if _overlaps_launches():
         gdc_wait()
-        gdc_launch_dependents()
+        if LETS_NEXT_START:
+            gdc_launch_dependents()

@@ -259,7 +259,7 @@ def tw_matmul_packed_hopper(
     shape: gl.constexpr = [STAGES * CONSUMERS, _SIDE, codes.block_shape[1]]
     shared = _Shared(make_ring(inputs, STAGES), gl.allocate_shared_memory(codes.dtype, shape, codes.layout))
     hopper.fence_async_shared()
-    await_earlier_kernels()
+    await_earlier_kernels(LETS_NEXT_START=False)
     params = _Params(a, codes, weight, bias, earlier, out, out_stride, tiles, rows, columns, share, accumulate)
     gl.warp_specialize(
         [

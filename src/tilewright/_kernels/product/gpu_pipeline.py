@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.hopper.gluon import Descriptor, as_box, reinterpret, synchronize, tma_load, tma_store
 from tilewright._kernels.hopper.ring import CONSUMERS, Ring, await_empty, await_full, make_ring, release, stage_of
 
@@ -315,6 +316,7 @@ def _consumer(
 def allocate(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, EPILOGUE_STAGES: gl.constexpr, RIGHT_K_MAJOR: gl.constexpr
 ) -> SharedStorage:
+    """A kernel's first statement: it also waits for the kernel before."""
     left = gl.allocate_shared_memory(DTYPE, [STAGES * CONSUMERS, SUBTILE, BLOCK_K], _MATRIX)
     right = gl.allocate_shared_memory(
         DTYPE, [STAGES, BLOCK_N, BLOCK_K] if RIGHT_K_MAJOR else [STAGES, BLOCK_K, BLOCK_N], _MATRIX
@@ -324,6 +326,7 @@ def allocate(
         outgoing += (gl.allocate_shared_memory(DTYPE, [EPILOGUE_STAGES, SUBTILE, SUBTILE], _MATRIX),)
     ring = make_ring(right, STAGES)
     hopper.fence_async_shared()
+    await_earlier_kernels(LETS_NEXT_START=False)
     return SharedStorage(left, ring, gl.allocate_shared_memory(gl.int32, [STAGES, 1], _UNSWIZZLED), outgoing)
 
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._kernels.product.gpu_tiles import locate, span
@@ -99,6 +100,7 @@ def tw_experts_schedule(
     tiled: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(LETS_NEXT_START=False)
     totals = tl.zeros((BLOCK,), tl.int64)
     for first in range(0, experts, BLOCK):
         expert = first + tl.arange(0, BLOCK)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright._kernels.dropout.gpu import survives
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.product.gpu_tiles import LONGEST_RUN, span
 
 
@@ -39,6 +40,7 @@ def tw_lora_shrink(
     RANKS: tl.constexpr,
 ) -> None:
     """`low = dropout(x) aᵀ`."""
+    await_earlier_kernels(LETS_NEXT_START=False)
     blocks = tl.cdiv(ranks, RANKS)
     first_rank = tl.program_id(0) % blocks * RANKS
     row = span((tl.program_id(0) // blocks).to(tl.int64) * ROWS, ROWS)
@@ -80,6 +82,7 @@ def tw_lora_gradient(
     RANKS: tl.constexpr,
 ) -> None:
     """`dropout(x)ᵀ low` over one part of the rows. With `b`, also `x b` over one block of the columns."""
+    await_earlier_kernels(LETS_NEXT_START=False)
     blocks, part = tl.cdiv(ranks, RANKS), tl.program_id(1).to(tl.int64)
     first_rank, column_block = tl.program_id(0) % blocks * RANKS, (tl.program_id(0) // blocks).to(tl.int64)
     rank, column, lanes = first_rank + tl.arange(0, RANKS), span(column_block * COLUMNS, COLUMNS), tl.arange(0, ROWS)
@@ -124,6 +127,7 @@ def tw_lora_add_dropped(
     RANKS: tl.constexpr,
 ) -> None:
     """`dx += dropout(dlow a)`, for each adapter."""
+    await_earlier_kernels(LETS_NEXT_START=False)
     blocks = tl.cdiv(columns, COLUMNS)
     row = span((tl.program_id(0) // blocks).to(tl.int64) * ROWS, ROWS)
     column = span((tl.program_id(0) % blocks).to(tl.int64) * COLUMNS, COLUMNS)
@@ -158,6 +162,7 @@ def _transfer(job: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
 @triton.jit
 def tw_lora_transfer(jobs: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     """Triton specialises on each number in a tuple, so those that follow the tokens come as 2n + 3."""
+    await_earlier_kernels(LETS_NEXT_START=False)
     for number in tl.static_range(len(jobs)):
         if tl.program_id(1) == number:
             _transfer(jobs[number], ROWS, COLUMNS)
