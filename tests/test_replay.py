@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tilewright as tw
+from tilewright._runtime.by_layout import by_layout
 from tilewright._runtime.registry import OPS
 from tilewright._runtime.replay import CALLS_BEFORE_WATCHING, _as_replay, _replay, replayable
 from tilewright._testing.comparison import same_bits
@@ -142,3 +143,13 @@ def test_threads_that_watch_at_once_leave_no_trace():
         warmed(overlap, 1)
         running.result()
     assert_no_mode_is_on()
+
+
+def test_a_decision_is_made_once_for_each_layout(native):
+    made = []
+    decide = by_layout(lambda x, rest: made.append(x) or len(made))
+    x = torch.zeros(64, device=native.device)[:16].view(4, 4)
+    assert [decide(x, (x, 1)), decide(x + 1, (x.clone(), 1))] == [1, 1]
+    unaligned = x.as_strided((4, 4), (4, 1), 1)
+    others = [(x.T, (x, 1)), (x.half(), (x, 1)), (unaligned, (x, 1)), (x, (x[:2], 1)), (x, (x, 2)), (x, [x]), (x, [x])]
+    assert [decide(*arguments) for arguments in others] == [2, 3, 4, 5, 6, 7, 8]

@@ -159,7 +159,8 @@ class Quantized(NamedTuple):
 
     @property
     def tensors(self) -> Sequence[Tensor | None]:
-        return *self.operand.parts, *(self.operand.nesting or ()), self.bias
+        q = self.operand
+        return q.data, q.scale, q.block_scales, q.zero_points, q.permutation, *(q.nesting or ()), self.bias
 
     @property
     def weight_count(self) -> int:
@@ -192,7 +193,7 @@ class Quantized(NamedTuple):
     def saved(self) -> Saved:
         # The small parts go round the saved-tensor hooks, whose Python would take longer than their kernels.
         data, *small, _ = self.tensors
-        held = boundary.Held(tuple(small))
+        held = boundary.Held(small)
         return Saved(functools.partial(QuantizedGradients, self.operand._replace(data=None), held), (data,))  # type: ignore[arg-type]
 
     def reference(self, x: Tensor) -> Tensor:

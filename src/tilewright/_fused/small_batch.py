@@ -156,7 +156,7 @@ class SmallBatch(torch.autograd.Function):
         # The parameters go round the saved-tensor hooks, whose Python would take longer than the layer.
         (ctx.call, parameters), count = constants, len(Tokens._fields)
         tokens, ctx.learned = Tokens(*tensors[:count]), list(tensors[count:])
-        ctx.parameters = boundary.Held(tuple(parameters))
+        ctx.parameters = boundary.Held(parameters)
         drops = any(adapter.dropout_p for each in ctx.call.layer.projections for adapter in adapters_in(each))
         ctx.random_state = _generator_of(tokens.x.device).get_state() if drops else None
         boundary.save(ctx, tuple(tokens), y := tokens.x.new_empty(tokens.x.shape))

@@ -16,6 +16,7 @@ from tilewright._kernels.formats.operand import NESTED_BLOCK, Nesting, Operand
 from tilewright._models.observers import forward_origin
 from tilewright._models.swapping import Forward, Role, Settings
 from tilewright._runtime import scope
+from tilewright._runtime.by_layout import by_layout
 from tilewright._runtime.checks import KERNEL_DTYPES
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.targets import lacks_matrix_units
@@ -87,19 +88,24 @@ def _read(layer: Any) -> FourBit | str:
     (rows, width), block, scales, nesting = state.shape, state.blocksize, state.absmax, None
     if width % block:
         return f"its rows of {width} are no multiple of its blocks of {block}"
-    blocks = rows * width // block
-    fits = data.nbytes * 2 == rows * width and data.is_contiguous()
     if state.nested:
-        table, nested_scales, offset = nesting = Nesting(state.state2.code, state.state2.absmax, state.offset)
-        fits = fits and state.state2.blocksize == NESTED_BLOCK and isinstance(offset, Tensor) and _holds(offset, 1)
-        fits = fits and _holds(table, 256, torch.float32) and _holds(nested_scales, -(-blocks // NESTED_BLOCK))
-    if not (fits and _holds(scales, blocks, torch.uint8 if state.nested else torch.float32)):
+        nesting = Nesting((second := state.state2).code, second.absmax, state.offset)
+    if not _fit(data, scales, nesting, nesting and second.blocksize, rows * width, block):
         return "its weight is sharded, or unlike its quant_state"
     data = (data if data.dtype is torch.uint8 else data.view(-1).view(torch.uint8)).view(rows, width // 2)
-    operand = Operand(
-        data, format, _one(data.device), scales.view(rows, width // block), width, group_size=block, nesting=nesting
-    )
+    scales = scales.view(rows, width // block)
+    operand = Operand(data, format, _one(data.device), scales, width, group_size=block, nesting=nesting)
     return FourBit(Quantized(operand, parameter_of(layer, "bias")), str(layer.compute_dtype))
+
+
+@by_layout
+def _fit(data: Tensor, scales: Tensor, nesting: Nesting | None, nested_block: Any, size: int, block: int) -> bool:
+    fits, blocks = data.nbytes * 2 == size and data.is_contiguous(), size // block
+    if nesting:
+        table, nested_scales, offset = nesting
+        fits = fits and nested_block == NESTED_BLOCK and isinstance(offset, Tensor) and _holds(offset, 1)
+        fits = fits and _holds(table, 256) and _holds(nested_scales, -(-blocks // NESTED_BLOCK))
+    return fits and _holds(scales, blocks, torch.uint8 if nesting else torch.float32)
 
 
 def _holds(part: Tensor, count: int, dtype: torch.dtype = torch.float32) -> bool:

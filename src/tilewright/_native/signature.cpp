@@ -24,7 +24,7 @@ class Signature {
  public:
   enum class Tensors { kAnywhere, kAnywhereWithGradients, kWhereTheyLie };
 
-  explicit Signature(Tensors tensors) : tensors_(tensors) { words_.reserve(64); }
+  Signature(Tensors tensors, bool takes_tuples) : tensors_(tensors), takes_tuples_(takes_tuples) { words_.reserve(64); }
 
   nb::bytes bytes() const { return nb::bytes(words_.data(), words_.size() * sizeof(uint64_t)); }
 
@@ -39,7 +39,7 @@ class Signature {
       const long long integer = PyLong_AsLongLongAndOverflow(object, &overflow);
       return !overflow && append('i', integer);
     }
-    if (PyTuple_Check(object)) return tensors_ == Tensors::kWhereTheyLie && add_tuple(nb::borrow<nb::tuple>(object));
+    if (PyTuple_Check(object)) return takes_tuples_ && add_tuple(nb::borrow<nb::tuple>(object));
     if (PyModule_Check(object)) return append('o', address_of(object));
     if (!PyUnicode_CheckExact(object))
       return nb::hasattr(value.type(), "is_interned") && append('o', address_of(object));
@@ -86,12 +86,13 @@ class Signature {
   }
 
   Tensors tensors_;
+  bool takes_tuples_;
   std::vector<uint64_t> words_;
 };
 
-// For tuples of constants and tensors, with the tensors' addresses; None if there is anything else.
-nb::object placed_signature(nb::handle value) {
-  Signature signature(Signature::Tensors::kWhereTheyLie);
+// For tuples of constants and tensors; None if there is anything else.
+template <Signature::Tensors kTensors> nb::object signature_of(nb::handle value) {
+  Signature signature(kTensors, true);
   return signature.add(value) ? nb::object(signature.bytes()) : nb::none();
 }
 
@@ -108,7 +109,7 @@ class Replayer {
     }
     if (nb::cast<int>(nb::object(forward_ad_[level_])) >= 0) return unsigned_;
     using Tensors = Signature::Tensors;
-    Signature signature(is_true(grad_enabled_()) ? Tensors::kAnywhereWithGradients : Tensors::kAnywhere);
+    Signature signature(is_true(grad_enabled_()) ? Tensors::kAnywhereWithGradients : Tensors::kAnywhere, false);
     for (nb::handle value : args) {
       if (!signature.add(value)) return unsigned_;
     }
@@ -157,7 +158,8 @@ void bind_signature(nb::module_& module) {
   nb::class_<Replayer>(module, "Replayer")
       .def(nb::init<nb::object, nb::tuple, nb::dict, nb::str>())
       .def("run", &Replayer::run);
-  module.def("placed_signature", &placed_signature);
+  module.def("placed_signature", &signature_of<Signature::Tensors::kWhereTheyLie>);
+  module.def("layout_signature", &signature_of<Signature::Tensors::kAnywhere>);
   module.def("watch", &watch);
 }
 

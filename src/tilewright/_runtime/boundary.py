@@ -90,17 +90,20 @@ def restore(op: str, ctx: Any, grads: tuple[Any, ...]) -> tuple[tuple[Any, ...],
 class Held:
     """Tensors that a backward will read, and that autograd is not given to save."""
 
-    __slots__ = ("_layouts", "_versions", "tensors")
+    __slots__ = ("_layouts", "_tensors", "_versions")
 
-    def __init__(self, tensors: tuple[Any, ...]) -> None:
-        self.tensors, self._layouts = tensors, Layouts(tensors)
-        self._versions = self._versions_now()
+    def __init__(self, tensors: Iterable[Tensor | None]) -> None:
+        self._tensors = tuple([tensor for tensor in tensors if tensor is not None])
+        self._layouts, self._versions = Layouts(self._tensors), self._versions_now()
 
     def _versions_now(self) -> list[int]:
-        return [version_of(tensor) for tensor in self.tensors if tensor is not None and not tensor.is_inference()]
+        try:
+            return list(map(version_of, self._tensors))
+        except RuntimeError:  # an inference tensor has none
+            return [version_of(tensor) for tensor in self._tensors if not tensor.is_inference()]
 
     def check(self, op: str, name: str) -> None:
-        if self._versions_now() != self._versions or not self._layouts.match(self.tensors, True):
+        if self._versions_now() != self._versions or not self._layouts.match(self._tensors, True):
             raise RuntimeError(f"{op}: {name} was modified since the forward; change a model only after the backward")
 
 

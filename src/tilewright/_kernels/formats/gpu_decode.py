@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._C import Launcher
 from tilewright._kernels import formats
 from tilewright._kernels.formats import Element, Format
 from tilewright._kernels.formats.gpu_elements import as_float, decode, e8m0_value
@@ -16,6 +17,7 @@ from tilewright._kernels.formats.operand import NESTED_BLOCK, Nesting, Operand
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
+from tilewright._runtime.by_layout import by_layout
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
 
@@ -165,11 +167,16 @@ def _plan(target: Target, scheme: Scheme, joined: bool) -> FormatLaunch:
     return FormatLaunch(launch, segment_length=segment, segments_a_tile=segments)
 
 
-def dequantize(packed: Operand, values: Tensor) -> None:
+@by_layout
+def _launch_for(packed: Operand, values: Tensor) -> tuple[Launcher, tuple[int], tuple[int, int, int]]:
+    """With its grid, and the kernel's sizes."""
     scheme, word = scheme_of(packed), packed.format.group
     by_row = scheme.scale_by_row or scheme.block == WHOLE_ROW
     view = segmented_rows(values, packed.width + 1 if by_row else math.lcm(scheme.block or 1, word))
     plan = _plan(target_of(values), scheme, view.joined)
-    parts = packed.block_scales, packed.zero_points, packed.nesting
-    sizes = view.rows, view.width, ceil_div(view.width, word)
-    plan.launch((view.tiles(plan),), packed.data, packed.scale, *parts, values, *sizes)
+    return plan.launch, (view.tiles(plan),), (view.rows, view.width, ceil_div(view.width, word))
+
+
+def dequantize(packed: Operand, values: Tensor) -> None:
+    launch, grid, sizes = _launch_for(packed, values)
+    launch(grid, packed.data, packed.scale, packed.block_scales, packed.zero_points, packed.nesting, values, *sizes)

@@ -85,16 +85,16 @@ def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
     """None unless one kernel should add up all the terms."""
     if not epilogue.terms or epilogue.accumulate or epilogue.bias is not None or type(b) is Operand:
         return None
-    if any(type(term.b) is Operand for term in epilogue.terms):
+    if Operand in [type(term.b) for term in epilogue.terms]:
         return None
     if not (HAS_TRITON and (out.is_cuda or scope.forced_kernels() == "triton")):
         return None
-    return kernels_in(__name__, "triton").plan_sum((Term(a, b), *epilogue.terms), out, epilogue)
+    return kernels_in(__name__, "triton").plan_sum((Term(a, b), *epilogue.terms), out, epilogue.residual)
 
 
 def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
     bias, accumulate, residual, terms = epilogue
-    if out.is_cuda and type(b) is not Operand and any(type(term.b) is Operand for term in terms):
+    if out.is_cuda and type(b) is not Operand and Operand in [type(term.b) for term in terms]:
         # As `b` was, so that one kernel may add them all up.
         terms = tuple([Term(x, expanded(y, x.dtype)) for x, y in terms])
         epilogue = epilogue._replace(terms=terms)
@@ -125,7 +125,7 @@ def expanded(x: Tensor | Operand, dtype: torch.dtype) -> Tensor:
     """For a kernel that reads only dense matrices. A tensor stays as it is."""
     if isinstance(x, Tensor):
         return x
-    rows = x.data.new_empty((len(x.data), x.width), dtype=dtype)
+    rows = x.data.new_empty(x.data.shape[0], x.width, dtype=dtype)
     kernels_in(formats.__name__, _backend(rows)).dequantize(x, rows)
     rows = unpermuted(rows, x.permutation)
     return rows.T if x.transposed else rows

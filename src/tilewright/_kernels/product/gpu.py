@@ -13,6 +13,7 @@ from tilewright._kernels.product.gpu_packed_sums import decoding_of, suits
 from tilewright._kernels.product.gpu_tiles import MOST_TERMS, loads_widely, suits_hopper
 from tilewright._kernels.product.operands import STORE, Epilogue, Term
 from tilewright._kernels.product.plans import MatmulTile, Plan
+from tilewright._runtime.by_layout import by_layout
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target, target_of
 
@@ -79,12 +80,17 @@ _VENDOR_WAVE = 0.87  # how well the vendor's tiles fill their waves, less a marg
 
 def decodes(a: Tensor, b: Operand, epilogue: Epilogue) -> bool:
     """Whether `multiply` should be given `b` as it is, and not expanded."""
-    if not (b.transposed and suits(b)):
+    return b.transposed and _decodes(a, b, bool(epilogue.terms))
+
+
+@by_layout
+def _decodes(a: Tensor, b: Operand, has_terms: bool) -> bool:
+    if not suits(b):
         return False
     if not _takes_packed_hopper(a, b):
         return gpu_packed.tile_for(len(a), a.dtype, target_of(a)) is not None
     # With more rows, terms gain more by sharing a dense kernel. Terms that are zero must not change the weight's bits.
-    return len(a) <= _MOST_DECODED_ROWS or (not epilogue.terms and _rounds_as_expanded(b, a.dtype))
+    return len(a) <= _MOST_DECODED_ROWS or (not has_terms and _rounds_as_expanded(b, a.dtype))
 
 
 def _takes_packed_hopper(a: Tensor, b: Operand) -> bool:
@@ -99,14 +105,19 @@ def _rounds_as_expanded(b: Operand, dtype: torch.dtype) -> bool:
     return b.format.block == MX_BLOCK or (in_groups and b.format.element.kind != "table")
 
 
+@by_layout
+def _plan_packed(a: Tensor, b: Operand, out: Tensor) -> Plan:
+    if not _takes_packed_hopper(a, b):
+        return gpu_packed.plan(a, b, out)
+    from tilewright._kernels.product import gpu_packed_hopper
+
+    return gpu_packed_hopper.plan(b, out)
+
+
 def plan(a: Tensor, b: Tensor | Operand, out: Tensor, epilogue: Epilogue = STORE, split_float32: bool = False) -> Plan:
     """With `split_float32`, `out` is contiguous and there is no epilogue."""
     if isinstance(b, Operand):
-        if not _takes_packed_hopper(a, b):
-            return gpu_packed.plan(a, b, out)
-        from tilewright._kernels.product import gpu_packed_hopper
-
-        return gpu_packed_hopper.plan(b, out)
+        return _plan_packed(a, b, out)
     target = target_of(out)
     if split_float32:
         return Plan("bfloat16x3", "float32 was allowed on the matrix units", target.pick(gpu_split.TILES))
@@ -156,9 +167,10 @@ def multiply(
         gpu_portable.multiply(a, b, out, epilogue, chosen.tile, chosen.split_k)
 
 
-def plan_sum(terms: Sequence[Term], out: Tensor, epilogue: Epilogue) -> Plan | None:
+@by_layout
+def plan_sum(terms: tuple[Term, ...], out: Tensor, added: Tensor | None) -> Plan | None:
     """None unless one kernel for all the terms beats a product for each."""
-    target, residual = target_of(out), () if epilogue.residual is None else (epilogue.residual,)
+    target, residual = target_of(out), () if added is None else (added,)
     if not target.hopper_kernels or len(terms) > MOST_TERMS or not out.numel():
         return None
     from tilewright._kernels.product.gpu_hopper import TILE
