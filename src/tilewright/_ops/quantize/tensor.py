@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewright._C import placed_signature
 from tilewright._kernels.formats import FORMATS, LARGEST_SCALE, NAMES, SMALLEST_SCALE, group_length
 from tilewright._kernels.formats.operand import Operand, Parts, check_permutation
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
+from tilewright._runtime.by_layout import by_layout
 from tilewright._runtime.torch_internals import pytree
 
 STORED_VERSIONS = (1, 2)
@@ -181,22 +181,16 @@ def _plain(scales: Tensor) -> Tensor:
     return scales.detach() if scales.requires_grad else scales
 
 
-# Of tensors that were found consistent. A decoding step checks each weight again, and this takes a tenth as long.
-_PASSED: set[bytes] = set()
-_MOST_PASSED = 4096
-
-
 def check_consistent(op: str, q: QuantizedTensor) -> None:
     """Every part has the dtype, shape and device that the format and shape call for."""
     if is_dynamo_compiling():
         return _check_parts(op, q)
-    fields = q.data, q.scale, q.block_scales, q.format, q.shape, q.group_size, q.zero_points, q.permutation
-    if (signature := placed_signature(fields)) not in _PASSED:
-        _check_parts(op, q)
-        if len(_PASSED) >= _MOST_PASSED:
-            _PASSED.clear()
-        if signature:
-            _PASSED.add(signature)
+    _check_fields(op, q.data, q.scale, q.block_scales, q.format, q.shape, q.group_size, q.zero_points, q.permutation)
+
+
+@by_layout  # a decoding step checks each weight again
+def _check_fields(op: str, *fields: Any) -> None:
+    _check_parts(op, QuantizedTensor(*fields))
 
 
 def check_weight(op: str, weight: QuantizedTensor, x: Tensor) -> None:
