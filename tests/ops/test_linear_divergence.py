@@ -2,11 +2,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from places import EVERYWHERE
 from torch.distributions import Categorical, kl_divergence
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from tilewright._ops.linear_cross_entropy import chunks
+from tilewright._ops.linear_cross_entropy import cases, chunks
 
 
 def heads(device, tokens=6, classes=50, dtype=torch.float32):
@@ -93,3 +94,10 @@ def test_bad_input(change, message):
     given = dict(zip(("input", "linear_weight", "teacher_input", "teacher_weight"), heads("cpu"), strict=True))
     with pytest.raises((TypeError, ValueError), match=f"linear_divergence: {message}"):
         tw.linear_divergence(**given | change)
+
+
+@pytest.mark.parametrize("where", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)
+def test_our_cpu_product_keeps_the_inputs_gradient_over_many_classes_accurate(where):
+    """The case table leaves this gradient out, since MKL's sum of it can pass the limit."""
+    for seed in range(12):
+        where.check("linear_divergence", cases._two_heads((4,), 48, 8, 4100, **cases._SCALES_AND_CAPS), seed=seed)
