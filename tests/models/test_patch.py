@@ -213,3 +213,9 @@ def test_compiles_with_no_graph_break(native):
     seen = tw.explain(loss_and_gradients, patched, inputs)
     assert {call.op for call in seen.calls} >= TRAINING_OPS
     assert_close_to(seen.result, loss_and_gradients(stock, inputs))
+
+
+def test_a_hub_kernel_is_left_with_advice():
+    norm = (model := tiny()).model.norm
+    norm.forward, norm._kernel_repo = norm.forward, "kernels-community/liger"
+    assert "use_kernels=False" in tw.patch(model).left["model.norm"]

@@ -60,7 +60,8 @@ class Role:
     def obstacle(self, module: Any, settings: Settings) -> str:
         """Why this module must be left alone; empty if it can be patched."""
         if "forward" in vars(module) and settings_of(module) is None and not has_only_device_hook(module):
-            return "another library has replaced its forward"
+            advice = "; it is a Hub kernel, so load the model with use_kernels=False" * ("_kernel_repo" in vars(module))
+            return f"another library has replaced its forward{advice}"
         if is_parametrized(module) and settings_of(module) is None:
             return "it is parametrized"  # removing a parametrization would take off our class in place of its own
         expected, stock = self.expected_names(), without_wrappers(stock_class(module).forward)

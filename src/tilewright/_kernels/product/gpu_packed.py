@@ -21,6 +21,7 @@ from tilewright._kernels.product.gpu_packed_sums import (
     decoding_of,
     sum_tile,
     weight_of,
+    within_registers,
 )
 from tilewright._kernels.product.gpu_tiles import span
 from tilewright._kernels.product.operands import Epilogue
@@ -91,6 +92,7 @@ def plan(a: Tensor, b: Operand, out: Tensor) -> Plan:
     target = target_of(out)
     tile = tile_for(len(a), a.dtype, target)
     assert tile
+    tile = within_registers(tile, decoding_of(b, a.dtype, target))
     programs, split_k = tile.covering(*out.shape), 1
     if programs and out.is_contiguous():
         filling = _COLUMNS_A_CORE * target.cores // (programs * tile.block_n)

@@ -16,6 +16,7 @@ from torch import Tensor
 from tilewright._kernels.formats import NV_BLOCK, Element, gpu_pairs
 from tilewright._kernels.formats.gpu_decode import Scheme, block_scale_value, element_value, scheme_of
 from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.product.plans import MatmulTile
 from tilewright._runtime.targets import Target
 
 CHUNK = tl.constexpr(32)  # K is a multiple of this, which lets Triton prove 16-byte loads
@@ -92,6 +93,13 @@ def _decoding(
     runs = target.vendor == "nvidia" and target.matrix_units and not triton.knobs.runtime.interpret
     ptx = gpu_pairs.ptx(element, dtype, scaled, zeros) if runs and in_range else ""
     return Decoding(element, scheme.block, scheme.scale_by_row, scales_a_word, ptx)
+
+
+def within_registers(tile: MatmulTile, decoding: Decoding) -> MatmulTile:
+    """Tiles are tuned for 4-bit codes in PTX. Others take more registers, and so shorter steps."""
+    bits = decoding.element.bits
+    most = 64 if bits == 6 else 256 if bits == 4 and decoding.ptx else 128  # weights that a thread decodes in a step
+    return tile._replace(block_k=min(tile.block_k, most * tile.threads // tile.block_n))
 
 
 @triton.constexpr_function

@@ -21,6 +21,7 @@ from tilewright._kernels.product.gpu_packed_sums import (
     in_planes,
     suits,
     weight_of,
+    within_registers,
 )
 from tilewright._kernels.product.operands import Term
 from tilewright._kernels.product.plans import MatmulTile
@@ -107,7 +108,7 @@ class PackedGroups:
         columns, second = out.shape[1], term_arguments(inputs[1], *others) if others else NO_TERM
         arguments = *self._left(inputs[0], gather, first), weight_of(first), out, self.experts, columns
         kernel, decoding = gpu_packed_products.tw_experts_product_packed, decoding_of(first, self.dtype, self.target)
-        self._launch(kernel, self.tile, columns, *arguments, *second, DECODING=decoding)
+        self._launch(kernel, within_registers(self.tile, decoding), columns, *arguments, *second, DECODING=decoding)
 
     def gate(
         self, x: Tensor, w_gate: Any, w_up: Any, hidden: Tensor, gate_up: Tensor | None, low_rank: GateTerm | None
@@ -119,7 +120,9 @@ class PackedGroups:
                 self.dense.gate(x, gate, up, hidden, gate_up, term)
                 del gate, up  # before the next is expanded
             return
-        columns, tile = hidden.shape[1], self.tile._replace(block_n=self.tile.block_n // 2)
+        of_gate, of_up = (w and decoding_of(w, self.dtype, self.target) for w in (w_gate, w_up))
+        tile = within_registers(self.tile, of_gate)
+        columns, tile = hidden.shape[1], tile._replace(block_n=tile.block_n // 2)
         self._launch(
             gpu_packed_products.tw_experts_gate_packed,
             tile,
@@ -127,8 +130,8 @@ class PackedGroups:
             *self._left(x, True, w_gate),
             *(weight_of(w_gate), w_up and weight_of(w_up), hidden, gate_up, self.experts, columns),
             *((*low_rank, low_rank.b_gate.stride(), low_rank.low.shape[1]) if low_rank else NO_TERM),
-            GATE=decoding_of(w_gate, self.dtype, self.target),
-            UP=w_up and decoding_of(w_up, self.dtype, self.target),
+            GATE=of_gate,
+            UP=of_up,
         )
 
     def gate_backward(
