@@ -63,7 +63,11 @@ def test_the_plan_on_a_cpu(rows, k_major, kernel):
     with tw.use_backend("cpu"):
         dense, decoded = (plan(a, b.T if k_major else b, out) for b in (weight, operand))
     in_registers = k_major and rows == 1 and cpu.active_isa() != "portable"
-    assert (dense.kernel, decoded.kernel) == (kernel, "packed dot" if in_registers else kernel)
+    in_panels = rows == 12 and cpu.active_isa().startswith("avx512")  # which wide vectors reach with fewer rows
+    assert (dense.kernel, decoded.kernel) == (
+        kernel,
+        "packed dot" if in_registers else "panels" if in_panels else kernel,
+    )
     assert dense.tile.block_m == rows
     assert ("decodes" in dense.reason, "decodes" in decoded.reason) == (False, True)
 
