@@ -1,6 +1,7 @@
 """Replayed calls give what the full path gives, and only calls that may be replayed are."""
 
 import collections
+import dataclasses
 import itertools
 import sys
 import threading
@@ -43,12 +44,14 @@ def test_every_small_case_replays_on_new_values(native, op, grad):
     assert grad or any(op.function.replays.values())
 
 
-def test_tensors_inside_a_launchs_tuples_are_the_new_calls():
+def test_tensors_inside_a_launchs_records_are_the_new_calls():
     record, seen = collections.namedtuple("record", "inner size"), []
     old, new = torch.zeros(1), torch.ones(1)
-    steps = [(seen.append, (record((old, None), 3),), None)]
+    descriptor = dataclasses.make_dataclass("descriptor", ["base", "shape"])
+    steps = [(seen.append, (record((old, None), 3),), None), (seen.append, (descriptor(old, [1]),), None)]
     _replay({_replay({}, (old,), {}): _as_replay((old,), steps, old)}, (new,), {})
     assert type(seen[0]) is record and seen[0].inner[0] is new and seen[0].size == 3
+    assert type(seen[1]) is descriptor and seen[1].base is new and seen[1].shape == [1]
     for stranger in ((new,), [old]):
         with pytest.raises(KeyError):
             _as_replay((old,), [(seen.append, (stranger,), None)], old)

@@ -18,6 +18,7 @@ from tilewright._ops.lora.cases import quantized_layer
 from tilewright._ops.matmul.cases import packed_layer
 from tilewright._ops.quantize.tensor import operand_of
 from tilewright._runtime import cpu
+from tilewright._runtime.replay import CALLS_BEFORE_WATCHING
 from tilewright._testing.suite import FLOATS
 
 
@@ -98,10 +99,12 @@ def test_explain_says_why_activations_are_not_rounded(format):
     assert not [note for note in tw.explain(tw.linear, x, weight).notes if "rounded" in note]
 
 
-def test_a_repeated_call_reads_the_weight_that_it_is_given(native):
-    x = torch.randn(1, 256, device=native.device).bfloat16()
-    for format in ["int4"] * 12 + ["nf4"] * 12:  # of the same shapes and dtypes
-        weight = tw.quantize(torch.randn(48, 256, device=native.device) / 16, format, group_size=64)
+@pytest.mark.parametrize(("rows", "width"), [(1, 256), (1, 1024), (100, 256), (100, 1024)])
+def test_a_repeated_call_reads_the_tensors_that_it_is_given(native, rows, width):
+    kept = []  # or the next tensors would take these ones' addresses
+    for format in sorted(["int4", "nf4"] * (CALLS_BEFORE_WATCHING + 3)):  # of the same shapes and dtypes
+        x, dense = (torch.randn(count, width, device=native.device).bfloat16() for count in (rows, 48))
+        kept.append((x, weight := tw.quantize(dense.float() * width**-0.5, format, group_size=64)))
         torch.testing.assert_close(tw.linear(x, weight).float(), x.float() @ tw.dequantize(weight).T, rtol=0, atol=0.04)
 
 

@@ -6,6 +6,7 @@ watched once. If all that it did was allocate tensors and launch kernels, later 
 a gradient, and all that it did was make one autograd node of its arguments, later calls make just that node.
 """
 
+import dataclasses
 import functools
 import operator
 import threading
@@ -82,16 +83,23 @@ def replayable(function: Function) -> Function:
     return with_own_code(cast(Function, call))
 
 
+def _items_of(value: Any) -> tuple[Any, ...]:
+    """Besides tensors and numbers, a launch takes tuples and TMA descriptors, which are dataclasses."""
+    if dataclasses.is_dataclass(type(value)):
+        return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    return tuple(value) if isinstance(value, tuple | list) else ()
+
+
 def _has_tensors(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, tuple | list) and any(map(_has_tensors, value)))
+    return isinstance(value, Tensor) or any(map(_has_tensors, _items_of(value)))
 
 
-def _making_tuples(values: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...], Any]]:
-    """A step for each tuple that holds tensors, since a replay has other ones. The innermost come first."""
+def _making_records(values: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...], Any]]:
+    """A step for each record that holds tensors, since a replay has other ones. The innermost come first."""
     for value in values:
-        if isinstance(value, tuple) and _has_tensors(value):
-            yield from _making_tuples(value)
-            yield (_tuple_of if type(value) is tuple else type(value)), tuple(value), value
+        if _has_tensors(value) and not isinstance(value, Tensor | list):
+            yield from _making_records(items := _items_of(value))
+            yield (_tuple_of if type(value) is tuple else type(value)), items, value
 
 
 def _tuple_of(*items: Any) -> tuple[Any, ...]:
@@ -100,7 +108,7 @@ def _tuple_of(*items: Any) -> tuple[Any, ...]:
 
 def _as_replay(inputs: tuple[Any, ...], steps: list[tuple[Any, tuple[Any, ...], Any]], results: Any) -> _C.Steps:
     """A step is (function, arguments, result). Raises KeyError for a tensor that came from nowhere we know."""
-    steps = [each for step in steps for each in (*_making_tuples(step[1]), step)]
+    steps = [each for step in steps for each in (*_making_records(step[1]), step)]
     returned = results if isinstance(results, tuple) else (results,)
     used = [*(value for _, arguments, _ in steps for value in arguments), *returned]
     constants = tuple(value for value in used if not _has_tensors(value))
