@@ -362,7 +362,8 @@ def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
             self.found |= func.overloadpacket.__name__.strip("_").startswith(("mm", "addmm", "bmm", "fft"))
             return func(*args, **(kwargs or {}))
 
-    with VendorCalls() as default:
+    # `explain` sees its own thread, and a packed weight meets the vendor's product only in the backward.
+    with VendorCalls() as default, torch.autograd.set_multithreading_enabled(sample.op.name != "quantized_linear"):
         seen = tw.explain(sample.run, native.device)
     assert default.found <= any(call.backend == "vendor" for call in seen.calls)
     assert {call.part for call in seen.calls} <= {"", sample.op.vendor_part}

@@ -99,7 +99,7 @@ def _adapted(sample: Sample, *ranks: tuple[int, ...], dropout_p: float = 0.0) ->
         def adapt(base: Dense) -> Any:
             outputs, inputs = base.weight.shape
             adapters = tuple(adapter_of(make, inputs, outputs, rank, dropout_p) for rank in next(remaining))
-            return LoRA(base._replace(weight=base.weight.detach()), adapters) if adapters else base
+            return LoRA(base._replace(weight=base.weight.requires_grad_(False)), adapters) if adapters else base
 
         return pytree.tree_map_only(Dense, adapt, sample(make), is_leaf=lambda each: type(each) is Dense)
 
