@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
+from tilewright._kernels.formats import E2M1
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
@@ -92,6 +93,8 @@ def plan(a: Tensor, b: Operand, out: Tensor) -> Plan:
     target = target_of(out)
     tile = tile_for(len(a), a.dtype, target)
     assert tile
+    if tile.block_m == 8 and b.format.element == E2M1:  # its scales take longer to decode, and a wider tile hides that
+        tile = tile._replace(block_n=128)
     tile = within_registers(tile, decoding_of(b, a.dtype, target))
     programs, split_k = tile.covering(*out.shape), 1
     if programs and out.is_contiguous():
@@ -110,12 +113,13 @@ class SplitSums(NamedTuple):
     """Where a kernel puts its sums: `out`, or a float32 matrix for each split of K."""
 
     sums: Tensor
+    stride: int  # of their rows, and of `out`'s
     splits: int
     share: int  # steps of K for each
 
     def add_up(self, out: Tensor) -> None:
         if self.splits > 1:
-            sum_partials(self.sums.view(self.splits, -1), out)
+            sum_partials(self.sums, out)
 
 
 def split_sums(b: Operand, out: Tensor, tile: MatmulTile, split_k: int) -> SplitSums:
@@ -123,7 +127,10 @@ def split_sums(b: Operand, out: Tensor, tile: MatmulTile, split_k: int) -> Split
     steps = ceil_div(b.width, tile.block_k)
     share = ceil_div(steps, split_k)
     splits = ceil_div(steps, share)
-    return SplitSums(out if splits == 1 else b.scale.new_empty((splits, *out.shape)), splits, share)
+    if splits == 1:
+        return SplitSums(out, out.stride(0), splits, share)
+    # Flat from the start, since a call that makes a view is not replayed.
+    return SplitSums(b.scale.new_empty((splits, out.numel())), out.shape[1], splits, share)
 
 
 def multiply(a: Tensor, b: Operand, out: Tensor, epilogue: Epilogue, tile: MatmulTile, split_k: int) -> None:
@@ -133,6 +140,6 @@ def multiply(a: Tensor, b: Operand, out: Tensor, epilogue: Epilogue, tile: Matmu
     _launcher(target, decoding_of(b, a.dtype, target), tile)(
         (tile.covering(*out.shape), split.splits),
         *(a, weight_of(b), bias, out, split.sums),
-        *(left_eights, split.sums.stride(-2), *out.shape, split.share, int(epilogue.accumulate)),
+        *(left_eights, split.stride, *out.shape, split.share, int(epilogue.accumulate)),
     )
     split.add_up(out)

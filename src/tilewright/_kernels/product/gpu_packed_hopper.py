@@ -313,6 +313,6 @@ def multiply(a: Tensor, b: Operand, out: Tensor, epilogue: Epilogue, tile: Matmu
     launch(
         (min(tiles, target.cores),),
         *(inputs, codes, weight_of(b), bias, out, split.sums),
-        *(split.sums.stride(-2), tiles, *out.shape, split.share, int(epilogue.accumulate)),
+        *(split.stride, tiles, *out.shape, split.share, int(epilogue.accumulate)),
     )
     split.add_up(out)

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.math import aligned
 from tilewright._kernels.gpu.reductions import sum_partials
 from tilewright._kernels.gpu.row_planning import RowPlan, TileLimits, Tuning, plan_backward, plan_forward
@@ -59,7 +58,6 @@ def tw_rms_norm_forward(
     CHUNKS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(LETS_NEXT_START=False)
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     # The sum's barrier would hold the weight's load back. Only 16-bit rows leave the registers to request it first.
@@ -110,7 +108,6 @@ def tw_rms_norm_backward(
     STAGES: tl.constexpr,
 ) -> None:
     """Each program loops over many tiles, and keeps its share of the weight gradient in registers."""
-    await_earlier_kernels(LETS_NEXT_START=False)
     width, x_stride, residual_stride = aligned(width, ALIGN), aligned(x_stride, ALIGN), aligned(residual_stride, ALIGN)
     dy_stride, dtotal_stride = aligned(dy_stride, ALIGN), aligned(dtotal_stride, ALIGN)
     lanes = tl.arange(0, BLOCK)[None, :]

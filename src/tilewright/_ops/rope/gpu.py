@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._C import Launcher
-from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import aligned, off_by_a_remainder
 from tilewright._kernels.gpu.rotation import Rotation, load_pairs, rotate_heads
@@ -50,7 +49,6 @@ def tw_rope_rotate(
     INTERLEAVED: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(LETS_NEXT_START=False)
     if ALIGN < 16:
         q_strides, k_strides = _aligned(q_strides, ALIGN), _aligned(k_strides, ALIGN)
         table_strides = _aligned(table_strides, ALIGN)
