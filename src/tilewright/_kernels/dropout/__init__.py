@@ -14,7 +14,7 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**31, (2,), device=device)
 
 
-def _mix(word: Tensor) -> Tensor:
+def mix(word: Tensor) -> Tensor:
     """MurmurHash3's finaliser, on 32-bit words held in int64."""
     word = word & _WORD
     word = (word ^ (word >> 16)) * 0x85EBCA6B & _WORD
@@ -26,9 +26,9 @@ def kept(seed: Tensor, shape: torch.Size, probability: float) -> Tensor:
     """Which elements of a batch of matrices, such as (B, H, queries, keys), survive."""
     batch, heads, queries, keys = shape
     head = torch.arange(batch * heads, device=seed.device).view(batch, heads, 1, 1)
-    row = _mix(_mix(head + seed[0]) + torch.arange(queries, device=seed.device)[:, None])
-    column = _mix(torch.arange(keys, device=seed.device) + seed[1])
-    return _mix(row ^ column) >> 8 >= threshold(probability)
+    row = mix(mix(head + seed[0]) + torch.arange(queries, device=seed.device)[:, None])
+    column = mix(torch.arange(keys, device=seed.device) + seed[1])
+    return mix(row ^ column) >> 8 >= threshold(probability)
 
 
 def threshold(probability: float) -> int:
