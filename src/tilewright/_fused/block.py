@@ -30,9 +30,10 @@ class Block(Op):
 
     internal = True
 
-    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
-        super().__init__(name, str(__package__), reference, vendor_part="products")
-        self.kernel_package = ""
+    def __init__(self, name: str, reference: Callable[..., Any], package: str = "") -> None:
+        """One with a `package` has its cases there, and kernels of its own too."""
+        super().__init__(name, package or str(__package__), reference, vendor_part="products")
+        self.kernel_package = package
 
     def fused(self, attempt: Function) -> Function:
         """Decorates the function that models call. The registry's takes the reference where that one declines."""

@@ -1,7 +1,7 @@
 """A whole decoder layer on packed sequences, as a function of its arguments and nothing else."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
     attention: SelfAttention
     after_attention: Step
     mlp_norm: NormParameters
-    mlp: FeedForward
+    mlp: Any  # a `FeedForward`; for the decoding step, also a `Mixture`
     after_mlp: Step
 
     @property

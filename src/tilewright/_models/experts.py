@@ -89,7 +89,7 @@ class OtherExperts(Experts):
 
 def run_experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, updates: Mapping[str, LowRank]) -> Tensor:
     """For experts whose role has no reason to run stock code. `updates` are by the name of the weight."""
-    if is_packed(module) and (_why_not_fused(module) or not unobserved(module.act_fn)):
+    if is_packed(module) and not is_plain_swiglu(module):
         return around_own_gate(module, x, ids, weights, updates).to(x.dtype)
     gate_up, down = weights_of(module, "gate_up_proj"), weights_of(module, "down_proj")
     activations = activations_of(module, "gate_up_proj", "down_proj")
@@ -97,6 +97,11 @@ def run_experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, updates: M
         pair = updates.get("gate_up_proj"), updates.get("down_proj")
         return lora_moe_swiglu(x, gate_up, down, ids, weights, *pair, activations=activations).to(x.dtype)
     return moe_swiglu(x, gate_up, None, down, ids, weights, activations=activations).to(x.dtype)
+
+
+def is_plain_swiglu(module: Any) -> bool:
+    """Whether nobody could tell that a kernel did the experts' gate."""
+    return not _why_not_fused(module) and unobserved(module.act_fn)
 
 
 def _why_not(module: Any) -> str:

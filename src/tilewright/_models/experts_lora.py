@@ -93,6 +93,13 @@ def _unwrap(module: Any) -> tuple[list[Any], Any]:
     return wrappers, module
 
 
+def acting_experts(block: Any) -> Any:
+    """The block's experts, if nothing around them adds to their work or watches it; else None."""
+    wrappers, experts = _unwrap(child_of(block, "experts"))
+    idle = all(_is_stock(each) and unobserved(each) and not (_acting(each) or would_unmerge(each)) for each in wrappers)
+    return experts if idle else None
+
+
 def _call_adapted(outermost: Any, *arguments: Tensor, **keywords: Any) -> Tensor:
     """What calling the `outermost` wrapper gives."""
     if keywords or len(arguments) != 3:

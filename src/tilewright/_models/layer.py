@@ -13,11 +13,12 @@ from tilewright._fused.reference import NormParameters
 from tilewright._models.attention import Attention
 from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import Norm, bypassable
-from tilewright._models.observers import forward_origin, keywords_unseen, unobserved
+from tilewright._models.observers import keywords_unseen, unobserved
 from tilewright._models.projections import Reader, any_adapted, read_projections, readers_of
 from tilewright._models.settling import settled
 from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
+from tilewright._models.whole_layer import branch_step
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
 from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import submodule_of
@@ -52,37 +53,16 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            if runs_graphs(hidden_states):
-                afters = _graph_step(layer, self.after_attention), _graph_step(layer, self.after_mlp)
-                if (result := as_graph(layer, self.mlp_norm, afters, hidden_states, options)) is not None:
-                    return result
+            if runs_graphs(hidden_states) and (result := as_graph(layer, self, hidden_states, options)) is not None:
+                return result
             norm, attention = submodule_of(layer, "input_layernorm"), submodule_of(layer, "self_attn")
             stream, attended = _attend(norm, attention, hidden_states, options)
-            if self.after_attention and (after := _step(layer, self.after_attention)) is not None:
+            if self.after_attention and (after := branch_step(layer, self.after_attention)) is not None:
                 attended = after(attended)
             norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, "mlp")
-            return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, _step(layer, self.after_mlp))
+            return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, branch_step(layer, self.after_mlp))
 
         return with_body(stock, forward)
-
-
-def _step(layer: Any, name: str) -> Forward | None:
-    """What the layer's attribute does to a branch's result; None if it does nothing."""
-    if not name:
-        return None
-    step = getattr(layer, name)
-    if not callable(step):
-        return None if isinstance(step, (int, float)) and step == 1 else lambda x: x * step
-    drops = isinstance(step, torch.nn.Module) and forward_origin(step) == "torch.nn.modules.dropout.Dropout.forward"
-    idle = drops and not (step.p and step.training) and unobserved(step)
-    return None if idle else step
-
-
-def _graph_step(layer: Any, name: str) -> str | float | None:
-    """The same for a graph: a factor, or the name of a module that does something."""
-    if _step(layer, name) is None:
-        return None
-    return step if isinstance(step := getattr(layer, name), (int, float)) else name
 
 
 def _norm_parameters(role: Norm | None, norm: Any, stream: Tensor) -> NormParameters | None:

@@ -66,7 +66,7 @@ def why_padded(backbone: Any, modeling: Any, tokens: Tensor, options: dict[str, 
         return "a CUDA graph is being captured"
     if options.get("is_causal") is False or options.get("encoder_hidden_states") is not None:
         return "the attention is not causal"
-    if not (is_stock_sdpa(modeling.ALL_ATTENTION_FUNCTIONS.get("sdpa")) and _has_stock_masks(modeling)):
+    if not (is_stock_sdpa(modeling.ALL_ATTENTION_FUNCTIONS.get("sdpa")) and has_stock_masks(modeling)):
         return "transformers' attention or mask functions are replaced"
     softcap = getattr(config, "attn_logit_softcapping", None)
     if why := why_stock(tokens, {"softcap": softcap} | options):
@@ -91,7 +91,7 @@ def why_padded(backbone: Any, modeling: Any, tokens: Tensor, options: dict[str, 
     return ""
 
 
-def _has_stock_masks(modeling: Any) -> bool:
+def has_stock_masks(modeling: Any) -> bool:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     functions = {name: vars(modeling)[name] for name in MASK_FUNCTIONS if name in vars(modeling)}

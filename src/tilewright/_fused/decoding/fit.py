@@ -1,0 +1,132 @@
+"""Whether a decoder, its caches and a batch fit each other. The kernels trust what passes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows, heads_of, outputs_of
+from tilewright._fused.layer import Layer, Step
+from tilewright._fused.projection import Dense, Projection, Quantized, adapters_in, base_of
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels.formats.operand import Operand
+from tilewright._ops.quantize.tensor import TransposedQuantized
+from tilewright._runtime.checks import KERNEL_DTYPES
+
+_MOST_HEAD_DIM, _MOST_GROUP, _MOST_WIDTH, _MOST_EXPERTS, _MOST_TOP_K = 256, 128, 16384, 1024, 16
+
+
+def tensors_in(record: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    waiting = [record]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, Mixture):
+            waiting += (each.router, each.stacks)
+        elif isinstance(each, (tuple, list)):
+            waiting += each
+        elif isinstance(each, Tensor):
+            found.append(each)
+    return found
+
+
+def why_unfit(decoder: Decoder) -> str:
+    """Empty if the kernels can run it, given contiguous tensors on one device."""
+    dtype, embedding, width = decoder.dtype, decoder.embedding, decoder.norm.weight.numel()
+    if dtype not in KERNEL_DTYPES or decoder.stream_dtype not in (dtype, torch.float32):
+        return f"its products are {dtype} and its hidden state {decoder.stream_dtype}"
+    if not (0 < width <= _MOST_WIDTH and decoder.layers):
+        return f"it has no layers, or is wider than {_MOST_WIDTH}"
+    if _shape(embedding, decoder.stream_dtype)[1:] != (width,) or not _shape(embedding, decoder.stream_dtype)[0]:
+        return "its embedding does not fit its layers"
+    if not (_step_fits(decoder.norm, width) and _outputs([decoder.head], width, dtype)):
+        return "its head does not fit its layers"
+    for number, layer in enumerate(decoder.layers):
+        for part in _unfit_parts(layer, width, dtype):
+            return f"layer {number} has {part} of a shape or a dtype that the step does not take"
+    return ""
+
+
+def _shape(matrix: Tensor | Operand, dtype: torch.dtype) -> tuple[int, ...]:
+    """Empty for a tensor of another dtype."""
+    if isinstance(matrix, Operand):
+        return (*matrix.data.shape[:-1], matrix.width) if matrix.nesting is None else ()
+    return tuple(matrix.shape) if matrix.dtype is dtype else ()
+
+
+def _step_fits(step: Step, width: int) -> bool:
+    if not isinstance(step, NormParameters):
+        return step is None or isinstance(step, (int, float))
+    plain = isinstance(step.eps, (int, float)) and step.eps >= 0
+    return plain and step.weight.shape == (width,) and step.weight.dtype in KERNEL_DTYPES
+
+
+def _outputs(projections: Sequence[Projection], inputs: int, dtype: torch.dtype) -> int:
+    """Of them all; 0 if one does not fit."""
+    for each in projections:
+        base = base_of(each)
+        if not (type(base) in (Dense, Quantized) and _shape(base.matrix(), dtype) and each.outputs_for(inputs)):
+            return 0
+        small = [base.bias, *[matrix for adapter in adapters_in(each) for matrix in (adapter.a, adapter.b)]]
+        if any(tensor is not None and tensor.dtype not in KERNEL_DTYPES for tensor in small):
+            return 0
+        if any(adapter.dropout_p for adapter in adapters_in(each)):
+            return 0
+    return sum(map(outputs_of, projections))
+
+
+def _unfit_parts(layer: Layer, width: int, dtype: torch.dtype) -> Iterator[str]:
+    attention, mlp = layer.attention, layer.mlp
+    if not all(
+        _step_fits(step, width) for step in (layer.norm, layer.after_attention, layer.mlp_norm, layer.after_mlp)
+    ):
+        yield "a norm"
+    head_dim, kv_heads, outputs = attention.head_dim, attention.kv_heads, _outputs(attention.inputs, width, dtype)
+    if not (0 < head_dim <= _MOST_HEAD_DIM and kv_heads > 0 and outputs and outputs % head_dim == 0):
+        yield "an attention"
+    heads, sizes = heads_of(layer), [outputs_of(each) for each in attention.inputs[1:]]
+    grouped = 0 < heads <= _MOST_GROUP * kv_heads and heads % kv_heads == 0 and sizes in ([], [kv_heads * head_dim] * 2)
+    if not (grouped and _outputs([attention.output], heads * head_dim, dtype) == width):
+        yield "an attention"
+    for norm in (attention.q_norm, attention.k_norm):
+        if not (norm is None or (isinstance(norm, NormParameters) and _step_fits(norm, head_dim))):
+            yield "a norm of q or k"
+    if attention.window is not None and attention.window[0] < 0:
+        yield "a window"
+    if not (_experts_fit if isinstance(mlp, Mixture) else _mlp_fits)(mlp, width, dtype):
+        yield "an MLP"
+
+
+def _mlp_fits(mlp: Any, width: int, dtype: torch.dtype) -> bool:
+    hidden, odd = divmod(_outputs(mlp.inputs, width, dtype), 2)
+    halves = hidden and not odd and [outputs_of(each) for each in mlp.inputs] in ([2 * hidden], [hidden] * 2)
+    return bool(halves) and _outputs([mlp.output], hidden, dtype) == width
+
+
+def _experts_fit(mlp: Any, width: int, dtype: torch.dtype) -> bool:
+    if not all(isinstance(each, (Tensor, TransposedQuantized)) for each in (mlp.gate_up, mlp.down)):
+        return False
+    experts, (gate_up, down) = _outputs([mlp.router], width, dtype), [_shape(each, dtype) for each in mlp.stacks]
+    chooses = experts <= _MOST_EXPERTS and 0 < mlp.top_k <= min(experts, _MOST_TOP_K)
+    shaped = len(down) == 3 and down[2] > 0 and down[:2] == (experts, width)
+    return chooses and shaped and gate_up == (experts, 2 * down[2], width)
+
+
+def why_unfit_batch(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache]) -> str:
+    """For a decoder that fits."""
+    layouts = [(each.shape, each.dtype) for each in rows]
+    shape = (rows.tokens.numel(),)
+    if not rows.tokens.numel() or layouts != [(shape, torch.int64), *[(shape, torch.int32)] * 3]:
+        return "the rows must be vectors of one length: int64 tokens, and the rest int32"
+    if len(caches) != len(decoder.layers):
+        return f"there are {len(caches)} caches for {len(decoder.layers)} layers"
+    for number, (layer, (keys, values, cos, sin)) in enumerate(zip(decoder.layers, caches, strict=True)):
+        heads = layer.attention.kv_heads, layer.attention.head_dim
+        stores = keys.ndim == 4 and keys.shape[1::2] == heads and keys.shape == values.shape and keys.numel()
+        if not (stores and keys.dtype is values.dtype is decoder.dtype):
+            return f"the keys or values of layer {number} do not fit it"
+        turns = cos.ndim == 2 and cos.numel() and cos.shape == sin.shape and 2 * cos.shape[1] <= heads[1]
+        if not (turns and cos.dtype is sin.dtype and cos.dtype in KERNEL_DTYPES):
+            return f"the rotary tables of layer {number} do not fit it"
+    return ""

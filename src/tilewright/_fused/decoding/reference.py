@@ -1,0 +1,80 @@
+"""The decoding step in plain PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
+from tilewright._fused.layer import FeedForward, SelfAttention, Step
+from tilewright._fused.reference import NormParameters, gate_and_project, project
+from tilewright._kernels.formats.operand import Operand
+from tilewright._ops.experts.reference import moe_swiglu
+from tilewright._ops.quantize.reference import values_of
+from tilewright._ops.rms_norm.reference import rms_norm
+
+
+def decode_step(
+    tokens: Tensor, positions: Tensor, lengths: Tensor, slots: Tensor, decoder: Decoder, caches: Sequence[LayerCache]
+) -> Tensor:
+    """The logits after each row's token, whose keys and values it appends to the caches."""
+    idle, embedding = lengths < 0, decoder.embedding
+    tokens, positions, slots = (each.masked_fill(idle, 0).long() for each in (tokens, positions, slots))
+    rows = Rows(tokens, positions, lengths.long(), slots)
+    stream = (values_of(embedding) if isinstance(embedding, Operand) else embedding)[tokens]
+    stream = stream.to(decoder.stream_dtype) * decoder.embedding_scale
+    for layer, cache in zip(decoder.layers, caches, strict=True):
+        attended = _attend(_take(layer.norm, stream).to(decoder.dtype), layer.attention, cache, rows)
+        stream = stream + _take(layer.after_attention, attended)
+        update = _feed_forward(_take(layer.mlp_norm, stream).to(decoder.dtype), layer.mlp)
+        stream = stream + _take(layer.after_mlp, update)
+    logits = project(_take(decoder.norm, stream).to(decoder.dtype), decoder.head) / decoder.divisor
+    return logits if decoder.softcap is None else (logits / decoder.softcap).tanh() * decoder.softcap
+
+
+def _take(step: Step, x: Tensor) -> Tensor:
+    if isinstance(step, NormParameters):
+        return rms_norm(x, step.weight, step.eps, weight_offset=step.offset)
+    return x if step is None else x * step
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+
+
+def _attend(x: Tensor, attention: SelfAttention, cache: LayerCache, rows: Rows) -> Tensor:
+    heads = torch.cat([project(x, each) for each in attention.inputs], 1).unflatten(1, (-1, attention.head_dim))
+    kv_heads, (slots, _, capacity, _) = attention.kv_heads, cache.keys.shape
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    q, k = _take(attention.q_norm, q), _take(attention.k_norm, k)
+    if attention.rotates:
+        q, k = (_rotated(each, cache.cos[rows.positions, None], cache.sin[rows.positions, None]) for each in (q, k))
+
+    lengths, places = rows.lengths[:, None], torch.arange(capacity, device=x.device)
+    ages = (lengths - places) % capacity  # of the token at each place
+    owns = (rows.slots == torch.arange(slots, device=x.device)[:, None]) & (rows.lengths >= 0)
+    owner = owns.int().argmax(1)
+    written = (owns.any(1, keepdim=True) & (ages[owner] == 0))[:, None, :, None]
+    for stored, new in ((cache.keys, k), (cache.values, v)):
+        stored.copy_(torch.where(written, new[owner, :, None], stored))
+
+    seen = (ages <= lengths.clamp(0, attention.window[0] if attention.window else None))[:, None, None]
+    keys, values = cache.keys[rows.slots], cache.values[rows.slots].masked_fill(~seen.mT, 0)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    scores = (q.unflatten(1, (kv_heads, -1)).to(wide) @ keys.mT.to(wide)) * attention.scale
+    attended = scores.masked_fill(~seen, -torch.inf).softmax(-1).to(x.dtype) @ values
+    return project(attended.flatten(1), attention.output)
+
+
+def _feed_forward(x: Tensor, mlp: Any) -> Tensor:
+    if isinstance(mlp, Mixture):
+        logits = project(x, mlp.router)
+        weights, chosen = logits.softmax(-1, torch.promote_types(x.dtype, torch.float32)).topk(mlp.top_k)
+        weights = weights / weights.sum(-1, keepdim=True) if mlp.normalizes else weights
+        return moe_swiglu(x, mlp.gate_up, None, mlp.down, chosen, weights)
+    assert isinstance(mlp, FeedForward)
+    gate, *up = [project(x, each) for each in mlp.inputs]
+    return gate_and_project(gate, up[0] if up else None, mlp.activation, mlp.output, None)
