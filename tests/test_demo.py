@@ -24,13 +24,24 @@ def test_without_a_network_it_says_so_and_trains_random_weights(no_network, caps
     assert "random weights" in printed.err
     assert result["tilewright"]["losses"] == pytest.approx(result["stock"]["losses"], rel=1e-4)
     assert ["linear_cross_entropy", "cpu"] in result["ran"]
+    replies = result["generation"]
+    assert (replies["agree"], len(replies["stock"]["tokens"]), replies["stock"]["loop"]) == (True, 48, "transformers'")
+    assert replies["tilewright"]["tokens"] == replies["stock"]["tokens"]
 
 
 def test_the_table_and_a_model_that_cannot_be_loaded(no_network, capsys):
     assert main(["demo", "--device", "cpu", "--steps", "2"]) == 0
-    assert "tokens a second" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert (printed.count("tokens a second"), "the same 48 tokens" in printed) == (2, True)
     assert main(["demo", "--model", "no/such-model"]) == 2
     assert "cannot load --model no/such-model" in capsys.readouterr().err
+
+
+def test_replies_that_differ_and_a_fall_back_are_told(no_network):
+    stock, ours = demo.Reply([5, 6, 7], 3.0, "transformers'", None), demo.Reply([5, 6, 8], 1.0, "other", "a hook")
+    told = demo._replies(demo._Source(demo.DEFAULT_MODEL, "cpu"), [4], stock, ours)
+    for part in ("'5 6 7'", "'5 6 8'", "differ from token 3 on", "did not run: a hook", "3.00×"):
+        assert part in told
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -8,15 +8,24 @@ import torch
 import transformers
 from tiny_models import SIZES
 
-from tilewright._tools import cli, measure, training_contenders, training_jobs, training_meter, training_race
+from tilewright._tools import (
+    cli,
+    measure,
+    training_contenders,
+    training_jobs,
+    training_meter,
+    training_race,
+    training_trl,
+    workers,
+)
 
 
 @pytest.fixture
 def bench(monkeypatch, capsys):
     config = SIZES | {"model_type": "llama", "vocab_size": 300, "intermediate_size": 128, "num_hidden_layers": 1}
     monkeypatch.setitem(training_jobs.SHAPES, "tiny", (config, (2, 16)))
-    monkeypatch.setattr(training_race, "_start", lambda: ThreadPoolExecutor(1))  # another process has no such shape
-    monkeypatch.setattr(training_race, "_free_memory", lambda: None)
+    monkeypatch.setattr(workers, "quiet_process", lambda: ThreadPoolExecutor(1))  # another process has no such shape
+    monkeypatch.setattr(measure, "free_memory", lambda: None)
     monkeypatch.setattr(measure, "copy_rate", lambda device: 1.0)
 
     def run(*arguments):
@@ -40,6 +49,20 @@ def test_every_way_to_run_a_job_trains_on_the_same_tokens(bench):
     for figures in (each for contenders in result["jobs"].values() for each in contenders.values()):
         assert figures["tokens_per_second"] * figures["seconds"] == pytest.approx(tokens)
     assert training_race.format_result(result).count("×") == len(jobs)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="TRL 1.15's own head needs Triton's interpreter on a CPU")
+def test_a_grpo_step_is_timed_with_its_rollouts(bench, monkeypatch):
+    events, trainer = [], pytest.importorskip("trl").GRPOTrainer
+    for kind, name in ((training_meter.Meter, "begin"), (training_meter.Meter, "end"), (trainer, "_generate")):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *args, name=name, method=method: events.append(name) or method(*args))
+    status, result = bench("--dtype", "float32", "--train", job := "tiny,lora,r4,grpo,b8,n3")
+    assert (result["skipped"], events) == ({}, ["begin", "_generate", "end"] * 4)
+    prompt = training_trl._grpo_rows(training_jobs.parse_job(job), 2)[1]["prompt"]
+    for figures in result["jobs"][job].values():
+        assert figures["tokens_per_second"] * figures["seconds"] == pytest.approx(8 * (len(prompt) + 3))
+    assert status == (result["jobs"][job]["tilewright"]["loop"] != "ours")
 
 
 def test_an_nf4_job_trains_the_same_packed_model_as_bitsandbytes(bench, monkeypatch):
@@ -68,7 +91,20 @@ def test_a_failure_of_ours_fails_the_command_and_loses_no_other_figure(bench, mo
 
 
 @pytest.mark.parametrize(
-    "job", ["2b", "1b,raged", "1b,r64", "1b,nf4", "1b,lora,packed", "1b,lora,dropout2", "1b,dpo,b3", "1b,b0"]
+    "job",
+    [
+        "2b",
+        "1b,raged",
+        "1b,r64",
+        "1b,nf4",
+        "1b,lora,packed",
+        "1b,lora,dropout2",
+        "1b,dpo,b3",
+        "1b,b0",
+        "1b,grpo,b4",
+        "1b,grpo,dpo",
+        "1b,n8",
+    ],
 )
 def test_a_bad_job_is_refused(bench, job):
     status, message = bench("--train", job)

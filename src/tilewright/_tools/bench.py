@@ -11,12 +11,16 @@ import torch
 
 from tilewright._runtime.registry import OPS, Op
 from tilewright._testing.suite import Benchmark
-from tilewright._tools import baselines, catalog, machine, measure, output, plot, ratchet, training, workers
+from tilewright._tools import baselines, catalog, generation, machine, measure, output, plot, ratchet, training, workers
 from tilewright._tools.timing import OURS, Row, prepare_row, time_row
+
+_WHOLE_MODELS = ("training", "generation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help="ops, or `training` for a whole step (default: all)")
+    parser.add_argument(
+        "ops", nargs="*", metavar="OP", help="ops, `training` or `generation` (default: all ops, and training)"
+    )
     machine.add_device_argument(parser)
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows whose name holds TEXT")
     parser.add_argument("--hot", action="store_true", help="only the few quick and steady rows that CI checks")
@@ -44,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--noisy", action="store_true", help="in --check, leave page faults out of the last three tries")
     training.add_arguments(parser)
+    generation.add_arguments(parser)
 
 
 def registered(device: str) -> dict[str, tuple[Op, Benchmark]]:
@@ -52,7 +57,7 @@ def registered(device: str) -> dict[str, tuple[Op, Benchmark]]:
 
 
 def select(args: argparse.Namespace, device: str) -> dict[str, tuple[Op, Benchmark]]:
-    ops = [name for name in args.ops if name != "training"]
+    ops = [name for name in args.ops if name not in _WHOLE_MODELS]
     names = {subject.name for subject in catalog.select(ops)} if ops or not args.ops else set()
     selected: dict[str, tuple[Op, Benchmark]] = {}
     for label, (op, benchmark) in registered(device).items():
@@ -97,8 +102,13 @@ def run(args: argparse.Namespace) -> int:
         raise output.UsageError("--check times no peers, so it cannot go with --plot")
     if args.record and "eager" in args.without:
         raise output.UsageError("--record needs eager's time, which --check measures against")
-    if "training" in args.ops and (args.record or args.check or args.recorded):
-        raise output.UsageError("the training step has no baseline; run `tilewright bench training` by itself")
+    for name in _WHOLE_MODELS:
+        if name in args.ops and (args.record or args.check or args.recorded):
+            raise output.UsageError(f"{name} has no baseline; run `tilewright bench {name}` by itself")
+    if args.steps is not None and args.steps < 1:
+        raise output.UsageError(f"--steps must be at least 1; got {args.steps}")
+    if args.generate and "generation" not in args.ops:
+        raise output.UsageError("--generate goes with `tilewright bench generation`")
     if args.train and "training" not in args.ops:
         raise output.UsageError("--train goes with `tilewright bench training`")
     if args.plot:
@@ -111,8 +121,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _time(args: argparse.Namespace, device: str) -> int:
     selected, path = select(args, device), baselines.path_for(args.baselines, device)
-    if not selected and "training" not in args.ops:
+    if not selected and not any(name in args.ops for name in _WHOLE_MODELS):
         raise output.UsageError(f"no row for the {device} device matches")
+    to_generate = generation.read_arguments(args, device) if "generation" in args.ops else None
     if args.record:
         baselines.load(path)  # refuse a damaged file now, not after the first row
     if args.jobs > 1:
@@ -130,11 +141,22 @@ def _time(args: argparse.Namespace, device: str) -> int:
             baselines.record(path, rows[-1], registered(device))
 
     copy_rate, step = measure.copy_rate(device), _time_training(args, device, failed)
+    replies = to_generate and generation.run(*to_generate, device, args.jobs)
+    failed |= replies["failed"] if replies else {}
     if args.json:
-        results = {"rows": [dataclasses.asdict(row) for row in rows], "training": step, "failed": failed}
+        results = {
+            "rows": [dataclasses.asdict(row) for row in rows],
+            "training": step,
+            "generation": replies,
+            "failed": failed,
+        }
         print(output.as_json({"machine": machine.describe(), "copy_rate": copy_rate, **results}))
     else:
-        tables = [rows and format_rows(rows), step and training.format_result(step)]
+        tables = [
+            rows and format_rows(rows),
+            step and training.format_result(step),
+            replies and generation.format_result(replies),
+        ]
         print(f"{machine.summary(device)}; copy rate {copy_rate / 1e9:,.0f} GB/s", *filter(None, tables), sep="\n\n")
         _print_once(f"{name} skipped: {why}" for row in rows for name, why in row.skipped.items())
         _print_once(f"FAILED {label}: {why}" for label, why in failed.items())

@@ -9,7 +9,7 @@ from tilewright._tools import bench, budget, demo, machine, support, verify
 from tilewright._tools.output import UsageError
 
 _COMMANDS = {
-    "demo": (demo, "fine-tune a small language model, stock and patched, and compare loss, speed and memory"),
+    "demo": (demo, "fine-tune a small language model, generate from it, and compare stock with patched"),
     "bench": (bench, "time every op beside eager PyTorch, torch.compile, the roof and the installed peers"),
     "verify": (verify, "check every op, dtype and back end on this machine against float64"),
     "support": (support, "show what runs for each op on each target, and the evidence for it"),

@@ -1,20 +1,24 @@
-"""`tilewright demo`: fine-tune a small language model twice, stock and patched, and compare."""
+"""`tilewright demo`: fine-tune a small language model twice, stock and patched, generate from it, and compare."""
 
 import argparse
 import codecs
+import functools
 import importlib.resources
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import tilewright as tw
-from tilewright._tools import machine, output
+from tilewright._tools import machine, measure, output
+from tilewright._tools.generation_loop import fall_back, loop_of
 from tilewright._tools.training_step import SMOLLM2, Run, import_transformers, random_model, train
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BATCHES = {"cpu": (1, 384), "cuda": (32, 512)}  # sequences and their length
+_PROMPT, _REPLY = 16, 48  # tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +73,9 @@ class _Source:
         model, self._first = self._first, None
         return self._pretrained() if model is None else model
 
+    def decode(self, tokens: list[int]) -> str:
+        return " ".join(map(str, tokens)) if self.tokenizer is None else self.tokenizer.decode(tokens)
+
     def batches(self, text: str, steps: int, longest: int) -> torch.Tensor:
         """The text over and over, cut into sequences."""
         ids = torch.tensor(list(text.encode()) if self.tokenizer is None else self.tokenizer(text).input_ids)
@@ -82,6 +89,23 @@ def _train(model: Any, batches: torch.Tensor, clip: Any, label: str) -> Run:
 
     torch.manual_seed(0)
     return train(model, tqdm(batches, desc=f"{label:10}", unit="step", file=sys.stderr), clip)
+
+
+@dataclass
+class Reply:
+    tokens: list[int]
+    seconds: float  # with the prompt
+    loop: str
+    fall_back: str | None
+
+
+def _reply(model: Any, prompt: torch.Tensor, length: int) -> Reply:
+    """Greedy, and timed on its second call."""
+    options = {"max_new_tokens": length, "min_new_tokens": length, "do_sample": False, "pad_token_id": 0}
+    generate = functools.partial(model.eval().generate, prompt, attention_mask=torch.ones_like(prompt), **options)
+    seen = tw.explain(generate)
+    seconds = measure.wall_seconds(generate, prompt.device.type)
+    return Reply(seen.result[0, prompt.shape[1] :].tolist(), seconds, loop_of(seen), fall_back(seen))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -99,14 +123,39 @@ def run(args: argparse.Namespace) -> int:
     patched = _train(model, batches, tw.clip_grad_norm_, "tilewright")
     calls = tw.explain(train, model, batches[:1, :1, :16], tw.clip_grad_norm_)
 
+    # Both replies come from the same tuned weights, so only rounding can set them apart.
+    prompt = batches[0, :1, : min(_PROMPT, batches.shape[2] // 2)]
+    length = min(_REPLY, batches.shape[2] - prompt.shape[1])
+    ours = _reply(model, prompt, length)
+    tw.unpatch(model)
+    theirs = _reply(model, prompt, length)
+
     if args.json:
         ran = sorted({(call.op, call.backend) for call in calls.calls})
-        print(output.as_json({"model": source.name, "stock": vars(stock), "tilewright": vars(patched), "ran": ran}))
+        runs = {"stock": vars(stock), "tilewright": vars(patched)}
+        replies = {"stock": vars(theirs), "tilewright": vars(ours), "agree": theirs.tokens == ours.tokens}
+        print(output.as_json({"model": source.name, **runs, "ran": ran, "generation": replies}))
         return 0
     setting = f"{source.name}, {str(source.dtype).removeprefix('torch.')}, {stock.tokens} tokens a step"
     print(f"\n{setting}\n{machine.summary(device)}\n\n{report}\n\nWhat one step runs (tw.explain):\n{calls}\n")
-    print(_comparison(stock, patched))
+    print(f"{_comparison(stock, patched)}\n\n{_replies(source, prompt[0].tolist(), theirs, ours)}")
     return 0
+
+
+def _replies(source: _Source, prompt: list[int], stock: Reply, ours: Reply) -> str:
+    lines = [f"The tuned model continues {source.decode(prompt)!r}:", f"  tilewright: {source.decode(ours.tokens)!r}"]
+    same = [theirs == token for theirs, token in zip(stock.tokens, ours.tokens, strict=False)]
+    if stock.tokens == ours.tokens:
+        lines.append(f"  stock:      the same {len(same)} tokens")
+    else:
+        lines.append(f"  stock:      {source.decode(stock.tokens)!r}")
+        lines.append(f"They differ from token {[*same, False].index(False) + 1} on.")
+    if ours.fall_back:
+        lines.append(f"Our loop did not run: {ours.fall_back}")
+    theirs, rate = (len(reply.tokens) / reply.seconds for reply in (stock, ours))
+    rows = [("tokens a second", f"{theirs:,.1f}", f"{rate:,.1f}", f"{rate / theirs:.2f}×")]
+    rows.append(("loop", stock.loop, ours.loop, ""))
+    return "\n".join([*lines, "", output.table(("generate", "stock", "tilewright", "ratio"), rows, left=3)])
 
 
 def _comparison(stock: Run, patched: Run) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import math
 import re
 import statistics
@@ -77,6 +78,12 @@ def copy_rate(device: str) -> float:
     return 2 * source.nbytes / race({"copy": lambda: target.copy_(source)}, device)["copy"]
 
 
+def read_rate() -> float:
+    """Bytes a second that the CPU's threads read, at their best, from far more memory than any cache."""
+    source = torch.ones(1 << 28)
+    return source.nbytes / min(wall_seconds(source.sum, "cpu") for _ in range(7))
+
+
 @functools.cache
 def product_rate(device: str, dtype: torch.dtype) -> float:
     """FLOPs a second of the vendor's large matrix product. A CPU may always widen to float32."""
@@ -89,6 +96,11 @@ def product_rate(device: str, dtype: torch.dtype) -> float:
 def forget_rates() -> None:
     copy_rate.cache_clear()
     product_rate.cache_clear()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def keep_freed_memory() -> None:

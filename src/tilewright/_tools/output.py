@@ -31,6 +31,12 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     return number
 
 
+def chosen(names: Sequence[str], known: Sequence[str], what: str) -> list[str]:
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"{what} are {', '.join(known)}; got {', '.join(unknown)}")
+    return list(dict.fromkeys(names))
+
+
 def as_json(value: Any) -> str:
     """Strict JSON: a number that is not finite becomes a string, such as "Infinity"."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=1)

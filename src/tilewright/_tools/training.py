@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import importlib
 import sys
 from collections.abc import Iterator
@@ -22,9 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the training step")
     group.add_argument("--shape", choices=SHAPES, help="default: llama on a GPU, smollm2 on a CPU")
     group.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    group.add_argument("--steps", type=int, help="timed steps (default: 5; in a job, 7, or 12 if the lengths vary)")
+    group.add_argument("--steps", type=int, help="timed steps (default: 5; in a job 7, 12 if ragged, 3 with grpo)")
     group.add_argument("--train", nargs="+", metavar="JOB", help=f"time these jobs instead. A job is {SYNTAX}")
-    group.add_argument("--contenders", nargs="+", choices=training_race.CONTENDERS, help="only these")
+    group.add_argument(
+        "--contenders", nargs="+", metavar="NAME", help="only these: " + ", ".join(training_race.CONTENDERS)
+    )
 
 
 @contextlib.contextmanager
@@ -65,8 +66,7 @@ def _measure(name: str, shape: str, dtype: torch.dtype, device: str, steps: int)
 
 
 def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
-    if args.steps is not None and args.steps < 1:
-        raise output.UsageError(f"--steps must be at least 1; got {args.steps}")
+    output.chosen(args.contenders or (), training_race.CONTENDERS, "training's contenders")
     if args.train:
         if args.shape:
             raise output.UsageError("a job names its own shape, so --train cannot go with --shape")
@@ -93,8 +93,7 @@ def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
             if name == "tilewright" or isinstance(error, output.UsageError):
                 raise
             result["skipped"][name] = "not installed" if isinstance(error, ImportError) else output.first_line(error)
-        gc.collect()
-        torch.cuda.empty_cache()
+        measure.free_memory()
     return result
 
 

@@ -21,7 +21,7 @@ _UNSLOTH_ENVIRONMENT = {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_AUTO_INSTALL
 def takes(name: str, job: Job) -> bool:
     if name == "unsloth-trainer":  # its padding-free mode, which only its trainer reaches
         return job.lora and job.varied and not job.dpo
-    return job.lora if name == "unsloth" else not (name in ("liger", "compile") and (job.sft or job.dpo))
+    return job.lora and not job.grpo if name == "unsloth" else not (name in ("liger", "compile") and job.trl)
 
 
 def loads_from_disk(name: str, job: Job) -> bool:
@@ -35,8 +35,8 @@ def save_model(job: Job, device: str, folder: Path) -> None:
 
 
 def run_job(name: str, job: Job, device: str, steps: int | None, folder: Path) -> dict[str, Any]:
-    warm_up = 1 if device == "cpu" else 6 if job.varied else 2
-    meter = Meter(device, warm_up, steps or (12 if job.varied else 7))
+    warm_up = 1 if device == "cpu" or job.grpo else 6 if job.varied else 2
+    meter = Meter(device, warm_up, steps or (3 if job.grpo else 12 if job.varied else 7))
     if name == "unsloth-trainer":
         job = dataclasses.replace(job, sft=True, flat=True)
     adapters = tokenizer = None
@@ -44,7 +44,7 @@ def run_job(name: str, job: Job, device: str, steps: int | None, folder: Path) -
         model, tokenizer = _unsloth_model(job, folder)
     else:
         model, adapters = _model(name, job, device, folder)
-    if job.sft or job.dpo:
+    if job.trl:
         return training_trl.train(job, model, adapters, tokenizer, meter, folder, ours=name == "tilewright")
     if adapters is not None:
         with torch.device(device):
@@ -84,14 +84,18 @@ def _model(name: str, job: Job, device: str, folder: Path) -> tuple[Any, Any]:
         model = random_model(job.config, device, job.dtype)
         if job.nf4:
             tw.quantize_model(model, "nf4")
-    if job.ckpt and not (job.sft or job.dpo):  # a trainer does this itself
+    if job.ckpt and not job.trl:  # a trainer does this itself
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
     if not job.lora:
         return model, None
     torch.manual_seed(0)  # the same adapters, however the model was made
-    adapters = {"r": job.rank, "lora_alpha": job.rank, "lora_dropout": job.dropout, "target_modules": "all-linear"}
-    return model, importlib.import_module("peft").LoraConfig(**adapters)
+    return model, lora_config(job.rank, job.dropout)
+
+
+def lora_config(rank: int, dropout: float = 0.0) -> Any:
+    adapters = {"r": rank, "lora_alpha": rank, "lora_dropout": dropout, "target_modules": "all-linear"}
+    return importlib.import_module("peft").LoraConfig(**adapters)
 
 
 def _inputs(job: Job, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,9 +1,9 @@
-"""The models and the jobs of `tilewright bench training`, and their data."""
+"""The benchmarks' models, and the jobs of `tilewright bench training` with their data."""
 
 import dataclasses
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,13 @@ _QWEN3_1_7B = _LLAMA_1B | {
     "num_attention_heads": 16,
     "head_dim": 128,
 }
+_QWEN3_8B = _QWEN3_1_7B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
 _GEMMA3_1B = _LLAMA_1B | {
     "model_type": "gemma3_text",
     "vocab_size": 262144,
@@ -59,23 +66,42 @@ _QWEN3_MOE = _QWEN3_1_7B | {
     "output_router_logits": True,
     "tie_word_embeddings": False,
 }
+_TINY = SMOLLM2 | {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 # A config, and the batch's sequences and length.
 SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
     "smollm2": (SMOLLM2, (1, 512)),
     "llama": (_LLAMA_1B, (8, 2048)),
     "llama-8b": (_LLAMA_8B, (2, 2048)),
     "qwen3": (_QWEN3_1_7B, (4, 2048)),
+    "qwen3-8b": (_QWEN3_8B, (2, 2048)),
     "gemma3": (_GEMMA3_1B, (4, 2048)),
     "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
+    "qwen3-30b-a3b": (_QWEN3_MOE | {"num_hidden_layers": 48}, (1, 2048)),
+    "tiny": (_TINY, (2, 16)),
 }
 _ALIASES = {"1b": "llama", "8b": "llama-8b"}
-_FLAGS = ("lora", "ragged", "short", "flat", "ckpt", "nf4", "packed", "float32", "sft", "dpo")
-_NUMBERS = {"rank": (r"r([1-9]\d*)", int), "dropout": (r"dropout(0\.\d+)", float), "rows": (r"b([1-9]\d*)", int)}
+_FLAGS = ("lora", "ragged", "short", "flat", "ckpt", "nf4", "packed", "float32", "sft", "dpo", "grpo")
+Numbers = dict[str, tuple[str, Callable[[str], Any]]]  # for each field, its option's pattern and its type
+_NUMBERS: Numbers = {
+    "rank": (r"r([1-9]\d*)", int),
+    "dropout": (r"dropout(0\.\d+)", float),
+    "rows": (r"b([1-9]\d*)", int),
+    "reply": (r"n([1-9]\d*)", int),
+}
+GROUP = 8  # GRPO's replies to a prompt, as in TRL by default
 SYNTAX = (
     "a shape (1b is llama, 8b is llama-8b) and options, with commas between: lora, rN (its rank; 16), dropoutP, ragged "
     "(16 padded rows of new lengths, half of each a prompt), short (two of about 300 tokens), flat (those rows joined "
     "into one), bN (rows), ckpt, nf4 (QLoRA on bitsandbytes' base), packed (our base is quantize_model's instead), "
-    "float32, sft or dpo (through TRL's trainer; DPO has 8 ragged rows)"
+    "float32, sft, dpo or grpo (through TRL's trainer; DPO has 8 ragged rows, and GRPO samples 32 rows, 8 to a prompt "
+    "of 64 to 128 tokens), nN (the tokens of GRPO's replies; 256)"
 )
 _LONGEST = 2048
 LONGEST_BATCH = 16384  # Unsloth rescales the positions of a model whose config has fewer than it is asked for
@@ -98,10 +124,14 @@ class Job:
     float32: bool = False
     sft: bool = False
     dpo: bool = False
+    grpo: bool = False
+    reply: int = 256
 
     @property
     def config(self) -> dict[str, Any]:
-        return SHAPES[self.shape][0] | {"use_cache": False, "max_position_embeddings": LONGEST_BATCH}
+        # transformers' router loss cannot run on a cached step.
+        cache = {"output_router_logits": False} if self.grpo else {"use_cache": False}
+        return SHAPES[self.shape][0] | cache | {"max_position_embeddings": LONGEST_BATCH}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,6 +140,10 @@ class Job:
     @property
     def varied(self) -> bool:
         return self.ragged or self.short or self.dpo
+
+    @property
+    def trl(self) -> bool:
+        return self.sft or self.dpo or self.grpo
 
     def lengths(self) -> Iterator[list[int]]:
         """Of each step's rows; the same in every process."""
@@ -132,22 +166,32 @@ class Job:
             yield {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
 
-def parse_job(text: str, dtype: str = "bfloat16") -> Job:
+def parse_options(text: str, flags: Sequence[str], numbers: Numbers, syntax: str) -> tuple[str, dict[str, Any]]:
+    """A job's shape, and the fields that its options set."""
     shape, *options = text.split(",")
     if (shape := _ALIASES.get(shape, shape)) not in SHAPES:
         raise UsageError(f"job {text}: the shape must be one of {', '.join([*_ALIASES, *SHAPES])}")
-    fields: dict[str, Any] = {"float32": dtype == "float32"}
+    fields: dict[str, Any] = {}
     for option in options:
-        found = {name: kind(m[1]) for name, (form, kind) in _NUMBERS.items() if (m := re.fullmatch(form, option))}
-        if not found and option not in _FLAGS:
-            raise UsageError(f"job {text}: there is no option {option!r}; a job is {SYNTAX}")
+        found = {name: kind(m[1]) for name, (form, kind) in numbers.items() if (m := re.fullmatch(form, option))}
+        if not found and option not in flags:
+            raise UsageError(f"job {text}: there is no option {option!r}; a job is {syntax}")
         fields |= found or {option: True}
-    job = Job(text, shape, **fields)
+    return shape, fields
+
+
+def parse_job(text: str, dtype: str = "bfloat16") -> Job:
+    shape, fields = parse_options(text, _FLAGS, _NUMBERS, SYNTAX)
+    job = Job(text, shape, **{"float32": dtype == "float32"} | fields)
     if not job.lora and fields.keys() & {"rank", "dropout", "nf4"}:
         raise UsageError(f"job {text}: a rank, dropout and nf4 go with lora")
     if job.packed and not job.nf4:
         raise UsageError(f"job {text}: packed goes with nf4")
     if job.dpo and (job.sft or job.flat or job.rows % 2):
         raise UsageError(f"job {text}: dpo takes an even number of rows, and neither sft nor flat")
-    rows = 2 if job.short else 8 if job.dpo else 16 if job.ragged else SHAPES[shape][1][0]
+    if job.grpo and (job.sft or job.varied or job.flat or job.rows % GROUP):
+        raise UsageError(f"job {text}: grpo takes a multiple of {GROUP} rows, and no sft, dpo, ragged, short or flat")
+    if "reply" in fields and not job.grpo:
+        raise UsageError(f"job {text}: a reply's length goes with grpo")
+    rows = 32 if job.grpo else 2 if job.short else 8 if job.dpo else 16 if job.ragged else SHAPES[shape][1][0]
     return dataclasses.replace(job, rows=job.rows or rows)

@@ -1,21 +1,14 @@
 """`tilewright bench training --train`: whole jobs, with each library in a process of its own."""
 
-import gc
 import importlib.util
-import multiprocessing
-import os
 import sys
 import tempfile
-import traceback
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tilewright._tools import output
+from tilewright._tools import measure, output, workers
 from tilewright._tools.training_contenders import loads_from_disk, run_job, save_model, takes
 from tilewright._tools.training_jobs import Job
 from tilewright._tools.training_meter import SETTLED_AFTER
@@ -40,19 +33,21 @@ def run(jobs: Sequence[Job], names: Sequence[str], device: str, steps: int | Non
             process = None
             try:
                 for job in (job for job in jobs if takes(name, job)):
-                    process = process or _start()
+                    process = process or workers.quiet_process()
                     try:
                         if loads_from_disk(name, job):
                             save_model(job, device, folder)
-                            _free_memory()
-                        figures = process.submit(_run, name, job, device, steps, folder).result()
-                    except (OSError, RuntimeError) as error:  # a full disk, or a process that died
+                            measure.free_memory()
+                        figures = workers.ask(process, _run, name, job, device, steps, folder)
+                    except (OSError, RuntimeError) as error:  # such as a full disk
                         figures = output.first_line(error)
                     if isinstance(figures, str):
                         result["failed" if name == "tilewright" else "skipped"][f"{name} on {job.name}"] = figures
                         process.shutdown()  # after a bad access, a GPU context fails every later call
                         process = None
                     else:
+                        if figures.get("fall_back"):
+                            result["failed"][f"{name} on {job.name}"] = figures["fall_back"]
                         result["jobs"][job.name][name] = figures
                         print(*filter(None, _cells(job.name, name, figures, None)), sep=" | ", file=sys.stderr)
             finally:
@@ -61,23 +56,9 @@ def run(jobs: Sequence[Job], names: Sequence[str], device: str, steps: int | Non
     return result
 
 
-def _start() -> ProcessPoolExecutor:
-    # What the libraries print goes to standard error, and stays out of the table and the JSON.
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1))
-
-
-def _run(*arguments: Any) -> dict[str, Any] | str:
-    _free_memory()
-    try:
-        return run_job(*arguments)
-    except Exception as error:  # not every exception can be pickled
-        traceback.print_exc()
-        return output.first_line(error)
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _run(*arguments: Any) -> dict[str, Any]:
+    measure.free_memory()
+    return run_job(*arguments)
 
 
 def _cells(job: str, name: str, figures: dict[str, Any], ours: dict[str, Any] | None) -> tuple[str, ...]:
@@ -86,7 +67,9 @@ def _cells(job: str, name: str, figures: dict[str, Any], ours: dict[str, Any] | 
         job,
         name,
         f"{rate:,.0f}",
-        f"{ours['tokens_per_second'] / rate:.2f}×" if ours and ours is not figures else "",
+        f"{ours['tokens_per_second'] / rate:.2f}×"
+        if ours and ours is not figures and not ours.get("fall_back")
+        else "",
         f"{figures['seconds'] * 1e3:,.1f}",
         f"{figures['mean_seconds'] * 1e3:,.1f}",
         output.size(figures["peak_bytes"]),

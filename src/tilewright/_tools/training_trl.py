@@ -1,4 +1,4 @@
-"""A job's steps, taken by TRL's `SFTTrainer` or `DPOTrainer`."""
+"""A job's steps, taken by TRL's `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`."""
 
 import importlib
 import itertools
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import tilewright as tw
-from tilewright._tools.training_jobs import Job
+from tilewright._tools.generation_loop import fall_back, loop_of
+from tilewright._tools.training_jobs import GROUP, Job
 from tilewright._tools.training_meter import Meter
 from tilewright._tools.training_step import import_transformers
 from tilewright.hf import TrainerMixin
@@ -44,6 +45,35 @@ def _dpo_rows(job: Job, steps: int) -> list[dict[str, Any]]:
     return rows
 
 
+def _grpo_rows(job: Job, steps: int) -> list[dict[str, Any]]:
+    rng, count = random.Random(1), steps * job.rows // GROUP
+    return [{"prompt": "".join(rng.choices(string.ascii_letters, k=rng.randint(64, 128)))} for _ in range(count)]
+
+
+class _Rollouts:
+    """GRPO's reward, which also counts each step's tokens, and the loop that its first rollouts ran in."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.tokens: list[int] = []
+        self.figures: dict[str, Any] = {}
+
+    def reward(self, prompts: list[str], completion_ids: list[list[int]], **unused: Any) -> list[float]:
+        if [len(ids) for ids in completion_ids] != [self.job.reply] * self.job.rows:
+            raise RuntimeError(f"the trainer's replies are not the job's {self.job.rows} of {self.job.reply} tokens")
+        self.tokens.append(sum(map(len, prompts)) + sum(map(len, completion_ids)))
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    def watch_first_step(self, trainer: Any) -> None:
+        def first_step(*args: Any, **kwargs: Any) -> Any:
+            del trainer.training_step
+            seen = tw.explain(trainer.training_step, *args, **kwargs)
+            self.figures = {"loop": loop_of(seen), "fall_back": fall_back(seen), "notes": seen.notes}
+            return seen.result
+
+        trainer.training_step = first_step
+
+
 def train(
     job: Job, model: Any, adapters: Any, tokenizer: Any, meter: Meter, folder: Path, *, ours: bool
 ) -> dict[str, Any]:
@@ -55,7 +85,6 @@ def train(
         "per_device_train_batch_size": job.rows // 2 if job.dpo else job.rows,
         "gradient_accumulation_steps": 1,
         "max_steps": meter.steps,
-        "max_length": None,
         "train_sampling_strategy": "sequential",
         "optim": "adamw_torch_fused",
         "learning_rate": 1e-5,
@@ -68,11 +97,16 @@ def train(
         "report_to": "none",
         "disable_tqdm": True,
     }
-    if job.dpo:
-        kind, arguments, rows = trl.DPOTrainer, trl.DPOConfig(**options), _dpo_rows(job, meter.steps)
+    rollouts, others = _Rollouts(job), {}
+    if job.grpo:
+        replies = {"max_completion_length": job.reply, "generation_kwargs": {"min_new_tokens": job.reply}}
+        arguments = trl.GRPOConfig(**options, **replies, num_generations=GROUP, shuffle_dataset=False)
+        kind, rows, others = trl.GRPOTrainer, _grpo_rows(job, meter.steps), {"reward_funcs": rollouts.reward}
+    elif job.dpo:
+        kind, arguments, rows = trl.DPOTrainer, trl.DPOConfig(**options, max_length=None), _dpo_rows(job, meter.steps)
     else:
         preparing = {"skip_prepare_dataset": tokenizer is None}  # Unsloth pads rows that it has not prepared itself
-        arguments = trl.SFTConfig(**options, padding_free=job.flat, dataset_kwargs=preparing)
+        arguments = trl.SFTConfig(**options, max_length=None, padding_free=job.flat, dataset_kwargs=preparing)
         kind, rows = trl.SFTTrainer, _sft_rows(job, meter.steps)
     if ours:
         tw.patch(model)
@@ -92,14 +126,18 @@ def train(
         processing_class=tokenizer or byte_tokenizer(),
         peft_config=adapters,
         callbacks=[Timer()],
+        **others,
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    lengths = list(itertools.islice(job.lengths(), meter.steps))
-    _check_first_batch(trainer, job)
+    if not job.grpo:
+        _check_first_batch(trainer, job)
+    elif ours:
+        rollouts.watch_first_step(trainer)
     with meter.running():
         trainer.train()
     losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
-    return meter.figures(list(map(sum, lengths)), losses[-1])
+    tokens = rollouts.tokens if job.grpo else [sum(lengths) for lengths in itertools.islice(job.lengths(), meter.steps)]
+    return meter.figures(tokens, losses[-1]) | rollouts.figures
 
 
 def _check_first_batch(trainer: Any, job: Job) -> None:

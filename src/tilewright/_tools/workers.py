@@ -5,8 +5,9 @@ import multiprocessing
 import os
 import queue
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -67,6 +68,28 @@ def run_all(function: Callable[..., Result], tasks: Sequence[tuple[Any, ...]], j
     finally:
         while not idle.empty():
             idle.get().shutdown()
+
+
+def quiet_process() -> ProcessPoolExecutor:
+    """What its libraries print goes to standard error, and stays out of the table and the JSON."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1))
+
+
+def caught(function: Callable[..., Result], *arguments: Any) -> Result | str:
+    """The result, or the first line of the error, since not every exception can be pickled."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        traceback.print_exc()
+        return output.first_line(error)
+
+
+def ask(process: Executor, function: Callable[..., Result], *arguments: Any) -> Result | str:
+    """`caught` in that process, which may die, or be dead."""
+    try:
+        return process.submit(caught, function, *arguments).result()
+    except BrokenProcessPool as error:
+        return output.first_line(error)
 
 
 def _one_process() -> ProcessPoolExecutor:

@@ -1,0 +1,135 @@
+"""`tilewright bench generation`: `model.generate` on randomly initialised models, each in a process of its own."""
+
+import argparse
+import contextlib
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright._tools import generation_contenders, generation_llama_cpp, measure, output, workers
+from tilewright._tools.generation_jobs import SYNTAX, Job, parse_job
+from tilewright._tools.generation_meter import time_job, warm_up
+from tilewright._tools.timing import OURS
+from tilewright._tools.training_step import import_transformers
+
+CONTENDERS = (OURS, "eager", "compile", "llama.cpp")
+_DEFAULT_JOBS = {"cuda": ("1b", "1b,b32"), "cpu": ("smollm2",)}
+_DEFAULT_CONTENDERS = {"cuda": (OURS, "eager", "compile"), "cpu": (OURS, "eager", "llama.cpp")}
+_HEADER = (
+    *("job", "contender", "loop", "step, ms", "tokens/s", "our speed", "roof, ms", "of roof"),
+    *("prompt, tokens/s", "our speed", "long reply, ms", "first call, s", "at a new batch or option, s"),
+)
+
+
+class Entry(NamedTuple):
+    """A contender, and the jobs that one model of its serves."""
+
+    name: str
+    jobs: list[Job]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    about = f"takes --dtype, --steps (default: 64 on a GPU, 16 on a CPU) and --contenders ({', '.join(CONTENDERS)})"
+    group = parser.add_argument_group("generation", about)
+    default = "default: 1b and 1b,b32 on a GPU, smollm2 on a CPU"
+    group.add_argument("--generate", nargs="+", metavar="JOB", help=f"{default}. A job is {SYNTAX}")
+
+
+def read_arguments(args: argparse.Namespace, device: str) -> tuple[list[Job], list[str]]:
+    """The jobs and the contenders."""
+    if args.shape and "training" not in args.ops:
+        raise output.UsageError("a job names its own shape, so generation takes --generate in place of --shape")
+    names = output.chosen(args.contenders or _DEFAULT_CONTENDERS[device], CONTENDERS, "generation's contenders")
+    texts = dict.fromkeys(args.generate or _DEFAULT_JOBS[device])
+    jobs = [parse_job(text, device, args.dtype, args.steps) for text in texts]
+    import_transformers()
+    return jobs, [name for name in names if name not in args.without]
+
+
+def run(jobs: Sequence[Job], names: Sequence[str], device: str, processes: int) -> dict[str, Any]:
+    """A failure or a fall-back of ours goes under "failed", and a peer's failure under "skipped"."""
+    rate = measure.copy_rate(device) if device == "cuda" else measure.read_rate()
+    measure.free_memory()
+    result: dict[str, Any] = {"memory_rate": rate, "jobs": {job.name: {} for job in jobs}, "skipped": {}, "failed": {}}
+    entries = _entries(jobs, names, device, result["skipped"])
+    with tempfile.TemporaryDirectory() as folder:
+        for first in range(0, len(entries), processes):
+            for name, job, figures in _race(entries[first : first + processes], device, Path(folder)):
+                if isinstance(figures, str):
+                    result["failed" if name == OURS else "skipped"][f"{name} on {job.name}"] = figures
+                    continue
+                if figures.get("fall_back"):
+                    result["failed"][f"{name} on {job.name}"] = figures["fall_back"]
+                result["jobs"][job.name][name] = figures = figures | {"roof_seconds": figures["bytes"] / rate}
+                print(*filter(None, _cells(job.name, name, figures, None)), sep=" | ", file=sys.stderr)
+    return result
+
+
+def _entries(jobs: Sequence[Job], names: Sequence[str], device: str, skipped: dict[str, str]) -> list[Entry]:
+    entries: dict[object, Entry] = {}
+    for job in jobs:
+        for name in names:
+            if name != "llama.cpp":
+                why = generation_contenders.why_not(name, job, device)
+            elif all(map(importlib.util.find_spec, generation_llama_cpp.PACKAGES)):
+                why = generation_llama_cpp.why_not(job, device)
+            else:
+                skipped[name] = "llama-cpp-python or gguf is not installed"
+                continue
+            if why:
+                skipped[f"{name} on {job.name}"] = why
+                continue
+            # At a second size torch.compile would turn to dynamic shapes, which is not its best.
+            key = name, job.model, name == "compile" and (job.rows, job.prompt)
+            entries.setdefault(key, Entry(name, [])).jobs.append(job)
+    return list(entries.values())
+
+
+def _race(entries: Sequence[Entry], device: str, folder: Path) -> Iterator[tuple[str, Job, dict[str, Any] | str]]:
+    """They warm up side by side. When all have, each is timed alone."""
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(workers.quiet_process()) for _ in entries]
+        with ThreadPoolExecutor(len(entries)) as threads:
+            warming = [
+                threads.submit(workers.ask, process, warm_up, name, jobs, device, folder)
+                for process, (name, jobs) in zip(processes, entries, strict=True)
+            ]
+        errors = [each.result() for each in warming]
+        for process, (name, jobs), error in zip(processes, entries, errors, strict=True):
+            for job in jobs:
+                yield name, job, error or workers.ask(process, time_job, name, job, device)
+
+
+def _cells(job: str, name: str, figures: dict[str, Any], ours: dict[str, Any] | None) -> tuple[str, ...]:
+    def speed(rate: str) -> str:
+        return f"{ours[rate] / figures[rate]:.2f}×" if ours and name != OURS and not ours["fall_back"] else ""
+
+    return (
+        job,
+        name,
+        figures["loop"],
+        f"{figures['step_seconds'] * 1e3:,.3f}",
+        f"{figures['tokens_per_second']:,.1f}",
+        speed("tokens_per_second"),
+        f"{figures['roof_seconds'] * 1e3:,.3f}",
+        f"{figures['roof_seconds'] / figures['step_seconds']:.0%}",
+        f"{figures['prompt_tokens_per_second']:,.0f}",
+        speed("prompt_tokens_per_second"),
+        f"{figures['reply_seconds'] * 1e3:,.1f}",
+        *(f"{figures[key]:.2f}" if key in figures else "" for key in ("first_seconds", "next_first_seconds")),
+    )
+
+
+def format_result(result: dict[str, Any]) -> str:
+    rows = [
+        _cells(job, name, figures, contenders.get(OURS))
+        for job, contenders in result["jobs"].items()
+        for name, figures in contenders.items()
+    ]
+    skipped = (f"{name} skipped: {why}" for name, why in result["skipped"].items())
+    roof = f"The roof is at {result['memory_rate'] / 1e9:,.1f} GB/s."
+    return "\n".join([output.table(_HEADER, rows, left=3), roof, *skipped])
