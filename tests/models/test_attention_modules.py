@@ -27,8 +27,8 @@ def test_padded_and_packed_batches(native, layout):
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
-def test_generate(native, options):
-    stock, patched = (model.eval() for model in twins(device=native.device))
+def test_generate_through_the_forward(native, options):
+    stock, patched = (model.eval() for model in twins(device=native.device, patch={"skip": "generate"}))
     ids = batch(native.device)["input_ids"]
     options = options | {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
     assert "attention" in ops_called(patched.generate, ids, **options)

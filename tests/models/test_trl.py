@@ -55,7 +55,7 @@ def train(name, model, folder, mixin, arguments):
     else:
         others = {"reward_funcs": reward}
     if mixin:
-        tw.patch(model)
+        tw.patch(model, skip="generate")  # our loop would draw other rollouts from the same seed
     kind = getattr(trl, f"{name}Trainer")
     kind = type(kind.__name__, (TrainerMixin, kind), {}) if mixin else kind
     config = getattr(trl, f"{name}Config")(str(folder), **ARGUMENTS | arguments)

@@ -16,6 +16,23 @@ Made = TypeVar("Made")
 
 _MOST_GRAPHS = 256  # for one owner
 _workspaces: weakref.WeakValueDictionary[torch.device, "Workspace"] = weakref.WeakValueDictionary()
+_locks: dict[torch.device, threading.RLock] = {}
+_drawing: list[int] = []  # threads
+
+
+def _lock_of(device: torch.device) -> threading.RLock:
+    return _locks.setdefault(device, threading.RLock())
+
+
+@contextlib.contextmanager
+def drawing(device: torch.device) -> Iterator[None]:
+    """Around code that uses the device's generator, which fails during another thread's capture. Those are put off."""
+    with _lock_of(device):
+        _drawing.append(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _drawing.remove(thread)
 
 
 @contextlib.contextmanager
@@ -31,10 +48,10 @@ def _without_collection() -> Iterator[None]:
 
 
 class Workspace:
-    """What all the graphs on one device share. They run one at a time, under `lock`, and leave nothing in the pool."""
+    """What graphs share. They run one at a time, under the device's `lock`, and leave nothing in the pool."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.lock = device, threading.RLock()
+        self.device, self.lock = device, _lock_of(device)
         self._buffers: dict[Hashable, Any] = {}
         self._first: Any = None  # a pool ends with its last graph, so this one stays
 
@@ -61,10 +78,10 @@ class Workspace:
 
 
 class Graphs:
-    """One owner's graphs. The device's workspace lasts as long as any of these do."""
+    """One owner's graphs. The device's common workspace, the default, lasts as long as any of these do."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.workspace = _workspaces.get(device) or _workspaces.setdefault(device, Workspace(device))
+    def __init__(self, device: torch.device, workspace: Workspace | None = None) -> None:
+        self.workspace = workspace or _workspaces.get(device) or _workspaces.setdefault(device, Workspace(device))
         self._graphs: dict[Hashable, Any] = {}
         self._warmed: set[Hashable] = set()
 
@@ -77,7 +94,7 @@ class Graphs:
             function()
         elif (graph := self._graphs.get(key)) is not None:
             graph.replay()
-        elif (warmed := (key, threading.get_ident())) in self._warmed:
+        elif (warmed := (key, threading.get_ident())) in self._warmed and set(_drawing) <= {warmed[1]}:
             try:
                 step = self._graphs.setdefault(key, self.workspace.capture(function)).replay
             except torch.OutOfMemoryError:  # a capture can neither use nor free what the allocator has cached

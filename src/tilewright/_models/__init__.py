@@ -7,6 +7,8 @@ from torch import nn
 from tilewright._models import small_batches, swapping
 from tilewright._models.callers import logits_reader
 from tilewright._models.families import role_of
+from tilewright._models.generation import methods, stepper
+from tilewright._models.head import CausalLM
 from tilewright._models.report import PatchReport, check_model
 from tilewright._models.swapping import Settings
 from tilewright._runtime import checks
@@ -20,9 +22,10 @@ def patch(
 
     Parameters, their names and their tying are untouched. With `logits="auto"`, a language model in training mode
     that is given labels returns `logits=None`; `"keep"` always returns them, and `skip_logits=` overrides one call.
-    `skip` names ops to leave alone, such as "rope", or "lora" for PEFT's adapters. With `padding="auto"`, a call that
-    returns no logits leaves out the masked tokens that predict no label; `"drop"` leaves out masked tokens in every
-    uncached call, and their hidden states are zeros; `"keep"` never does. Patching again replaces the options.
+    `skip` names ops to leave alone, such as "rope"; or "lora" for PEFT's adapters, or "generate" for the fused decoding
+    step. With `padding="auto"`, a call that returns no logits leaves out the masked tokens that predict no label;
+    `"drop"` leaves out masked tokens in every uncached call, and their hidden states are zeros; `"keep"` never does.
+    Patching again replaces the options.
     """
     check_model("patch", model)
     checks.one_of("patch", "logits", logits, ("auto", "keep"))
@@ -30,7 +33,7 @@ def patch(
     if not isinstance(skip, Iterable):
         raise TypeError(f"patch: skip must be a list of op names; got {checks.describe(skip)}")
     skipped = [skip] if isinstance(skip, str) else list(skip)
-    skippable = sorted(["lora", "graphs", *(op.name for op in OPS.values() if not op.internal)])
+    skippable = sorted(["lora", "graphs", "generate", *(op.name for op in OPS.values() if not op.internal)])
     for name in skipped:
         checks.one_of("patch", "each name in skip", name, skippable)
     reader = logits_reader(model)
@@ -55,6 +58,9 @@ def patch(
     unpatch(model)
     for module, patched in changes:
         swapping.swap_in(module, patched, settings)
+    generating = [module for module, _ in changes if swapping.active_role(module, CausalLM)]
+    if "generate" not in skipped:
+        report.notes += dict.fromkeys(map(methods.note_on, generating))
     return report
 
 
@@ -64,3 +70,4 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         swapping.swap_out(module)
         small_batches.forget(module)
+        stepper.forget(module)

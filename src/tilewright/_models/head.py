@@ -41,6 +41,14 @@ class CausalLM(Role):
     def ops(self, module: Any) -> tuple[str, ...]:
         return _FUSED, _PLAIN
 
+    def methods(self, base: Any) -> dict[str, Any]:
+        from tilewright._models.generation.methods import decoding_methods  # which reads models by this role
+
+        return decoding_methods(base)
+
+    def skipped(self, module: Any, settings: Settings) -> bool:
+        return super().skipped(module, settings) and "generate" in settings.skip
+
     def obstacle(self, module: Any, settings: Settings) -> str:
         return super().obstacle(module, settings) if _has_stock_loss(module) else "it has a loss function of its own"
 

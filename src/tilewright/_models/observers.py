@@ -17,6 +17,7 @@ from tilewright._runtime.torch_internals import (
 )
 
 _DECORATING_PACKAGES = ("transformers", "kernels")  # whose decorators are part of the stock code
+_CAPTURING = "transformers.utils.output_capturing"
 
 
 @constant_when_compiled
@@ -66,15 +67,22 @@ def unobserved(module: Any) -> bool:
     return not (has_forward_hooks(module) or _is_wrapped_or_traced(module))
 
 
+def collects_nothing(module: Any) -> bool:
+    """Whether it is unobserved but for transformers' own checkpointing and hooks.
+
+    The hooks stay for good once any output was asked for. Older releases checkpoint a layer in its `__call__`.
+    """
+    checkpoints = origin(type(module).__call__) == "transformers.modeling_layers.GradientCheckpointingLayer.__call__"
+    if "forward" in module.__dict__ or has_global_forward_hooks() or is_call_intercepted(module, own_call=checkpoints):
+        return False
+    return all(getattr(hook, "__module__", None) == _CAPTURING for hook in own_forward_hooks(module))
+
+
 def observed_only_by_fsdp(module: Any) -> bool:
     """Whether the module has hooks, all of which `fully_shard` put there."""
-    return observed_only_from(module, "torch.distributed.fsdp.")
-
-
-def observed_only_from(module: Any, package: str) -> bool:
     hooks = own_forward_hooks(module)
     return (
         bool(hooks)
-        and all((getattr(hook, "__module__", None) or "").startswith(package) for hook in hooks)
+        and all((getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.") for hook in hooks)
         and not (has_global_forward_hooks() or _is_wrapped_or_traced(module))
     )

@@ -69,9 +69,16 @@ class Backbone(Role):
             parts = {self.layers: layers, self.norm: lambda x: layout.scatter(norm(gathered.stream(x)))}
             return with_packings(StandIn(model, **parts), attention_mask=layout.packing, **options)
 
-        packed = with_body(stock, body)
+        def prompts(model: Any, **options: Any) -> Any:
+            # Older releases' `__call__` drops the cache of a checkpointed layer in training, with no gradients too.
+            layers = [layer.forward for layer in getattr(model, self.layers)]
+            return with_packings(StandIn(model, **{self.layers: layers}), **options)
+
+        packed, packed_prompts = with_body(stock, body), with_body(stock, prompts)
 
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if type(kwargs.get("attention_mask")) is Packing:  # from `generate`, which found that nothing watches
+                return packed_prompts(model, **kwargs)
             mode, compiling = model.__dict__["_tilewright"].padding, torch.compiler.is_compiling()
             if mode == "keep" or (compiling and mode == "auto"):
                 return stock(model, *args, **kwargs)

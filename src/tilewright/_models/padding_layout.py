@@ -62,7 +62,7 @@ def without_padding(mask: Tensor, needed: Tensor | None, window: int | None, dev
         # These see no key, and attention gives them zeros, as it does for tokens after the last sequence.
         index = torch.cat((index, loose.flatten().nonzero().squeeze(1)))
     index, column = torch.stack((index, index % length)).to(device, non_blocking=True)
-    return Layout(batch, length, _packing(boundaries, device), index, column)
+    return Layout(batch, length, packing_of(boundaries, device), index, column)
 
 
 def of_packed_rows(position_ids: Tensor, batch: int, device: torch.device) -> Layout | str:
@@ -70,8 +70,8 @@ def of_packed_rows(position_ids: Tensor, batch: int, device: torch.device) -> La
     positions = position_ids.cpu().expand(batch, -1)
     starts = F.pad(positions.diff() != 1, (1, 0), value=True)
     boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1)
-    return Layout(batch, positions.shape[1], _packing(boundaries, device)) if len(boundaries) > batch + 1 else ""
+    return Layout(batch, positions.shape[1], packing_of(boundaries, device)) if len(boundaries) > batch + 1 else ""
 
 
-def _packing(boundaries: Tensor, device: torch.device) -> Packing:
+def packing_of(boundaries: Tensor, device: torch.device) -> Packing:
     return Packing(boundaries.int().to(device, non_blocking=True), int(boundaries.diff().max()))

@@ -40,6 +40,10 @@ class Role:
         """The new `forward`, given the stock one. It runs only while the module is patched."""
         raise NotImplementedError
 
+    def methods(self, base: Any) -> dict[str, Any]:
+        """What else the subclass of `base` overrides. These are called after `unpatch` too."""
+        return {}
+
     def ops(self, module: Any) -> tuple[str, ...]:
         """The ops that the module will call."""
         raise NotImplementedError
@@ -120,7 +124,7 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members = {"forward": functools.update_wrapper(with_own_code(forward), known), "__reduce_ex__": reduce}
     marks = {"_tilewright_role": role, "_tilewright_base": base, "_tilewright_known": known}
-    kind = type(base)(base.__name__, (base,), names | members | marks)
+    kind = type(base)(base.__name__, (base,), names | role.methods(base) | members | marks)
     kind._tilewright_forward = kind.forward
     return kind
 

@@ -13,7 +13,7 @@ from tilewright._fused.layer import FeedForward, Layer, SelfAttention
 from tilewright._models.attention import Attention, has_stock_rotary
 from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import bypassable
-from tilewright._models.observers import forward_origin, observed_only_from, unobserved
+from tilewright._models.observers import collects_nothing, forward_origin, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
 from tilewright._models.sdpa import is_stock_sdpa
 from tilewright._models.settling import child_of
@@ -55,11 +55,6 @@ def plan_layer(layer: Any) -> LayerPlan | str:
     if not (inputs and output) or (gates and not (inner and inner.inputs and inner.down)):
         return "a projection or the activation is hooked, wrapped or not one that we know"
     return LayerPlan(inspect.getmodule(body), inputs, output, inner, norms)
-
-
-def collects_nothing(module: Any) -> bool:
-    """Whether it is unobserved but for transformers' own hooks, which stay for good once any output was asked for."""
-    return unobserved(module) or observed_only_from(module, "transformers.utils.output_capturing")
 
 
 def why_not_attention(plan: LayerPlan, attention: Any, needed: frozenset[str]) -> str:

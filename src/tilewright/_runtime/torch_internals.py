@@ -192,14 +192,17 @@ def has_keyword_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_call_intercepted(module: nn.Module) -> bool:
-    """Whether anything but its own forward hooks and pre-hooks, or global forward hooks, runs around `forward`."""
+def is_call_intercepted(module: nn.Module, *, own_call: bool = False) -> bool:
+    """Whether anything but its own forward hooks and pre-hooks, or global forward hooks, runs around `forward`.
+
+    With `own_call`, the caller answers for its class's `__call__`, which goes on to that of `nn.Module`.
+    """
     kind = type(module)
     return bool(
         module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None
-        or kind.__call__ is not _CALL
+        or (nn.Module if own_call else kind).__call__ is not _CALL
         or kind._call_impl is not _CALL_IMPL
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks

@@ -19,7 +19,7 @@ from tilewright._models.head_layer import parts_of
 from tilewright._models.layer import DecoderLayer
 from tilewright._models.lora import is_lora
 from tilewright._models.norm import bypassable
-from tilewright._models.observers import forward_origin, unobserved
+from tilewright._models.observers import collects_nothing, forward_origin, origin, unobserved
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_obstacles import MASK_FUNCTIONS, has_stock_masks
 from tilewright._models.projections import reading_inside
@@ -28,7 +28,7 @@ from tilewright._models.quantized_weight import is_matrix
 from tilewright._models.sdpa import why_stock
 from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import active_role
-from tilewright._models.whole_layer import collects_nothing, plan_layer, read_layer, read_mlp, why_not_attention
+from tilewright._models.whole_layer import plan_layer, read_layer, read_mlp, why_not_attention
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import (
@@ -91,6 +91,9 @@ def _names(module: Any) -> set[str]:
 
 
 def _is_stock(module: Any) -> bool:
+    forward: Any = getattr(type(module), "forward", None)
+    if getattr(forward, "__globals__", {}).get("__name__") == "torch.utils._contextlib":  # older releases' `no_grad`
+        return origin(forward.__wrapped__).startswith("transformers.models.")
     return forward_origin(module).startswith("transformers.models.")
 
 

@@ -1,0 +1,177 @@
+"""One call of `generate`, as transformers hands it to a decoding method, and whether the step can serve it."""
+
+import contextlib
+import copy
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.decoding.records import Decoder
+from tilewright._models.generation.reading import read_decoder
+from tilewright._models.generation.rotary import why_no_tables
+from tilewright._models.observers import origin
+from tilewright._runtime.torch_internals import has_forward_hooks, is_call_intercepted
+
+_BYPASSED = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_KNOWN_OPTIONS = frozenset(
+    ("attention_mask", "position_ids", "inputs_embeds", "cache", "past_key_values", "use_cache", "logits_to_keep")
+)
+_MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
+_ENDLESS = 2**30
+
+
+class Request(NamedTuple):
+    """A row's columns are those of a cache that was passed in, and then the new ones."""
+
+    model: Any
+    decoder: Decoder
+    device: torch.device
+    config: Any
+    options: dict[str, Any]  # for the model's forward
+    input_ids: Tensor
+    mask: Tensor  # (B, columns) bool, on the host
+    positions: Tensor  # (B, up to columns), on the host
+    lengths: Tensor  # (B,), on the host
+    most_tokens: int  # in a reply
+    cache_name: str
+    cache: Any  # transformers', if the caller will see it
+    past: int  # columns that it holds
+
+    @property
+    def skip(self) -> frozenset[str]:
+        return vars(self.model)["_tilewright"].skip
+
+    @property
+    def windows(self) -> list[int | None]:
+        """How many tokens each layer sees, the newest included."""
+        return [None if (window := layer.attention.window) is None else window[0] + 1 for layer in self.decoder.layers]
+
+    @property
+    def rings(self) -> list[int | None]:
+        """The windows, but for layers of which the caller's cache keeps every token."""
+        if self.cache is None:
+            return self.windows
+        sliding = [each.is_sliding and not each.record_past for each in self.cache.layers]
+        return [window if any(sliding[i : i + 1]) else None for i, window in enumerate(self.windows)]
+
+
+def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, options: dict[str, Any]) -> Request | str:
+    """Or why the model's forward has to run each step."""
+    from transformers import MaxLengthCriteria
+
+    if why := _why_not_the_call(config, options) or _why_observed(model):
+        return why
+    with _autocast_of(model):
+        decoder = read_decoder(model)
+    if isinstance(decoder, str):
+        return decoder
+    device = decoder.norm.weight.device
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return "a graph is being captured"
+
+    name = "cache" if "cache" in options else "past_key_values"
+    cache = options.get(name)
+    seen = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    past = int(cache.get_seq_length()) if seen and cache is not None else 0
+    if isinstance(padding := _read_padding(input_ids, config, options, past), str):
+        return padding
+    mask, positions = padding
+    limits = [each.max_length - input_ids.shape[1] for each in criteria if type(each) is MaxLengthCriteria]
+    most = max(1, min([*limits, _ENDLESS]))
+    inputs = input_ids, mask, positions, mask.sum(1), most
+    request = Request(model, decoder, device, config, options, *inputs, name, cache if seen else None, past)
+
+    first, width = int(positions[:, -1].max()) + 1, mask.shape[1]
+    why = _why_not_the_cache(request, cache) or _why_not_the_windows(request)
+    return why or why_no_tables(model.model, first, first + most - 2, range(width + 1, width + most)) or request
+
+
+def _why_not_the_call(config: Any, options: dict[str, Any]) -> str:
+    if config.output_attentions or config.output_hidden_states:
+        return "the call returns attentions or hidden states"
+    if not options.get("use_cache"):
+        return "use_cache is off"
+    unknown = [name for name in options.keys() - _KNOWN_OPTIONS if options[name] is not None]
+    return f"the call gives the model {min(unknown)}" if unknown else ""
+
+
+def _why_observed(model: Any) -> str:
+    for name in _BYPASSED:
+        if not origin(getattr(getattr(model, name), "__func__", None)).startswith("transformers."):
+            return f"the model's {name} is wrapped or replaced"
+    wrapped = any(_home(each) not in _MIXED_PRECISION for each in _wrappers_of(model))
+    return "the model is hooked or wrapped" if wrapped or has_forward_hooks(model) or is_call_intercepted(model) else ""
+
+
+def _wrappers_of(model: Any) -> list[Any]:
+    """What stands around the `forward` of its class, on this instance. One that hides what it wraps ends the list."""
+    found, function = [], getattr(model.forward, "__func__", model.forward)
+    while function is not None and function is not type(model).forward:
+        found.append(function)
+        function = getattr(function, "__wrapped__", None)
+    return found
+
+
+def _home(function: Any) -> str:
+    return function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+
+
+def _autocast_of(model: Any) -> Any:
+    """That which accelerate's mixed precision enters for each forward."""
+    for function in filter(inspect.isfunction, _wrappers_of(model)):
+        for cell in function.__closure__ or ():
+            if isinstance(cell.cell_contents, torch.autocast):
+                return copy.copy(cell.cell_contents)  # it stores the thread's state on itself
+    return contextlib.nullcontext()
+
+
+def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past: int) -> tuple[Tensor, Tensor] | str:
+    embeddings, mask, positions = map(options.get, ("inputs_embeds", "attention_mask", "position_ids"))
+    batch, given = input_ids.shape[:2] if embeddings is None or config.is_assistant else embeddings.shape[:2]
+    if mask is None:  # recent releases drop one that is all ones
+        mask = torch.ones((batch, getattr(config, "_mask_length", given)), dtype=torch.bool)
+    width = mask.shape[-1]
+    whole_or_rest = width == given or (width == past + given and embeddings is None)
+    if not (input_ids.ndim == 2 and batch and mask.shape == (batch, width) and whole_or_rest and past < width):
+        return "the prompts are empty, or do not fit the attention mask and the cache"
+    if past and config.prefill_chunk_size:
+        return "the call continues a cache in chunks"
+    if positions is None or positions.ndim != 2 or positions.shape[1] != width or positions.is_floating_point():
+        return "the positions are not one integer a token"
+    if len(positions) not in (1, batch):  # transformers may have repeated a single row
+        return "the positions do not have a row for each prompt"
+    positions = positions.cpu().long().expand(batch, -1)
+    if positions.min() < 0 or (positions.amax(1)[:, None] > positions[:, -1].max()).any():
+        return "the positions are negative, or do not end at their largest"
+    mask = mask.cpu().bool()
+    return (mask, positions) if mask.any(1).all() else "every token of a prompt is masked"
+
+
+def _why_not_the_cache(request: Request, cache: Any) -> str:
+    from transformers import DynamicCache, StaticCache
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+    stands_in = request.cache is None and type(cache) is StaticCache  # nobody will see it
+    plain = type(cache) is DynamicCache and {*map(type, cache.layers)} <= {DynamicLayer, DynamicSlidingWindowLayer}
+    if not (plain or stands_in) or cache.offloading:
+        return "the cache is not a plain DynamicCache"
+    for layer, window in zip(cache.layers if plain else (), request.windows, strict=False):
+        if layer.is_sliding and layer.sliding_window != window:
+            return "the cache's window is not the attention's"
+        if request.past and (layer.get_seq_length() != request.past or layer.keys.device != request.device):
+            return "the cache's layers differ in length, or are on another device"
+    return ""
+
+
+def _why_not_the_windows(request: Request) -> str:
+    """transformers' window counts masked tokens, and ours has none."""
+    mask = request.mask
+    started = mask.cummax(1).values
+    for window in set(request.windows) - {None}:
+        assert window is not None
+        has_gap = (started & ~mask)[:, -window:].any(1)
+        if (has_gap & (started.sum(1) + request.most_tokens - 1 > window)).any():
+            return "a row has masked tokens inside it, which the sliding window counts"
+    return ""
