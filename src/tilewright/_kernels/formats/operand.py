@@ -58,6 +58,12 @@ class Operand(NamedTuple):
         found = table.index_select(0, codes.view(-1).int()).mul_(each).add_(offset)
         return self._replace(block_scales=found.view(codes.shape), nesting=None)
 
+    def rows(self, indices: Tensor) -> "Operand":
+        """These rows of a matrix with no nested scales."""
+        names = ("data", "block_scales", "zero_points", *(("scale",) if self.scale.numel() > 1 else ()))
+        parts = {name: part for name in names if (part := getattr(self, name)) is not None}
+        return self._replace(**{name: part.index_select(0, indices) for name, part in parts.items()})
+
     def room(self, dtype: torch.dtype) -> Tensor:
         """An uninitialised tensor of this operand's shape, dense along the same axis."""
         values = self.data.new_empty((*self.data.shape[:-1], self.width), dtype=dtype)

@@ -11,13 +11,28 @@ def _overlaps_launches() -> bool:
 
 
 @triton.jit
-def await_earlier_kernels(LETS_NEXT_START: tl.constexpr = True) -> None:
-    """As a kernel's first statement, lets Hopper launch it while the one before is still running.
+def await_earlier_kernels(LETS_NEXT_START: tl.constexpr = True, EARLY: tl.constexpr = False) -> None:
+    """Lets Hopper launch the kernel while the one before is still running.
 
-    That hides a microsecond or two, which counts in a chain of short kernels. No memory may be touched before it.
-    A kernel that fills the device should not let the next one start, whose programs would crowd the first free cores.
+    That hides a microsecond or two, which counts in a chain of short kernels. Nothing may be written before it, and
+    nothing read that a running kernel may write. A kernel that fills the device should not let the next one start,
+    whose programs would crowd the first free cores. With EARLY, the next one may start before this one's wait is over.
     """
     if _overlaps_launches():
-        gdc_wait()
-        if LETS_NEXT_START:
+        if EARLY:
             gdc_launch_dependents()
+        gdc_wait()
+        if LETS_NEXT_START and not EARLY:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, count: tl.tensor) -> None:
+    """Asks L2 for `count` elements from each of `starts`, to keep memory busy during that wait. It may do nothing."""
+    if _overlaps_launches():
+        size = count * (starts.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+        ASK: tl.constexpr = (
+            "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}"
+        )
+        address = starts.to(tl.int64, bitcast=True)
+        tl.inline_asm_elementwise(ASK, "=r,l,r", [address, tl.where(address % 16 == 0, size, 0)], tl.int32, False, 1)

@@ -6,9 +6,11 @@ Triton, or for a kernel that needs more than plain arguments and descriptors, it
 """
 
 import functools
+import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from tilewright._runtime import targets
 
 _SPECIAL_LAUNCH_FIELDS = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
 _PLAIN_TYPE = re.compile(r"\*.+|fp32|[iu](1|32|64)")
+# Accuracy and registers were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
+_DEFAULTS: dict[str, Any] = {"enable_fp_fusion": True}
 _SCRATCH_POINTERS = 2  # that Triton appends to a kernel's parameters
 
 
@@ -51,11 +55,10 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
 
     The kernel's constants must come after its other parameters. An empty grid launches nothing.
     """
-    # Accuracy and registers were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
-    constants.setdefault("enable_fp_fusion", True)
+    constants = _DEFAULTS | constants
 
     def fall_back(grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        device = next((value.device for value in _flatten(arguments) if getattr(value, "is_cuda", False)), None)
+        device = _device_of(arguments)
         with nullcontext() if device is None else torch.cuda.device(device):
             # The gates compile for another target through here, and must get what that target would.
             options = without_spills(kernel, arguments, constants) if targets.override else constants
@@ -69,6 +72,53 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
             return _binary_on(device, compiled, len(arguments))
 
     return Launcher(compile, fall_back)
+
+
+class Launch(NamedTuple):
+    """A call of `launcher(kernel, **constants)`, planned ahead."""
+
+    kernel: Any
+    constants: dict[str, Any]
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+
+    def bound(self) -> Callable[[], None]:
+        return functools.partial(launcher(self.kernel, **self.constants), self.grid, *self.arguments)
+
+    @property
+    def variant(self) -> Hashable:
+        """Launches that differ in this need different binaries. Most that do not share one."""
+        kinds = [getattr(value, "dtype", value is None) for value in _flatten(self.arguments)]
+        return self.kernel, *self.constants.values(), *kinds
+
+
+_compiled: set[Hashable] = set()
+
+
+def _device_of(arguments: tuple[Any, ...]) -> torch.device | None:
+    return next((value.device for value in _flatten(arguments) if getattr(value, "is_cuda", False)), None)
+
+
+def is_compiled(launches: Sequence[Launch]) -> bool:
+    """Whether `compile_together` would have nothing to do."""
+    if targets.override or _device_of(launches[0].arguments) is None or triton.knobs.runtime.interpret:
+        return True
+    return _compiled.issuperset(each.variant for each in launches)
+
+
+def compile_together(launches: Sequence[Launch]) -> None:
+    """On several threads, since the compiler spends most of its time outside Python."""
+    device, variants = _device_of(launches[0].arguments), {each.variant: each for each in launches}
+
+    def compile(launch: Launch) -> None:
+        with torch.cuda.device(device):
+            options = without_spills(launch.kernel, launch.arguments, _DEFAULTS | launch.constants)
+            launch.kernel.warmup(*launch.arguments, grid=(1,), **options)
+
+    triton.runtime.driver.active.get_current_target()  # its first use builds a module
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        list(pool.map(compile, [launch for variant, launch in variants.items() if variant not in _compiled]))
+    _compiled.update(variants)
 
 
 @functools.cache  # the extension asks again for lengths that Triton does not tell apart

@@ -90,14 +90,18 @@ def tile_for(rows: int, dtype: torch.dtype, target: Target) -> MatmulTile | None
 
 
 def plan(a: Tensor, b: Operand, out: Tensor) -> Plan:
-    target = target_of(out)
-    tile = tile_for(len(a), a.dtype, target)
-    assert tile
+    chosen = plan_for(len(a), out.shape[1], a.dtype, b, target_of(out))
+    return chosen if out.is_contiguous() else chosen._replace(split_k=1)
+
+
+def plan_for(rows: int, columns: int, dtype: torch.dtype, b: Operand, target: Target) -> Plan:
+    """For any number of rows, and the `columns` of all the weights like `b` that a launch reads."""
+    tile = tile_for(rows, dtype, target) or [*target.pick(_TILES[dtype.itemsize]).values()][-1]
     if tile.block_m == 8 and b.format.element == E2M1:  # its scales take longer to decode, and a wider tile hides that
         tile = tile._replace(block_n=128)
-    tile = within_registers(tile, decoding_of(b, a.dtype, target))
-    programs, split_k = tile.covering(*out.shape), 1
-    if programs and out.is_contiguous():
+    tile = within_registers(tile, decoding_of(b, dtype, target))
+    programs, split_k = tile.covering(rows, columns), 1
+    if programs:
         filling = _COLUMNS_A_CORE * target.cores // (programs * tile.block_n)
         most = 8 if b.format.element.table and tile.block_n > 64 else 4  # more warps hide a table's shuffles
         split_k = min(filling, ceil_div(b.width, SHORTEST_SPLIT), most) or 1

@@ -1,0 +1,114 @@
+"""The decoding step on a GPU: five kernels a layer for one row of a dense model, and seven for more rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.decoding import gpu_attention, gpu_rows
+from tilewright._fused.decoding.gpu_batch import Batch, Sums
+from tilewright._fused.decoding.gpu_projections import Input, Products, Result, is_decoded, swiglu_by_choice
+from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows, outputs_of
+from tilewright._fused.layer import FeedForward, Step
+from tilewright._fused.projection import Projection, base_of
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.gpu.activations import gelu, gelu_tanh, silu
+from tilewright._kernels.gpu.launch import Launch, compile_together, is_compiled
+from tilewright._kernels.product import expanded
+from tilewright._ops.experts import moe_swiglu
+
+_ACTIVATIONS = (silu, gelu, gelu_tanh)
+_BATCHES = (1, 8, 16, 32, 64, 128)  # between them, these take every tile
+_SMALLEST_HEAD = 2**24  # weights, of a model for which all of them are worth compiling at once
+
+
+def bind(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], None]:
+    work = _Planner(decoder, len(logits), rows, logits).plan(caches)
+    launches = [each for each in work if isinstance(each, Launch)]
+    if not is_compiled(launches):
+        if base_of(decoder.head).weight_count >= _SMALLEST_HEAD:
+            for count in _BATCHES:  # never run, so the batch's own tensors stand in
+                other = _Planner(decoder, count, rows, logits, joins=True).plan(caches)
+                launches += [each for each in other if isinstance(each, Launch)]
+        compile_together(launches)
+    calls = [each.bound() if isinstance(each, Launch) else each for each in work]
+
+    @torch.no_grad()
+    def step() -> None:
+        for call in calls:
+            call()
+
+    return step
+
+
+class _Planner:
+    """A branch's result is added to the stream by its own product where that can, and else by the next norm."""
+
+    def __init__(self, decoder: Decoder, count: int, rows: Rows, logits: Tensor, *, joins: bool = False) -> None:
+        self._decoder, self._rows, self._logits, self._joins = decoder, rows, logits, joins
+        self._batch = Batch(count, decoder.dtype, logits)
+        self._stream = self._batch.scratch("stream", count, decoder.width, dtype=decoder.stream_dtype)
+        self._update: Sums | None = None
+        self._after: Step = None
+
+    def plan(self, caches: Sequence[LayerCache]) -> list[Any]:
+        decoder, batch = self._decoder, self._batch
+        self._embed()
+        for layer, cache in zip(decoder.layers, caches, strict=True):
+            products = Products(batch, layer.attention.inputs)
+            sums = products.sums(self._normed(layer.norm, products.one_vector), gpu_attention.MOST_SPLITS)
+            attended = gpu_attention.attend(batch, sums, layer.attention, self._rows, cache, joins=self._joins)
+            self._add(attended, layer.attention.output, layer.after_attention)
+            feed_forward = self._mix if isinstance(layer.mlp, Mixture) else self._gate
+            feed_forward(layer.mlp_norm, layer.mlp, layer.after_mlp)
+        head, softcap = Products(batch, [decoder.head]), decoder.softcap
+        result = Result(self._logits, factor=1 / decoder.divisor, softcap=None if softcap is None else float(softcap))
+        head.into(self._normed(decoder.norm, head.one_vector), result)
+        return batch.work
+
+    def _embed(self) -> None:
+        table, (tokens, _, lengths, _) = self._decoder.embedding, self._rows
+        sizes = len(table.data), float(self._decoder.embedding_scale)
+        if gathered := isinstance(table, Operand):
+            packed, table = table, self._batch.scratch("embedded", *self._stream.shape, dtype=self._stream.dtype)
+            self._batch.work.append(
+                lambda: table.copy_(expanded(packed.rows(tokens.clamp(0, sizes[0] - 1)), table.dtype))
+            )
+        gpu_rows.embed(self._batch, tokens, lengths, table, self._stream, *sizes, gathered=gathered)
+
+    def _normed(self, norm: NormParameters, may_wait: bool = False) -> Input:
+        update, after, self._update, self._after = self._update, self._after, None, None
+        if may_wait and update is None:
+            return Input(self._stream, norm)
+        return Input(gpu_rows.add_and_norm(self._batch, update, after, self._stream, norm))
+
+    def _add(self, x: Tensor, projection: Projection, after: Step) -> None:
+        products = Products(self._batch, [projection])
+        if products.can_add and not isinstance(after, NormParameters):
+            products.into(Input(x), Result(self._stream, factor=1.0 if after is None else float(after), adds=True))
+        else:
+            self._update, self._after = products.sums(Input(x)), after
+
+    def _gate(self, norm: NormParameters, mlp: FeedForward, after: Step) -> None:
+        batch, products = self._batch, Products(self._batch, mlp.inputs)
+        hidden = batch.scratch("hidden", batch.rows, sum(map(outputs_of, mlp.inputs)) // 2, dtype=batch.dtype)
+        products.into(self._normed(norm, products.one_vector), Result(hidden, _ACTIVATIONS[mlp.activation]))
+        self._add(hidden, mlp.output, after)
+
+    def _mix(self, norm: NormParameters, mlp: Mixture, after: Step) -> None:
+        batch, x, stacks = self._batch, self._normed(norm), mlp.stacks
+        chosen, weights = gpu_rows.route(batch, Products(batch, [mlp.router]).sums(x), mlp.top_k, mlp.normalizes)
+        if chosen.numel() <= outputs_of(mlp.router) and all(map(is_decoded, stacks)):
+            update = swiglu_by_choice(batch, x.x, stacks, chosen, weights, silu)
+        else:  # rows share experts, so grouping them pays
+            update = Sums(batch.scratch("mixed", 1, *x.x.shape), x.x.shape[1])
+            batch.work.append(functools.partial(_grouped, x.x, mlp, chosen, weights, update.data))
+        self._update, self._after = update, after
+
+
+def _grouped(x: Tensor, mlp: Mixture, chosen: Tensor, weights: Tensor, out: Tensor) -> None:
+    with torch.autocast("cuda", enabled=False):
+        out.copy_(moe_swiglu(x, mlp.gate_up, None, mlp.down, chosen, weights))

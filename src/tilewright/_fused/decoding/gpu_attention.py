@@ -1,0 +1,220 @@
+"""The step's attention in Triton: the norms of q and k, RoPE, the append and the softmax, in one kernel."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._fused.decoding.gpu_batch import Batch, Sums, load_sums
+from tilewright._fused.decoding.gpu_rows import as_argument
+from tilewright._fused.decoding.records import LayerCache, Rows
+from tilewright._fused.layer import SelfAttention
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.tiles import Tile
+from tilewright._runtime.layout import ceil_div
+
+MOST_SPLITS = 4  # of the product that it reads
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
+_MOST_PIECES = 32  # of a sequence's keys
+# Elements of the keys that a program holds at a time, by bytes an element.
+_TILES = {
+    2: {"sm90": Tile(elements=16384, threads=256), "default": Tile(elements=4096, threads=256)},
+    4: {"default": Tile(elements=2048, threads=256)},
+}
+_LOG2_E = 1.4426950408889634
+
+
+class _Turn(NamedTuple):
+    """RoPE at one position: `x * cos + x[partner] * sin`."""
+
+    partner: tl.tensor
+    cos: tl.tensor
+    sin: tl.tensor
+
+
+@triton.jit
+def _turn_at(
+    cache: LayerCache, position: tl.tensor, known: tl.tensor, HALF: tl.constexpr, BLOCK_D: tl.constexpr
+) -> _Turn:
+    d = tl.arange(0, BLOCK_D)[None, :]
+    turns, first = known & (d < 2 * HALF), d < HALF
+    at = position.to(tl.int64) * HALF + tl.where(first, d, d - HALF)
+    cos, sin = tl.load(cache.cos + at, turns, 1.0).to(tl.float32), tl.load(cache.sin + at, turns, 0.0).to(tl.float32)
+    return _Turn(tl.where(first, d + HALF, tl.where(d < 2 * HALF, d - HALF, d)), cos, tl.where(first, -sin, sin))
+
+
+@triton.jit
+def _with_gains(turn: _Turn, norm: NormParameters, HEAD_DIM: tl.constexpr) -> _Turn:
+    if norm is None:
+        return turn
+    else:
+        d = tl.arange(0, turn.cos.shape[1])[None, :]
+        own = tl.load(norm.weight + d, d < HEAD_DIM, 0.0).to(tl.float32) + norm.offset
+        other = tl.load(norm.weight + turn.partner, d < HEAD_DIM, 0.0).to(tl.float32) + norm.offset
+        return _Turn(turn.partner, turn.cos * own, turn.sin * other)
+
+
+@triton.jit
+def _heads(
+    starts: tl.tensor,
+    exists: tl.tensor,
+    splits: tl.tensor,
+    gap: tl.tensor,
+    turn: _Turn,
+    norm: NormParameters,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Normalized and turned. `turn` has the norm's gains."""
+    d = tl.arange(0, turn.cos.shape[1])[None, :]
+    inside = exists & (d < HEAD_DIM)
+    own = load_sums(starts + d, inside, splits, gap, _MOST_SPLITS)
+    turned = own * turn.cos + load_sums(starts + turn.partner, inside, splits, gap, _MOST_SPLITS) * turn.sin
+    if norm is not None:
+        turned *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD_DIM + norm.eps)
+    return tl.where(inside, turned, 0.0)
+
+
+@triton.jit
+def _load_tokens(
+    ring: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    capacity: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    """From the place `first`, which is under twice the capacity, as all that follow it are."""
+    t, d = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    place = tl.where(first + t < capacity, first + t, first + t - capacity)
+    return tl.load(ring + place.to(tl.int64) * HEAD_DIM + d, (t < count) & (d < HEAD_DIM), 0.0)
+
+
+@triton.jit(do_not_specialize=["splits", "rows", "slot_count", "capacity", "position_count", "window"])
+def tw_decode_attend(
+    sums: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    batch: Rows,
+    cache: LayerCache,
+    slot_count: tl.tensor,
+    capacity: tl.tensor,
+    position_count: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    q_norm: NormParameters,
+    k_norm: NormParameters,
+    out: tl.tensor,
+    pieces: tl.tensor,
+    log_sums: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One piece of one head's keys, for all the queries of its group. The first piece has the new token too."""
+    row, head, piece = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    # The kernel before this one is a product, which writes none of these and has itself waited.
+    position, length, slot = tl.load(batch.positions + row), tl.load(batch.lengths + row), tl.load(batch.slots + row)
+    earlier = tl.minimum(length, window)
+    sound = (length >= 0) & (earlier < capacity) & (slot >= 0) & (slot < slot_count)
+    sound &= (position >= 0) & (position < position_count)
+    share = tl.cdiv(earlier, tl.num_programs(1) * BLOCK_T) * BLOCK_T
+    count = tl.where(sound, tl.minimum(share, earlier - piece * share), 0)
+    first = (length - earlier) % capacity + piece * share
+    ring = (slot.to(tl.int64) * KV_HEADS + head) * capacity * HEAD_DIM
+    keys = _load_tokens(cache.keys + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+    values = _load_tokens(cache.values + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+    turn = _turn_at(cache, position, sound, HALF, BLOCK_D)
+    q_turn, k_turn = _with_gains(turn, q_norm, HEAD_DIM), _with_gains(turn, k_norm, HEAD_DIM)
+    await_earlier_kernels(EARLY=True)
+
+    g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    sums, gap = sums + row.to(tl.int64) * stride, rows * stride
+    q = _heads(sums + (head * GROUP + g) * HEAD_DIM, g < GROUP, splits, gap, q_turn, q_norm, HEAD_DIM).to(keys.dtype)
+    sums += (KV_HEADS * GROUP + head) * HEAD_DIM
+    key = _heads(sums, True, splits, gap, k_turn, k_norm, HEAD_DIM).to(keys.dtype)
+    value = load_sums(sums + KV_HEADS * HEAD_DIM + d, d < HEAD_DIM, splits, gap, _MOST_SPLITS).to(keys.dtype)
+    at, appends = ring + (length % capacity).to(tl.int64) * HEAD_DIM + d, sound & (piece == 0) & (d < HEAD_DIM)
+    tl.store(cache.keys + at, key, appends)
+    tl.store(cache.values + at, value, appends)
+
+    largest = tl.where(piece == 0, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * scale, float("-inf"))
+    total = tl.full((BLOCK_G,), 1.0, tl.float32)  # in a later piece, its first keys scale these two to nothing
+    result = tl.where(sound | (length < 0), value.to(tl.float32), float("nan")) + tl.zeros(q.shape, tl.float32)
+    for done in range(0, count, BLOCK_T):
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
+        rest = first + done + BLOCK_T, count - done - BLOCK_T
+        keys = _load_tokens(cache.keys + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+        scores = tl.where(tl.arange(0, BLOCK_T)[None, :] < count - done, scores, float("-inf"))
+        before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
+        shares, kept = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
+        total = total * kept + tl.sum(shares, 1)
+        result = tl.dot(shares.to(values.dtype), values, result * kept[:, None], input_precision="ieee")
+        values = _load_tokens(cache.values + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+
+    query, inside = tl.program_id(0).to(tl.int64) * GROUP + g, (g < GROUP) & (d < HEAD_DIM)
+    result = result / total[:, None]
+    if tl.num_programs(1) == 1:
+        tl.store(out + query * HEAD_DIM + d, result, inside)
+    else:
+        query = query * tl.num_programs(1) + piece
+        tl.store(pieces + query * HEAD_DIM + d, result, inside)
+        tl.store(log_sums + query, (largest + tl.log2(total))[:, None], g < GROUP)
+
+
+@triton.jit(do_not_specialize=["count"])
+def tw_decode_join(
+    pieces: tl.tensor,
+    log_sums: tl.tensor,
+    count: tl.tensor,
+    out: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    await_earlier_kernels(EARLY=True)
+    query, piece, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_D)
+    logs = tl.load(log_sums + query * count + piece, piece < count, float("-inf"))
+    at = pieces + (query * count + piece) * HEAD_DIM + d[None, :]
+    results, shares = tl.load(at, (piece < count) & (d < HEAD_DIM)[None, :], 0.0), tl.exp2(logs - tl.max(logs))
+    tl.store(out + query * HEAD_DIM + d, tl.sum(results * shares, 0) / tl.sum(shares), d < HEAD_DIM)
+
+
+def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache: LayerCache, *, joins: bool) -> Tensor:
+    """`sums` are [q | k | v]. With `joins`, the keys are cut in pieces even if they are few."""
+    target, (slots, kv_heads, capacity, head_dim) = batch.target, cache.keys.shape
+    heads, block_d = sums.columns // head_dim - 2 * kv_heads, max(16, triton.next_power_of_2(head_dim))
+    tile = target.pick(_TILES[batch.dtype.itemsize])
+    block_t, window = max(16, min(256, tile.elements // block_d)), min((attention.window or (2**30,))[0], 2**30)
+    # Joining costs a kernel, which is about what two more steps do.
+    steps = ceil_div(min(capacity, window), block_t)
+    count = max(1 + joins, min(steps if steps > 2 else 1, 2 * target.cores // (batch.rows * kv_heads), _MOST_PIECES))
+    out = batch.scratch("attended", batch.rows, heads * head_dim, dtype=batch.dtype)
+    pieces = batch.scratch("pieces", batch.rows * heads, count, head_dim)
+    log_sums = batch.scratch("log sums", batch.rows * heads, count)
+    batch.launch(
+        tw_decode_attend,
+        (batch.rows * kv_heads, count),
+        *(*sums.arguments, rows, cache, slots, capacity, len(cache.cos), window, attention.scale * _LOG2_E),
+        *(as_argument(attention.q_norm), as_argument(attention.k_norm), out, pieces, log_sums),
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        HEAD_DIM=head_dim,
+        HALF=cache.cos.shape[1] if attention.rotates else 0,
+        BLOCK_G=max(16, triton.next_power_of_2(heads // kv_heads)),
+        BLOCK_T=block_t,
+        BLOCK_D=block_d,
+        num_warps=target.warps(tile.threads),
+        num_stages=1,
+    )
+    if count > 1:
+        shape = {"HEAD_DIM": head_dim, "BLOCK_P": _MOST_PIECES, "BLOCK_D": block_d, "num_warps": target.warps(128)}
+        batch.launch(tw_decode_join, (batch.rows * heads,), pieces, log_sums, count, out, **shape)
+    return out

@@ -1,0 +1,51 @@
+"""What the planners of a step's kernels share: the list of launches, scratch memory, and products' partial sums."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._kernels.gpu.launch import Launch
+from tilewright._runtime.targets import target_of
+
+
+class Sums(NamedTuple):
+    """A product that its reader finishes, which saves a kernel: the sum of `data`'s matrices."""
+
+    data: Tensor  # (splits, rows, at least `columns`), contiguous
+    columns: int
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """As kernels take it: the data, its splits, its rows and their stride."""
+        return self.data, *self.data.shape
+
+
+@triton.jit
+def load_sums(at: tl.tensor, inside: tl.tensor, splits: tl.tensor, gap: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+    """`at` points into the first split. Unrolled, so that the loads wait together."""
+    total = tl.load(at, inside & (splits > 0), 0.0).to(tl.float32)
+    for split in tl.static_range(1, MOST):
+        total += tl.load(at + split * gap, inside & (splits > split), 0.0).to(tl.float32)
+    return total
+
+
+class Batch:
+    """The work of a step on so many rows, as it is planned."""
+
+    def __init__(self, rows: int, dtype: torch.dtype, like: Tensor) -> None:
+        self.rows, self.dtype, self.device, self.target = rows, dtype, like.device, target_of(like)
+        self.work: list[Launch | Callable[[], Any]] = []
+        self._scratch: dict[tuple[Any, ...], Tensor] = {}
+
+    def scratch(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The layers share it."""
+        if (key := (name, shape, dtype)) not in self._scratch:
+            self._scratch[key] = torch.empty(shape, dtype=dtype, device=self.device)
+        return self._scratch[key]
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        self.work.append(Launch(kernel, constants, grid, arguments))

@@ -1,0 +1,279 @@
+"""Plans the products of the projections that share an input, and those of a few rows' experts."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from tilewright._fused.decoding import gpu_rows
+from tilewright._fused.decoding.gpu_batch import Batch, Sums
+from tilewright._fused.decoding.gpu_products import Choices, Output, tw_decode_dense, tw_decode_packed, tw_decode_vector
+from tilewright._fused.decoding.records import matrix_of, outputs_of
+from tilewright._fused.projection import Projection, adapters_in, base_of
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels.formats.operand import Operand
+from tilewright._kernels.gpu.tiles import Tile
+from tilewright._kernels.product import Epilogue, gpu_packed, product
+from tilewright._kernels.product.gpu_packed_sums import Decoding, Weight, decoding_of, suits, weight_of
+from tilewright._kernels.product.plans import MatmulTile
+from tilewright._runtime.layout import ceil_div
+
+# Of one row: the weights that a program loads at a time, and at most so many of each of its rows.
+_VECTOR_TILES, _LONGEST_STEP = (
+    {"default": Tile(elements=8192, threads=128), "amd": Tile(elements=8192, threads=256)},
+    2048,
+)
+# By bytes an element, then by the most rows.
+_DENSE_TILES = {
+    2: {
+        "sm90": {
+            32: MatmulTile(block_m=32, block_n=64, block_k=128, threads=128, stages=4),
+            64: MatmulTile(block_m=64, block_n=64, block_k=128, threads=128, stages=3),
+            2**31: MatmulTile(block_m=128, block_n=128, block_k=64, threads=256, stages=3),
+        },
+        "nvidia": {
+            32: MatmulTile(block_m=32, block_n=64, block_k=64, threads=128, stages=4),
+            2**31: MatmulTile(block_m=64, block_n=64, block_k=64, threads=128, stages=3),
+        },
+        "default": {
+            16: MatmulTile(block_m=16, block_n=64, block_k=64, threads=256, stages=2),
+            2**31: MatmulTile(block_m=64, block_n=64, block_k=32, threads=256, stages=2),
+        },
+    },
+    4: {"default": {2**31: MatmulTile(block_m=16, block_n=64, block_k=32, threads=256, stages=2)}},
+}
+_PROGRAMS_A_CORE, _SHORTEST_SPLIT = 2, 512
+_PREFETCHED_BYTES = 8 << 20  # by one launch; about what memory delivers while a small kernel runs
+_MOST_DECODED_ROWS, _FILLING_COLUMNS = 64, 2048  # beyond both, `product` has a better kernel for a packed weight
+_DENSE, _GENERAL = "dense", "general"
+
+
+class Input(NamedTuple):
+    x: Tensor  # (rows, K), contiguous
+    norm: NormParameters | None = None  # still to be taken, for products that are `one_vector`
+
+
+class Result(NamedTuple):
+    """`out = factor * sums`, or `out +=` that. With an activation the sums are [gate | up]."""
+
+    out: Tensor
+    activation: Any = None
+    factor: float = 1.0
+    softcap: float | None = None
+    adds: bool = False  # for products that are `one_vector` and have no adapters
+
+
+class _Run(NamedTuple):
+    """Weights that one launch reads."""
+
+    kind: Any  # _DENSE, _GENERAL, or a `Decoding` with the dtype of its block scales and whether it has zero points
+    matrices: list[Any]
+
+
+def _size(matrix: Tensor | Operand) -> int:
+    return (matrix.data if type(matrix) is Operand else matrix).shape[-2]
+
+
+def is_decoded(matrix: Tensor | Operand) -> bool:
+    """Whether the step's own kernels read it."""
+    return isinstance(matrix, Tensor) or (suits(matrix) and matrix.permutation is None)
+
+
+class Products:
+    """Of these projections, side by side. Their adapters' first factors are one more weight."""
+
+    def __init__(self, batch: Batch, projections: Sequence[Projection]) -> None:
+        self._batch, self._columns = batch, sum(map(outputs_of, projections))
+        matrices = [matrix_of(each) for each in projections]
+        self._many = batch.rows > _MOST_DECODED_ROWS and min(map(_size, matrices)) >= _FILLING_COLUMNS
+        self._second: Tensor | None = None
+        if adapters := [adapter for each in projections for adapter in adapters_in(each)]:
+            matrices.append(torch.cat([each.a for each in adapters]).to(batch.dtype))
+            self._second = torch.block_diag(*map(self._second_factors, projections))
+        self._runs = [_Run(kind, list(run)) for kind, run in itertools.groupby(matrices, self._kind)]
+        self._stride, self._bias = sum(map(_size, matrices)), None
+        biases = [base_of(each).bias for each in projections] + [None] * bool(adapters)
+        if any(each is not None for each in biases):
+            zeros = functools.partial(torch.zeros, dtype=batch.dtype, device=batch.device)
+            whole = [zeros(_size(each)) if bias is None else bias for each, bias in zip(matrices, biases, strict=True)]
+            self._bias = whole[0] if len(whole) == 1 else torch.cat(whole)
+
+    def _second_factors(self, projection: Projection) -> Tensor:
+        scaled = [(each.b * each.scale).to(self._batch.dtype) for each in adapters_in(projection)]
+        if not scaled:
+            return torch.empty(outputs_of(projection), 0, dtype=self._batch.dtype, device=self._batch.device)
+        return scaled[0] if len(scaled) == 1 else torch.cat(scaled, 1)
+
+    def _kind(self, matrix: Tensor | Operand) -> Any:
+        if isinstance(matrix, Tensor):
+            return _DENSE
+        return _GENERAL if self._many or not is_decoded(matrix) else _packed_kind(self._batch, matrix)
+
+    @property
+    def one_vector(self) -> bool:
+        return self._batch.rows == 1 and [run.kind for run in self._runs] == [_DENSE]
+
+    @property
+    def can_add(self) -> bool:
+        return self.one_vector and self._second is None
+
+    def sums(self, x: Input, most_splits: int = gpu_rows.MOST_SPLITS) -> Sums:
+        batch, splits, column = self._batch, self._splits(x.x.shape[1], most_splits), 0
+        sums = Sums(batch.scratch("sums", splits, batch.rows, self._stride), self._columns)
+        for run in self._runs:
+            bias = self._bias if self._bias is None or not column else self._bias[column:]
+            self._launch(
+                run, x, Output(sums.data[:, :, column:] if column else sums.data, self._stride, bias, 1.0), splits
+            )
+            column += sum(map(_size, run.matrices))
+        if self._second is not None:
+            gpu_rows.adapt(batch, sums, self._second)
+        return sums
+
+    def into(self, x: Input, result: Result) -> None:
+        (kind, matrices), out, gated = self._runs[0], result.out, result.activation is not None
+        alone = len(self._runs) == 1 and self._second is None and (kind is _DENSE or not (gated or kind is _GENERAL))
+        if not (alone and result.softcap is None and self._splits(x.x.shape[1], 2) == 1):
+            gpu_rows.finish(self._batch, self.sums(x), out, result.activation, result.factor, result.softcap)
+        else:
+            run = _Run(kind, list(matrices[0].chunk(2)) if gated and len(matrices) == 1 else matrices)
+            self._launch(
+                run, x, Output(out, out.shape[1], self._bias, result.factor), 1, result.activation, result.adds
+            )
+
+    def _splits(self, size_k: int, most: int) -> int:
+        batch, (kind, matrices) = self._batch, self._runs[0]
+        if self.one_vector or any(run.kind is _GENERAL for run in self._runs):
+            return 1
+        if kind is not _DENSE:
+            return min(
+                most, gpu_packed.plan_for(batch.rows, self._stride, batch.dtype, matrices[0], batch.target).split_k
+            )
+        programs = _dense_tile(batch).covering(batch.rows, self._stride)
+        return max(1, min(most, _PROGRAMS_A_CORE * batch.target.cores // programs, size_k // _SHORTEST_SPLIT))
+
+    def _launch(
+        self, run: _Run, x: Input, out: Output, splits: int, activation: Any = None, adds: bool = False
+    ) -> None:
+        batch, sizes = self._batch, tuple(map(_size, run.matrices))
+        if self.one_vector:
+            _vector(batch, x, tuple(run.matrices), sizes, out, activation, adds)
+        elif run.kind is _DENSE:
+            _dense(batch, x.x, tuple(run.matrices), out, splits, activation)
+        elif run.kind is not _GENERAL:
+            _packed(batch, x.x, run.matrices, out, splits)
+        else:
+            for matrix, end in zip(run.matrices, itertools.accumulate(sizes), strict=True):
+                columns = slice(end - _size(matrix), end)
+                epilogue = Epilogue(bias=None if out.bias is None else out.bias[columns])
+                batch.work.append(
+                    functools.partial(product, "decode_step", x.x, matrix.T, out.data[0, :, columns], epilogue)
+                )
+
+
+def _packed_kind(batch: Batch, matrix: Operand) -> tuple[Decoding, Any, bool]:
+    scales = None if matrix.block_scales is None else matrix.block_scales.dtype
+    return decoding_of(matrix, batch.dtype, batch.target), scales, matrix.zero_points is None
+
+
+def _tiles(sizes: Sequence[int], block_n: int, gated: bool = False) -> int:
+    return ceil_div(sizes[0], block_n // 2) if gated else sum([ceil_div(size, block_n) for size in sizes])
+
+
+def _ahead(sizes: Sequence[int], splits: int, bits: int) -> int:
+    """How many weights of each row a program prefetches."""
+    return _PREFETCHED_BYTES * 8 // (bits * splits * sum(sizes)) // 128 * 128
+
+
+def _dense_tile(batch: Batch) -> MatmulTile:
+    return next(
+        tile for most, tile in batch.target.pick(_DENSE_TILES[batch.dtype.itemsize]).items() if batch.rows <= most
+    )
+
+
+def _vector(
+    batch: Batch,
+    x: Input,
+    weights: tuple[Tensor, ...],
+    sizes: tuple[int, ...],
+    out: Output,
+    activation: Any,
+    adds: bool = False,
+    choices: Choices | None = None,
+) -> None:
+    tile, size_k = batch.target.pick(_VECTOR_TILES), x.x.shape[1]
+    block_k = min(max(triton.next_power_of_2(size_k), 128), _LONGEST_STEP * 2 // batch.dtype.itemsize)
+    block_n = tile.elements * 2 // batch.dtype.itemsize // block_k
+    batch.launch(
+        tw_decode_vector,
+        (_tiles(sizes, block_n, activation is not None), 1 if choices is None else choices.experts.numel()),
+        *(x.x, weights, sizes, out, choices, batch.rows, _ahead(sizes, 1, 8 * batch.dtype.itemsize)),
+        gpu_rows.as_argument(x.norm),
+        SIZE_K=size_k,
+        ACTIVATION=activation,
+        ADDS=adds,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=batch.target.warps(tile.threads),
+    )
+
+
+def _dense(batch: Batch, x: Tensor, weights: tuple[Tensor, ...], out: Output, splits: int, activation: Any) -> None:
+    tile, sizes, size_k = _dense_tile(batch), tuple(map(_size, weights)), x.shape[1]
+    if size_k % 16:  # narrow loads take an address register each
+        tile = tile._replace(block_m=min(tile.block_m, 32), block_k=32)
+    batch.launch(
+        tw_decode_dense,
+        (_tiles(sizes, tile.block_n, activation is not None) * ceil_div(batch.rows, tile.block_m), splits),
+        *(x, weights, sizes, out, batch.rows, _ahead(sizes, splits, 8 * batch.dtype.itemsize)),
+        *(ceil_div(size_k, splits * tile.block_k), size_k),
+        ACTIVATION=activation,
+        **tile.constants(batch.target),
+    )
+
+
+def _packed(
+    batch: Batch, x: Tensor, matrices: Sequence[Operand], out: Output, splits: int, choices: Choices | None = None
+) -> None:
+    first, sizes, rows = matrices[0], tuple(map(_size, matrices)), batch.rows if choices is None else 1
+    tile: Any = gpu_packed.plan_for(rows, sum(sizes), batch.dtype, first, batch.target).tile
+    each = [weight_of(matrix) for matrix in matrices]
+    weights = Weight(*zip(*[weight[:4] for weight in each], strict=True), *each[0][4:])
+    pairs = 1 if choices is None else choices.experts.numel()
+    batch.launch(
+        tw_decode_packed,
+        (_tiles(sizes, tile.block_n) * ceil_div(rows, tile.block_m), pairs, splits),
+        *(x, weights, sizes, out, choices, batch.rows, _ahead(sizes, splits, first.format.element.bits)),
+        ceil_div(first.width, splits * tile.block_k),
+        DECODING=decoding_of(first, batch.dtype, batch.target),
+        **tile.constants(batch.target),
+    )
+
+
+def swiglu_by_choice(
+    batch: Batch, x: Tensor, stacks: Sequence[Any], chosen: Tensor, weights: Tensor, silu: Any
+) -> Sums:
+    """Each row's own experts, with a split for each choice. It reads an expert once for each row that chose it."""
+    (gate_up, down), (rows, top_k), pairs = stacks, chosen.shape, chosen.numel()
+    size, width = _size(gate_up) // 2, x.shape[1]
+    hidden, choices = batch.scratch("experts", pairs, size, dtype=batch.dtype), Choices(chosen, None, top_k, 2 * size)
+    if isinstance(gate_up, Tensor):
+        halves = gate_up, gate_up[:, size:]
+        _vector(batch, Input(x), halves, (size, size), Output(hidden, size, None, 1.0), silu, choices=choices)
+    else:
+        splits = gpu_packed.plan_for(1, 2 * size * pairs, batch.dtype, gate_up, batch.target).split_k
+        sums = Sums(batch.scratch("sums", splits, pairs, 2 * size), 2 * size)
+        _packed(batch, x, [gate_up], Output(sums.data, 2 * size, None, 1.0), splits, choices)
+        gpu_rows.finish(batch, sums, hidden, silu, 1.0, None)
+
+    sums = Sums(batch.scratch("sums", top_k, rows, width), width)
+    out, choices = Output(sums.data, width, None, 1.0), Choices(chosen, weights, top_k, width)
+    if isinstance(down, Tensor):
+        _vector(batch, Input(hidden), (down,), (width,), out, None, choices=choices)
+    else:
+        _packed(batch, hidden, [down], out, 1, choices)
+    return sums

@@ -1,0 +1,231 @@
+"""The step's small kernels in Triton, which read products' partial sums."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright._fused.decoding.gpu_batch import Batch, Sums, load_sums
+from tilewright._fused.layer import Step
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.math import exp, tanh
+from tilewright._runtime.layout import ceil_div
+
+MOST_SPLITS = 8
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
+_BLOCK, _THREADS = 512, 128  # of the kernels that treat each element alike
+
+
+def as_argument(norm: Step) -> NormParameters | None:
+    return NormParameters(norm.weight, float(norm.eps), float(norm.offset)) if type(norm) is NormParameters else None
+
+
+@triton.jit(do_not_specialize=["vocabulary"])
+def tw_decode_embed(
+    tokens: tl.tensor,
+    lengths: tl.tensor,
+    table: tl.tensor,
+    stream: tl.tensor,
+    width: tl.tensor,
+    vocabulary: tl.tensor,
+    scale: tl.tensor,
+    GATHERED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A GATHERED table has the batch's rows already."""
+    await_earlier_kernels()
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token, idle = tl.load(tokens + row), tl.load(lengths + row) < 0
+    known = (token >= 0) & (token < vocabulary)
+    values = tl.load(table + (row if GATHERED else token) * width + column, known & (column < width), float("nan"))
+    tl.store(stream + row * width + column, tl.where(idle, 0.0, values.to(tl.float32) * scale), column < width)
+
+
+def embed(
+    batch: Batch, tokens: Tensor, lengths: Tensor, table: Tensor, stream: Tensor, *sizes: Any, gathered: bool
+) -> None:
+    """`sizes` are the vocabulary and the scale."""
+    width, options = stream.shape[1], {"GATHERED": gathered, "BLOCK": _BLOCK, "num_warps": batch.target.warps(_THREADS)}
+    batch.launch(
+        tw_decode_embed, (batch.rows, ceil_div(width, _BLOCK)), tokens, lengths, table, stream, width, *sizes, **options
+    )
+
+
+@triton.jit
+def _normalized(x: tl.tensor, gain: tl.tensor, norm: NormParameters, width: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / width + norm.eps) * (gain.to(tl.float32) + norm.offset)
+
+
+@triton.jit(do_not_specialize=["splits", "rows"])
+def tw_decode_add_and_norm(
+    sums: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    after: NormParameters,
+    factor: tl.tensor,
+    stream: tl.tensor,
+    norm: NormParameters,
+    normed: tl.tensor,
+    width: tl.tensor,
+    MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = column < width
+    gain = tl.load(norm.weight + column, inside, 0.0)
+    await_earlier_kernels(EARLY=True)
+    x = tl.load(stream + row * width + column, inside, 0.0)
+    update = load_sums(sums + row * stride + column, inside, splits, rows * stride, MOST)
+    if after is not None:
+        update = _normalized(update, tl.load(after.weight + column, inside, 0.0), after, width)
+    x = (x.to(tl.float32) + update * factor).to(x.dtype)
+    tl.store(stream + row * width + column, x, inside)
+    tl.store(normed + row * width + column, _normalized(x.to(tl.float32), gain, norm, width), inside)
+
+
+def add_and_norm(batch: Batch, update: Sums | None, after: Step, stream: Tensor, norm: NormParameters) -> Tensor:
+    """`stream += after(update)`, and the norm of that."""
+    width = stream.shape[1]
+    normed, block = batch.scratch("normed", *stream.shape, dtype=batch.dtype), triton.next_power_of_2(width)
+    sums = (batch.scratch("no sums", 1), 0, batch.rows, width) if update is None else update.arguments
+    batch.launch(
+        tw_decode_add_and_norm,
+        (batch.rows,),
+        *(*sums, as_argument(after), float(after) if isinstance(after, (int, float)) else 1.0),
+        *(stream, as_argument(norm), normed, width),
+        MOST=max(MOST_SPLITS, sums[1]),
+        BLOCK=block,
+        num_warps=batch.target.warps(max(block // 4, _THREADS)),
+    )
+    return normed
+
+
+@triton.jit(do_not_specialize=["splits", "rows"])
+def tw_decode_finish(
+    sums: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    factor: tl.tensor,
+    softcap: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_earlier_kernels(EARLY=True)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, gap = sums + row * stride + column, rows.to(tl.int64) * stride
+    values = load_sums(at, column < width, splits, gap, _MOST_SPLITS)
+    if ACTIVATION is not None:
+        values = ACTIVATION(values)[0] * load_sums(at + width, column < width, splits, gap, _MOST_SPLITS)
+    values *= factor
+    if softcap is not None:
+        values = tanh(values / softcap) * softcap
+    tl.store(out + row * width + column, values, column < width)
+
+
+def finish(batch: Batch, sums: Sums, out: Tensor, activation: Any, factor: float, softcap: float | None) -> None:
+    """With an activation, the sums are [gate | up]."""
+    batch.launch(
+        tw_decode_finish,
+        (len(out), ceil_div(out.shape[1], _BLOCK)),
+        *(*sums.arguments, out, out.shape[1], factor, softcap),
+        ACTIVATION=activation,
+        BLOCK=_BLOCK,
+        num_warps=batch.target.warps(_THREADS),
+    )
+
+
+@triton.jit(do_not_specialize=["splits", "rows"])
+def tw_decode_adapt(
+    sums: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    b: tl.tensor,
+    columns: tl.tensor,
+    rank: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    await_earlier_kernels()
+    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    starts, inside = sums + row.to(tl.int64) * stride, (row < rows) & (column < columns)[None, :]
+    total = tl.load(starts + column[None, :], inside, 0.0)
+    for first in range(0, rank, BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)[None, :]
+        factors = tl.load(b + column.to(tl.int64)[:, None] * rank + k, (column < columns)[:, None] & (k < rank), 0.0)
+        low = load_sums(
+            starts + columns + k, (row < rows) & (k < rank), splits, rows.to(tl.int64) * stride, _MOST_SPLITS
+        )
+        total = tl.dot(low.to(factors.dtype), tl.trans(factors), total, input_precision="ieee")
+    tl.store(starts + column[None, :], total, inside)
+
+
+def adapt(batch: Batch, sums: Sums, b: Tensor) -> None:
+    """Adds `low @ b.T` to the first split, where `low` stands in the columns after the sums' own."""
+    block_m, block_n, block_k = 16, 64, 32
+    batch.launch(
+        tw_decode_adapt,
+        (ceil_div(sums.columns, block_n), ceil_div(batch.rows, block_m)),
+        *(*sums.arguments, b, *b.shape),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=batch.target.warps(_THREADS),
+        num_stages=1,
+    )
+
+
+@triton.jit(do_not_specialize=["splits", "rows"])
+def tw_decode_route(
+    sums: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    experts: tl.tensor,
+    DTYPE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_earlier_kernels()
+    row, expert, choice = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 16)
+    logits = load_sums(sums + row * stride + expert, expert < experts, splits, rows * stride, _MOST_SPLITS)
+    logits = tl.where(expert < experts, logits.to(DTYPE).to(tl.float32), float("-inf"))  # rounded, to tie as stock's do
+    shares = exp(logits - tl.max(logits))
+    total, left = tl.sum(shares), tl.where((expert < experts) & (shares == shares), shares, -1.0)
+    ids, best = tl.zeros((16,), tl.int32), tl.zeros((16,), tl.float32)
+    for i in tl.static_range(TOP_K):
+        share, found = tl.max(left, 0, return_indices=True)
+        ids, best = tl.where(choice == i, tl.minimum(found, experts - 1), ids), tl.where(choice == i, share, best)
+        left = tl.where(expert == found, -2.0, left)
+    best /= tl.sum(best) + total * 0.0 if NORMALIZES else total  # a NaN among the logits reaches every weight
+    tl.store(chosen + row * TOP_K + choice, ids, choice < TOP_K)
+    tl.store(weights + row * TOP_K + choice, best, choice < TOP_K)
+
+
+def route(batch: Batch, logits: Sums, top_k: int, normalizes: bool) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their weights."""
+    chosen = batch.scratch("chosen", batch.rows, top_k, dtype=torch.int32)
+    weights = batch.scratch("their weights", batch.rows, top_k)
+    batch.launch(
+        tw_decode_route,
+        (batch.rows,),
+        *(*logits.arguments, chosen, weights, logits.columns),
+        DTYPE=getattr(tl, str(batch.dtype).removeprefix("torch.")),
+        TOP_K=top_k,
+        NORMALIZES=normalizes,
+        BLOCK=triton.next_power_of_2(logits.columns),
+        num_warps=1,
+    )
+    return chosen, weights
