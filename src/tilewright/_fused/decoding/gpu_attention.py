@@ -36,12 +36,12 @@ class _Turn(NamedTuple):
 
 @triton.jit
 def _turn_at(
-    cache: LayerCache, position: tl.tensor, known: tl.tensor, HALF: tl.constexpr, BLOCK_D: tl.constexpr
+    cos: tl.tensor, sin: tl.tensor, position: tl.tensor, known: tl.tensor, HALF: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> _Turn:
     d = tl.arange(0, BLOCK_D)[None, :]
     turns, first = known & (d < 2 * HALF), d < HALF
     at = position.to(tl.int64) * HALF + tl.where(first, d, d - HALF)
-    cos, sin = tl.load(cache.cos + at, turns, 1.0).to(tl.float32), tl.load(cache.sin + at, turns, 0.0).to(tl.float32)
+    cos, sin = tl.load(cos + at, turns, 1.0).to(tl.float32), tl.load(sin + at, turns, 0.0).to(tl.float32)
     return _Turn(tl.where(first, d + HALF, tl.where(d < 2 * HALF, d - HALF, d)), cos, tl.where(first, -sin, sin))
 
 
@@ -99,7 +99,7 @@ def tw_decode_attend(
     rows: tl.tensor,
     stride: tl.tensor,
     batch: Rows,
-    cache: LayerCache,
+    cache: tl.tuple,
     slot_count: tl.tensor,
     capacity: tl.tensor,
     position_count: tl.tensor,
@@ -120,6 +120,7 @@ def tw_decode_attend(
 ) -> None:
     """One piece of one head's keys, for all the queries of its group. The first piece has the new token too."""
     row, head, piece = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    stored_keys, stored_values, cos, sin = cache
     # The kernel before this one is a product, which writes none of these and has itself waited.
     position, length, slot = tl.load(batch.positions + row), tl.load(batch.lengths + row), tl.load(batch.slots + row)
     earlier = tl.minimum(length, window)
@@ -129,9 +130,9 @@ def tw_decode_attend(
     count = tl.where(sound, tl.minimum(share, earlier - piece * share), 0)
     first = (length - earlier) % capacity + piece * share
     ring = (slot.to(tl.int64) * KV_HEADS + head) * capacity * HEAD_DIM
-    keys = _load_tokens(cache.keys + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
-    values = _load_tokens(cache.values + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
-    turn = _turn_at(cache, position, sound, HALF, BLOCK_D)
+    keys = _load_tokens(stored_keys + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+    values = _load_tokens(stored_values + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+    turn = _turn_at(cos, sin, position, sound, HALF, BLOCK_D)
     q_turn, k_turn = _with_gains(turn, q_norm, HEAD_DIM), _with_gains(turn, k_norm, HEAD_DIM)
     await_earlier_kernels(EARLY=True)
 
@@ -142,8 +143,8 @@ def tw_decode_attend(
     key = _heads(sums, True, splits, gap, k_turn, k_norm, HEAD_DIM).to(keys.dtype)
     value = load_sums(sums + KV_HEADS * HEAD_DIM + d, d < HEAD_DIM, splits, gap, _MOST_SPLITS).to(keys.dtype)
     at, appends = ring + (length % capacity).to(tl.int64) * HEAD_DIM + d, sound & (piece == 0) & (d < HEAD_DIM)
-    tl.store(cache.keys + at, key, appends)
-    tl.store(cache.values + at, value, appends)
+    tl.store(stored_keys + at, key, appends)
+    tl.store(stored_values + at, value, appends)
 
     largest = tl.where(piece == 0, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * scale, float("-inf"))
     total = tl.full((BLOCK_G,), 1.0, tl.float32)  # in a later piece, its first keys scale these two to nothing
@@ -151,13 +152,13 @@ def tw_decode_attend(
     for done in range(0, count, BLOCK_T):
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         rest = first + done + BLOCK_T, count - done - BLOCK_T
-        keys = _load_tokens(cache.keys + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+        keys = _load_tokens(stored_keys + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
         scores = tl.where(tl.arange(0, BLOCK_T)[None, :] < count - done, scores, float("-inf"))
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
         total = total * kept + tl.sum(shares, 1)
         result = tl.dot(shares.to(values.dtype), values, result * kept[:, None], input_precision="ieee")
-        values = _load_tokens(cache.values + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
+        values = _load_tokens(stored_values + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
 
     query, inside = tl.program_id(0).to(tl.int64) * GROUP + g, (g < GROUP) & (d < HEAD_DIM)
     result = result / total[:, None]
@@ -202,7 +203,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
     batch.launch(
         tw_decode_attend,
         (batch.rows * kv_heads, count),
-        *(*sums.arguments, rows, cache, slots, capacity, len(cache.cos), window, attention.scale * _LOG2_E),
+        *(*sums.arguments, rows, tuple(cache), slots, capacity, len(cache.cos), window, attention.scale * _LOG2_E),
         *(as_argument(attention.q_norm), as_argument(attention.k_norm), out, pieces, log_sums),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,

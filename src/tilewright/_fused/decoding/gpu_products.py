@@ -24,7 +24,7 @@ class Output(NamedTuple):
 class Choices(NamedTuple):
     """For a stack of experts. The grid's second axis is then over (choice, row), and so are the output's rows."""
 
-    experts: tl.tensor  # (rows, top_k)
+    experts: tl.tensor  # (rows, top_k); None for plain weights
     weights: tl.tensor  # likewise, to multiply the results; None where the input has a row for each row only
     top_k: tl.tensor
     size: tl.tensor  # of one expert, in rows of the weight
@@ -50,13 +50,10 @@ def _place(tile: tl.tensor, sizes: tl.tuple, BLOCK_N: tl.constexpr) -> _Place:
 
 @triton.jit
 def _pick(values: tl.tuple, which: tl.tensor) -> tl.tensor:
-    if values[0] is None:
-        return None
-    else:
-        value = values[0]
-        for i in tl.static_range(1, len(values)):
-            value = tl.where(which == i, values[i], value)
-        return value
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(which == i, values[i], value)
+    return value
 
 
 @triton.jit
@@ -153,7 +150,7 @@ def tw_decode_vector(
     """For one row and dense weights, without the matrix units. Each program takes the `norm` of `x` for itself."""
     place = _dense_place(tl.program_id(0), sizes, ACTIVATION is not None, BLOCK_N)
     starts, k, factor = _dense_rows(weights, place, SIZE_K, ACTIVATION is not None, BLOCK_N), tl.arange(0, BLOCK_K), 1.0
-    if choices is not None:
+    if choices.experts is not None:
         await_earlier_kernels()
         row, first, factor = _chosen(choices, rows)
         x, starts = x + row * SIZE_K, starts + first * SIZE_K
@@ -161,7 +158,7 @@ def tw_decode_vector(
     weight = _load_once(starts[:, None] + k, k < SIZE_K)
     if norm is not None:
         gain = tl.load(norm.weight + k, k < SIZE_K, 0.0)
-    if choices is None:
+    if choices.experts is None:
         if SIZE_K > BLOCK_K:
             prefetch(starts + BLOCK_K, tl.minimum(ahead, SIZE_K - BLOCK_K))
         await_earlier_kernels()
@@ -235,13 +232,13 @@ def tw_decode_packed(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Each tensor of `weights` is a tuple, with one for each weight. The splits are the grid's third axis."""
-    tiles_m, split = 1 if choices is not None else tl.cdiv(rows, BLOCK_M), tl.program_id(2)
+    tiles_m, split = 1 if choices.experts is not None else tl.cdiv(rows, BLOCK_M), tl.program_id(2)
     place, size_k = _place(tl.program_id(0) // tiles_m, sizes, BLOCK_N), weights.chunks * CHUNK
     weight = Weight(
         _pick(weights.data, place.weight),
         _pick(weights.scale, place.weight),
-        _pick(weights.block_scales, place.weight),
-        _pick(weights.zero_points, place.weight),
+        None if weights.block_scales[0] is None else _pick(weights.block_scales, place.weight),
+        None if weights.zero_points[0] is None else _pick(weights.zero_points, place.weight),
         weights.chunks,
         weights.scale_words,
     )
@@ -249,7 +246,7 @@ def tw_decode_packed(
     last_k = tl.minimum(first_k + share * BLOCK_K, size_k)
     weight_row = tl.minimum(place.first + tl.arange(0, BLOCK_N), place.size - 1).to(tl.int64)
     row, factor = tl.program_id(0) % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M), 1.0
-    if choices is None:
+    if choices.experts is None:
         BITS: tl.constexpr = DECODING.element.bits
         prefetch(
             weight.data + (weight_row * size_k + first_k) // 8 * BITS, tl.minimum(ahead, last_k - first_k) // 8 * BITS

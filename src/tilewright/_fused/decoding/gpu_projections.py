@@ -50,6 +50,7 @@ _PROGRAMS_A_CORE, _SHORTEST_SPLIT = 2, 512
 _PREFETCHED_BYTES = 8 << 20  # by one launch; about what memory delivers while a small kernel runs
 _MOST_DECODED_ROWS, _FILLING_COLUMNS = 64, 2048  # beyond both, `product` has a better kernel for a packed weight
 _DENSE, _GENERAL = "dense", "general"
+_PLAIN = Choices(None, None, 0, 0)
 
 
 class Input(NamedTuple):
@@ -203,14 +204,14 @@ def _vector(
     out: Output,
     activation: Any,
     adds: bool = False,
-    choices: Choices | None = None,
+    choices: Choices = _PLAIN,
 ) -> None:
     tile, size_k = batch.target.pick(_VECTOR_TILES), x.x.shape[1]
     block_k = min(max(triton.next_power_of_2(size_k), 128), _LONGEST_STEP * 2 // batch.dtype.itemsize)
     block_n = tile.elements * 2 // batch.dtype.itemsize // block_k
     batch.launch(
         tw_decode_vector,
-        (_tiles(sizes, block_n, activation is not None), 1 if choices is None else choices.experts.numel()),
+        (_tiles(sizes, block_n, activation is not None), 1 if choices is _PLAIN else choices.experts.numel()),
         *(x.x, weights, sizes, out, choices, batch.rows, _ahead(sizes, 1, 8 * batch.dtype.itemsize)),
         gpu_rows.as_argument(x.norm),
         SIZE_K=size_k,
@@ -237,13 +238,13 @@ def _dense(batch: Batch, x: Tensor, weights: tuple[Tensor, ...], out: Output, sp
 
 
 def _packed(
-    batch: Batch, x: Tensor, matrices: Sequence[Operand], out: Output, splits: int, choices: Choices | None = None
+    batch: Batch, x: Tensor, matrices: Sequence[Operand], out: Output, splits: int, choices: Choices = _PLAIN
 ) -> None:
-    first, sizes, rows = matrices[0], tuple(map(_size, matrices)), batch.rows if choices is None else 1
+    first, sizes, rows = matrices[0], tuple(map(_size, matrices)), batch.rows if choices is _PLAIN else 1
     tile: Any = gpu_packed.plan_for(rows, sum(sizes), batch.dtype, first, batch.target).tile
     each = [weight_of(matrix) for matrix in matrices]
     weights = Weight(*zip(*[weight[:4] for weight in each], strict=True), *each[0][4:])
-    pairs = 1 if choices is None else choices.experts.numel()
+    pairs = 1 if choices is _PLAIN else choices.experts.numel()
     batch.launch(
         tw_decode_packed,
         (_tiles(sizes, tile.block_n) * ceil_div(rows, tile.block_m), pairs, splits),
