@@ -179,7 +179,7 @@ def test_sft_patched_after_it_took_the_model(sft, mixin):
     stock, late = twins()
     tw.unpatch(late)
     ours = sft(late, mixin=mixin)
-    assert "another library" in tw.patch(ours.model).left[""]
+    assert "another library" in tw.patch(ours.model).replaced[""]
     results, ops = outcome(ours)
     assert "add_rms_norm" in ops
     assert ("linear_cross_entropy" in ops) == mixin

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from generating import OURS, which_ran
 from tiny_models import assert_close_to, batch, tiny, twins, with_lora, word_tokenizer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -42,7 +43,7 @@ def reward(completion_ids, **unused):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def train(name, model, folder, mixin, arguments):
+def train(name, model, folder, mixin, arguments, skip=(), late=False):
     """The trainer, what it logged, and what `explain` saw."""
     torch.manual_seed(2)
     columns, others = {"prompt": texts(0)}, {}
@@ -54,13 +55,15 @@ def train(name, model, folder, mixin, arguments):
         others = {"teacher_model": tiny("gemma2", hidden_size=32)}
     else:
         others = {"reward_funcs": reward}
-    if mixin:
-        tw.patch(model, skip="generate")  # our loop would draw other rollouts from the same seed
+    if mixin and not late:
+        tw.patch(model, skip=skip)
     kind = getattr(trl, f"{name}Trainer")
     kind = type(kind.__name__, (TrainerMixin, kind), {}) if mixin else kind
     config = getattr(trl, f"{name}Config")(str(folder), **ARGUMENTS | arguments)
     data = datasets.Dataset.from_dict(columns)
     trainer = kind(model=model, args=config, train_dataset=data, processing_class=word_tokenizer(), **others)
+    if late:
+        assert "only generate" in str(tw.patch(trainer.model))
     seen = tw.explain(trainer.train)
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     logged = {(i, key): value for i, step in enumerate(steps) for key, value in step.items() if "time" not in key}
@@ -85,7 +88,8 @@ def test_a_trainer_logs_and_learns_as_alone(name, lora, arguments, tmp_path):
     stock = with_lora(stock, target_modules="all-linear") if lora else stock
     start, patched = copy.deepcopy(stock), copy.deepcopy(stock)
     _, expected, _ = train(name, stock, tmp_path, False, arguments)
-    trainer, logged, seen = train(name, patched, tmp_path, True, arguments)
+    # Our loop would draw other rollouts from the same seed.
+    trainer, logged, seen = train(name, patched, tmp_path, True, arguments, skip="generate")
 
     op = "linear_divergence" if name == "Distillation" else "linear_logprobs"
     backend = "triton" if DEVICE == "cuda" else "cpu"
@@ -102,6 +106,15 @@ def test_a_trainer_logs_and_learns_as_alone(name, lora, arguments, tmp_path):
         teachers = getattr(trainer, "teacher_models", None) or {None: getattr(trainer, "teacher_model", None)}
         other = teachers[None] or trainer.ref_model
         assert tw.explain(other, **batch(DEVICE)).calls
+
+
+@pytest.mark.parametrize(("lora", "late"), [(False, False), (True, False), (False, True)])
+def test_rollouts_run_in_our_loop(lora, late, tmp_path):
+    model = with_lora(tiny(), target_modules="all-linear") if lora else tiny()
+    arguments = ONLINE | {"beta": 0.0, "bf16": True, "gradient_checkpointing": True}
+    _, logged, seen = train("GRPO", model, tmp_path, True, arguments, late=late)
+    assert which_ran(seen) == OURS, seen.notes
+    assert logged[1, "grad_norm"] > 0
 
 
 def with_heads(family, device, skip=(), **options):

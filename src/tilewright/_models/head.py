@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._models import padding
+from tilewright._models import padding, training_wrappers
 from tilewright._models.callers import caller_reads_logits
 from tilewright._models.head_layer import parts_of, update_of, why_logits
 from tilewright._models.observers import origin, unobserved
@@ -49,10 +49,16 @@ class CausalLM(Role):
     def skipped(self, module: Any, settings: Settings) -> bool:
         return super().skipped(module, settings) and "generate" in settings.skip
 
+    def works_under_its_wrappers(self, module: Any, settings: Settings) -> bool:
+        generates = "generate" not in settings.skip and training_wrappers.has_only_those(module)
+        return generates or super().works_under_its_wrappers(module, settings)
+
     def obstacle(self, module: Any, settings: Settings) -> str:
         return super().obstacle(module, settings) if _has_stock_loss(module) else "it has a loss function of its own"
 
     def describe(self, module: Any, settings: Settings) -> str:
+        if _is_bypassed(module):
+            return "only generate, since another library has replaced its forward"
         if _FUSED in settings.skip or settings.keep_logits:
             return "its own loss on the full logits" if _PLAIN in settings.skip else _PLAIN
         if why := why_logits(module.lm_head, settings):
@@ -61,7 +67,12 @@ class CausalLM(Role):
         return super().describe(module, settings) + "; lm_head is expanded while the loss runs" * packed
 
     def note(self, module: Any, settings: Settings) -> str:
-        if _FUSED in settings.skip or settings.keep_logits or why_logits(module.lm_head, settings):
+        if (
+            _FUSED in settings.skip
+            or settings.keep_logits
+            or why_logits(module.lm_head, settings)
+            or _is_bypassed(module)
+        ):
             return ""
         return (
             "In training mode with labels, the output's logits are None. To get them, call the model with "
@@ -99,6 +110,12 @@ class CausalLM(Role):
         with padding.for_loss(model, head.shifted, targets.ignore_index):
             output = stock(StandIn(model, lm_head=head.note_input, loss_function=head.loss), *args, **kwargs)
         return without_logits(output, head.placeholder)
+
+
+def _is_bypassed(model: Any) -> bool:
+    """By a trainer's wrappers that hold the stock `forward`."""
+    wrapped = "forward" in vars(model) and training_wrappers.has_only_those(model)
+    return wrapped and not training_wrappers.reaches_our_forward(model)
 
 
 def skips_logits(model: Any) -> bool:

@@ -61,9 +61,14 @@ class Role:
     def note(self, module: Any, settings: Settings) -> str:
         return ""
 
+    def works_under_its_wrappers(self, module: Any, settings: Settings) -> bool:
+        """Whether there is a gain although the instance has a `forward` of its own."""
+        return has_only_device_hook(module)
+
     def obstacle(self, module: Any, settings: Settings) -> str:
         """Why this module must be left alone; empty if it can be patched."""
-        if "forward" in vars(module) and settings_of(module) is None and not has_only_device_hook(module):
+        replaced = "forward" in vars(module) and settings_of(module) is None
+        if replaced and not self.works_under_its_wrappers(module, settings):
             advice = "; it is a Hub kernel, so load the model with use_kernels=False" * ("_kernel_repo" in vars(module))
             return f"another library has replaced its forward{advice}"
         if is_parametrized(module) and settings_of(module) is None:

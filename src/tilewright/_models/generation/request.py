@@ -1,14 +1,12 @@
 """One call of `generate`, as transformers hands it to a decoding method, and whether the step can serve it."""
 
-import contextlib
-import copy
-import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright._fused.decoding.records import Decoder
+from tilewright._models import training_wrappers
 from tilewright._models.generation.reading import read_decoder
 from tilewright._models.generation.rotary import why_no_tables
 from tilewright._models.observers import origin
@@ -18,7 +16,6 @@ _BYPASSED = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_
 _KNOWN_OPTIONS = frozenset(
     ("attention_mask", "position_ids", "inputs_embeds", "cache", "past_key_values", "use_cache", "logits_to_keep")
 )
-_MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 _ENDLESS = 2**30
 
 
@@ -63,7 +60,7 @@ def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, opti
 
     if why := _why_not_the_call(config, options) or _why_observed(model):
         return why
-    with _autocast_of(model):
+    with training_wrappers.autocast_of(model):
         decoder = read_decoder(model)
     if isinstance(decoder, str):
         return decoder
@@ -101,30 +98,8 @@ def _why_observed(model: Any) -> str:
     for name in _BYPASSED:
         if not origin(getattr(getattr(model, name), "__func__", None)).startswith("transformers."):
             return f"the model's {name} is wrapped or replaced"
-    wrapped = any(_home(each) not in _MIXED_PRECISION for each in _wrappers_of(model))
-    return "the model is hooked or wrapped" if wrapped or has_forward_hooks(model) or is_call_intercepted(model) else ""
-
-
-def _wrappers_of(model: Any) -> list[Any]:
-    """What stands around the `forward` of its class, on this instance. One that hides what it wraps ends the list."""
-    found, function = [], getattr(model.forward, "__func__", model.forward)
-    while function is not None and function is not type(model).forward:
-        found.append(function)
-        function = getattr(function, "__wrapped__", None)
-    return found
-
-
-def _home(function: Any) -> str:
-    return function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
-
-
-def _autocast_of(model: Any) -> Any:
-    """That which accelerate's mixed precision enters for each forward."""
-    for function in filter(inspect.isfunction, _wrappers_of(model)):
-        for cell in function.__closure__ or ():
-            if isinstance(cell.cell_contents, torch.autocast):
-                return copy.copy(cell.cell_contents)  # it stores the thread's state on itself
-    return contextlib.nullcontext()
+    observed = has_forward_hooks(model) or is_call_intercepted(model) or not training_wrappers.has_only_those(model)
+    return "the model is hooked or wrapped" if observed else ""
 
 
 def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past: int) -> tuple[Tensor, Tensor] | str:
