@@ -161,6 +161,7 @@ SUITES = {
             _case("two adapters, under autocast", Model(_FEW, ranks=(8, 3), master=torch.float32)),
             _case("adapters on nf4, one row", Model(_ONE, hidden=128, ranks=(8,), format="nf4")),
             _case("int4, tied", Model(_FEW, format="int4", packing=_ASYMMETRIC, tied=True, bias=True), _BOTH),
+            _case("int8, joined", Model(_FEW, format="int8", joined=True, packing=(("scale_by_row", True),))),
             _case("float8, one row", Model(_ONE, format="fp8_e4m3")),
             _case("int4, permuted", Model(_FEW, format="int4", packing=(*_GROUPS, ("permuted", True)))),
             _case("experts", Model((5, 0), experts=6, hidden=48), FLOAT32),

@@ -23,6 +23,7 @@ _TILES = {
     2: {"sm90": Tile(elements=16384, threads=256), "default": Tile(elements=4096, threads=256)},
     4: {"default": Tile(elements=2048, threads=256)},
 }
+_UNJOINED_STEPS, _PROGRAMS_A_CORE, _LEAST_GROUP = 2, 2, 1
 _LOG2_E = 1.4426950408889634
 
 
@@ -134,7 +135,7 @@ def tw_decode_attend(
     values = _load_tokens(stored_values + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
     turn = _turn_at(cos, sin, position, sound, HALF, BLOCK_D)
     q_turn, k_turn = _with_gains(turn, q_norm, HEAD_DIM), _with_gains(turn, k_norm, HEAD_DIM)
-    await_earlier_kernels(EARLY=True)
+    await_earlier_kernels(EARLY=False)
 
     g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     sums, gap = sums + row.to(tl.int64) * stride, rows * stride
@@ -180,7 +181,7 @@ def tw_decode_join(
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(EARLY=True)
+    await_earlier_kernels(EARLY=False)
     query, piece, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_D)
     logs = tl.load(log_sums + query * count + piece, piece < count, float("-inf"))
     at = pieces + (query * count + piece) * HEAD_DIM + d[None, :]
@@ -196,7 +197,14 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
     block_t, window = max(16, min(256, tile.elements // block_d)), min((attention.window or (2**30,))[0], 2**30)
     # Joining costs a kernel, which is about what two more steps do.
     steps = ceil_div(min(capacity, window), block_t)
-    count = max(1 + joins, min(steps if steps > 2 else 1, 2 * target.cores // (batch.rows * kv_heads), _MOST_PIECES))
+    count = max(
+        1 + joins,
+        min(
+            steps if steps > _UNJOINED_STEPS else 1,
+            _PROGRAMS_A_CORE * target.cores // (batch.rows * kv_heads),
+            _MOST_PIECES,
+        ),
+    )
     out = batch.scratch("attended", batch.rows, heads * head_dim, dtype=batch.dtype)
     pieces = batch.scratch("pieces", batch.rows * heads, count, head_dim)
     log_sums = batch.scratch("log sums", batch.rows * heads, count)
@@ -209,7 +217,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
         GROUP=heads // kv_heads,
         HEAD_DIM=head_dim,
         HALF=cache.cos.shape[1] if attention.rotates else 0,
-        BLOCK_G=max(16, triton.next_power_of_2(heads // kv_heads)),
+        BLOCK_G=max(_LEAST_GROUP, triton.next_power_of_2(heads // kv_heads)),
         BLOCK_T=block_t,
         BLOCK_D=block_d,
         num_warps=target.warps(tile.threads),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels, prefetch
+from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels, let_next_start, prefetch
 from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, sum_tile
 
 
@@ -57,20 +57,30 @@ def _pick(values: tl.tuple, which: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dense_rows(
-    weights: tl.tuple, place: _Place, size_k: tl.tensor, GATED: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tl.tensor:
-    """Where each of a tile's rows begins. Those of a gate and an up take turns."""
-    row = tl.arange(0, BLOCK_N)
-    starts = tl.minimum(place.first + (row // 2 if GATED else row), place.size - 1).to(tl.int64) * size_k
+def _for_each_row(values: tl.tuple, place: _Place, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """The one of `values` that goes with each row of a tile. Those of a gate and an up take turns."""
     if GATED:
-        return tl.where(row % 2 == 0, weights[0] + starts, weights[1] + starts)
+        return tl.where(tl.arange(0, BLOCK_N) % 2 == 0, values[0], values[1])
     else:
-        return _pick(weights, place.weight) + starts
+        return tl.broadcast_to(_pick(values, place.weight), BLOCK_N)
 
 
 @triton.jit
-def _dense_place(tile: tl.tensor, sizes: tl.tuple, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> _Place:
+def _rows(place: _Place, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """A tile's rows, each in its own weight. Past the end they repeat the last."""
+    row = tl.arange(0, BLOCK_N)
+    return tl.minimum(place.first + (row // 2 if GATED else row), place.size - 1).to(tl.int64)
+
+
+@triton.jit
+def _dense_rows(
+    weights: tl.tuple, place: _Place, size_k: tl.tensor, GATED: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    return _for_each_row(weights, place, GATED, BLOCK_N) + _rows(place, GATED, BLOCK_N) * size_k
+
+
+@triton.jit
+def _tile_place(tile: tl.tensor, sizes: tl.tuple, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> _Place:
     if GATED:
         return _place(tile, (sizes[0],), BLOCK_N // 2)
     else:
@@ -148,7 +158,7 @@ def tw_decode_vector(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """For one row and dense weights, without the matrix units. Each program takes the `norm` of `x` for itself."""
-    place = _dense_place(tl.program_id(0), sizes, ACTIVATION is not None, BLOCK_N)
+    place = _tile_place(tl.program_id(0), sizes, ACTIVATION is not None, BLOCK_N)
     starts, k, factor = _dense_rows(weights, place, SIZE_K, ACTIVATION is not None, BLOCK_N), tl.arange(0, BLOCK_K), 1.0
     if choices.experts is not None:
         await_earlier_kernels()
@@ -198,7 +208,7 @@ def tw_decode_dense(
 ) -> None:
     """Each split takes `share` steps of K."""
     tiles_m, split = tl.cdiv(rows, BLOCK_M), tl.program_id(1)
-    place = _dense_place(tl.program_id(0) // tiles_m, sizes, ACTIVATION is not None, BLOCK_N)
+    place = _tile_place(tl.program_id(0) // tiles_m, sizes, ACTIVATION is not None, BLOCK_N)
     first_k = split * share * BLOCK_K
     last_k = tl.minimum(first_k + share * BLOCK_K, size_k)
     starts = _dense_rows(weights, place, size_k, ACTIVATION is not None, BLOCK_N) + first_k
@@ -226,6 +236,7 @@ def tw_decode_packed(
     rows: tl.tensor,
     ahead: tl.tensor,
     share: tl.tensor,
+    ACTIVATION: tl.constexpr,
     DECODING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -233,31 +244,36 @@ def tw_decode_packed(
 ) -> None:
     """Each tensor of `weights` is a tuple, with one for each weight. The splits are the grid's third axis."""
     tiles_m, split = 1 if choices.experts is not None else tl.cdiv(rows, BLOCK_M), tl.program_id(2)
-    place, size_k = _place(tl.program_id(0) // tiles_m, sizes, BLOCK_N), weights.chunks * CHUNK
-    weight = Weight(
-        _pick(weights.data, place.weight),
-        _pick(weights.scale, place.weight),
-        None if weights.block_scales[0] is None else _pick(weights.block_scales, place.weight),
-        None if weights.zero_points[0] is None else _pick(weights.zero_points, place.weight),
+    GATED: tl.constexpr = ACTIVATION is not None
+    place, size_k = _tile_place(tl.program_id(0) // tiles_m, sizes, GATED, BLOCK_N), weights.chunks * CHUNK
+    data = _for_each_row(weights.data, place, GATED, BLOCK_N)
+    if weights.block_scales[0] is not None:
+        scales = _for_each_row(weights.block_scales, place, GATED, BLOCK_N)
+    weight = Weight(  # in the shapes in which `sum_tile` adds rows to each pointer
+        data[:, None],
+        _for_each_row(weights.scale, place, GATED, BLOCK_N),
+        None if weights.block_scales[0] is None else scales[:, None] if DECODING.block > 0 else scales,
+        None if weights.zero_points[0] is None else _for_each_row(weights.zero_points, place, GATED, BLOCK_N)[:, None],
         weights.chunks,
         weights.scale_words,
     )
     first_k = split * share * BLOCK_K
     last_k = tl.minimum(first_k + share * BLOCK_K, size_k)
-    weight_row = tl.minimum(place.first + tl.arange(0, BLOCK_N), place.size - 1).to(tl.int64)
+    weight_row = _rows(place, GATED, BLOCK_N)
     row, factor = tl.program_id(0) % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M), 1.0
     if choices.experts is None:
         BITS: tl.constexpr = DECODING.element.bits
-        prefetch(
-            weight.data + (weight_row * size_k + first_k) // 8 * BITS, tl.minimum(ahead, last_k - first_k) // 8 * BITS
-        )
-        await_earlier_kernels()
+        starts = data + (weight_row * size_k + first_k) // 8 * BITS
+        prefetch(starts, tl.minimum(ahead, last_k - first_k) // 8 * BITS)
+        await_earlier_kernels(LETS_NEXT_START=not GATED)
         inside, left_row, row = row < rows, row, split * rows + row
     else:
-        await_earlier_kernels()
+        await_earlier_kernels(LETS_NEXT_START=not GATED)
         chosen_row, first, factor = _chosen(choices, rows)
         inside, left_row, weight_row = row == 0, row + chosen_row, weight_row + first
         row += split * tl.num_programs(1) + tl.program_id(1)
     left = x + left_row.to(tl.int64) * weights.chunks * CHUNK
     sums = sum_tile(left, inside, weight, weight_row, first_k, last_k, DECODING, BLOCK_K)
-    _store(sums * factor, out, row, inside, place, split == 0, None, False)
+    if GATED:  # a product comes next, and decoding takes so long that its programs must be spread evenly
+        let_next_start()
+    _store(sums * factor, out, row, inside, place, split == 0, ACTIVATION, False)

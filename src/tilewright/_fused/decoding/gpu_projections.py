@@ -79,6 +79,17 @@ def _size(matrix: Tensor | Operand) -> int:
     return (matrix.data if type(matrix) is Operand else matrix).shape[-2]
 
 
+def _halves(joined: Tensor | Operand) -> list[Any]:
+    """The gate and the up of a matrix, or of each in a stack, as views."""
+    half = _size(joined) // 2
+    if isinstance(joined, Tensor):
+        return list(joined.split(half, -2))
+    names = [name for name in ("data", "block_scales", "zero_points") if getattr(joined, name) is not None]
+    parts = [{name: getattr(joined, name).narrow(-2, first, half) for name in names} for first in (0, half)]
+    scales = joined.scale.split(half, -1) if joined.scale.numel() > 1 else [joined.scale] * 2
+    return [joined._replace(scale=scale, **each) for scale, each in zip(scales, parts, strict=True)]
+
+
 def is_decoded(matrix: Tensor | Operand) -> bool:
     """Whether the step's own kernels read it."""
     return isinstance(matrix, Tensor) or (suits(matrix) and matrix.permutation is None)
@@ -137,11 +148,11 @@ class Products:
 
     def into(self, x: Input, result: Result) -> None:
         (kind, matrices), out, gated = self._runs[0], result.out, result.activation is not None
-        alone = len(self._runs) == 1 and self._second is None and (kind is _DENSE or not (gated or kind is _GENERAL))
+        alone = len(self._runs) == 1 and self._second is None and kind is not _GENERAL
         if not (alone and result.softcap is None and self._splits(x.x.shape[1], 2) == 1):
             gpu_rows.finish(self._batch, self.sums(x), out, result.activation, result.factor, result.softcap)
         else:
-            run = _Run(kind, list(matrices[0].chunk(2)) if gated and len(matrices) == 1 else matrices)
+            run = _Run(kind, _halves(matrices[0]) if gated and len(matrices) == 1 else matrices)
             self._launch(
                 run, x, Output(out, out.shape[1], self._bias, result.factor), 1, result.activation, result.adds
             )
@@ -162,11 +173,11 @@ class Products:
     ) -> None:
         batch, sizes = self._batch, tuple(map(_size, run.matrices))
         if self.one_vector:
-            _vector(batch, x, tuple(run.matrices), sizes, out, activation, adds)
+            _vector(batch, x, run.matrices, out, activation, adds)
         elif run.kind is _DENSE:
             _dense(batch, x.x, tuple(run.matrices), out, splits, activation)
         elif run.kind is not _GENERAL:
-            _packed(batch, x.x, run.matrices, out, splits)
+            _packed(batch, x.x, run.matrices, out, splits, activation)
         else:
             for matrix, end in zip(run.matrices, itertools.accumulate(sizes), strict=True):
                 columns = slice(end - _size(matrix), end)
@@ -199,20 +210,19 @@ def _dense_tile(batch: Batch) -> MatmulTile:
 def _vector(
     batch: Batch,
     x: Input,
-    weights: tuple[Tensor, ...],
-    sizes: tuple[int, ...],
+    weights: Sequence[Tensor],
     out: Output,
     activation: Any,
     adds: bool = False,
     choices: Choices = _PLAIN,
 ) -> None:
-    tile, size_k = batch.target.pick(_VECTOR_TILES), x.x.shape[1]
+    tile, sizes, size_k = batch.target.pick(_VECTOR_TILES), tuple(map(_size, weights)), x.x.shape[1]
     block_k = min(max(triton.next_power_of_2(size_k), 128), _LONGEST_STEP * 2 // batch.dtype.itemsize)
     block_n = tile.elements * 2 // batch.dtype.itemsize // block_k
     batch.launch(
         tw_decode_vector,
         (_tiles(sizes, block_n, activation is not None), 1 if choices is _PLAIN else choices.experts.numel()),
-        *(x.x, weights, sizes, out, choices, batch.rows, _ahead(sizes, 1, 8 * batch.dtype.itemsize)),
+        *(x.x, tuple(weights), sizes, out, choices, batch.rows, _ahead(sizes, 1, 8 * batch.dtype.itemsize)),
         gpu_rows.as_argument(x.norm),
         SIZE_K=size_k,
         ACTIVATION=activation,
@@ -238,7 +248,13 @@ def _dense(batch: Batch, x: Tensor, weights: tuple[Tensor, ...], out: Output, sp
 
 
 def _packed(
-    batch: Batch, x: Tensor, matrices: Sequence[Operand], out: Output, splits: int, choices: Choices = _PLAIN
+    batch: Batch,
+    x: Tensor,
+    matrices: Sequence[Operand],
+    out: Output,
+    splits: int,
+    activation: Any,
+    choices: Choices = _PLAIN,
 ) -> None:
     first, sizes, rows = matrices[0], tuple(map(_size, matrices)), batch.rows if choices is _PLAIN else 1
     tile: Any = gpu_packed.plan_for(rows, sum(sizes), batch.dtype, first, batch.target).tile
@@ -247,9 +263,10 @@ def _packed(
     pairs = 1 if choices is _PLAIN else choices.experts.numel()
     batch.launch(
         tw_decode_packed,
-        (_tiles(sizes, tile.block_n) * ceil_div(rows, tile.block_m), pairs, splits),
+        (_tiles(sizes, tile.block_n, activation is not None) * ceil_div(rows, tile.block_m), pairs, splits),
         *(x, weights, sizes, out, choices, batch.rows, _ahead(sizes, splits, first.format.element.bits)),
         ceil_div(first.width, splits * tile.block_k),
+        ACTIVATION=activation,
         DECODING=decoding_of(first, batch.dtype, batch.target),
         **tile.constants(batch.target),
     )
@@ -263,18 +280,14 @@ def swiglu_by_choice(
     size, width = _size(gate_up) // 2, x.shape[1]
     hidden, choices = batch.scratch("experts", pairs, size, dtype=batch.dtype), Choices(chosen, None, top_k, 2 * size)
     if isinstance(gate_up, Tensor):
-        halves = gate_up, gate_up[:, size:]
-        _vector(batch, Input(x), halves, (size, size), Output(hidden, size, None, 1.0), silu, choices=choices)
+        _vector(batch, Input(x), _halves(gate_up), Output(hidden, size, None, 1.0), silu, choices=choices)
     else:
-        splits = gpu_packed.plan_for(1, 2 * size * pairs, batch.dtype, gate_up, batch.target).split_k
-        sums = Sums(batch.scratch("sums", splits, pairs, 2 * size), 2 * size)
-        _packed(batch, x, [gate_up], Output(sums.data, 2 * size, None, 1.0), splits, choices)
-        gpu_rows.finish(batch, sums, hidden, silu, 1.0, None)
+        _packed(batch, x, _halves(gate_up), Output(hidden, size, None, 1.0), 1, silu, choices)
 
     sums = Sums(batch.scratch("sums", top_k, rows, width), width)
     out, choices = Output(sums.data, width, None, 1.0), Choices(chosen, weights, top_k, width)
     if isinstance(down, Tensor):
-        _vector(batch, Input(hidden), (down,), (width,), out, None, choices=choices)
+        _vector(batch, Input(hidden), [down], out, None, choices=choices)
     else:
-        _packed(batch, hidden, [down], out, 1, choices)
+        _packed(batch, hidden, [down], out, 1, None, choices)
     return sums

@@ -27,6 +27,13 @@ def await_earlier_kernels(LETS_NEXT_START: tl.constexpr = True, EARLY: tl.conste
 
 
 @triton.jit
+def let_next_start() -> None:
+    """For a kernel whose wait did not."""
+    if _overlaps_launches():
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(starts: tl.tensor, count: tl.tensor) -> None:
     """Asks L2 for `count` elements from each of `starts`, to keep memory busy during that wait. It may do nothing."""
     if _overlaps_launches():
