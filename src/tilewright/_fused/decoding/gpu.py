@@ -21,7 +21,7 @@ from tilewright._kernels.product import expanded
 from tilewright._ops.experts import moe_swiglu
 
 _ACTIVATIONS = (silu, gelu, gelu_tanh)
-_BATCHES = (1, 8, 16, 32, 64, 128)  # between them, these take every tile
+_BATCHES = (1, 8, 16, 32, 64, 256)  # between them, these take every tile
 _SMALLEST_HEAD = 2**24  # weights, of a model for which all of them are worth compiling at once
 
 

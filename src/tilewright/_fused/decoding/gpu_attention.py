@@ -18,12 +18,16 @@ from tilewright._runtime.layout import ceil_div
 MOST_SPLITS = 4  # of the product that it reads
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 _MOST_PIECES = 32  # of a sequence's keys
-# Elements of the keys that a program holds at a time, by bytes an element.
+# Elements of the keys that a program holds at a time, by bytes an element: for few programs, and for many.
 _TILES = {
-    2: {"sm90": Tile(elements=16384, threads=256), "default": Tile(elements=4096, threads=256)},
-    4: {"default": Tile(elements=2048, threads=256)},
+    2: {
+        "sm90": (Tile(elements=16384, threads=256), Tile(elements=4096, threads=128)),
+        "default": (Tile(elements=4096, threads=256),) * 2,
+    },
+    4: {"default": (Tile(elements=2048, threads=256),) * 2},
 }
-_UNJOINED_STEPS, _PROGRAMS_A_CORE, _LEAST_GROUP = 2, 2, 1
+_UNJOINED_STEPS = 2  # joining costs a kernel, which is about what a step does
+_PROGRAMS_A_CORE = 2
 _LOG2_E = 1.4426950408889634
 
 
@@ -135,7 +139,7 @@ def tw_decode_attend(
     values = _load_tokens(stored_values + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
     turn = _turn_at(cos, sin, position, sound, HALF, BLOCK_D)
     q_turn, k_turn = _with_gains(turn, q_norm, HEAD_DIM), _with_gains(turn, k_norm, HEAD_DIM)
-    await_earlier_kernels(EARLY=False)
+    await_earlier_kernels()
 
     g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     sums, gap = sums + row.to(tl.int64) * stride, rows * stride
@@ -181,7 +185,7 @@ def tw_decode_join(
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(EARLY=False)
+    await_earlier_kernels()
     query, piece, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_D)
     logs = tl.load(log_sums + query * count + piece, piece < count, float("-inf"))
     at = pieces + (query * count + piece) * HEAD_DIM + d[None, :]
@@ -193,9 +197,8 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
     """`sums` are [q | k | v]. With `joins`, the keys are cut in pieces even if they are few."""
     target, (slots, kv_heads, capacity, head_dim) = batch.target, cache.keys.shape
     heads, block_d = sums.columns // head_dim - 2 * kv_heads, max(16, triton.next_power_of_2(head_dim))
-    tile = target.pick(_TILES[batch.dtype.itemsize])
+    tile = target.pick(_TILES[batch.dtype.itemsize])[batch.rows * kv_heads > target.cores]
     block_t, window = max(16, min(256, tile.elements // block_d)), min((attention.window or (2**30,))[0], 2**30)
-    # Joining costs a kernel, which is about what two more steps do.
     steps = ceil_div(min(capacity, window), block_t)
     count = max(
         1 + joins,
@@ -217,7 +220,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
         GROUP=heads // kv_heads,
         HEAD_DIM=head_dim,
         HALF=cache.cos.shape[1] if attention.rotates else 0,
-        BLOCK_G=max(_LEAST_GROUP, triton.next_power_of_2(heads // kv_heads)),
+        BLOCK_G=triton.next_power_of_2(heads // kv_heads),
         BLOCK_T=block_t,
         BLOCK_D=block_d,
         num_warps=target.warps(tile.threads),

@@ -141,7 +141,7 @@ def _in_eights(values: tl.tensor) -> tl.tensor:
     return tl.sum(tl.reshape(values, values.shape[0], values.shape[1] // 8, 8), 2)
 
 
-@triton.jit(do_not_specialize=["rows", "ahead"])
+@triton.jit(do_not_specialize=["rows"])
 def tw_decode_vector(
     x: tl.tensor,
     weights: tl.tuple,
@@ -149,7 +149,6 @@ def tw_decode_vector(
     out: Output,
     choices: Choices,
     rows: tl.tensor,
-    ahead: tl.tensor,
     norm: tl.tuple,
     SIZE_K: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -169,8 +168,6 @@ def tw_decode_vector(
     if norm is not None:
         gain = tl.load(norm.weight + k, k < SIZE_K, 0.0)
     if choices.experts is None:
-        if SIZE_K > BLOCK_K:
-            prefetch(starts + BLOCK_K, tl.minimum(ahead, SIZE_K - BLOCK_K))
         await_earlier_kernels()
 
     sums, squares = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32), tl.zeros((1, BLOCK_K // 8), tl.float32)

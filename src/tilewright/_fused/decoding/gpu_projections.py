@@ -23,10 +23,8 @@ from tilewright._kernels.product.plans import MatmulTile
 from tilewright._runtime.layout import ceil_div
 
 # Of one row: the weights that a program loads at a time, and at most so many of each of its rows.
-_VECTOR_TILES, _LONGEST_STEP = (
-    {"default": Tile(elements=8192, threads=128), "amd": Tile(elements=8192, threads=256)},
-    2048,
-)
+_VECTOR_TILES = {"default": Tile(elements=8192, threads=128), "amd": Tile(elements=8192, threads=256)}
+_LONGEST_STEP = 2048
 # By bytes an element, then by the most rows.
 _DENSE_TILES = {
     2: {
@@ -47,7 +45,7 @@ _DENSE_TILES = {
     4: {"default": {2**31: MatmulTile(block_m=16, block_n=64, block_k=32, threads=256, stages=2)}},
 }
 _PROGRAMS_A_CORE, _SHORTEST_SPLIT = 2, 512
-_PREFETCHED_BYTES = 8 << 20  # by one launch; about what memory delivers while a small kernel runs
+_PREFETCHED_BYTES = 4 << 20  # by one launch; more would hold up the loads of the small kernel that is running
 _MOST_DECODED_ROWS, _FILLING_COLUMNS = 64, 2048  # beyond both, `product` has a better kernel for a packed weight
 _DENSE, _GENERAL = "dense", "general"
 _PLAIN = Choices(None, None, 0, 0)
@@ -198,7 +196,7 @@ def _tiles(sizes: Sequence[int], block_n: int, gated: bool = False) -> int:
 
 def _ahead(sizes: Sequence[int], splits: int, bits: int) -> int:
     """How many weights of each row a program prefetches."""
-    return _PREFETCHED_BYTES * 8 // (bits * splits * sum(sizes)) // 128 * 128
+    return _PREFETCHED_BYTES * 8 // (bits * splits * sum(sizes)) // 64 * 64
 
 
 def _dense_tile(batch: Batch) -> MatmulTile:
@@ -222,8 +220,7 @@ def _vector(
     batch.launch(
         tw_decode_vector,
         (_tiles(sizes, block_n, activation is not None), 1 if choices is _PLAIN else choices.experts.numel()),
-        *(x.x, tuple(weights), sizes, out, choices, batch.rows, _ahead(sizes, 1, 8 * batch.dtype.itemsize)),
-        gpu_rows.as_argument(x.norm),
+        *(x.x, tuple(weights), sizes, out, choices, batch.rows, gpu_rows.as_argument(x.norm)),
         SIZE_K=size_k,
         ACTIVATION=activation,
         ADDS=adds,

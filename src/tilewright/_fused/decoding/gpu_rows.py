@@ -77,7 +77,7 @@ def tw_decode_add_and_norm(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < width
     gain = tl.load(norm.weight + column, inside, 0.0)
-    await_earlier_kernels(EARLY=False)
+    await_earlier_kernels()
     x = tl.load(stream + row * width + column, inside, 0.0)
     update = load_sums(sums + row * stride + column, inside, splits, rows * stride, MOST)
     if after is not None:
@@ -117,7 +117,7 @@ def tw_decode_finish(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(EARLY=False)
+    await_earlier_kernels()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, gap = sums + row * stride + column, rows.to(tl.int64) * stride
     values = load_sums(at, column < width, splits, gap, _MOST_SPLITS)

@@ -11,18 +11,16 @@ def _overlaps_launches() -> bool:
 
 
 @triton.jit
-def await_earlier_kernels(LETS_NEXT_START: tl.constexpr = True, EARLY: tl.constexpr = False) -> None:
+def await_earlier_kernels(LETS_NEXT_START: tl.constexpr = True) -> None:
     """Lets Hopper launch the kernel while the one before is still running.
 
     That hides a microsecond or two, which counts in a chain of short kernels. Nothing may be written before it, and
     nothing read that a running kernel may write. A kernel that fills the device should not let the next one start,
-    whose programs would crowd the first free cores. With EARLY, the next one may start before this one's wait is over.
+    whose programs would crowd the first free cores.
     """
     if _overlaps_launches():
-        if EARLY:
-            gdc_launch_dependents()
         gdc_wait()
-        if LETS_NEXT_START and not EARLY:
+        if LETS_NEXT_START:
             gdc_launch_dependents()
 
 
