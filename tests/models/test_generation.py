@@ -192,12 +192,34 @@ def test_other_options(windowed, options, expect, because):
     generate_alike(stock, patched, inputs, max_new_tokens=2)  # the hooks that collect outputs stay
 
 
-def test_assisted_decoding(llama):
+def test_an_assistant_drafts_on_the_step(llama):
     stock, patched, _ = llama
-    inputs, (_, assistant) = prompts(patched.device, (6,)), eval_twins(device=patched.device)
-    seen = tw.explain(patched.generate, **inputs, max_new_tokens=6, assistant_model=assistant)
-    assert "assisted decoding" in " ".join(seen.notes)
-    assert torch.equal(seen.result, stock.generate(**inputs, max_new_tokens=6))
+    inputs, assistant, checks = prompts(patched.device, (6,)) | {"max_new_tokens": 12}, copy.deepcopy(patched), []
+    inputs |= {"eos_token_id": 1}  # which this reply does not have
+    assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0.0)
+    patched.register_forward_hook(lambda *args: checks.append(1))
+    seen = tw.explain(patched.generate, **inputs, assistant_model=assistant)
+    assert [note for note in seen.notes if note.startswith("generate")] == [
+        "generate called the model's forward for each token, since assisted decoding checks several tokens at once"
+    ]
+    assert torch.equal(seen.result, stock.generate(**inputs))
+    ours = len(checks)
+    tw.unpatch(assistant)
+    patched.generate(**inputs, assistant_model=assistant)
+    assert 1 < ours == len(checks) - ours < 6  # every draft was right
+
+
+def test_a_default_device_is_not_the_hosts(llama, monkeypatch):
+    stock, patched, inputs = llama
+    sample, ends = type(patched)._sample, ending_early(stock, inputs)
+
+    def under_another_default(*args, **kwargs):
+        with torch.device("cuda" if patched.device.type == "cuda" else "meta"):
+            return sample(*args, **kwargs)
+
+    monkeypatch.setattr(type(patched), "_sample", under_another_default)
+    generate_alike(stock, patched, inputs, eos_token_id=ends, repetition_penalty=1.1)
+    generate_alike(stock, patched, prompts(patched.device, (5,)), return_dict_in_generate=True)
 
 
 def test_other_inputs(windowed):

@@ -78,7 +78,7 @@ class Cache:
 
         What a ring has lost, a sliding layer of theirs drops too.
         """
-        columns = torch.arange(theirs.get_seq_length() - width, steps)
+        columns = torch.arange(theirs.get_seq_length() - width, steps, device="cpu")
         if not len(columns):
             return
         numbers = (self._lengths.unsqueeze(1) + columns).to(self._device)[None, :, None, :, None]

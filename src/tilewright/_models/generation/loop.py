@@ -26,7 +26,7 @@ def run_loop(request: Request, rules: Rules, cache: Cache, logits: Tensor, strea
     watcher = Watcher(request, rules, replies) if Watcher.is_needed(request, rules) else None
 
     def bind_choice(rows: Rows, logits: Tensor) -> Callable[[], None]:
-        return bind_next_tokens(logits, rows, replies, rules.sampling, watcher and watcher.scores_for(logits))
+        return bind_next_tokens(logits, rows, replies, rules.sampling, watcher.scores_for(logits) if watcher else None)
 
     with stepping(request, cache, logits, bind_choice) as stepper:
         columns = _decode(request, rules, stepper, replies, watcher, streamer)
@@ -35,6 +35,8 @@ def run_loop(request: Request, rules: Rules, cache: Cache, logits: Tensor, strea
     if streamer is not None:
         streamer.end()
     sequences = torch.cat((request.input_ids, torch.stack(columns, 1).to(request.input_ids.device)), 1)
+    for criterion in rules.length_criteria:  # for its warning of a reply beyond the model's context
+        criterion(sequences[:, :-1], None)
     if not request.config.return_dict_in_generate:
         return sequences
     from transformers.generation import GenerateDecoderOnlyOutput
@@ -59,7 +61,7 @@ def _replies(request: Request, rules: Rules) -> Replies:
         counts=numbers(0),
         minimums=numbers(min(rules.fewest_tokens, request.most_tokens)),
         limits=numbers(request.most_tokens),
-        end_tokens=torch.tensor(rules.end_tokens, dtype=torch.long).to(device, non_blocking=True),
+        end_tokens=torch.tensor(rules.end_tokens, dtype=torch.long, device="cpu").to(device, non_blocking=True),
         seed=seed,
         seen=seen,
     )
@@ -71,8 +73,8 @@ def _decode(
     """Each step's (B,) tokens, on the host."""
     progress, lag = Progress(stepper.workspace), lag_on(request.device) if rules.criteria_are_pure else 0
     columns: list[Tensor] = []
-    batch, ends = len(request.mask), torch.tensor(rules.end_tokens, dtype=torch.long)
-    ended, ended_count, chosen = torch.zeros(batch, dtype=torch.bool), 0, 1
+    batch, ends = len(request.mask), torch.tensor(rules.end_tokens, dtype=torch.long, device="cpu")
+    ended, ended_count, chosen = torch.zeros(batch, dtype=torch.bool, device="cpu"), 0, 1
     while True:
         progress.mark(watcher.after_step(stepper, chosen) if watcher else replies.tokens)
         while len(columns) < chosen - (lag if chosen < request.most_tokens else 0):

@@ -16,7 +16,8 @@ class Progress:
         self._pinned: Tensor | None = None
         if (device := workspace.device).type == "cuda":
             self._main = torch.cuda.current_stream(device)
-            self._side = workspace.buffer("reading", lambda: torch.cuda.Stream(device))
+            # PyTorch hands out each priority's streams in turn, so this is never one that a thread captures on.
+            self._side = workspace.buffer("reading", lambda: torch.cuda.Stream(device, priority=-1))
 
     def mark(self, tensor: Tensor) -> None:
         """After each step, with a tensor of the same shape each time."""

@@ -9,6 +9,7 @@ from tilewright._fused.decoding.records import Decoder
 from tilewright._models import training_wrappers
 from tilewright._models.generation.reading import read_decoder
 from tilewright._models.generation.rotary import why_no_tables
+from tilewright._models.generation.rules import stock_name
 from tilewright._models.observers import origin
 from tilewright._runtime.torch_internals import has_forward_hooks, is_call_intercepted
 
@@ -29,7 +30,7 @@ class Request(NamedTuple):
     options: dict[str, Any]  # for the model's forward
     input_ids: Tensor
     mask: Tensor  # (B, columns) bool, on the host
-    positions: Tensor  # (B, up to columns), on the host
+    positions: Tensor  # (B, columns), on the host
     lengths: Tensor  # (B,), on the host
     most_tokens: int  # in a reply
     cache_name: str
@@ -56,8 +57,6 @@ class Request(NamedTuple):
 
 def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, options: dict[str, Any]) -> Request | str:
     """Or why the model's forward has to run each step."""
-    from transformers import MaxLengthCriteria
-
     if why := _why_not_the_call(config, options) or _why_observed(model):
         return why
     with training_wrappers.autocast_of(model):
@@ -75,7 +74,7 @@ def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, opti
     if isinstance(padding := _read_padding(input_ids, config, options, past), str):
         return padding
     mask, positions = padding
-    limits = [each.max_length - input_ids.shape[1] for each in criteria if type(each) is MaxLengthCriteria]
+    limits = [each.max_length - input_ids.shape[1] for each in criteria if stock_name(each) == "MaxLengthCriteria"]
     most = max(1, min([*limits, _ENDLESS]))
     inputs = input_ids, mask, positions, mask.sum(1), most
     request = Request(model, decoder, device, config, options, *inputs, name, cache if seen else None, past)
@@ -106,7 +105,7 @@ def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past:
     embeddings, mask, positions = map(options.get, ("inputs_embeds", "attention_mask", "position_ids"))
     batch, given = input_ids.shape[:2] if embeddings is None or config.is_assistant else embeddings.shape[:2]
     if mask is None:  # recent releases drop one that is all ones
-        mask = torch.ones((batch, getattr(config, "_mask_length", given)), dtype=torch.bool)
+        mask = torch.ones((batch, getattr(config, "_mask_length", given)), dtype=torch.bool, device="cpu")
     width = mask.shape[-1]
     whole_or_rest = width == given or (width == past + given and embeddings is None)
     if not (input_ids.ndim == 2 and batch and mask.shape == (batch, width) and whole_or_rest and past < width):
@@ -118,7 +117,7 @@ def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past:
     if len(positions) not in (1, batch):  # transformers may have repeated a single row
         return "the positions do not have a row for each prompt"
     positions = positions.cpu().long().expand(batch, -1)
-    if positions.min() < 0 or (positions.amax(1)[:, None] > positions[:, -1].max()).any():
+    if positions.min() < 0 or positions.max() > positions[:, -1].max():
         return "the positions are negative, or do not end at their largest"
     mask = mask.cpu().bool()
     return (mask, positions) if mask.any(1).all() else "every token of a prompt is masked"
@@ -144,8 +143,7 @@ def _why_not_the_windows(request: Request) -> str:
     """transformers' window counts masked tokens, and ours has none."""
     mask = request.mask
     started = mask.cummax(1).values
-    for window in set(request.windows) - {None}:
-        assert window is not None
+    for window in set(filter(None, request.windows)):
         has_gap = (started & ~mask)[:, -window:].any(1)
         if (has_gap & (started.sum(1) + request.most_tokens - 1 > window)).any():
             return "a row has masked tokens inside it, which the sliding window counts"

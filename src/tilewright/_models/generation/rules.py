@@ -29,7 +29,8 @@ class Rules(NamedTuple):
     fewest_tokens: int
     end_tokens: list[int]
     pad_token: int | None  # what follows the end of a reply; None if it goes on
-    criteria: list[Any]  # those that we have to call
+    length_criteria: list[Any]
+    criteria: list[Any]  # the others, which we have to call
     criteria_are_pure: bool  # they may be shown tokens after the end
 
 
@@ -60,7 +61,7 @@ def read_rules(input_ids: Tensor, processors: Any, criteria: Any, config: Any) -
             )
         if name == _PENALTY:
             sampling = sampling._replace(repetition_penalty=processor.penalty)
-            penalized = (torch.arange(width) >= _ignored_by(processor)).expand(input_ids.shape)
+            penalized = (torch.arange(width, device="cpu") >= _ignored_by(processor)).expand(input_ids.shape)
         elif name == _MIN_LENGTH:
             fewest = max(fewest, processor.min_length - width)
         elif name == _MIN_NEW:
@@ -68,7 +69,8 @@ def read_rules(input_ids: Tensor, processors: Any, criteria: Any, config: Any) -
         else:
             sampling = sampling._replace(**{_WARPERS[name]: getattr(processor, _WARPERS[name])})
     pure = all(stock_name(each) in _PURE_CRITERIA for each in others)
-    return Rules(sampling, penalized, fewest, ends, pad, others, pure)
+    limits = [each for each in criteria if stock_name(each) == "MaxLengthCriteria"]
+    return Rules(sampling, penalized, fewest, ends, pad, limits, others, pure)
 
 
 def _is_known(name: str) -> bool:
@@ -82,7 +84,7 @@ def _ends_of(item: Any) -> list[int]:
 def _ignored_by(penalty: Any) -> Tensor:
     """(B or 1, 1): how many leading tokens."""
     ignored = penalty.prompt_ignore_length
-    return torch.as_tensor(0 if ignored is None else ignored).cpu().reshape(-1, 1)
+    return torch.as_tensor(0 if ignored is None else ignored, device="cpu").reshape(-1, 1)
 
 
 def _is_ordinary(processor: Any, name: str, width: int, ends: list[int]) -> bool:

@@ -48,7 +48,8 @@ class Stepper:
         batch, device = len(logits), request.device
         self._sequences = list(range(batch))  # of the rows, which idle ones follow
         idle = bucket(batch, device) - batch
-        host = F.pad(torch.stack((request.positions[:, -1], request.lengths, torch.arange(batch))), (0, idle))
+        slots = torch.arange(batch, device="cpu")
+        host = F.pad(torch.stack((request.positions[:, -1], request.lengths, slots)), (0, idle))
         host[1] -= 1
         numbers = [each.int().to(device, non_blocking=True) for each in host]
         self.rows = Rows(torch.zeros(batch + idle, dtype=torch.long, device=device), *numbers)
@@ -74,11 +75,9 @@ class Stepper:
         kept = set(running)
         order = sorted(range(len(self._sequences)), key=lambda row: self._sequences[row] not in kept)[:size]
         self._sequences = [self._sequences[row] for row in order]
-        index = torch.tensor(order).to(device, non_blocking=True)
-        self.rows, self.logits = (
-            Rows(*(each[index] for each in self.rows)),
-            self.logits.new_empty(size, self.logits.shape[1]),
-        )
+        index = torch.tensor(order, device="cpu").to(device, non_blocking=True)
+        self.rows = Rows(*(each[index] for each in self.rows))
+        self.logits = self.logits.new_empty(size, self.logits.shape[1])
 
     def unbind(self) -> None:
         with self.workspace.lock:  # a graph must not end during another thread's capture
@@ -90,7 +89,7 @@ class Stepper:
             positions = int(request.positions[:, -1].max()) + 1 + min(cache.room, request.most_tokens - 1)
             like = torch.empty(0, dtype=decoder.stream_dtype, device=request.device)
             self._tables = rotary.tables(request.model.model, len(decoder.layers), positions, like)
-        caches = [LayerCache(*layer, *pair) for layer, pair in zip(cache.layers, self._tables, strict=True)]
+        caches = [LayerCache(layer[0], layer[1], *pair) for layer, pair in zip(cache.layers, self._tables, strict=True)]
         bound = scope.explain(
             lambda: (bind_step(decoder, self.rows, caches, self.logits), self._bind_rest(self.rows, self.logits))
         )
