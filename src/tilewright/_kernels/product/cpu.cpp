@@ -1,5 +1,6 @@
 // The matrix product. A task owns one block of the output and packs its own operands, so threads never wait for each
 // other. A packed block of the right operand stays in the L2 cache while micro-panels of the left one pass through L1.
+#include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <vector>
@@ -47,9 +48,9 @@ template <class T> void multiply_panels(const Block& block, Scratch& scratch) {
   F *packed_right = reinterpret_cast<F*>(scratch.packed_right),
     *packed_left = reinterpret_cast<F*>(scratch.packed_left);
   const bool left_k_major = is_k_major(p.left, p.size_k), right_k_major = is_k_major(p.right, p.size_k);
-  const bool in_place = plan.sums_in_output;
+  const bool in_place = plan->sums_in_output;
   const Index pitch = in_place ? p.out_stride : round_up(columns, kLanes);
-  const Index blocks_k = ceil_div(steps_for<F>(p.size_k), kBlockSteps), block_k = plan.block_k;
+  const Index blocks_k = ceil_div(steps_for<F>(p.size_k), kBlockSteps), block_k = plan->block_k;
 
   for (Index k = 0; k < p.size_k; k += block_k) {
     const Index size_k = std::min(block_k, p.size_k - k), steps = steps_for<F>(size_k);
@@ -90,8 +91,8 @@ void multiply_amx_panels(const Block& block, Scratch& scratch) {
        *left = reinterpret_cast<BFloat16Pair*>(scratch.packed_left);
   const Index pitch = round_up(columns, kLanes) | kLanes;
   const AmxScope amx;
-  for (Index k = 0; k < p.size_k; k += plan.block_k) {
-    const Index size_k = std::min(plan.block_k, p.size_k - k), steps = size_k / 2;
+  for (Index k = 0; k < p.size_k; k += plan->block_k) {
+    const Index size_k = std::min(plan->block_k, p.size_k - k), steps = size_k / 2;
     decode_panels(p, column, columns, k, size_k, reinterpret_cast<BFloat16*>(scratch.decoded), right);
     for (Index i = 0; i < rows; i += kRows) {
       const Index count = std::min(kRows, rows - i);
@@ -114,13 +115,11 @@ void multiply_amx_panels(const Block& block, Scratch& scratch) {
 constexpr Index kFewRowsBlockK = 2048, kLeftPitch = kFewRowsBlockK + 16;
 constexpr int kDotTileColumns = 4, kDotTileRows = kLanes == 16 ? 4 : 3;
 
-template <int Rows, class T>
-void add_dots(const float* left, const T* const* right_columns, Index ahead, Index size_k, float* sums) {
+template <int Rows> void add_dots(const float* left, const float* const* right_columns, Index size_k, float* sums) {
   Tile<Rows, kDotTileColumns> tile{};
   const auto step = [&](Index k, Index count) TW_LAMBDA {
 #pragma GCC unroll 4
     for (int column = 0; column < kDotTileColumns; ++column) {
-      __builtin_prefetch(right_columns[column] + k + ahead);
       const Vec right = load_up_to(right_columns[column] + k, count);
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
@@ -137,29 +136,26 @@ void add_dots(const float* left, const T* const* right_columns, Index ahead, Ind
 
 // The addresses of a few dense lines of the right operand, the last of them repeated. Packed ones are decoded first.
 template <class T, int kCount>
-TW_INLINE void find_lines(const Product& p, const Region& region, bool k_major, const T* (&lines)[kCount]) {
+TW_INLINE void find_lines(const Product& p, const Region& region, const T* (&lines)[kCount]) {
   static_assert(kCount * kSumsPitch <= kDecodedValues);
   T* decoded = p.right.packed ? reinterpret_cast<T*>(thread_scratch().decoded) : nullptr;
   if (decoded) decode(*p.right.packed, region, DType::f32, decoded, kSumsPitch);
   for (Index i = 0; i < kCount; ++i) {
     const Index line = std::min(i, region.rows - 1);
-    lines[i] = decoded   ? decoded + line * kSumsPitch
-               : k_major ? p.right.at<T>(region.row + line, region.column)
-                         : p.right.at<T>(region.column, region.row + line);
+    lines[i] = decoded ? decoded + line * kSumsPitch : p.right.at<T>(region.column, region.row + line);
   }
 }
 
-// Few rows times columns that are each dense, as a linear layer's weights are: dot products.
-template <class T> void sum_dots(const Block& block, const float* left, Index k, Index size_k, float* sums) {
+// Few rows times packed columns that are decoded into memory: dot products.
+void sum_dots(const Block& block, const float* left, Index k, Index size_k, float* sums) {
   const Product& p = *block.product;
   for (Index column = 0; column < block.columns; column += kDotTileColumns) {
-    const T* right_columns[kDotTileColumns];
-    find_lines(p, {block.column + column, std::min<Index>(kDotTileColumns, block.columns - column), k, size_k}, true,
+    const float* right_columns[kDotTileColumns];
+    find_lines(p, {block.column + column, std::min<Index>(kDotTileColumns, block.columns - column), k, size_k},
                right_columns);
     for (Index row = 0; row < p.rows; row += kDotTileRows) {
       with_count<kDotTileRows>(p.rows - row, [&]<int Rows>() {
-        add_dots<Rows>(left + row * kLeftPitch, right_columns, kDotTileColumns * p.right.mn_stride, size_k,
-                       sums + row * kSumsPitch + column);
+        add_dots<Rows>(left + row * kLeftPitch, right_columns, size_k, sums + row * kSumsPitch + column);
       });
     }
   }
@@ -175,7 +171,7 @@ template <class T> void sum_axpys(const Block& block, const float* left, Index f
   for (Index k = 0; k < size_k; k += kTogether) {
     const Index count = std::min<Index>(kTogether, size_k - k), ahead = kTogether * p.right.k_stride, rows = p.rows;
     const T* right_rows[kTogether];
-    find_lines(p, {first + k, count, block.column, block.columns}, false, right_rows);
+    find_lines(p, {first + k, count, block.column, block.columns}, right_rows);
     for_each_vector(block.columns, [=](Index column, auto lanes) TW_LAMBDA {
       Vec right[kTogether];
 #pragma GCC unroll 8
@@ -204,7 +200,7 @@ template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) 
   static_assert(kMostDotRows * kLeftPitch <= kBlockSteps * kBlockColumns);
   static_assert(std::max(kMostDotRows, 2 * kMostAxpyRows) * kSumsPitch <= kBlockRows * kBlockColumns);
   const Product& p = *block.product;
-  const auto sum = block.plan.kernel == Kernel::dot ? sum_dots<T> : sum_axpys<T>;
+  const auto sum = block.plan->kernel == Kernel::dot ? sum_dots : sum_axpys<T>;
   for (Index row = 0; row < p.rows; ++row)
     std::fill_n(scratch.sums + row * kSumsPitch, round_up(block.columns, kLanes), 0.f);
   for (Index k = 0; k < p.size_k; k += kFewRowsBlockK) {
@@ -218,13 +214,9 @@ template <class T> void multiply_few_rows(const Block& block, Scratch& scratch) 
 
 void multiply_block(const Block& block) {
   const Product& p = *block.product;
-  const Kernel kernel = block.plan.kernel;
-  if (kernel == Kernel::packed_dot || kernel == Kernel::int8_dot) {
-    for (Index row = 0; row < p.rows; row += kMostPackedDotRows)
-      multiply_packed_dots(
-          {&p, block.plan, row, std::min(kMostPackedDotRows, p.rows - row), block.column, block.columns});
-    return;
-  }
+  const Kernel kernel = block.plan->kernel;
+  if (kernel == Kernel::packed_dot || kernel == Kernel::int8_dot) return multiply_packed_dots(block);
+  if (kernel == Kernel::dot && !p.right.packed) return multiply_dense_dots(block);
   Scratch& scratch = thread_scratch();
   if (p.size_k == 0) {
     std::fill_n(scratch.sums, block.columns, 0.f);
@@ -256,8 +248,25 @@ void cut_into_blocks(const Product& p, const Plan& plan, std::vector<Block>& blo
     for (Index i = 0; i < blocks_m; ++i) {
       const Index row = tiles_m * i / blocks_m * kTileRows,
                   rows = std::min(p.rows, tiles_m * (i + 1) / blocks_m * kTileRows) - row;
-      blocks.push_back({&p, plan, row, rows, column, columns});
+      blocks.push_back({&p, &plan, row, rows, column, columns});
     }
+  }
+}
+
+bool streams(const Product& p, Kernel kernel) {
+  return kernel == Kernel::packed_dot || kernel == Kernel::int8_dot || (kernel == Kernel::dot && !p.right.packed);
+}
+
+// For the kernels of cpu_dots.h. Blocks shrink as the `remaining` cost does, so that the threads end together.
+void cut_into_shrinking_blocks(const Product& p, const Plan& plan, double threads, double total, double remaining,
+                               std::vector<Block>& blocks) {
+  constexpr double kLeastCost = 1 << 19;
+  const double each = cost_of(p) / p.columns, least = total / threads / std::ceil(total / threads / kLeastCost);
+  for (Index column = 0; column < p.columns;) {
+    const double cost = threads < 2 ? remaining : std::max(least, remaining / (2 * threads));
+    const Index columns = std::min({round_up(std::ceil(cost / each), 16), kFewRowsColumns, p.columns - column});
+    blocks.push_back({&p, &plan, 0, p.rows, column, columns});
+    column += columns, remaining -= columns * each;
   }
 }
 
@@ -348,6 +357,7 @@ Plan plan(const Product& p, Index threads) {
               .block_k = kFewRowsBlockK};
   const bool k_major = is_k_major(p.right, p.size_k);
   const Packed* packed = p.right.packed;
+  const Index whole_k = round_up(std::max<Index>(p.size_k, 1), kRun);
   const bool int8 = packed && packed->int8_activations && !*why_not_int8(p);
   if (int8 && p.rows > kMostPackedDotRows) return plan_int8_panels(p, threads);
   // A packed operand is decoded into memory for either, and then wide vectors make panels the quicker sooner.
@@ -356,7 +366,9 @@ Plan plan(const Product& p, Index threads) {
     chosen.kernel = k_major ? Kernel::dot : Kernel::axpy;
     if (int8 || (packed && k_major && p.rows <= 2 * kMostPackedDotRows && decodes_in_registers(*packed))) {
       chosen.kernel = int8 ? Kernel::int8_dot : Kernel::packed_dot;
-      chosen.block_k = packed_dot_block_k(p, chosen.kernel);
+      chosen.block_k = std::min(kLongestBlockK, whole_k);
+    } else if (k_major && !packed && p.dtype != DType::f32) {  // float32 would show the error of a longer sum
+      chosen.block_k = std::min(kLongestBlockK / (p.rows > 4 ? 2 : 1), whole_k);
     }
     chosen.reason = "with so few rows, reading the right operand takes all the time";
   } else {
@@ -390,12 +402,20 @@ void multiply(std::span<const Product> products) {
   double total = 0;
   for (const Product& p : products) total += cost_of(p);
   const double threads = threads_for(total);
+  static std::atomic<uint64_t> serials{1};
+  uint64_t serial = serials.fetch_add(products.size(), std::memory_order_relaxed);
+  std::vector<Plan> plans;
+  plans.reserve(products.size());  // the blocks point into it
   std::vector<Block> blocks, int8_products;
+  double remaining = total;
   for (const Product& p : products) {
     if (!p.rows || !p.columns) continue;
-    const Plan chosen = plan(p, std::max<Index>(1, std::lround(threads * cost_of(p) / total)));
-    if (chosen.kernel == Kernel::int8_panels) int8_products.push_back({&p, chosen, 0, p.rows, 0, p.columns});
+    Plan& chosen = plans.emplace_back(plan(p, std::max<Index>(1, std::lround(threads * cost_of(p) / total))));
+    chosen.serial = serial++;
+    if (chosen.kernel == Kernel::int8_panels) int8_products.push_back({&p, &chosen, 0, p.rows, 0, p.columns});
+    else if (streams(p, chosen.kernel)) cut_into_shrinking_blocks(p, chosen, threads, total, remaining, blocks);
     else cut_into_blocks(p, chosen, blocks);
+    remaining -= cost_of(p);
   }
   if (!int8_products.empty()) multiply_int8_panels(int8_products);
   if (blocks.empty()) return;

@@ -13,10 +13,12 @@ constexpr Index kChunkRows = 8 * kTileRows;         // a transposed left operand
 constexpr Index kFewRowsColumns = 4096;             // memory is fastest in long runs
 constexpr Index kSumsPitch = kFewRowsColumns + 16;  // of few rows. The padding spreads them over the cache's sets
 constexpr Index kDecodedValues = 4 * kSumsPitch + 1024;
+constexpr Index kLongestBlockK = 16384;  // of the kernels in cpu_dots.h, which stream whole columns best
+constexpr Index kPreparedValues = 1 << 19;
 
 struct Block {
   const Product* product;
-  Plan plan;
+  const Plan* plan;
   Index row, rows, column, columns;
 };
 
@@ -25,6 +27,7 @@ struct Scratch {
   alignas(64) float packed_left[kChunkRows * kBlockSteps + kChunkRows * kLanes];
   alignas(64) float sums[round_up(kBlockRows, 16) * (kBlockColumns + kLanes)];
   alignas(64) float decoded[kDecodedValues];  // a few rows of a packed operand
+  alignas(64) float prepared_left[kPreparedValues];
 };
 
 // Kept from call to call: fresh pages would cost a small product more than its arithmetic.
@@ -32,6 +35,31 @@ inline Scratch& thread_scratch() {
   static thread_local Buffer<Scratch> scratch(1);
   return scratch[0];
 }
+
+inline uint64_t& prepared_serial() {
+  static thread_local uint64_t serial = 0;
+  return serial;
+}
+
+// Room for the left rows as a kernel lays them out, in parts of `size` along K. Where all parts fit, they serve the
+// thread's later blocks of the product too, so that blocks can be small.
+template <class Left> class PreparedLeft {
+ public:
+  PreparedLeft(const Block& block, Index size, Scratch& scratch)
+      : left_(reinterpret_cast<Left*>(scratch.prepared_left)) {
+    const Index parts = ceil_div(block.product->size_k, block.plan->block_k);
+    pitch_ = parts * size * sizeof(Left) <= sizeof scratch.prepared_left ? size : 0;
+    const uint64_t serial = pitch_ ? block.plan->serial : 0;
+    ready = std::exchange(prepared_serial(), serial) == serial && serial;
+  }
+  Left* part(Index index) const { return left_ + index * pitch_; }
+
+  bool ready;
+
+ private:
+  Left* left_;
+  Index pitch_;
+};
 
 // Writes finished sums to the output. They may be the output itself, which then already holds what it accumulates.
 inline void finish_row(const Product& p, Index row, Index column, Index count, const float* sums) {
@@ -62,6 +90,13 @@ inline void widen_left(const Product& p, Index row, Index k, Index size_k, float
   });
 }
 
+// The same of a bfloat16 row, as it is.
+template <class F> void pack_pairs(const Product& p, Index row, Index k, Index size_k, F* target) {
+  if (is_k_major(p.left, p.size_k)) return pack_row(p.left.at<BFloat16>(row, k), size_k, target);
+  for (Index i = 0; i < round_up(size_k, 2 * kLanes); ++i)
+    reinterpret_cast<BFloat16*>(target)[i] = i < size_k ? *p.left.at<BFloat16>(row, k + i) : BFloat16{};
+}
+
 // Some of a row's block scales and zero points. The row may lie past the matrix.
 TW_INLINE void prefetch_blocks(const Packed& packed, Index row, Index first, Index count) {
   if (!packed.block_scales) return;
@@ -71,10 +106,12 @@ TW_INLINE void prefetch_blocks(const Packed& packed, Index row, Index first, Ind
     __builtin_prefetch(packed.zero_points + start + byte);
 }
 
+// cpu_dense_dots.cpp.
+void multiply_dense_dots(const Block& block);
+
 // cpu_packed_dots.cpp: a few rows times a packed operand that is decoded in registers.
 constexpr Index kMostPackedDotRows = 4;
 bool decodes_in_registers(const Packed& packed);
-Index packed_dot_block_k(const Product& product, Kernel kernel);
 void multiply_packed_dots(const Block& block);
 
 }  // namespace tw::TW_ISA

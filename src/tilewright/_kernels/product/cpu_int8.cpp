@@ -318,7 +318,7 @@ void multiply_slabs(std::span<const Slab> slabs, Index runs) {
   constexpr Index kRowsToRound = 8;
   std::vector<Task> rows, columns;
   for (const Slab& slab : slabs) {
-    const Index size = slab.whole->columns, most = slab.whole->plan.block_columns;
+    const Index size = slab.whole->columns, most = slab.whole->plan->block_columns;
     for (Index i = 0; i < slab.padded_rows; i += kRowsToRound)
       rows.push_back({&slab, i, std::min(slab.padded_rows, i + kRowsToRound)});
     for (Index j = 0; j < size; j += most) columns.push_back({&slab, j, std::min(size, j + most)});
@@ -438,8 +438,8 @@ void multiply_int8_panels(std::span<const Block> products) {
   Index runs = 0;
   for (const Block& whole : products) {
     const Product& p = *whole.product;
-    for (Index row = 0; row < p.rows; row += whole.plan.block_rows) {
-      const Index rows = std::min(whole.plan.block_rows, p.rows - row),
+    for (Index row = 0; row < p.rows; row += whole.plan->block_rows) {
+      const Index rows = std::min(whole.plan->block_rows, p.rows - row),
                   padded = round_up(rows, row_multiple(*p.right.packed));
       const Index needed = padded * ceil_div(p.size_k, kRun);
       if (runs && runs + needed > kMostRoundedRuns) multiply_slabs(slabs, std::exchange(runs, 0)), slabs.clear();

@@ -47,9 +47,8 @@ class IntegerCodes {
   static TW_INLINE Bits of_bytes(Bits bytes) { return bytes ^ kByteBias * 0x01010101u; }
   static TW_INLINE Bits low_nibbles(Bits bytes) { return bytes & 0x0f0f0f0f; }
   static TW_INLINE Bits high_nibbles(Bits bytes) { return bytes >> 4 & 0x0f0f0f0f; }
-  TW_INLINE Bits of_nibbles(Bits nibbles) const {
-    return is_table_ ? (Bits)shuffle_bytes(table_, (Bytes)nibbles) : nibbles;
-  }
+  TW_INLINE Bits from_table(Bits nibbles) const { return (Bits)shuffle_bytes(table_, (Bytes)nibbles); }
+  TW_INLINE Bits of_nibbles(Bits nibbles) const { return is_table_ ? from_table(nibbles) : nibbles; }
 
  private:
   bool is_table_;

@@ -1,11 +1,10 @@
-// A few rows times a packed operand, which is decoded in registers as it streams in from memory. The left rows are put
-// in whatever order the decoding gives. A lane's sum over one step lies within one block, so it is scaled only once.
-//
-// A codec takes kStep weights at a time, from kBytes bytes. Each of its lanes stays within kSpan of them.
-//   prepare(product, row, k, size_k, steps)  lays a left row out as its `Left`s
-//   decode(bytes, zero points)               gives a step's weights
-//   dot(weights, left)                       gives each lane's sum
+// A few rows times a packed operand, as cpu_dots.h describes. Each lane of a codec stays within kSpan weights, which
+// lie in one block, so its sum over a step is scaled only once.
+//   decode(bytes, zero points)  gives a step's weights
+//   dot(weights, left)          gives each lane's sum
+//   unit(packed)                what those sums are in
 #include "_kernels/formats/halves.h"
+#include "cpu_dots.h"
 #include "cpu_int8.h"
 
 namespace tw::TW_ISA {
@@ -13,37 +12,22 @@ namespace tw::TW_ISA {
 #ifdef TW_ISA_portable
 
 bool decodes_in_registers(const Packed&) { return false; }
-Index packed_dot_block_k(const Product&, Kernel) { return 0; }
 void multiply_packed_dots(const Block&) {}
 
 #else
 
 namespace {
 
-constexpr Index kLongestBlockK = 8192, kShortestStep = 16;
+constexpr Index kShortestStep = 16;
 
-// For the codecs that give floats.
-template <int kVectors> struct Floats {
-  static constexpr Index kStep = kVectors * kLanes;
-  struct Left {
-    Vec vectors[kVectors];
-  };
-
-  static void prepare(const Product& p, Index row, Index k, Index size_k, Left* steps) {
-    float* values = reinterpret_cast<float*>(steps);
-    widen_left(p, row, k, size_k, values);
-    std::fill(values + size_k, values + round_up(size_k, kStep), 0.f);
-  }
-
-  static TW_INLINE Vec dot(const Left& weights, const Left& left) {
-    Vec sum = weights.vectors[0] * left.vectors[0];
-#pragma GCC unroll 8
-    for (int i = 1; i < kVectors; ++i) sum = fma(weights.vectors[i], left.vectors[i], sum);
-    return sum;
-  }
-
-  static TW_INLINE float unit(const Packed&) { return 1.f; }
-};
+// Or the compiler folds a load into each use, and loads are what these kernels run short of.
+TW_INLINE Bits read_once(const uint8_t* bytes) {
+  Bits words = read_bytes<Bits>(bytes);
+#ifndef TW_ISA_neon
+  asm("" : "+v"(words));
+#endif
+  return words;
+}
 
 // Interleaves the low or high halves of each 16 bytes of a and b.
 template <bool kHigh, class V> TW_INLINE V zip(V a, V b) {
@@ -58,6 +42,7 @@ template <bool kHigh, class V> TW_INLINE V zip(V a, V b) {
 template <int kPlanes> class Nibbles : public Floats<8> {
  public:
   static constexpr Index kBytes = kVectorBytes, kSpan = 8;
+  static constexpr int kSums = kLanes == 16 ? 4 : 1;
 
   static void prepare(const Product& p, Index row, Index k, Index size_k, Left* steps) {
     Floats::prepare(p, row, k, size_k, steps);
@@ -79,7 +64,7 @@ template <int kPlanes> class Nibbles : public Floats<8> {
   explicit Nibbles(const Packed& packed) : table_(packed.table) {}
 
   template <bool kZeroPoints> TW_INLINE Left decode(const uint8_t* bytes, Vec zero_points) const {
-    const Bits words = read_bytes<Bits>(bytes);
+    const Bits words = read_once(bytes);
     Left weights;
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i)
@@ -127,8 +112,59 @@ template <int kPlanes> class Nibbles : public Floats<8> {
 #endif
 };
 
+#ifdef TW_ISA_avx512bf16
+// The same against bfloat16 activations, two weights to a lane at a time.
+template <bool kHasZeros> class NibblePairs {
+ public:
+  static constexpr Index kBytes = kVectorBytes, kStep = 8 * kLanes, kSpan = 8;
+  static constexpr int kSums = 8;
+  struct Left {
+    Vec pairs[4 + kHasZeros];  // zero points need the sum of each lane's values too
+  };
+  struct Weights {
+    Vec pairs[4];
+    Vec zero_points;
+  };
+
+  // The lookup takes five bits, so the table is there twice.
+  explicit NibblePairs(const Packed& packed) : table_(_mm512_broadcast_i64x4(narrow(load(packed.table), BFloat16{}))) {}
+
+  static void prepare(const Product& p, Index row, Index k, Index size_k, Left* steps) {
+    for (Index i = 0; i < size_k; i += kStep, ++steps) {
+      Floats<8>::Left wide;
+      Nibbles<2>::prepare(p, row, k + i, std::min(kStep, size_k - i), &wide);
+      Vec sums{};
+      for (int j = 0; j < 4; ++j) {
+        steps->pairs[j] = pair_up(wide.vectors[j], wide.vectors[j + 4]);
+        sums += wide.vectors[j] + wide.vectors[j + 4];
+      }
+      if constexpr (kHasZeros) steps->pairs[4] = sums;
+    }
+  }
+
+  template <bool> TW_INLINE Weights decode(const uint8_t* bytes, Vec zero_points) const {
+    const Bits words = read_once(bytes);
+    const auto pairs = [&](int j)
+                           TW_LAMBDA { return (Vec)_mm512_permutexvar_epi16((__m512i)(words >> 4 * j), table_); };
+    return {{pairs(0), pairs(1), pairs(2), pairs(3)}, zero_points};
+  }
+
+  static TW_INLINE Vec dot(const Weights& weights, const Left& left) {
+    Vec sum{};
+    if constexpr (kHasZeros) sum = -weights.zero_points * left.pairs[4];
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) sum = multiply_add(weights.pairs[j], left.pairs[j], sum, BFloat16Pair{});
+    return sum;
+  }
+
+ private:
+  __m512i table_;
+};
+#endif
+
 struct SignedBytes : Floats<32 / kLanes> {
   static constexpr Index kBytes = kStep, kSpan = kStep;
+  static constexpr int kSums = kLanes == 16 ? 8 : 4;
 
   explicit SignedBytes(const Packed&) {}
 
@@ -147,6 +183,7 @@ struct SignedBytes : Floats<32 / kLanes> {
 template <int kBits> class SmallFloats : public Floats<32 / kLanes> {
  public:
   static constexpr Index kBytes = kStep * kBits / 8, kSpan = kStep;
+  static constexpr int kSums = kLanes == 16 ? 8 : 2;
 
   explicit SmallFloats(const Packed& packed) : halves_(packed.element, packed.has_infinity) {}
 
@@ -166,29 +203,39 @@ template <int kBits> class SmallFloats : public Floats<32 / kLanes> {
   AsHalves halves_;
 };
 
-// Weights of kBits against activations that are rounded to int8.
-template <int kBits, bool kFused> class Integers {
+// Weights of kBits against activations that are rounded to int8. With kTable, codes are not themselves the integers.
+template <int kBits, bool kFused, bool kTable = false> class Integers {
  public:
-  static constexpr int kVectors = 8 / kBits;
+  static constexpr int kVectors = 8 / kBits, kSums = kLanes == 16 ? 16 : kLanes;
+#ifdef TW_ISA_avx2
+  // A weight's sign moves to its activation, and then a pair of products fits 16 bits.
+  static constexpr bool kMovesSigns = kBits == 8 && !kFused;
+#else
+  static constexpr bool kMovesSigns = false;
+#endif
   static constexpr Index kBytes = kVectorBytes, kStep = kVectors * kVectorBytes, kSpan = 4 * kVectors;
   struct Left {
     Bits vectors[kVectors];
+#ifdef TW_MASKED_ACCESS
+    // Both of those below, since a long row has to stay in the L1 cache: a scale has only a bfloat16's bits.
+    Bits scales_and_sums;
+#else
     Vec scales, offsets;  // as a RoundedRun's, but for each lane's own values
+#endif
   };
   struct Weights {
     Bits vectors[2];
-    Vec zeros;
+    Vec zeros;  // with the zero points, if there are any
     bool has_zeros;
   };
 
-  explicit Integers(const Packed& packed) : integers_(packed), zero_(splat(IntegerCodes::zero(packed))) {}
+  explicit Integers(const Packed& packed) : integers_(packed), zero_(splat(zero_of(packed))) {}
 
   static TW_INLINE float unit(const Packed& packed) { return IntegerCodes::step(packed); }
 
   static void prepare(const Product& p, Index row, Index k, Index size_k, Left* steps) {
     const Packed& packed = *p.right.packed;
     const int group_bits = std::countr_zero<uint64_t>(int8_group(packed));
-    const float zero = packed.zero_points ? 1.f : IntegerCodes::zero(packed);
     RoundedRun run;
     for (Index i = 0; i < size_k; i += kStep, ++steps) {
       const Index at = i % kRun;
@@ -197,29 +244,49 @@ template <int kBits, bool kFused> class Integers {
                  last = read_bytes<Bits>(run.values + at + kStep - kVectorBytes);
       steps->vectors[0] = kBits == 4 ? alternate<0>(first, last) : first;
       if constexpr (kBits == 4) steps->vectors[1] = alternate<1>(first, last);
-      steps->scales = permute(load(run.scales + (at >> group_bits)), lane_numbers() * int(kSpan) >> group_bits);
+      const Vec scales = permute(load(run.scales + (at >> group_bits)), lane_numbers() * int(kSpan) >> group_bits);
       Weights ones{};
       for (int vector = 0; vector < kVectors; ++vector) ones.vectors[vector] += 0x01010101;
-      steps->offsets = to_floats(lane_dots(ones, *steps)) * -zero * steps->scales;
+      const Ints sums = -lane_dots(ones, *steps);
+#ifdef TW_MASKED_ACCESS
+      steps->scales_and_sums = ((Bits)scales & 0xffff0000) | ((Bits)sums & 0xffff);
+#else
+      steps->scales = scales, steps->offsets = to_floats(sums) * (packed.zero_points ? 1.f : zero_of(packed)) * scales;
+#endif
     }
   }
 
   template <bool kZeroPoints> TW_INLINE Weights decode(const uint8_t* bytes, Vec zero_points) const {
-    const Bits words = read_bytes<Bits>(bytes), codes = kBits == 8 ? integers_.of_bytes(words) : words;
+    const Bits words = read_once(bytes), codes = kBits == 8 && !kMovesSigns ? integers_.of_bytes(words) : words;
     const Bits low = integers_.low_nibbles(codes), high = integers_.high_nibbles(codes);
-    const Vec zeros = zero_points + zero_;
-    if constexpr (kBits == 4) return {{integers_.of_nibbles(low), integers_.of_nibbles(high)}, zeros, kZeroPoints};
-    else return {{kFused ? codes : low, high}, zeros, kZeroPoints};
+    const Vec zeros = kZeroPoints ? zero_points + zero_ : zero_;
+    if constexpr (kTable) return {{integers_.from_table(low), integers_.from_table(high)}, zeros, kZeroPoints};
+    else return {{kBits == 8 && (kFused || kMovesSigns) ? codes : low, high}, zeros, kZeroPoints};
   }
 
   static TW_INLINE Vec dot(const Weights& weights, const Left& left) {
+#ifdef TW_MASKED_ACCESS
+    const Vec sums = to_floats((Ints)(left.scales_and_sums << 16) >> 16);
+    const Vec scales = (Vec)(left.scales_and_sums & 0xffff0000);
+    if (weights.has_zeros) return fma(sums, weights.zeros, to_floats(lane_dots(weights, left))) * scales;
+    return fma(to_floats(lane_dots(weights, left)), scales, sums * weights.zeros * scales);
+#else
     const Vec offsets = weights.has_zeros ? left.offsets * weights.zeros : left.offsets;
     return fma(to_floats(lane_dots(weights, left)), left.scales, offsets);
+#endif
   }
 
  private:
+  static TW_INLINE float zero_of(const Packed& packed) { return kMovesSigns ? 0 : IntegerCodes::zero(packed); }
+
   static TW_INLINE Ints lane_dots(const Weights& weights, const Left& left) {
     const Bits first = left.vectors[0], last = left.vectors[kVectors - 1];
+#ifdef TW_ISA_avx2
+    if constexpr (kMovesSigns) {
+      const __m256i codes = (__m256i)weights.vectors[0];
+      return add_pairs(pair_sums((Bits)_mm256_abs_epi8(codes), (Bits)_mm256_sign_epi8((__m256i)first, codes)), 1);
+    }
+#endif
 #ifdef TW_PAIRED_DOTS
     if constexpr (!kFused) {
       const PairSums low = pair_sums(weights.vectors[0], first), high = pair_sums(weights.vectors[1], last);
@@ -236,92 +303,130 @@ template <int kBits, bool kFused> class Integers {
 
 // A few columns' scales and zero points over a part of K, and which of them each lane of each step takes.
 struct Blocks {
-  static constexpr Index kColumns = 4, kRoom = kColumns * (kLongestBlockK / 8 + 1) + 2 * kLanes;
-  Ints lanes[kLongestBlockK / kShortestStep];  // counted from `first`
-  int32_t first[kLongestBlockK / kShortestStep];
-  alignas(64) float scales[kRoom], zero_points[kRoom];
+  static constexpr Index kMostSteps = kLongestBlockK / kShortestStep, kRoom = kLongestBlockK / 8 + 3 * kLanes;
+  Ints lanes[kMostSteps];   // counted from `first`
+  Bytes picks[kMostSteps];  // the same, as the bytes of their stored scales
+  int32_t first[kMostSteps];
+  alignas(64) float scales[kStreams][kRoom], zero_points[kStreams][kRoom];
 };
-static_assert(sizeof(Blocks) <= sizeof(Scratch::decoded));
+static_assert(sizeof(Blocks) <= sizeof(Scratch::packed_right));
 
-// Widens a part of one column's blocks or all of several columns', and fetches those of later columns.
-void widen_blocks(const Packed& packed, Index column, Index columns, Index first, Index count, Blocks& blocks) {
-  prefetch_blocks(packed, column + 8 + columns, first, columns * count);
-  widen_block_scales(packed, column, first, columns * count, blocks.scales);
-  if (packed.zero_points) widen_zero_points(packed, column, first, columns * count, blocks.zero_points);
+// Scales are widened into memory, for several rows to share. For one row that would hold up the stream of weights, so
+// each step picks its own from 16 stored bytes: as the top bytes of floats, or as float16.
+enum class Scales { widened, picked, picked_halves };
+
+TW_INLINE Bytes repeat_16_bytes(const char* source) {
+#if defined(TW_MASKED_ACCESS)
+  return (Bytes)_mm512_broadcast_i32x4(read_bytes<__m128i>(source));
+#elif defined(TW_ISA_avx2)
+  return (Bytes)_mm256_broadcastsi128_si256(read_bytes<__m128i>(source));
+#else
+  return read_bytes<Bytes>(source);
+#endif
 }
 
-template <int Rows, bool kZeroPoints, class Codec>
-__attribute__((noinline)) void sum_columns(const Block& block, const Codec codec, const typename Codec::Left* left,
-                                           Index pitch, Index k, Index size_k, Blocks& blocks, float* sums) {
-  const Packed& packed = *block.product->right.packed;
-  const Index first = k / packed.block, count = (k + size_k - 1) / packed.block - first + 1;
-  const Index bytes = ceil_div(size_k * packed.element.bits, 8), whole_steps = size_k / Codec::kStep;
-  // In the order of reading. Parts of rows may share their cache sets, so fewer of them fit.
-  const Index ahead = bytes == packed.row_bytes ? 8192 : ceil_div(4096, bytes) * packed.row_bytes;
-  const Index together = count == packed.row_blocks ? Blocks::kColumns : 1;
-  const float unit = Codec::unit(packed);
-  for (Index column = 0; column < block.columns; ++column) {
-    const Index weight_row = block.column + column;
-    const uint8_t* codes = packed.codes_at(weight_row, k);
-    const Index own = (column & (together - 1)) * count;
-    if (!own) widen_blocks(packed, weight_row, std::min(together, block.columns - column), first, count, blocks);
-    Vec totals[Rows] = {};
-    const auto add_step = [&](Index step, const uint8_t* source) TW_LAMBDA {
-      const auto in_lanes = [&](const float* values) TW_LAMBDA {
-        if constexpr (Codec::kSpan == Codec::kStep) return splat(values[blocks.first[step]]);
-        else return permute(load(values + blocks.first[step]), blocks.lanes[step]);
-      };
-      const auto weights =
-          codec.template decode<kZeroPoints>(source, kZeroPoints ? in_lanes(blocks.zero_points + own) : Vec{});
-      const Vec scales = in_lanes(blocks.scales + own);
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row)
-        totals[row] = fma(Codec::dot(weights, left[row * pitch + step]), scales, totals[row]);
-    };
-    for (Index step = 0; step < whole_steps; ++step, codes += Codec::kBytes) {
-      __builtin_prefetch(codes + ahead);
-      add_step(step, codes);
-    }
-    if (size_k % Codec::kStep) {
-      uint8_t rest[Codec::kBytes] = {};
-      std::memcpy(rest, codes, bytes - whole_steps * Codec::kBytes);
-      add_step(whole_steps, rest);
-    }
-    const float scale = packed.scale_of(weight_row);
-#pragma GCC unroll 4
-    for (int row = 0; row < Rows; ++row) sums[row * kSumsPitch + column] += reduce_sum(totals[row]) * unit * scale;
+template <class Codec, bool kZeroPoints, Scales kScales = Scales::widened> class PackedReader : public Codec {
+ public:
+  using Left = typename Codec::Left;
+  static constexpr bool kPicks = kScales != Scales::widened;
+  static constexpr int kRows = kPicks ? 1 : kMostPackedDotRows;
+
+  explicit PackedReader(const Packed& packed)
+      : Codec(packed),
+        packed_(packed),
+        blocks_(*reinterpret_cast<Blocks*>(thread_scratch().packed_right)),
+        size_(item_size(packed.block_dtype)),
+        varies_(Codec::kStep % packed.block && packed.block % Codec::kStep ? -1 : 0) {}
+
+  Index start(Index k, Index size_k) {
+    const Index block = packed_.block;
+    first_ = k / block, count_ = (k + size_k - 1) / block - first_ + 1;
+    lay_out(k, size_k);
+    if (!packed_.block_scales) return count_ = 0, kFewRowsColumns;
+    return count_ == packed_.row_blocks ? ceil_div(kPicks && !kZeroPoints ? 1024 : 256, count_) : 1;
   }
+
+  // A part of one column's blocks, or all of several columns'.
+  TW_INLINE void fetch(int stream, Index column, Index columns) {
+    const Index count = columns * count_, start = column * packed_.row_blocks + first_;
+    if (kZeroPoints) widen_zero_points(packed_, column, first_, count, blocks_.zero_points[stream]);
+    if (kZeroPoints || !kPicks) prefetch_blocks(packed_, column + columns, first_, count);
+    if (!kPicks) return widen_block_scales(packed_, column, first_, count, blocks_.scales[stream]);
+    stored_[stream] = packed_.block_scales + start * size_;
+    if (start + count + 8 > packed_.all_blocks)  // the last step's 16 bytes would pass the end
+      stored_[stream] = static_cast<char*>(std::memcpy(blocks_.scales[stream], stored_[stream], count * size_));
+  }
+
+  template <int Rows>
+  TW_INLINE void add(Index step, bool is_rest, int stream, Index nth, const uint8_t* bytes, const Left* left,
+                     Index pitch, Vec (&sums)[Rows]) const {
+    const Index first = nth * count_ + blocks_.first[step], entry = is_rest ? step : step & varies_;
+    const auto in_lanes = [&](const float* values) TW_LAMBDA {
+      if constexpr (Codec::kSpan == Codec::kStep) return splat(values[first]);
+      else return permute(load(values + first), blocks_.lanes[entry]);
+    };
+    const auto weights =
+        Codec::template decode<kZeroPoints>(bytes, kZeroPoints ? in_lanes(blocks_.zero_points[stream]) : Vec{});
+    const Vec scales = kPicks ? pick(stored_[stream] + first * size_, entry) : in_lanes(blocks_.scales[stream]);
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) sums[row] = fma(Codec::dot(weights, left[row * pitch]), scales, sums[row]);
+  }
+
+  void scale(float* sums, Index column, Index columns) const {
+    float unit = 1;
+    if constexpr (requires { Codec::unit(packed_); }) unit = Codec::unit(packed_);
+    const float* scales = packed_.scales + column * packed_.scale_stride;
+    for_each_vector(columns, [=, each = packed_.scale_stride](Index i, auto lanes) TW_LAMBDA {
+      store(sums + i, load(sums + i) * unit * (each ? load(scales + i, lanes) : splat(*scales)));
+    });
+  }
+
+ private:
+  void lay_out(Index k, Index size_k) {
+    const Index block = packed_.block;
+    const Vec places = to_floats(lane_numbers() * int(Codec::kSpan % Codec::kStep));
+    for (Index step = 0, i = 0, index = 0, end = block - k % block; i < size_k; ++step, i += Codec::kStep) {
+      while (i >= end) ++index, end += block;
+      // Lanes past the row's end take its last block.
+      const Vec past_end = min(places, splat(size_k - i - 1)) - float(std::min(end - i, Codec::kStep));
+      const Ints lanes = (__builtin_convertvector((past_end + 0.5f) * (1.f / block), Ints) + 1) & (past_end >= 0.f);
+      blocks_.first[step] = index, blocks_.lanes[step] = lanes;
+      if constexpr (kScales == Scales::picked_halves)
+        blocks_.picks[step] = (Bytes)(alternate<0>((Words)lanes, (Words)lanes) * 0x0202 + 0x0100);
+      else if constexpr (kPicks)  // an index of 0x80 gives zero
+        blocks_.picks[step] = (Bytes)(size_ == 2 ? lanes * 0x02020000 + 0x01008080 : lanes * 0x04040404 + 0x03020100);
+    }
+  }
+
+  TW_INLINE Vec pick(const char* stored, Index entry) const {
+    __builtin_prefetch(stored + 256);
+    const Bytes picked = shuffle_bytes(repeat_16_bytes(stored), blocks_.picks[entry]);
+    return kScales == Scales::picked ? (Vec)picked : load(reinterpret_cast<const Half*>(&picked));
+  }
+
+  const Packed& packed_;
+  Blocks& blocks_;
+  Index size_, first_, count_;
+  Index varies_;  // a mask for step numbers: where all whole steps are alike, they spare the cache by sharing an entry
+  const char* stored_[kStreams];
+};
+
+template <class Codec, bool kZeroPoints> void multiply_reading(const Block& block) {
+  const Packed& packed = *block.product->right.packed;
+  const Lines lines{packed.data, packed.row_bytes, packed.element.bits};
+  const Index blocks_in_step =
+      Codec::kStep % packed.block ? Codec::kStep / packed.block + 2 : Codec::kStep / packed.block;
+  const bool picks = block.rows == 1 && packed.block_scales && packed.block_dtype != DType::u8 && packed.block >= 16 &&
+                     blocks_in_step * item_size(packed.block_dtype) <= 16;
+  if (!picks) multiply_dots(block, lines, PackedReader<Codec, kZeroPoints>(packed));
+  else if (packed.block_dtype != DType::f16)
+    multiply_dots(block, lines, PackedReader<Codec, kZeroPoints, Scales::picked>(packed));
+  else multiply_dots(block, lines, PackedReader<Codec, kZeroPoints, Scales::picked_halves>(packed));
 }
 
 template <class Codec, bool kMayHaveZeroPoints> void multiply_with(const Block& block) {
-  const Product& p = *block.product;
-  const Packed& packed = *p.right.packed;
-  const Codec codec(packed);
-  Scratch& scratch = thread_scratch();
-  Blocks& blocks = *reinterpret_cast<Blocks*>(scratch.decoded);
-  auto* left = reinterpret_cast<typename Codec::Left*>(scratch.packed_right);
-  const Index block_k = block.plan.block_k, pitch = block_k / Codec::kStep + 1;
-
-  for (Index row = 0; row < block.rows; ++row) std::fill_n(scratch.sums + row * kSumsPitch, block.columns, 0.f);
-  for (Index k = 0; k < p.size_k; k += block_k) {
-    const Index size_k = std::min(block_k, p.size_k - k);
-    for (Index row = 0; row < block.rows; ++row) Codec::prepare(p, block.row + row, k, size_k, left + row * pitch);
-    // Lanes past the row's end take its last block.
-    for (Index step = 0, i = 0, index = 0, end = packed.block - k % packed.block; i < size_k; ++step) {
-      for (int lane = 0; lane < Codec::kStep / Codec::kSpan; ++lane, i += Codec::kSpan) {
-        if (i >= end && i < size_k) ++index, end += packed.block;
-        if (lane == 0) blocks.first[step] = index;
-        blocks.lanes[step][lane] = index - blocks.first[step];
-      }
-    }
-    with_count<kMostPackedDotRows>(block.rows, [&]<int Rows>() {
-      const auto sum = kMayHaveZeroPoints && packed.zero_points ? sum_columns<Rows, kMayHaveZeroPoints, Codec>
-                                                                : sum_columns<Rows, false, Codec>;
-      sum(block, codec, left, pitch, k, size_k, blocks, scratch.sums);
-    });
-  }
-  for (Index row = 0; row < block.rows; ++row)
-    finish_row(p, block.row + row, block.column, block.columns, scratch.sums + row * kSumsPitch);
+  if (block.product->right.packed->zero_points) multiply_reading<Codec, kMayHaveZeroPoints>(block);
+  else multiply_reading<Codec, false>(block);
 }
 
 }  // namespace
@@ -332,22 +437,20 @@ bool decodes_in_registers(const Packed& packed) {
          (packed.kind == Packed::Kind::integer || AsHalves::serves(packed.element, packed.has_infinity));
 }
 
-// The left rows should stay in the L1 cache, and the right operand be read in long runs.
-Index packed_dot_block_k(const Product& p, Kernel kernel) {
-  const bool nibbles = p.right.packed->element.bits == 4;
-  if (p.rows == 1) return nibbles && kernel != Kernel::int8_dot ? kLongestBlockK / 2 : kLongestBlockK;
-  return (nibbles && kernel == Kernel::int8_dot ? kLongestBlockK : kLongestBlockK / 2) / (p.rows == 2 ? 2 : 4);
-}
-
 void multiply_packed_dots(const Block& block) {
   const Packed& packed = *block.product->right.packed;
   const int bits = packed.element.bits;
-  if (block.plan.kernel == Kernel::int8_dot) {
+  if (block.plan->kernel == Kernel::int8_dot) {
     return with_byte_dots([&](auto fused) {
+      if (packed.kind != Packed::Kind::integer) return multiply_with<Integers<4, fused, true>, false>(block);
       (bits == 4 ? multiply_with<Integers<4, fused>, true> : multiply_with<Integers<8, fused>, true>)(block);
     });
   }
-#ifndef TW_MASKED_ACCESS
+#ifdef TW_ISA_avx512bf16
+  if (bits == 4 && block.product->dtype == DType::bf16)
+    return (packed.zero_points ? multiply_reading<NibblePairs<true>, true>
+                               : multiply_reading<NibblePairs<false>, false>)(block);
+#elif !defined(TW_MASKED_ACCESS)
   // Two planes hold the other kinds exactly, and a table as closely as bfloat16 activations need.
   if (packed.kind == Packed::Kind::table && block.product->dtype != DType::bf16)
     return multiply_with<Nibbles<4>, false>(block);

@@ -55,6 +55,7 @@ struct Plan {
   Index block_rows, block_columns;  // of the largest
   Index block_k;                    // how much of K a block sums at a time
   bool sums_in_output;              // and not in scratch memory
+  uint64_t serial;                  // no two products that are run have the same
 };
 
 // Only the cut depends on `threads`, and no result does.
