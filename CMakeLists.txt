@@ -46,7 +46,7 @@ endif()
 
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/src/tilewright)
 file(GLOB native_sources CONFIGURE_DEPENDS ${package}/_native/*.cpp)
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${package}/_kernels/*.cpp ${package}/_ops/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${package}/_kernels/*.cpp ${package}/_ops/*.cpp ${package}/_fused/*.cpp)
 
 if(TILEWRIGHT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

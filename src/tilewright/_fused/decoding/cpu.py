@@ -1,15 +1,96 @@
-"""The decoding step on a CPU."""
+"""The decoding step on a CPU: one C++ call, which is given the model as a list of tensors and one of numbers."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from tilewright._fused.decoding import reference
-from tilewright._fused.decoding.records import Decoder, LayerCache, Rows
+from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
+from tilewright._fused.layer import Layer, Step
+from tilewright._fused.projection import Projection, adapters_in, base_of
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels.formats.cpu_decode import packed_arguments
+from tilewright._kernels.formats.operand import Operand, check_permutation
+from tilewright._runtime.cpu import kernels
+
+
+class _Writer:
+    """Each method mirrors a record of cpu_model.h, which reads its fields in the same order."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor | None] = []
+        self.numbers: list[float] = []
+
+    def add(self, *tensors: Tensor | None) -> None:
+        # Aliases, which keep the checked shapes whatever is later assigned to a parameter's `data`.
+        self.tensors += [each if each is None else each.detach() for each in tensors]
+
+    def step(self, step: Step) -> None:
+        if isinstance(step, NormParameters):
+            self.add(step.weight)
+            self.numbers += step.eps, step.offset, 1.0
+        else:
+            self.add(None)
+            self.numbers += 0.0, 0.0, 1.0 if step is None else step
+
+    def matrix(self, matrix: Tensor | Operand) -> None:
+        if isinstance(matrix, Tensor):
+            self.add(matrix)
+            return
+        if matrix.permutation is not None:
+            check_permutation("decode_step", matrix.permutation)
+        data, scale, block_scales, zero_points, *constants = packed_arguments(matrix)
+        self.add(None, data, scale, block_scales, zero_points, matrix.permutation)
+        self.numbers += *constants, matrix.width
+
+    def projections(self, *projections: Projection) -> None:
+        self.numbers.append(len(projections))
+        for each in projections:
+            base, adapters = base_of(each), adapters_in(each)
+            self.matrix(base.matrix())
+            self.add(base.bias)
+            self.numbers.append(len(adapters))
+            for adapter in adapters:
+                self.add(adapter.a, adapter.b)
+                self.numbers.append(adapter.scale)
+
+    def mlp(self, mlp: Any) -> None:
+        if isinstance(mlp, Mixture):
+            self.numbers += mlp.top_k, mlp.normalizes
+            self.projections(mlp.router)
+            for stack in mlp.stacks:
+                self.matrix(stack)
+        else:
+            self.numbers.append(mlp.activation)
+            self.projections(*mlp.inputs)
+            self.projections(mlp.output)
+
+    def layer(self, layer: Layer, cache: LayerCache) -> None:
+        attention = layer.attention
+        for step in (layer.norm, layer.after_attention, layer.mlp_norm, layer.after_mlp):
+            self.step(step)
+        self.projections(*attention.inputs)
+        self.projections(attention.output)
+        self.step(attention.q_norm)
+        self.step(attention.k_norm)
+        self.add(*cache)
+        window = min(attention.window[0], _LONGEST) if attention.window else _LONGEST
+        self.numbers += attention.rotates, attention.scale, window, isinstance(layer.mlp, Mixture)
+        self.mlp(layer.mlp)
+
+
+_LONGEST = 2**31  # no length reaches it
 
 
 def bind(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], None]:
-    def step() -> None:  # a stand-in, until the C++ step replaces it
-        logits.copy_(reference.decode_step(*rows, decoder, caches).detach())
-
-    return step
+    model = _Writer()
+    model.matrix(decoder.embedding)
+    model.step(decoder.norm)
+    model.projections(decoder.head)
+    model.numbers += decoder.embedding_scale, decoder.divisor, decoder.softcap or 0.0, len(caches)
+    for layer, cache in zip(decoder.layers, caches, strict=True):
+        model.layer(layer, cache)
+    numbers = torch.tensor(model.numbers, dtype=torch.float64, device="cpu")
+    return functools.partial(kernels.decode_step, model.tensors, numbers, *[each.detach() for each in (*rows, logits)])
