@@ -3,6 +3,8 @@
 from tilewright import hf, losses, nn, rl, spectral
 from tilewright._checkpoints import dequantize_model, from_pretrained, quantize_model
 from tilewright._models import patch, unpatch
+from tilewright._ops import norm_into as _norm_into  # noqa: F401  (importing an internal op registers it)
+from tilewright._ops import rope_into as _rope_into  # noqa: F401
 from tilewright._ops.attention import attention, attention_varlen, paged_attention
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy

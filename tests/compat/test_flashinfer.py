@@ -9,11 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
 from tilewright.compat import flashinfer
 
-SIGNATURES = json.loads((Path(__file__).parents[1] / "fixtures/flashinfer_0.6.3_signatures.json").read_text())
+RELEASED, SIGNATURES = (
+    json.loads((Path(__file__).parents[1] / f"fixtures/flashinfer_{version}_signatures.json").read_text())
+    for version in ("0.6.3", "0.7.8")
+)
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def assert_close(result, exact):
@@ -37,6 +42,16 @@ def test_signature_is_flashinfers(name):
     assert operator.attrgetter(name.partition(".")[2])(flashinfer) is function
 
 
+def test_calls_written_for_the_released_signatures_still_bind():
+    for name, signature in RELEASED.items():
+        old = inspect.signature(eval(f"lambda {signature[1:-1]}: None")).parameters
+        new = inspect.signature(operator.attrgetter(name)(flashinfer)).parameters
+        positional = [p.name for p in old.values() if p.kind is not p.KEYWORD_ONLY]
+        assert list(new)[: len(positional)] == positional, name
+        changed = {p.name for p in old.values() if (new[p.name].kind, new[p.name].default) != (p.kind, p.default)}
+        assert changed <= {"q_len_per_req"}, name  # whose default is now the plan's, and that is 1 by default
+
+
 @pytest.mark.parametrize(("prefix", "offset"), [("", 0), ("gemma_", 1)])
 def test_rms_norms(native, prefix, offset):
     x, residual = halves(2, 5, 128, device=native.device)[..., :111]
@@ -53,6 +68,65 @@ def test_rms_norms(native, prefix, offset):
     assert getattr(flashinfer, f"{prefix}fused_add_rmsnorm")(x, residual, weight) is None
     assert_close(residual, total)
     assert_close(x, exact(total))
+
+
+def test_the_fused_add_allocates_and_copies_nothing(native):
+    class Calls(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            names.add(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    x, residual, weight = halves(3, 128, device=native.device).unbind()
+    names, version = set(), x._version
+    with Calls():
+        flashinfer.fused_add_rmsnorm(x, residual, weight)
+    assert names and not [name for name in names if "empty" in name or name in ("copy_", "clone")]
+    assert x._version > version
+
+
+@pytest.mark.parametrize("layout", ["one tensor twice", "overlapping", "transposed", "heads"])
+def test_the_fused_add_in_any_layout(place, layout):
+    def operands(memory):
+        return {
+            "one tensor twice": (memory[0], memory[0]),
+            "overlapping": (memory[0, :, :15], memory[0, :, 1:]),
+            "transposed": (memory[0].mT, memory[1]),
+            "heads": (memory[0].transpose(0, 1), memory[1].transpose(0, 1)),
+        }[layout]
+
+    memory, weight = halves(2, 3, 16, 16, device=place.device), halves(16, device=place.device)
+    x, residual = operands(expected := memory.double())
+    residual.copy_(total := x + residual)
+    x.copy_(F.rms_norm(total, (16,), weight.double(), 1e-6))
+    flashinfer.fused_add_rmsnorm(*operands(memory), weight)
+    assert_close(memory, expected)
+
+
+def assert_nearest(result, exact):
+    """Within half a step of `exact`, once that is saturated."""
+    format = torch.finfo(result.dtype)
+    assert format.bits == 8
+    tolerances = {"rtol": format.eps * 0.501, "atol": format.smallest_normal * format.eps * 0.501}
+    torch.testing.assert_close(result.double(), exact.clamp(-format.max, format.max), **tolerances)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+@pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm", "layernorm"])
+def test_quantizing_norms(native, name, dtype):
+    (x, residual), (weight, bias) = halves(2, 5, 136, device=native.device), halves(2, 136, device=native.device)
+    before, total = x.clone(), x.double() + residual.double()
+    operands, exact = {
+        "rmsnorm": ((x, weight), F.rms_norm(x.double(), (136,), weight.double(), 1e-6)),
+        "fused_add_rmsnorm": ((x, residual, weight), F.rms_norm(total, (136,), weight.double(), 1e-6)),
+        "layernorm": ((x, weight, bias), F.layer_norm(x.double(), (136,), weight.double(), bias.double(), 1e-6)),
+    }[name]
+    out, small = torch.empty_like(x, dtype=dtype), 2 / torch.finfo(dtype).max  # some values saturate
+    scale = small if dtype is FLOAT8[0] else torch.tensor([small])
+    seen = tw.explain(getattr(flashinfer, f"{name}_quant"), out, *operands, scale)
+    assert seen.backend == native.backend and torch.equal(x, before)
+    assert_nearest(out, exact / small)
+    if "add" in name:
+        assert_close(residual, total)
 
 
 def test_layernorm(native):
@@ -178,3 +252,116 @@ def test_an_append_outside_a_requests_pages_writes_nothing(native, request_index
     else:
         flashinfer.append_paged_kv_cache(*arguments)
     assert not cache.any()
+
+
+def test_append_of_latents(native):
+    device = native.device
+    new, cache = halves(3, 48, device=device), torch.zeros(5, 4, 48, dtype=torch.float16, device=device)
+    where = ints(0, -1, 1, device=device), ints(4, 0, 1, device=device)
+    flashinfer.append_paged_mla_kv_cache(*new.split(32, 1), *where, *cache.split(32, 2), *paging(device))
+    assert torch.equal(cache[[1, 3], [0, 1]], new[[0, 2]]) and cache.any(2).sum() == 2
+
+
+class Heads:
+    """Four tokens, whose heads have 32 features that rotate and 16 that do not."""
+
+    def __init__(self, device, latent=False):
+        self.q, self.k = halves(4, 3, 48, device=device), halves(*((4, 48) if latent else (4, 2, 48)), device=device)
+        self.v = None if latent else halves(4, 2, 48, device=device)
+        self.angles, self.pos_ids = torch.randn(9, 16, device=device).double(), ints(8, 0, 3, 3, device=device)
+        self.parts = self.q[..., :32], self.k[..., :32], self.q[..., 32:], self.k[..., 32:]
+        self.table = torch.cat((self.angles.cos(), self.angles.sin()), 1).float(), self.pos_ids
+        self.where = *paging(device)[:2], ints(0, 0, -1, 1, device=device), ints(3, 4, 0, 1, device=device)
+
+    def exact(self, x, interleave=False):
+        return rotated(x.view(4, -1, 48), self.angles[self.pos_ids], interleave).view(x.shape)
+
+    def append(self, caches, function=flashinfer.rope_quantize_fp8_append_paged_kv_cache, **options):
+        return function(*self.parts, self.v, *self.table, caches, *self.where, **{"page_size": 4} | options)
+
+
+@pytest.mark.parametrize(("latent", "dtype"), [(False, FLOAT8[0]), (True, FLOAT8[1])])
+def test_rope_to_float8(native, latent, dtype):
+    heads = Heads(native.device, latent)
+    function = flashinfer.mla_rope_quantize_fp8 if latent else flashinfer.rope_quantize_fp8
+    k_out = torch.empty_like(heads.k, dtype=dtype)
+    given = {"k_rope_out": k_out[..., :32], "k_nope_out": k_out[..., 32:]}
+    seen = tw.explain(function, *heads.parts, *heads.table, not latent, None, 300.0, 0.5, **given)
+    assert seen.backend == native.backend and seen.result[1] is given["k_rope_out"]
+    assert_nearest(torch.cat(seen.result[::2], 2), heads.exact(heads.q, latent) * 300)
+    assert_nearest(k_out, heads.exact(heads.k, latent) / 2)
+    whole = function(*heads.parts[:2], None, None, *heads.table)
+    assert [(x.shape[-1], x.dtype) for x in whole] == [(size, FLOAT8[0]) for size in (32, 32, 0, 0)]
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND", "latent", "compiled"])
+def test_rope_to_a_float8_cache(native, layout):
+    heads, options = Heads(native.device, layout == "latent"), {"quant_scale_q": 2.0, "quant_scale_kv": 8.0}
+    new = heads.exact(heads.k) if heads.v is None else torch.stack((heads.exact(heads.k), heads.v), 1)
+    expected = torch.ones(5, 4, *new.shape[1:], dtype=torch.float64, device=native.device)
+    cache = expected.to(FLOAT8[0])
+    expected[[4, 1, 3], [3, 0, 1]] = new[[0, 1, 3]] * 8
+    caches = (cache[..., 32:], cache[..., :32]) if layout == "latent" else cache.unbind(2)
+    if layout == "HND":
+        caches, options["kv_layout"] = [x.transpose(1, 2) for x in caches], "HND"
+    if layout == "compiled":
+        backend = "inductor" if native.device == "cuda" else "aot_eager"
+        function = torch.compile(flashinfer.rope_quantize_fp8_append_paged_kv_cache, fullgraph=True, backend=backend)
+        caches, options["function"] = [x.clone() for x in caches], function
+    assert_nearest(torch.cat(heads.append(caches, **options), 2), heads.exact(heads.q) * 2)
+    assert_nearest(torch.stack(caches, 2) if layout == "compiled" else cache, expected)
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "named"),
+    [
+        (0, 5, "kv_indices"),
+        (0, -1, "kv_indices"),
+        (1, -9, "kv_indices"),
+        (1, 2, "positions"),
+        (2, 2, "batch_indices"),
+        (2, -2, "batch_indices"),
+        (3, 8, "positions"),
+        (3, -1, "positions"),
+    ],
+)
+def test_a_rotated_token_outside_its_pages_is_not_written(place, index, value, named):
+    heads, cache = Heads(place.device), torch.zeros(7, 2, 4, 2, 48, device=place.device).to(FLOAT8[0])
+    heads.where[2][1:] = -1
+    heads.where[index][0] = value
+    if place.backend == "cpu":
+        with pytest.raises(IndexError, match=f"^rope_into: {named} must"):
+            heads.append(cache[1:6])
+    else:
+        heads.append(cache[1:6])
+    assert not cache.float().any()
+
+
+def float8(*shape):
+    return torch.zeros(shape).to(FLOAT8[0])
+
+
+@pytest.mark.parametrize(
+    ("use", "error", "message"),
+    [
+        (lambda h: flashinfer.rmsnorm_quant(h.q.clone(), h.q, h.q[0, 0], 1.0), TypeError, "out must be a float8"),
+        (lambda h: flashinfer.rmsnorm_quant(float8(4, 48), h.q, h.q[0, 0], 1.0), ValueError, "out must have shape"),
+        (lambda h: flashinfer.rmsnorm_quant(float8(48), *h.q[0, :2], 0.0), ValueError, "scale must be positive"),
+        (lambda h: flashinfer.rmsnorm_quant(float8(48), *h.q[0]), ValueError, "scale must have one element"),
+        (lambda h: flashinfer.fused_add_rmsnorm(h.q, None, h.q[0, 0]), TypeError, "residual must be"),
+        (
+            lambda h: flashinfer.fused_add_rmsnorm(h.q, h.k[:, :1].expand_as(h.q), None),
+            ValueError,
+            "not be an expanded",
+        ),
+        (lambda h: flashinfer.rope_quantize_fp8(h.q, h.k, None, None, *h.table), ValueError, "cos_sin_cache must"),
+        (lambda h: flashinfer.rope_quantize_fp8(*h.parts, *h.table, True, torch.int8), ValueError, "quantize_dtype"),
+        (lambda h: h.append(float8(5, 2, 4, 2, 48), page_size=16), ValueError, "page_size must be the cache's, 4"),
+        (lambda h: h.append(float8(5, 2, 4, 2, 64)), ValueError, "cache, as NHD, must have shape"),
+        (lambda h: h.append(torch.zeros(5, 2, 4, 2, 48)), TypeError, "paged_kv_cache must have dtype"),
+        (lambda h: h.append(float8(5, 2, 4, 2, 48), q_rope_out=float8(4, 3, 48)), ValueError, "q_rope_out must have"),
+    ],
+)
+def test_refusals_name_the_argument(use, error, message):
+    with pytest.raises(error, match=message):
+        use(Heads("cpu"))

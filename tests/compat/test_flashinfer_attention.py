@@ -1,11 +1,13 @@
 """FlashInfer's prefill and decode, against its documented formulas in float64."""
 
+import functools
 import math
 from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
 from tilewright.compat import flashinfer
@@ -44,10 +46,10 @@ def exact(
             for x, at in ((q, i + ahead), (k, j))
         )
     scores = torch.einsum("ihd,jhd->hij", q, k.conj()).real * sm_scale
-    if pos_encoding_mode == "ALIBI":
-        scores = scores + torch.tensor(SLOPES)[:, None, None] * (j - i)
     if logits_soft_cap:
         scores = logits_soft_cap * torch.tanh(scores / logits_soft_cap)
+    if pos_encoding_mode == "ALIBI":
+        scores = scores + torch.tensor(SLOPES)[:, None, None] * (j - i)
     visible = mask.cpu() if mask is not None else (j <= i + ahead) | (not causal)
     scores = scores.masked_fill(~visible | ((window_left >= 0) & (j < i + ahead - window_left)), -math.inf)
     return torch.einsum("hij,jhd->ihd", scores.softmax(-1).nan_to_num(), v), scores.logsumexp(-1).T / math.log(2)
@@ -147,6 +149,87 @@ def test_decode(native, variant, kv_dtype):
     assert_close(single, [x[0] for x in expected])
 
 
+@pytest.mark.parametrize("kind", ["single", "paged", "ragged"])
+@pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_keys_reach_the_kernel_uncopied(native, kind, kv_dtype):
+    class Copies(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and args and getattr(args[0], "dtype", None) == kv_dtype:
+                assert result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr(), func
+            return result
+
+    batch = prefill_batch(kind, native.device, kv_dtype=kv_dtype)
+    with Copies():
+        seen = tw.explain(batch.prefill, kind, causal=True)
+    assert seen.backend == native.backend
+    assert_close(seen.result, batch.exact(causal=True))
+
+
+def test_float8_queries_and_a_cache_of_two_dtypes(native):
+    batch = Batch(native.device, [1] * 4, kv_dtype=torch.float8_e4m3fn)
+    batch.q = batch.q.to(torch.float8_e4m3fn)
+    cache = batch.cache[:, 0], batch.cache[:, 1].half()
+    assert_close(batch.decoder(o_data_type=torch.float16).run_return_lse(batch.q, cache), batch.exact())
+
+
+@pytest.mark.parametrize(("kind", "causal"), [("single", True), ("paged", True), ("ragged", False)])
+def test_alibi_is_added_to_the_capped_score(native, kind, causal):
+    batch = prefill_batch(kind, native.device)
+    options = {"causal": causal, "pos_encoding_mode": "ALIBI", "logits_soft_cap": 1.5}
+    with pytest.warns(UserWarning, match="other results than FlashInfer's"):
+        assert_close(batch.prefill(kind, **options), batch.exact(**options))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("options", "right"), [({}, 0), ({"is_causal": False}, 9), ({"window_right": 1}, 1)])
+def test_several_queries_a_request(native, variant, options, right):
+    batch = Batch(native.device, [3] * 3, (9, 3, 14))
+    masks = [torch.ones(3, keys, dtype=torch.bool).tril(keys - 3 + right) for keys in batch.kv_lens]
+    wrapper = batch.decoder(q_len_per_req=3, **options, **VARIANTS[variant])
+    assert_close(wrapper.run_return_lse(batch.q, batch.cache, q_len_per_req=3), batch.exact(masks, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("kind", ["decode", "paged", "ragged"])
+def test_forward_replaces_the_plans_options(native, kind):
+    batch = Batch(native.device, [1] * 4 if kind == "decode" else [5, 4, 0, 1])
+    wrapper, layout, operands = {
+        "decode": (flashinfer.BatchDecodeWithPagedKVCacheWrapper, batch.paging, [batch.cache]),
+        "paged": (flashinfer.BatchPrefillWithPagedKVCacheWrapper, (bounds(batch.q_lens), *batch.paging), [batch.cache]),
+        "ragged": (
+            flashinfer.BatchPrefillWithRaggedKVCacheWrapper,
+            (bounds(batch.q_lens), bounds(batch.kv_lens), HEADS, KV_HEADS, SIZE),
+            [batch.k, batch.v],
+        ),
+    }[kind]
+    wrapper = wrapper(batch.workspace)
+    wrapper.begin_forward(*layout, pos_encoding_mode="ROPE_LLAMA", window_left=1)
+    options = VARIANTS["window and cap"] | ({} if kind == "decode" else {"causal": True})
+    results = wrapper.forward_return_lse(batch.q, *operands, **options)
+    assert_close(results, batch.exact(pos_encoding_mode="ROPE_LLAMA", **options))
+    assert torch.equal(wrapper.forward(batch.q, *operands, **options), results[0])
+    wrapper.end_forward()
+
+
+def test_sinks_and_the_forms_of_the_lse(native):
+    batch, sinks = Batch(native.device, [5, 4, 1, 1]), torch.linspace(-1, 3, HEADS)
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(batch.workspace)
+    wrapper.plan(bounds(batch.q_lens), *batch.paging)
+    values, lse = batch.exact()
+    total, sinks = lse.exp2() + sinks.exp(), sinks.to(native.device)
+    results = wrapper.run_return_lse(batch.q, batch.cache, sinks=sinks, lse_base="ln", lse_layout="HN")
+    assert_close(results, (values * (lse.exp2() / total)[..., None], total.log().T))
+    assert torch.equal(wrapper.run(batch.q, batch.cache, sinks=sinks), results[0])
+
+
+def test_the_fast_plan_may_replace_a_wrappers_plan(native):
+    batch = Batch(native.device, [2] * 3, (9, 3, 14))
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(batch.workspace)
+    wrapper.plan = functools.partial(flashinfer.fast_decode_plan, wrapper)
+    wrapper.plan(*batch.paging, q_len_per_req=2, **VARIANTS["window and cap"])
+    assert_close(wrapper.run_return_lse(batch.q, batch.cache), batch.exact(causal=True, **VARIANTS["window and cap"]))
+
+
 def test_scales_and_the_callers_tensors(native):
     batch = Batch(native.device, [1] * 4)
     out, lse = torch.empty_like(batch.q), torch.empty(4, HEADS, device=native.device)
@@ -207,8 +290,11 @@ def test_a_bad_plan_is_refused_and_leaves_the_last_one(native, position, change,
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [
-        (lambda b: b.decoder().run(b.q, b.cache, sinks=torch.ones(HEADS)), ValueError, "sinks is not supported"),
-        (lambda b: b.decoder().run(b.q, b.cache, q_len_per_req=2), ValueError, "q_len_per_req is not supported"),
+        (lambda b: b.decoder().run(b.q, b.cache, sinks=torch.ones(2)), ValueError, "sinks must have shape"),
+        (lambda b: b.decoder().run(b.q, b.cache, kv_cache_sf=b.cache), ValueError, "kv_cache_sf is not supported"),
+        (lambda b: b.decoder(use_token_head_sf=True), ValueError, "use_token_head_sf is not supported"),
+        (lambda b: type(b.decoder())(None, batch_invariant=True), ValueError, "batch_invariant is not supported"),
+        (lambda b: b.decoder().run(b.q, b.cache, q_len_per_req=2), ValueError, "q_len_per_req must be the plan's"),
         (lambda b: b.decoder().run(b.q, b.cache, 0.5), ValueError, "args is not supported"),
         (lambda b: b.decoder().run(b.q[:3], b.cache), ValueError, "q must have the planned shape"),
         (lambda b: b.decoder().run(b.q.to(torch.float8_e4m3fn), b.cache), TypeError, "q must be"),
@@ -217,7 +303,6 @@ def test_a_bad_plan_is_refused_and_leaves_the_last_one(native, position, change,
         (lambda b: b.decoder().run(b.q, b.cache, out=b.q.float()), TypeError, "out must have dtype"),
         (lambda b: b.decoder("BHD"), ValueError, "kv_layout must be one of"),
         (lambda b: b.decoder(pos_encoding_mode="T5"), ValueError, "pos_encoding_mode must be one of"),
-        (lambda b: b.decoder(pos_encoding_mode="ALIBI", logits_soft_cap=3), ValueError, "logits_soft_cap is not"),
         (lambda b: b.decoder(seq_lens=torch.tensor([1, 1, 1, 1])), ValueError, "seq_lens must be what the pages hold"),
         (lambda b: b.prefill("paged", prefix_len_ptr=torch.ones(4)), ValueError, "prefix_len_ptr is not supported"),
         (lambda b: b.prefill("ragged", custom_mask=torch.ones(3).bool()), ValueError, "custom_mask must have 27"),

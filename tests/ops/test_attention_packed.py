@@ -154,3 +154,23 @@ def test_bad_arguments():
         tw.paged_attention(q.clone().requires_grad_(), k, v, table, lengths)
     with pytest.raises(ValueError, match=r"cu_seqlens_k must have shape \(3,\)"):
         tw.attention_varlen(q, q, q, lengths, lengths[:2], 3, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize(("q_dtype", "queries"), [(torch.float16, 1), (torch.bfloat16, 20), (torch.float32, 1)])
+def test_every_float8_code_is_read_exactly(place, dtype, q_dtype, queries):
+    v = torch.arange(256, dtype=torch.uint8, device=place.device).view(dtype).view(1, 2, 1, 128)
+    q, k = torch.ones(1, 2, queries, 16, dtype=q_dtype, device=place.device), torch.ones(1, 2, 1, 16).to(v)
+    out = tw.attention(q, k, v)
+    torch.testing.assert_close(out, v.to(q_dtype).expand_as(out), rtol=0, atol=0, equal_nan=True)
+
+
+def test_float8_keys_have_no_backward_and_share_the_values_dtype():
+    q, k = torch.randn(3, 1, 16, requires_grad=True), torch.randn(3, 1, 16).to(torch.float8_e4m3fn)
+    bounds = torch.tensor([0, 3])
+    with pytest.raises(ValueError, match="float8 keys have no backward"):
+        tw.attention(q[None], k[None], k[None])
+    with pytest.raises(ValueError, match="float8 keys have no backward"):
+        tw.attention_varlen(q, k, k, bounds, bounds, 3, 3)
+    with pytest.raises(TypeError, match=r"v must have dtype torch\.float8_e4m3fn"):
+        tw.attention(q[None], k[None], k[None].to(torch.float8_e5m2))

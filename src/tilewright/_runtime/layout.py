@@ -80,3 +80,16 @@ def _stretches_meet(distance: int, *shapes_and_strides: tuple[int, ...]) -> bool
         if a_reach <= distance % period <= period - b_reach:
             return False
     return True
+
+
+def writable_in_one_pass(written: list[Tensor], read: list[Tensor]) -> bool:
+    """Whether each of `written` has a dense last axis, and shares no element with another tensor of either list."""
+    others = list(read)
+    for target in written:
+        if target.stride(-1) != 1 and not target.is_contiguous():
+            return False
+        for other in others:
+            if is_alias(target, other) and may_overlap(target, other):
+                return False
+        others.append(target)
+    return True

@@ -54,7 +54,7 @@ class Op:
     vendor's library unless it is forced. `unread` names an argument whose own memory the op never reads.
     """
 
-    internal = False  # whether only patched models call it
+    internal = False  # whether only patched models and `compat` call it
 
     def __init__(
         self,

@@ -88,6 +88,18 @@ def rounded_intermediates(result: Tensor, expected: Expected) -> Comparison:
     return _within_rounding(result, expected, result.dtype.to_real(), expected.case_dtype)
 
 
+def nearest_float8(result: Tensor, expected: Expected) -> Comparison:
+    """Each float8 element is the nearest to the exact one, but for float32's error. The rest is `rounded_once`."""
+    if result.itemsize != 1:
+        return rounded_once(result, expected)
+    format = torch.finfo(result.dtype)
+    exact = expected.exact.double().clamp(-format.max, format.max)
+    half_step = exact.abs().clamp(min=format.smallest_normal).log2().floor().exp2() * format.eps / 2
+    excess = ((result.double() - exact).abs() - half_step).masked_fill(exact.isnan() & result.float().isnan(), 0.0)
+    allowed = _FLOOR_ULPS[torch.float32] * torch.finfo(torch.float32).eps * exact.nan_to_num().abs().max().item()
+    return Comparison(max(excess.nan_to_num(math.inf).max().item(), 0.0), allowed)
+
+
 def _within_rounding(result: Tensor, expected: Expected, *roundings: torch.dtype) -> Comparison:
     if result.dtype.to_real() not in _FLOOR_ULPS:  # indices and packed bits
         return Comparison(0.0 if same_bits(result, expected.exact.to(result.dtype)) else math.inf, 0.0)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright._kernels import dropout
@@ -63,8 +62,10 @@ def attention(
         arguments.mask(op, attn_mask, q, keys)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, batch)
+    if narrow := k.dtype != q.dtype:
+        arguments.no_gradients(op, "float8 keys have", q, k, v, attn_mask, alibi_slopes)
 
-    plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None
+    plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None and not narrow
     plain = plain and not (dropout_p or return_lse or (is_causal and bottom_right and queries != keys))
     advantage = vendor.advantage(q, k, v) if plain and queries >= 64 and (scale is None or scale > 0) else ""
     options = {"window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "return_lse": return_lse}
@@ -133,6 +134,8 @@ def attention_varlen(
     dropout_p = checks.number(op, "dropout_p", dropout_p, 0.0, 1.0)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, sequences)
+    if k.dtype != q.dtype:
+        arguments.no_gradients(op, "float8 keys have", q, k, v, alibi_slopes)
 
     route = ATTENTION_VARLEN.choose(q, k, v, alibi_slopes, unsupported=_unsupported(q, v, q.shape[0], k.shape[0]))
     if route.fallback:
@@ -170,8 +173,8 @@ def paged_attention(
     """`attention` of each request's newest tokens over its keys in a paged cache. It has no backward.
 
     q: (tokens, H, D), one token a request unless `cu_seqlens_q` divides them. k_cache, v_cache:
-    (pages, page_size, KV heads, D). page_table: (requests, pages a request). kv_lens: (requests,), counting the new
-    tokens, which are in the cache already. `alibi_slopes`: (H,) or (requests, H).
+    (pages, page_size, KV heads, D), in q's dtype or float8. page_table: (requests, pages a request). kv_lens:
+    (requests,), counting the new tokens, which are in the cache already. `alibi_slopes`: (H,) or (requests, H).
 
     Returns (tokens, H, Dv), and with `return_lse` also the float32 (tokens, H) log-sum-exp.
     """
@@ -186,8 +189,7 @@ def paged_attention(
     score_options = arguments.score_options(op, is_causal, window, scale, softcap)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, requests)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, alibi_slopes)):
-        raise ValueError(f"{op}: it has no backward, but an argument requires grad; use torch.no_grad()")
+    arguments.no_gradients(op, "it has", q, k, v, alibi_slopes)
 
     unsupported = _unsupported(q, v, q.shape[0], page_table.shape[1] * k.shape[1])
     route = PAGED_ATTENTION.choose(q, k, v, alibi_slopes, unsupported=unsupported)

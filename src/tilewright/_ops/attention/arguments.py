@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._kernels.formats import float8
 from tilewright._runtime import checks
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.torch_internals import any_autocast
@@ -42,11 +43,13 @@ _CAUSAL = _FULL._replace(window_right=0)
 
 
 def operands(signature: Signature, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
-    """q, k and v, in the autocast dtype if there is one."""
+    """q, k and v, in the autocast dtype if there is one. Keys and values in float8 stay so."""
     op, k_name, v_name, q_axes, kv_axes = signature
     checks.floating(op, "q", q)
-    checks.floating(op, k_name, k, q)
-    checks.floating(op, v_name, v, q)
+    narrow = isinstance(k, Tensor) and k.dtype in float8.DTYPES
+    check = float8.check_floating if narrow else checks.floating
+    check(op, k_name, k, q)
+    check(op, v_name, v, q)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if len(q_shape) != len(q_axes):
         raise ValueError(f"{op}: q must have shape ({', '.join(q_axes)}); got {tuple(q_shape)}")
@@ -62,6 +65,9 @@ def operands(signature: Signature, q: Any, k: Any, v: Any) -> tuple[Tensor, ...]
     heads, kv_heads = q_shape[1], k_shape[kv_axes.index("H")]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(f"{op}: the number of heads of {k_name} must divide q's, {heads}; got {kv_heads}")
+    if narrow:
+        checks.dtype(op, v_name, v, k.dtype)
+        return q.to(product_dtype(q)), k, v
     if any_autocast():
         q, k, v = q.to(product_dtype(q)), k.to(product_dtype(k)), v.to(product_dtype(v))
     if not q.dtype == k.dtype == v.dtype:
@@ -76,6 +82,11 @@ def _one_batch(op: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         if x.shape[0] != batch and x.shape[0] != 1:
             raise ValueError(f"{op}: {name} must have q's batch size, {batch}, or 1; got shape {tuple(x.shape)}")
     return tuple(x.expand(batch, -1, -1, -1) for x in (q, k, v))
+
+
+def no_gradients(op: str, subject: str, *tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        raise ValueError(f"{op}: {subject} no backward, but an argument requires grad; use torch.no_grad()")
 
 
 def flag(op: str, name: str, value: Any) -> bool:

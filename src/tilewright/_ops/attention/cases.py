@@ -26,6 +26,8 @@ from tilewright._testing.suite import (
     call,
 )
 
+_E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
 Maker = Callable[[Inputs], Arguments]
 
 
@@ -73,6 +75,7 @@ def paged(
     heads: tuple[int, int],
     head_dim: int,
     q_lens: Sequence[int] | None = None,
+    cache: torch.dtype | None = None,
     **options: Any,
 ) -> Maker:
     """The pages are in a random order, and the table's unused entries are -1."""
@@ -81,7 +84,7 @@ def paged(
         entries = ceil_div(max(kv_lens, default=0), page_size)
         pages = entries * len(kv_lens)
         q = make.randn(sum(q_lens) if q_lens else len(kv_lens), heads[0], head_dim, grad=False)
-        k, v = (make.randn(pages, page_size, heads[1], head_dim, grad=False) for _ in "kv")
+        k, v = (make.randn(pages, page_size, heads[1], head_dim, dtype=cache, grad=False) for _ in "kv")
         lengths = make.tensor(kv_lens, dtype=torch.int32)
         used = torch.arange(entries, device=q.device) * page_size < lengths[:, None]
         table = make.tensor(make.noise(pages).argsort().view(used.shape).where(used, -1), dtype=torch.int32)
@@ -89,6 +92,11 @@ def paged(
         return call(q, k, v, table, lengths, **chunks, **_made(make, options))
 
     return arguments
+
+
+def _float8_decode(device: Any, requests: int) -> Benchmark:
+    arguments = paged((4096,) * requests, 16, (32, 8), 128, cache=_E4M3)
+    return Benchmark(f"decode {requests}x4096, 32/8x128, float8", device, arguments, requests * 4096 * 2048)
 
 
 def seeded(function: Callable[..., Any], q: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -263,6 +271,11 @@ SUITES = {
                 ),
                 FLOAT32,
             ),
+            Case("E4M3 cache", paged((37, 1, 80), 16, (4, 2), 128, cache=_E4M3), HALVES),
+            Case("E5M2 prefill", paged((90, 9), 16, (2, 1), 64, (40, 1), cache=_E5M2), BFLOAT16),
+            Case("E4M3 odd heads", paged((50, 23), 7, (3, 1), 40, (4, 2), cache=_E4M3), FLOAT32 + BFLOAT16),
+            Case("long E4M3 prefill", paged((900, 400), 16, (8, 2), 128, (300, 1), cache=_E4M3), BFLOAT16, "large"),
+            Case("long E5M2 cache", paged((4000, 130), 1, (8, 2), 256, cache=_E5M2), BFLOAT16, "large"),
             Case("no requests", paged((), 16, (4, 2), 64), BFLOAT16),
             Case("long", paged((4000, 130, 2049), 1, (8, 2), 128), BFLOAT16, "large"),
             Case("over 2 GiB", paged((32768,) * 64, 16, (32, 8), 128), BFLOAT16, "huge"),
@@ -270,6 +283,8 @@ SUITES = {
         benchmarks=[
             Benchmark("decode 64x4096, 32/8x128", "cuda", paged((4096,) * 64, 16, (32, 8), 128), 64 * 4096 * 4096),
             Benchmark("decode 4x4096, 32/8x128", "cpu", paged((4096,) * 4, 16, (32, 8), 128), 4 * 4096 * 4096),
+            _float8_decode("cuda", 64),
+            _float8_decode("cpu", 4),
         ],
         eager=peers.eager_paged,
         compare=rounded_intermediates,

@@ -2,6 +2,7 @@
 // F is the factor of gemm.h: a float, or a pair of bfloat16 along the axis that a product sums over.
 #pragma once
 
+#include "_kernels/formats/float8.h"
 #include "_kernels/simd/amx_gemm.h"
 #include "cpu_problem.h"
 
@@ -20,16 +21,25 @@ template <class F> struct Matrix {
 // target[i] = the row at address(i), for i in `rows`, counted from its start. Up to `ahead` more rows are prefetched.
 template <class F, class Address>
 void pack_rows(DType dtype, Address address, Range rows, Index width, const Matrix<F>& target, Index ahead = 0) {
-  with_float_type(dtype, [&]<class T>(T) {
-    if constexpr (!kPaired<F> || std::is_same_v<T, BFloat16>) {
-      for (Index i = 0; i < rows.size(); ++i) {
-        if (i < ahead) {
-          const char* later = address(rows.end + i);
-          for (size_t byte = 0; byte < width * sizeof(T); byte += 64) __builtin_prefetch(later + byte, 0, 2);
-        }
-        pack_row(reinterpret_cast<const T*>(address(rows.begin + i)), width, target[i]);
+  const auto for_each_row = [&]<class T>(T, auto pack) TW_LAMBDA {
+    for (Index i = 0; i < rows.size(); ++i) {
+      if (i < ahead) {
+        const char* later = address(rows.end + i);
+        for (size_t byte = 0; byte < width * sizeof(T); byte += 64) __builtin_prefetch(later + byte, 0, 2);
       }
+      pack(reinterpret_cast<const T*>(address(rows.begin + i)), target[i]);
     }
+  };
+  if (is_float8(dtype)) {
+    return with_float8(dtype, [&](auto format) {
+      for_each_row(uint8_t{}, [=](const uint8_t* codes, F* row) TW_LAMBDA {
+        format.widen_row(codes, width, reinterpret_cast<std::conditional_t<kPaired<F>, BFloat16, float>*>(row));
+      });
+    });
+  }
+  with_float_type(dtype, [&]<class T>(T) {
+    if constexpr (!kPaired<F> || std::is_same_v<T, BFloat16>)
+      for_each_row(T{}, [=](const T* source, F* row) TW_LAMBDA { pack_row(source, width, row); });
   });
 }
 

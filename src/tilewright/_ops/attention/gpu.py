@@ -14,7 +14,7 @@ from tilewright._ops.attention.gpu_forward import tw_attention_combine, tw_atten
 from tilewright._ops.attention.gpu_plans import PackedSequences, find_extents, plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
-from tilewright._ops.attention.tuning import AttentionTiling, is_aligned, suits_hopper, tiling_for
+from tilewright._ops.attention.tuning import AttentionTiling, Kernel, is_aligned, suits_hopper, tiling_for
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
@@ -122,9 +122,8 @@ def _portable_forward(
     target, group, mask = target_of(q), heads // kv_heads, _with_aligned_rows(mask)
     score_mods, plain = _score_mods(q, mask, slopes, seed, params)
     typical_rows = queries * group // (1 if cu_q is None else max(cu_q.shape[0] - 1, 1))
-    tiling = tiling_for(
-        target, "decode" if typical_rows <= _DECODE_ROWS else "forward", max(head_dim, v_head_dim), q.itemsize, plain
-    )
+    kernel: Kernel = "decode" if typical_rows <= _DECODE_ROWS else "forward"
+    tiling = tiling_for(target, kernel, max(head_dim, v_head_dim), q.itemsize, plain and k.itemsize > 1)
 
     plan, blocks = None, ceil_div(queries * group, tiling.block)
     if cu_q is not None:
@@ -170,9 +169,11 @@ def attention_forward(
     params = AttentionParams(*fields)
     if cu_q is not None and cu_k is not None and q.is_cuda:
         indices.check_packed(cu_q, cu_k, q.shape[2], k.shape[2], params.max_q, params.max_k)
-    if _takes_hopper(q, k, v, mask, slopes, seed, cu_q, params):
+    if _takes_hopper(q, k, v, mask, slopes, seed, cu_q, params) and k.is_floating_point():
         from tilewright._ops.attention import gpu_hopper
 
+        if k.itemsize == 1:  # a long prefill reads each key many times, so it pays to widen them once
+            k, v = k.to(q.dtype), v.to(q.dtype)
         gpu_hopper.forward(q, k, v, cu_q, cu_k, out, lse, params)
     elif q.numel():
         _portable_forward(

@@ -10,6 +10,7 @@ running maximum is in base 2, and only the steps at the band's edges are masked.
 import triton
 import triton.language as tl
 
+from tilewright._kernels.formats.gpu_float8 import widened
 from tilewright._ops.attention.gpu_plans import clip_to_mask
 from tilewright._ops.attention.gpu_scores import (
     LN_2,
@@ -97,6 +98,8 @@ def _step(
     if scoring.dropout is not None:
         weights = tl.where(kept(scoring, head[:, None], query[:, None], key[None, :]), weights, 0.0)
     values = load_rows(rows_at(v, page, kv_head, token, ALIGN), inside if EDGE else None, DV)
+    if values.dtype.primitive_bitwidth == 8:  # float16 is the cheaper to decode to, and holds the weights as well
+        values = widened(values, tl.float32 if q_tile.data.dtype == tl.float32 else tl.float16)
     return dot(weights, values, acc * rescale[:, None]), new_max, row_sum
 
 

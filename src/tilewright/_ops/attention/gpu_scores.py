@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright._kernels.dropout.gpu import survives
+from tilewright._kernels.formats.gpu_float8 import widened
 from tilewright._kernels.gpu.math import tanh
 from tilewright._ops.attention.gpu_tiles import LoadedRows, WorkTile
 
@@ -117,13 +118,13 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def multiply_rows(own: LoadedRows, other: LoadedRows, HEAD_DIM: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """Each row of one side times each of the other.
+    """Each row of one side times each of the other, which may be float8.
 
     With a CHUNK the rows are read again, that many columns at a time. Without matrix units, and with AMD's WMMA, each
     thread holds whole rows of both operands, which would not fit in its registers.
     """
     if CHUNK == 0:
-        acc = dot(own.data, other.data.T)
+        acc = dot(own.data, widened(other.data, own.data.dtype).T)
     else:
         acc = tl.zeros((own.pointers.shape[0], other.pointers.shape[0]), tl.float32)
         # The grid has no third axis. A bound that LLVM cannot see stops it from unrolling this and holding it all.
@@ -131,5 +132,5 @@ def multiply_rows(own: LoadedRows, other: LoadedRows, HEAD_DIM: tl.constexpr, CH
             column = first + tl.arange(0, CHUNK)[None, :]
             left = tl.load(own.pointers[:, None] + column, own.inside[:, None] & (column < HEAD_DIM), 0.0)
             right = tl.load(other.pointers[:, None] + column, other.inside[:, None] & (column < HEAD_DIM), 0.0)
-            acc = dot(left, right.T, acc)
+            acc = dot(left, widened(right, left.dtype).T, acc)
     return acc

@@ -62,7 +62,7 @@ def with_strides(*tensors: Tensor) -> tuple[list[tuple[Any, ...]], int]:
         strided.append((x, batch, head, token))
         common = math.gcd(common, batch, head, token)
     if common == 16:  # as for every length, if the head sizes are multiples of 16
-        return strided, 8
+        return strided, 8 if tensors[1].itemsize > 1 else 16  # 16 bytes of keys
     return [(x, *off_by_a_remainder(strides, common)) for x, *strides in strided], common
 
 

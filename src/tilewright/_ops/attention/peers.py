@@ -57,7 +57,7 @@ def eager_paged(
     """Gathers the pages, in plain decoding."""
     if options or not q.numel():
         return reference.paged_attention(q, k_cache, v_cache, page_table, kv_lens, **options)
-    k, v = (cache[page_table.clamp(min=0)].flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
+    k, v = (cache[page_table.clamp(min=0)].to(q.dtype).flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
     cached = torch.arange(k.shape[2], device=q.device) < kv_lens[:, None, None, None]
     return eager(q.unflatten(1, (k.shape[1], -1)), k, v, cached).flatten(1, 2)
 

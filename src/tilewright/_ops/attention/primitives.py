@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels import dropout
+from tilewright._kernels.formats import float8
 from tilewright._ops.attention import flops
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
@@ -120,6 +121,8 @@ def forward(
     """
     out = _fresh(q, v.shape[-1])
     q, k, v = _heads_first(q), _heads_first(k), _heads_first(v)
+    if k.itemsize == 1:
+        k, v = float8.for_kernels(k), float8.for_kernels(v)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     residue = fresh_like(lse) if mask is not None and mask.is_floating_point() else None
     if mask is not None or slopes is not None:
@@ -203,7 +206,7 @@ def paged(
     """The output, and the LSE: (1, H, tokens) with `cu_q`, and (requests, H, 1) without."""
     result = _fresh(q, v_cache.shape[-1])
     q, out = (unit_stride(x).unsqueeze(2) if cu_q is None else _heads_first(x) for x in (q, result))
-    k, v = unit_stride(k_cache).transpose(1, 2), unit_stride(v_cache).transpose(1, 2)
+    k, v = (float8.for_kernels(unit_stride(cache)).transpose(1, 2) for cache in (k_cache, v_cache))
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     max_q, max_k = q.shape[2], page_table.shape[1] * k.shape[2]
     params = _params(

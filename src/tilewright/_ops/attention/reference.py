@@ -95,6 +95,7 @@ def _token_slopes(slopes: Tensor | None, sequence: Tensor) -> Tensor | None:
 
 def _heads_first(x: Tensor, used: Tensor) -> Tensor:
     """(B, S, H, D) as (B, H, S, D), with zeros for whatever the unused tokens hold."""
+    x = x.float() if x.itemsize == 1 else x
     return x.where(used[..., None, None], 0.0).transpose(1, 2)
 
 

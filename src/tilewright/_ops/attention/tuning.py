@@ -143,7 +143,7 @@ _FLOAT32 = {
 
 @functools.cache
 def tiling_for(target: Target, kernel: Kernel, head_dim: int, item_size: int, plain: bool) -> AttentionTiling:
-    """`head_dim` is the larger head size. Scores that are not `plain` need more registers."""
+    """`head_dim` is the larger head size. What is not `plain`, such as a mask or float8, needs more registers."""
     padded = max(next_power_of_2(head_dim), 64)
     if item_size == 4:
         return _FLOAT32[padded]._replace(block=16) if kernel == "decode" else _FLOAT32[padded]

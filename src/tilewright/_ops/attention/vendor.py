@@ -49,6 +49,8 @@ def _lacking(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool, align: 
         lacking.append("causal_align='bottom_right'")
     if is_causal and mask is not None:
         lacking.append("attn_mask together with is_causal")
+    if k.itemsize == 1:
+        lacking.append("float8 keys")
     return lacking
 
 

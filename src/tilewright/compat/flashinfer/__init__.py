@@ -1,4 +1,4 @@
-"""FlashInfer 0.6.3's names on Tilewright's ops: `import tilewright.compat.flashinfer as flashinfer`.
+"""FlashInfer 0.7.8's names on Tilewright's ops: `import tilewright.compat.flashinfer as flashinfer`.
 
 As there, nothing here is differentiable. Tuning hints are ignored, and an option that we lack is refused by name.
 """

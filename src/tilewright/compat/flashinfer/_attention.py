@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -10,11 +11,16 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright._kernels.formats import float8
 from tilewright._runtime import checks
 from tilewright._runtime.torch_internals import any_autocast
-from tilewright.compat.flashinfer import _layouts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ALIBI_WITH_A_CAP = (
+    "ALIBI with logits_soft_cap gives other results than FlashInfer's kernels, which cap the bias too and apply "
+    "sm_scale twice; here the bias is added to the capped score"
+)
 
 
 def inference(function: Function) -> Function:
@@ -34,7 +40,7 @@ def inference(function: Function) -> Function:
 def refuse(op: str, **options: Any) -> None:
     """Each of these would change the result, and Tilewright does not have it."""
     for name, value in options.items():
-        if value is not None:
+        if value is not None and value is not False:
             raise ValueError(f"{op}: {name} is not supported, so it must be left out; got {checks.describe(value)}")
 
 
@@ -57,6 +63,7 @@ class Variant:
     logits_soft_cap: float | None
     rope_scale: float | None
     rope_theta: float | None
+    window_right: int = -1  # without `causal`
 
     def __post_init__(self) -> None:
         checks.one_of(self.op, "pos_encoding_mode", self.pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
@@ -65,7 +72,7 @@ class Variant:
             if getattr(self, name) is not None:
                 checks.number(self.op, name, getattr(self, name))
         if self.alibi and self.softcap:
-            raise ValueError(f"{self.op}: logits_soft_cap is not supported with ALIBI; got {self.logits_soft_cap}")
+            warnings.warn(_ALIBI_WITH_A_CAP, stacklevel=4)
 
     @property
     def alibi(self) -> bool:
@@ -90,10 +97,11 @@ class Variant:
 
     def options(self, q: Tensor, return_lse: bool) -> dict[str, Any]:
         """The keywords of Tilewright's attention. Its ALiBi is FlashInfer's only under a causal mask."""
+        left, right = (side if side >= 0 else None for side in (self.window_left, self.window_right))
         return {
             "is_causal": bool(self.causal),
             "scale": self.sm_scale,
-            "window": (self.window_left, None) if self.window_left >= 0 else None,
+            "window": None if left is right is None else (left, right),
             "softcap": self.softcap,
             "alibi_slopes": alibi_slopes(q) if self.alibi and self.causal else None,
             "return_lse": bool(return_lse),
@@ -115,8 +123,23 @@ def alibi_slopes(q: Tensor) -> Tensor:
     return torch.exp2(torch.where(head < whole, head + 1, head - whole + 0.5) * (-8 / whole))
 
 
+def widened_queries(op: str, q: Any, out_dtype: torch.dtype | None) -> Tensor:
+    """`q`, or for one in float8 a copy in the result's dtype."""
+    if getattr(q, "dtype", None) in float8.DTYPES:
+        if out_dtype not in checks.FLOAT_DTYPES:
+            raise TypeError(f"{op}: q must be wider than float8, unless a wider output is asked for; got {q.dtype}")
+        q = q.to(out_dtype)
+    checks.floating(op, "q", q)
+    return q
+
+
+def readable(variant: Variant, k: Tensor, v: Tensor) -> bool:
+    """Whether the kernels can take the keys and values as they are."""
+    return not variant.rope and (k.dtype == v.dtype or not (k.dtype in float8.DTYPES or v.dtype in float8.DTYPES))
+
+
 def widened(x: Tensor, q: Tensor) -> Tensor:
-    return x.to(q.dtype) if x.dtype in _layouts.FLOAT8 else x
+    return x.to(q.dtype) if x.dtype in float8.DTYPES else x
 
 
 def unpack_mask(op: str, mask: Any, packed: Any, sizes: list[tuple[int, int]]) -> list[Tensor] | None:
@@ -142,7 +165,8 @@ def unpack_mask(op: str, mask: Any, packed: Any, sizes: list[tuple[int, int]]) -
 def attend(variant: Variant, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, return_lse: bool) -> Any:
     """One request, with every tensor as (tokens, heads, D). The LSE is a natural logarithm."""
     queries, keys = q.shape[0], k.shape[0]
-    k, v = widened(k, q), widened(v, q)
+    if not readable(variant, k, v):
+        k, v = widened(k, q), widened(v, q)
     if mask is not None:
         variant = dataclasses.replace(variant, causal=False)
     if variant.rope:
@@ -164,26 +188,49 @@ def attend(variant: Variant, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
     return out, lse
 
 
-def deliver(
-    op: str,
-    result: Any,
-    v_scale: Any = None,
-    dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    lse: Tensor | None = None,
-) -> Any:
-    """Tilewright's result as FlashInfer's: scaled, with the LSE in base 2, and in the caller's tensors if given."""
-    values, natural = result if isinstance(result, tuple) else (result, None)
-    if out is not None:
-        checks.shaped(op, "out", out, values, values.shape)
-        checks.dtype(op, "out", out, dtype or values.dtype)
-    if lse is not None and natural is not None:
-        checks.shaped(op, "lse", lse, natural, natural.shape)
-        checks.dtype(op, "lse", lse, natural.dtype)
-    if (factor := _factor(op, "v_scale", v_scale)) != 1.0:
-        values = values * factor
-    values = values.to(dtype or values.dtype) if out is None else out.copy_(values)
-    return values if natural is None else (values, torch.mul(natural, math.log2(math.e), out=lse))
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """How the caller wants the result."""
+
+    op: str
+    return_lse: bool
+    v_scale: Any = None
+    out: Tensor | None = None
+    lse: Tensor | None = None
+    sinks: Tensor | None = None
+    lse_base: str = "log2"
+    lse_layout: str = "NH"
+
+    def __post_init__(self) -> None:
+        checks.one_of(self.op, "lse_base", self.lse_base, ("log2", "ln"))
+        checks.one_of(self.op, "lse_layout", self.lse_layout, ("NH", "HN"))
+
+    @property
+    def needs_lse(self) -> bool:
+        return bool(self.return_lse) or self.sinks is not None
+
+    def of(self, result: Any, dtype: torch.dtype | None = None) -> Any:
+        """Tilewright's result as FlashInfer's: scaled, with its sinks, and in the caller's tensors if given."""
+        op, out = self.op, self.out
+        values, lse = result if isinstance(result, tuple) else (result, None)
+        dtype, factor = dtype or values.dtype, _factor(op, "v_scale", self.v_scale)
+        if out is not None:
+            checks.shaped(op, "out", out, values, values.shape)
+            checks.dtype(op, "out", out, dtype)
+        if self.sinks is not None:  # a sink takes its share of the softmax, and has no value
+            checks.shaped(op, "sinks", self.sinks, values, values.shape[-2:-1])
+            share = torch.sigmoid(lse - self.sinks).masked_fill(lse == -math.inf, 0.0)
+            values, lse = values * share[..., None], torch.logaddexp(lse, self.sinks.to(lse.dtype))
+        if self.return_lse:
+            lse = lse.T.contiguous() if self.lse_layout == "HN" else lse
+            if self.lse is not None:
+                checks.shaped(op, "lse", self.lse, lse, lse.shape)
+                checks.dtype(op, "lse", self.lse, lse.dtype)
+            lse = torch.mul(lse, math.log2(math.e) if self.lse_base == "log2" else 1.0, out=self.lse)
+        if factor != 1.0:
+            values = values * factor
+        values = values.to(dtype) if out is None else out.copy_(values)
+        return (values, lse) if self.return_lse else values
 
 
 def _factor(op: str, name: str, scale: Any) -> float:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright._ops.rope_into.indices import look_up, refuse_any
 from tilewright._runtime import checks
 from tilewright.compat.flashinfer import _attention, _layouts
-from tilewright.compat.flashinfer._attention import Variant
+from tilewright.compat.flashinfer._attention import Delivery, Variant
 from tilewright.compat.flashinfer.page import get_seq_lens
 
 
@@ -50,12 +51,15 @@ class Wrapper:
     def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
         """Does nothing: the kernels allocate what they need."""
 
+    def end_forward(self) -> None:
+        """Does nothing, as in the releases of FlashInfer that had it."""
+
     def _read_bounds(self, name: str, indptr: Tensor, requests: int | None = None) -> Tensor:
         _layouts.count_segments(self._op, name, indptr)
         _layouts.check_vector(self._op, name, indptr, None, None if requests is None else requests + 1)
         bounds = indptr.to("cpu", torch.int64)
         falls = bounds.diff(prepend=bounds.new_zeros(1)) < 0
-        _layouts.refuse_any(self._op, name, falls, bounds, "start at 0 or more and never fall")
+        refuse_any(self._op, name, falls, bounds, "start at 0 or more and never fall")
         return bounds
 
     def _heads(self, num_qo_heads: int, num_kv_heads: int, head_dim: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -78,8 +82,7 @@ class Wrapper:
         if not self._use_cuda_graph:
             self._tensors = {name: tensor.to(device, torch.int32, copy=True) for name, tensor in tensors.items()}
         else:
-            if plan.one_by_one:
-                raise ValueError(f"{self._op}: use_cuda_graph is not supported with a custom mask or non-causal ALIBI")
+            self._check_capturable(plan)
             if self._plan and len(plan.kv_lens) != len(self._plan.kv_lens):
                 sizes = f"{len(self._plan.kv_lens)}; got {len(plan.kv_lens)}"
                 raise ValueError(f"{self._op}: with use_cuda_graph the batch size must stay {sizes}")
@@ -89,13 +92,33 @@ class Wrapper:
                 self._tensors[name][..., : tensor.shape[-1]].copy_(tensor)
         self._plan = plan
 
-    def _planned(self, q: Tensor, k: Tensor, extra: tuple[Any, ...]) -> tuple[Plan, dict[str, Tensor]]:
-        """The plan, once `q` and `k` are seen to fit it, and its tensors on their device."""
-        op, plan = self._op, self._plan
-        if plan is None:
-            raise ValueError(f"{op}: plan() must be called before run()")
+    def _check_capturable(self, plan: Plan) -> None:
+        if self._use_cuda_graph and plan.one_by_one:
+            raise ValueError(f"{self._op}: use_cuda_graph is not supported with a custom mask or non-causal ALIBI")
+
+    def _current_plan(self) -> Plan:
+        if self._plan is None:
+            raise ValueError(f"{self._op}: plan() must be called before run()")
+        return self._plan
+
+    def _replace_options(self, pos_encoding_mode: str, *scoring: Any, **mask: bool) -> None:
+        """What `forward` does to the plan. `scoring` is the fields of `Variant` from `sm_scale` to `rope_theta`."""
+        plan = self._current_plan()
+        names = "sm_scale", "window_left", "logits_soft_cap", "rope_scale", "rope_theta"
+        changes: dict[str, Any] = dict(zip(names, scoring, strict=True)) | mask
+        if pos_encoding_mode != "NONE":  # FlashInfer compiles the plan's into its kernel
+            changes["pos_encoding_mode"] = pos_encoding_mode
+        plan = dataclasses.replace(plan, variant=dataclasses.replace(plan.variant, **changes))
+        self._check_capturable(plan)
+        self._plan = plan
+
+    def _planned(
+        self, q: Tensor, k: Tensor, extra: tuple[Any, ...], out: Any
+    ) -> tuple[Tensor, Plan, dict[str, Tensor]]:
+        """`q` as the kernels take it; the plan, once `q` and `k` are seen to fit it; and its tensors beside them."""
+        op, plan = self._op, self._current_plan()
         _attention.refuse(op, args=extra or None)
-        checks.floating(op, "q", q)
+        q = _attention.widened_queries(op, q, plan.out_dtype or getattr(out, "dtype", None))
         if q.shape[1:] != plan.q_shape or q.shape[0] < plan.q_bounds[-1]:
             raise ValueError(
                 f"{op}: q must have the planned shape {(plan.q_bounds[-1], *plan.q_shape)}; got {tuple(q.shape)}"
@@ -108,7 +131,7 @@ class Wrapper:
             raise IndexError(
                 f"{op}: the keys must have the planned {plan.least_kv_rows} pages or tokens; got {k.shape[0]}"
             )
-        return plan, {name: tensor.to(q.device) for name, tensor in self._tensors.items()}
+        return q, plan, {name: tensor.to(q.device) for name, tensor in self._tensors.items()}
 
 
 class RaggedWrapper(Wrapper):
@@ -132,15 +155,16 @@ class RaggedWrapper(Wrapper):
         self._adopt(plan, qo_indptr.device, {"q_bounds": q_bounds, "kv_bounds": kv_bounds, "kv_lens": kv_lens}, {})
 
     def _run_ragged(
-        self, q: Tensor, k: Tensor, v: Tensor, extra: tuple[Any, ...], changes: tuple[Any, ...], return_lse: bool
-    ) -> tuple[Any, torch.dtype | None]:
+        self, q: Tensor, k: Tensor, v: Tensor, extra: tuple[Any, ...], changes: tuple[Any, ...], delivery: Delivery
+    ) -> Any:
         k, v = (_layouts.tokens_first(self._op, name, x, self._kv_layout, 3) for name, x in (("k", k), ("v", v)))
-        plan, tensors = self._planned(q, k, extra)
+        q, plan, tensors = self._planned(q, k, extra, delivery.out)
         variant = plan.variant.for_call(q, *changes)
         if plan.one_by_one:
             requests = [(k[start:end], v[start:end]) for start, end in pairwise(plan.kv_bounds)]
-            return _one_by_one(plan, variant, q, v, requests, return_lse), plan.out_dtype
-        k, v = _attention.widened(k, q), _attention.widened(v, q)
+            return delivery.of(_one_by_one(plan, variant, q, v, requests), plan.out_dtype)
+        if not _attention.readable(variant, k, v):
+            k, v = _attention.widened(k, q), _attention.widened(v, q)
         if variant.rope:
             q = variant.rotate(q, _query_positions(tensors, q))
             k = variant.rotate(k, _places(tensors["kv_bounds"], k.shape[0]))
@@ -151,8 +175,8 @@ class RaggedWrapper(Wrapper):
         if self._use_cuda_graph:  # a later plan may have longer requests
             longest = [q.shape[0], k.shape[0]]
         packing = tensors["q_bounds"], tensors["kv_bounds"], longest[0], longest[1]
-        result = tw.attention_varlen(q, k, v, *packing, **variant.options(q, return_lse))
-        return _with_alibi_shift(result, variant, tensors, q), plan.out_dtype
+        result = tw.attention_varlen(q, k, v, *packing, **variant.options(q, delivery.needs_lse))
+        return delivery.of(_with_alibi_shift(result, variant, tensors, q), plan.out_dtype)
 
 
 class PagedWrapper(Wrapper):
@@ -166,25 +190,32 @@ class PagedWrapper(Wrapper):
                 )
             self._most_pages = indices_buffer.numel()
 
+    def workspace_size(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The bytes of float and integer workspace that `plan` needs with these arguments: none."""
+        return 0, 0
+
+    def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
+        """Does nothing: one kernel serves keys and values with any strides."""
+
     def _plan_paged(
         self,
         variant: Variant,
-        qo_indptr: Tensor | None,
+        qo_indptr: Tensor | int,
         paging: tuple[Tensor, Tensor, Tensor, int],
         heads: tuple[int, int, int],
         masks: tuple[Any, Any],
         out_dtype: Any,
         seq_lens: Tensor | None,
     ) -> None:
-        """`paging` is (indptr, indices, last_page_len, page_size). Without `qo_indptr`, each request has one query."""
+        """`paging` is (indptr, indices, last_page_len, page_size). `qo_indptr` may be the queries of every request."""
         op, page_size = self._op, checks.integer(self._op, "page_size", paging[3], 1)
         bounds, indices, kv_lens = self._read_pages(*paging[:3], page_size)
         requests = len(kv_lens)
         if seq_lens is not None and seq_lens.flatten().tolist() != kv_lens.tolist():
             raise ValueError(f"{op}: seq_lens must be what the pages hold, {kv_lens.tolist()}; got {seq_lens.tolist()}")
         q_bounds = (
-            torch.arange(requests + 1, device="cpu")
-            if qo_indptr is None
+            torch.arange(requests + 1, device="cpu") * qo_indptr
+            if isinstance(qo_indptr, int)
             else self._read_bounds("qo_indptr", qo_indptr, requests)
         )
 
@@ -198,7 +229,7 @@ class PagedWrapper(Wrapper):
             variant, q_shape, (page_size, *kv_shape), dtype, *layout, self._masks(masks, q_bounds, kv_lens), least_pages
         )
         entries = _entries(bounds, int(bounds.diff().max()) if requests else 0)
-        table = _layouts.look_up(indices, entries.flatten(), 0).view(entries.shape)
+        table = look_up(indices, entries.flatten(), 0).view(entries.shape)
         tensors = {"q_bounds": q_bounds, "kv_bounds": bounds, "kv_lens": kv_lens, "indices": indices, "table": table}
         self._adopt(
             plan, paging[1].device, tensors, {"indices": (self._most_pages,), "table": (requests, self._most_pages)}
@@ -217,11 +248,9 @@ class PagedWrapper(Wrapper):
         if self._use_cuda_graph and used > self._most_pages:
             raise ValueError(f"{op}: the page indices must fit their buffer of {self._most_pages}; got {used}")
         indices, last = indices[:used].to("cpu", torch.int64), last_page_len.to("cpu", torch.int64)
-        _layouts.refuse_any(
-            op, "the page indices", (indices < 0) | (indices >= 2**31), indices, "be between 0 and 2^31"
-        )
+        refuse_any(op, "the page indices", (indices < 0) | (indices >= 2**31), indices, "be between 0 and 2^31")
         last = last.masked_fill(bounds.diff() == 0, 0)
-        _layouts.refuse_any(op, "last_page_len", (last < 0) | (last > page_size), last, f"be between 0 and {page_size}")
+        refuse_any(op, "last_page_len", (last < 0) | (last > page_size), last, f"be between 0 and {page_size}")
         return bounds, indices, get_seq_lens(bounds, last, page_size)
 
     def _run_paged(
@@ -230,12 +259,12 @@ class PagedWrapper(Wrapper):
         cache: Any,
         extra: tuple[Any, ...],
         changes: tuple[Any, ...],
-        return_lse: bool,
+        delivery: Delivery,
         *,
         decoding: bool,
-    ) -> tuple[Any, torch.dtype | None]:
+    ) -> Any:
         k, v = _layouts.split_cache(self._op, cache, self._kv_layout)
-        plan, tensors = self._planned(q, k, extra)
+        q, plan, tensors = self._planned(q, k, extra, delivery.out)
         variant = plan.variant.for_call(q, *changes)
         table, indices = tensors["table"], tensors["indices"]
         if plan.one_by_one:
@@ -243,9 +272,8 @@ class PagedWrapper(Wrapper):
                 (k[indices[start:end]].flatten(0, 1)[:length], v[indices[start:end]].flatten(0, 1)[:length])
                 for (start, end), length in zip(pairwise(plan.kv_bounds), plan.kv_lens, strict=True)
             )
-            return _one_by_one(plan, variant, q, v, requests, return_lse), plan.out_dtype
-        if variant.rope or k.dtype in _layouts.FLOAT8 or v.dtype in _layouts.FLOAT8:
-            # The kernels read a cache as it is, so these work on a copy of the pages in use.
+            return delivery.of(_one_by_one(plan, variant, q, v, requests), plan.out_dtype)
+        if not _attention.readable(variant, k, v):  # so work on a copy of the pages in use
             k, v = _attention.widened(k[indices], q), _attention.widened(v[indices], q)
             table = _entries(tensors["kv_bounds"], table.shape[1])
         if variant.rope:
@@ -256,9 +284,9 @@ class PagedWrapper(Wrapper):
             ).view(k.shape)
         q_bounds = None if decoding and q.shape[0] == table.shape[0] else tensors["q_bounds"]
         result = tw.paged_attention(
-            q, k, v, table, tensors["kv_lens"], cu_seqlens_q=q_bounds, **variant.options(q, return_lse)
+            q, k, v, table, tensors["kv_lens"], cu_seqlens_q=q_bounds, **variant.options(q, delivery.needs_lse)
         )
-        return _with_alibi_shift(result, variant, tensors, q), plan.out_dtype
+        return delivery.of(_with_alibi_shift(result, variant, tensors, q), plan.out_dtype)
 
 
 def _entries(bounds: Tensor, width: int) -> Tensor:
@@ -283,7 +311,7 @@ def _with_alibi_shift(result: Any, variant: Variant, tensors: dict[str, Tensor],
     return result[0], result[1] + _attention.alibi_slopes(q) * earlier_keys[:, None]
 
 
-def _one_by_one(plan: Plan, variant: Variant, q: Tensor, v: Tensor, requests: Any, return_lse: bool) -> Any:
+def _one_by_one(plan: Plan, variant: Variant, q: Tensor, v: Tensor, requests: Any) -> tuple[Tensor, Tensor]:
     """`requests` yields each one's keys and values."""
     out = q.new_zeros((*q.shape[:2], v.shape[-1]))
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
@@ -291,4 +319,4 @@ def _one_by_one(plan: Plan, variant: Variant, q: Tensor, v: Tensor, requests: An
         rows = slice(*plan.q_bounds[i : i + 2])
         mask = plan.masks[i].to(q.device) if plan.masks else None
         out[rows], lse[rows] = _attention.attend(variant, q[rows], keys, values, mask, True)
-    return (out, lse) if return_lse else out
+    return out, lse

@@ -9,8 +9,6 @@ from tilewright._runtime import checks
 
 PagedCache = Tensor | tuple[Tensor, Tensor]
 
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-
 
 def check_vector(op: str, name: str, value: Any, beside: Any = None, length: int | None = None) -> None:
     """`value` is an integer vector, of this length and on the device of `beside` where those are given."""
@@ -46,6 +44,11 @@ def tokens_first(op: str, name: str, x: Any, kv_layout: str, axes: int) -> Tenso
     return x if kv_layout == "NHD" else x.transpose(-3, -2)
 
 
+def one_head(op: str, name: str, x: Any, axes: int) -> Tensor:
+    """A view of a latent, which has `axes` axes and none for heads, that ends in (1, D)."""
+    return tokens_first(op, name, x, "NHD", axes).unsqueeze(-2)
+
+
 def split_cache(op: str, cache: Any, kv_layout: str) -> tuple[Tensor, Tensor]:
     """Views of the keys and the values as (pages, page_size, heads, D). Pages of one token may lack that axis."""
     if isinstance(cache, Tensor):
@@ -56,18 +59,3 @@ def split_cache(op: str, cache: Any, kv_layout: str) -> tuple[Tensor, Tensor]:
         raise TypeError(f"{op}: paged_kv_cache must be a tensor or a pair of them; got {checks.describe(cache)}")
     k, v = (x.unsqueeze(1 if kv_layout == "NHD" else 2) if getattr(x, "ndim", 0) == 3 else x for x in cache)
     return tokens_first(op, "paged_kv_cache", k, kv_layout, 4), tokens_first(op, "paged_kv_cache", v, kv_layout, 4)
-
-
-def look_up(table: Tensor, index: Tensor, missing: float) -> Tensor:
-    """`table[index]`, with `missing` for an index outside it."""
-    if not table.shape[0]:
-        return table.new_full((index.shape[0], *table.shape[1:]), missing)
-    outside = (index < 0) | (index >= table.shape[0])
-    return table[index.long().masked_fill(outside, 0)].masked_fill(outside.view(-1, *[1] * (table.ndim - 1)), missing)
-
-
-def refuse_any(op: str, name: str, wrong: Tensor, values: Tensor, expected: str) -> None:
-    """Raises IndexError if any is `wrong`, where looking costs no synchronisation or debugging is on."""
-    readable = not torch.compiler.is_compiling() and (wrong.is_cpu or (wrong.is_cuda and checks.debugging()))
-    if readable and wrong.any():
-        raise IndexError(f"{op}: {name} must {expected}; got {values[wrong][0].item()}")

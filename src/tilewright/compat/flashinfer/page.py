@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright._kernels.formats import float8
+from tilewright._ops.rope_into.indices import Paging
 from tilewright._runtime import checks
 from tilewright.compat.flashinfer import _layouts
 
-__all__ = ["append_paged_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
+__all__ = ["append_paged_kv_cache", "append_paged_mla_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
 
 
 def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:
@@ -61,24 +63,40 @@ def append_paged_kv_cache(
     k_cache, v_cache = _layouts.split_cache(op, paged_kv_cache, kv_layout)
     k = _layouts.tokens_first(op, "append_key", append_key, "NHD", 3)
     v = _layouts.tokens_first(op, "append_value", append_value, "NHD", 3)
-    checks.dtype(op, "append_key", k, k_cache.dtype)
-    checks.dtype(op, "append_value", v, v_cache.dtype)
-    _layouts.check_vector(op, "batch_indices", batch_indices, k, k.shape[0])
-    _layouts.check_vector(op, "positions", positions, k, k.shape[0])
-    _layouts.check_vector(op, "kv_indices", kv_indices, k)
-    requests = _layouts.count_segments(op, "kv_indptr", kv_indptr, k)
+    paging = Paging(batch_indices, positions, kv_indices, kv_indptr)
+    _append(op, {"append_key": (k, k_cache), "append_value": (v, v_cache)}, paging)
 
-    pages, page_size = k_cache.shape[0], max(k_cache.shape[1], 1)
-    spans = _layouts.look_up(torch.stack((kv_indptr[:-1], kv_indptr[1:]), 1).long(), batch_indices, 0)
-    entry = spans[:, 0] + positions // page_size
-    page = _layouts.look_up(kv_indices.long(), entry, -1)
-    used, unplaced = batch_indices != -1, (positions < 0) | (entry >= spans[:, 1])
-    unpaged = (page < 0) | (page >= pages)
-    unknown = (batch_indices < -1) | (batch_indices >= requests)
-    _layouts.refuse_any(op, "batch_indices", unknown, batch_indices, f"be between -1 and {requests - 1}")
-    _layouts.refuse_any(op, "positions", used & unplaced, positions, "lie in their requests' pages")
-    _layouts.refuse_any(op, "kv_indices", used & unpaged, page, f"be between 0 and {pages - 1}")
-    slots = (page * page_size + positions % page_size).masked_fill(unplaced | unpaged, -1)
+
+@torch.no_grad()
+def append_paged_mla_kv_cache(
+    append_ckv: Tensor,
+    append_kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    ckv_cache: Tensor,
+    kpe_cache: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    """`append_paged_kv_cache` for the two parts of a latent: (nnz, D) tokens, into (pages, page_size, D) caches."""
+    op = "append_paged_mla_kv_cache"
+    pairs = {
+        f"append_{name}": (
+            _layouts.one_head(op, f"append_{name}", new, 2),
+            _layouts.one_head(op, f"{name}_cache", cache, 3),
+        )
+        for name, new, cache in (("ckv", append_ckv, ckv_cache), ("kpe", append_kpe, kpe_cache))
+    }
+    _append(op, pairs, Paging(batch_indices, positions, kv_indices, kv_indptr))
+
+
+def _append(op: str, pairs: dict[str, tuple[Tensor, Tensor]], paging: Paging) -> None:
+    """`pairs` has the new tokens and the cache, for the keys and then the values."""
+    for name, (new, cache) in pairs.items():
+        checks.dtype(op, name, new, cache.dtype)
+    (k, k_cache), (v, v_cache) = pairs.values()
+    paging.check(op, k)
     # The append only moves bits, so pairs of float8 can pass for float16.
-    tensors = [x.view(torch.float16) if x.dtype in _layouts.FLOAT8 else x for x in (k, v, k_cache, v_cache)]
-    tw.append_paged_kv(tensors[0], tensors[1], tensors[2], tensors[3], slots)
+    tensors = [x.view(torch.float16) if x.dtype in float8.DTYPES else x for x in (k, v, k_cache, v_cache)]
+    tw.append_paged_kv(tensors[0], tensors[1], tensors[2], tensors[3], paging.slots(op, *k_cache.shape[:2]))

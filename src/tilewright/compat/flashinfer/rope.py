@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright._ops.rope_into import rope_into
 from tilewright._runtime import checks
+from tilewright._runtime.layout import fresh_like
 from tilewright.compat.flashinfer import _layouts
+from tilewright.compat.flashinfer._rope_float8 import (
+    mla_rope_quantize_fp8,
+    rope_quantize_fp8,
+    rope_quantize_fp8_append_paged_kv_cache,
+)
 
 __all__ = [
     "apply_llama31_rope",
@@ -21,6 +28,9 @@ __all__ = [
     "apply_rope_pos_ids_inplace",
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
+    "mla_rope_quantize_fp8",
+    "rope_quantize_fp8",
+    "rope_quantize_fp8_append_paged_kv_cache",
 ]
 
 
@@ -157,22 +167,7 @@ def apply_rope_with_cos_sin_cache(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> tuple[Tensor, Tensor]:
     """query, key: (nnz, heads * head_size). cos_sin_cache: (positions, rotary_dim), each row [cosines | sines]."""
-    op = "apply_rope_with_cos_sin_cache"
-    head_size = checks.integer(op, "head_size", head_size, 1)
-    q, k = _heads(op, "query", query, head_size), _heads(op, "key", key, head_size)
-    checks.floating(op, "cos_sin_cache", cos_sin_cache, query)
-    if cos_sin_cache.ndim != 2 or cos_sin_cache.shape[1] % 2 or cos_sin_cache.shape[1] > head_size:
-        expected = f"(positions, an even number up to {head_size})"
-        raise ValueError(f"{op}: cos_sin_cache must have shape {expected}; got {tuple(cos_sin_cache.shape)}")
-    _layouts.check_vector(op, "positions", positions, query, query.shape[0])
-    length, rotary = cos_sin_cache.shape
-    _layouts.refuse_any(
-        op, "positions", (positions < 0) | (positions >= length), positions, f"be between 0 and {length - 1}"
-    )
-    angles = _layouts.look_up(cos_sin_cache, positions, math.nan).unflatten(1, (2, rotary // 2))
-    angles = torch.stack((angles, angles), 2 if is_neox else 3).flatten(2)[None]
-    q, k = tw.rope(q, k, angles[:, :, 0], angles[:, :, 1], interleaved=not is_neox)
-    return q.transpose(1, 2).reshape(query.shape), k.transpose(1, 2).reshape(key.shape)
+    return _rotate_by_table(positions, query, key, head_size, cos_sin_cache, is_neox, inplace=False)
 
 
 @torch.no_grad()
@@ -180,9 +175,36 @@ def apply_rope_with_cos_sin_cache_inplace(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> None:
     """`apply_rope_with_cos_sin_cache`, in place."""
-    q, k = apply_rope_with_cos_sin_cache(positions, query, key, head_size, cos_sin_cache, is_neox)
-    query.copy_(q)
-    key.copy_(k)
+    viewable = getattr(query, "ndim", 0) == getattr(key, "ndim", 0) == 2
+    q, k = _rotate_by_table(positions, query, key, head_size, cos_sin_cache, is_neox, inplace=viewable)
+    if not viewable:
+        query.copy_(q)
+        key.copy_(k)
+
+
+def _rotate_by_table(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, table: Tensor, is_neox: bool, *, inplace: bool
+) -> tuple[Tensor, Tensor]:
+    op = "apply_rope_with_cos_sin_cache"
+    head_size = checks.integer(op, "head_size", head_size, 1)
+    q, k = _heads(op, "query", query, head_size), _heads(op, "key", key, head_size)
+    checks.floating(op, "cos_sin_cache", table, query)
+    if table.ndim != 2 or table.shape[1] % 2 or table.shape[1] > head_size:
+        expected = f"(positions, an even number up to {head_size})"
+        raise ValueError(f"{op}: cos_sin_cache must have shape {expected}; got {tuple(table.shape)}")
+    _layouts.check_vector(op, "positions", positions, query, query.shape[0])
+
+    def parts(x: Tensor) -> list[Tensor]:
+        rotary = table.shape[1]
+        return [x] if rotary == head_size else [x[..., :rotary]] if inplace else [x[..., :rotary], x[..., rotary:]]
+
+    sources = parts(q), parts(k)
+    if inplace:
+        rope_into(table, positions, *sources, *sources, interleaved=not is_neox)
+        return query, key
+    q_out, k_out = fresh_like(q), fresh_like(k)
+    rope_into(table, positions, *sources, parts(q_out), parts(k_out), interleaved=not is_neox)
+    return q_out.view(query.shape), k_out.view(key.shape)
 
 
 @torch.no_grad()
@@ -208,9 +230,9 @@ def _positions(op: str, q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _heads(op: str, name: str, x: Tensor, head_size: int) -> Tensor:
-    """A view as (1, heads, nnz, head_size)."""
+    """A view as (nnz, heads, head_size), where there is one."""
     checks.floating(op, name, x, None, 2)
     features = math.prod(x.shape[1:])
     if features % head_size:
         raise ValueError(f"{op}: {name} must have shape (nnz, heads * {head_size}); got {tuple(x.shape)}")
-    return x.reshape(1, x.shape[0], features // head_size, head_size).transpose(1, 2)
+    return x.reshape(x.shape[0], features // head_size, head_size)
