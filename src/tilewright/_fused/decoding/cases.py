@@ -156,6 +156,7 @@ SUITES = {
             _case("joined and odd", Model(_FEW, joined=True, bias=True, **_ODD), FLOAT32),
             _case("joined and odd, one row", Model(_ONE, joined=True, **_ODD), FLOAT16),
             _case("long", Model((1500, 40), capacity=1536, heads=2, kv_heads=1, head_dim=64), _BOTH),
+            _case("one head of keys for 20", Model(_FEW, heads=20, kv_heads=1), _BOTH),
             _case("split along K", Model(_FEW, hidden=1088, bias=True, ranks=(4,)), FLOAT32),
             _case("many rows", Model(_MANY)),
             _case("two adapters, under autocast", Model(_FEW, ranks=(8, 3), master=torch.float32)),

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from tilewright._fused.decoding import gpu_attention, gpu_rows
 from tilewright._fused.decoding.gpu_batch import Batch, Sums
-from tilewright._fused.decoding.gpu_projections import Input, Products, Result, is_decoded, swiglu_by_choice
+from tilewright._fused.decoding.gpu_projections import (
+    Input,
+    Products,
+    Result,
+    can_gate,
+    halves,
+    is_decoded,
+    swiglu_by_choice,
+)
 from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows, outputs_of
 from tilewright._fused.layer import FeedForward, Step
 from tilewright._fused.projection import Projection, base_of
@@ -101,7 +109,7 @@ class _Planner:
     def _mix(self, norm: NormParameters, mlp: Mixture, after: Step) -> None:
         batch, x, stacks = self._batch, self._normed(norm), mlp.stacks
         chosen, weights = gpu_rows.route(batch, Products(batch, [mlp.router]).sums(x), mlp.top_k, mlp.normalizes)
-        if chosen.numel() <= outputs_of(mlp.router) and all(map(is_decoded, stacks)):
+        if chosen.numel() <= outputs_of(mlp.router) and can_gate(halves(stacks[0])) and is_decoded(stacks[1]):
             update = swiglu_by_choice(batch, x.x, stacks, chosen, weights, silu)
         else:  # rows share experts, so grouping them pays
             update = Sums(batch.scratch("mixed", 1, *x.x.shape), x.x.shape[1])

@@ -18,14 +18,14 @@ from tilewright._runtime.layout import ceil_div
 MOST_SPLITS = 4  # of the product that it reads
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 _MOST_PIECES = 32  # of a sequence's keys
-# Elements of the keys that a program holds at a time, by bytes an element: for few programs, and for many.
+# Elements of 16-bit keys that a program holds at a time: where there are few programs, and many.
 _TILES = {
-    2: {
-        "sm90": (Tile(elements=16384, threads=256), Tile(elements=4096, threads=128)),
-        "default": (Tile(elements=4096, threads=256),) * 2,
-    },
-    4: {"default": (Tile(elements=2048, threads=256),) * 2},
+    "sm90": (Tile(elements=16384, threads=256), Tile(elements=4096, threads=128)),
+    "rdna": (Tile(elements=2048, threads=256),) * 2,
+    "default": (Tile(elements=4096, threads=256),) * 2,
 }
+_FLOAT32_TILE = Tile(elements=8192, threads=256)  # of the products of queries and keys
+_FEWEST_QUERIES = {"amd": 16, "default": 1}  # Triton pads a product for NVIDIA's matrix units, and not for AMD's
 _UNJOINED_STEPS = 2  # joining costs a kernel, which is about what a step does
 _PROGRAMS_A_CORE = 2
 _LOG2_E = 1.4426950408889634
@@ -97,6 +97,14 @@ def _load_tokens(
     return tl.load(ring + place.to(tl.int64) * HEAD_DIM + d, (t < count) & (d < HEAD_DIM), 0.0)
 
 
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype == tl.float32:  # a dot would hold all of its K in each thread
+        return tl.sum(a[:, None, :] * tl.trans(b)[None, :, :], 2)  # over axis 1, Triton would make a TF32 dot of it
+    else:
+        return tl.dot(a, b)
+
+
 @triton.jit(do_not_specialize=["splits", "rows", "slot_count", "capacity", "position_count", "window"])
 def tw_decode_attend(
     sums: tl.tensor,
@@ -155,14 +163,14 @@ def tw_decode_attend(
     total = tl.full((BLOCK_G,), 1.0, tl.float32)  # in a later piece, its first keys scale these two to nothing
     result = tl.where(sound | (length < 0), value.to(tl.float32), float("nan")) + tl.zeros(q.shape, tl.float32)
     for done in range(0, count, BLOCK_T):
-        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
+        scores = _product(q, tl.trans(keys)) * scale
         rest = first + done + BLOCK_T, count - done - BLOCK_T
         keys = _load_tokens(stored_keys + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
         scores = tl.where(tl.arange(0, BLOCK_T)[None, :] < count - done, scores, float("-inf"))
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
         total = total * kept + tl.sum(shares, 1)
-        result = tl.dot(shares.to(values.dtype), values, result * kept[:, None], input_precision="ieee")
+        result = result * kept[:, None] + _product(shares.to(values.dtype), values)
         values = _load_tokens(stored_values + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
 
     query, inside = tl.program_id(0).to(tl.int64) * GROUP + g, (g < GROUP) & (d < HEAD_DIM)
@@ -197,8 +205,13 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
     """`sums` are [q | k | v]. With `joins`, the keys are cut in pieces even if they are few."""
     target, (slots, kv_heads, capacity, head_dim) = batch.target, cache.keys.shape
     heads, block_d = sums.columns // head_dim - 2 * kv_heads, max(16, triton.next_power_of_2(head_dim))
-    tile = target.pick(_TILES[batch.dtype.itemsize])[batch.rows * kv_heads > target.cores]
-    block_t, window = max(16, min(256, tile.elements // block_d)), min((attention.window or (2**30,))[0], 2**30)
+    block_g, window = triton.next_power_of_2(heads // kv_heads), min((attention.window or (2**30,))[0], 2**30)
+    if batch.dtype.itemsize == 4:
+        tile = _FLOAT32_TILE
+        block_t = max(1, tile.elements // (max(block_g, 2) * max(block_d, 64)))
+    else:
+        tile = target.pick(_TILES)[batch.rows * kv_heads > target.cores]
+        block_g, block_t = max(block_g, target.pick(_FEWEST_QUERIES)), max(16, tile.elements // max(block_d, 64))
     steps = ceil_div(min(capacity, window), block_t)
     count = max(
         1 + joins,
@@ -220,7 +233,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
         GROUP=heads // kv_heads,
         HEAD_DIM=head_dim,
         HALF=cache.cos.shape[1] if attention.rotates else 0,
-        BLOCK_G=triton.next_power_of_2(heads // kv_heads),
+        BLOCK_G=block_g,
         BLOCK_T=block_t,
         BLOCK_D=block_d,
         num_warps=target.warps(tile.threads),

@@ -13,7 +13,8 @@ from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, sum_tile
 
 
 class Output(NamedTuple):
-    """`factor * (sums + bias)`, stored or added. With an activation, the weights are a gate and an up."""
+    """`factor * (sums + bias)`, stored or added. With an activation, the weights are a gate and an up, both
+    aligned to 16 bytes."""
 
     data: tl.tensor  # (splits, rows, stride)
     stride: tl.tensor
@@ -56,13 +57,24 @@ def _pick(values: tl.tuple, which: tl.tensor) -> tl.tensor:
     return value
 
 
+@triton.constexpr_function
+def _is_amd() -> bool:
+    return not triton.knobs.runtime.interpret and tl.target_info.is_hip()
+
+
 @triton.jit
-def _for_each_row(values: tl.tuple, place: _Place, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def _for_each_row(
+    values: tl.tuple, place: _Place, GATED: tl.constexpr, BLOCK_N: tl.constexpr, ALIGNMENT: tl.constexpr = 1
+) -> tl.tensor:
     """The one of `values` that goes with each row of a tile. Those of a gate and an up take turns."""
-    if GATED:
-        return tl.where(tl.arange(0, BLOCK_N) % 2 == 0, values[0], values[1])
-    else:
+    is_gate = tl.arange(0, BLOCK_N) % 2 == 0
+    if not GATED:
         return tl.broadcast_to(_pick(values, place.weight), BLOCK_N)
+    elif _is_amd():  # whose compiler fails on a tensor that points into two arguments
+        address = tl.where(is_gate, values[0].to(tl.int64, bitcast=True), values[1].to(tl.int64, bitcast=True))
+        return tl.multiple_of(address.to(values[0].dtype), ALIGNMENT)
+    else:
+        return tl.where(is_gate, values[0], values[1])
 
 
 @triton.jit
@@ -76,7 +88,7 @@ def _rows(place: _Place, GATED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tenso
 def _dense_rows(
     weights: tl.tuple, place: _Place, size_k: tl.tensor, GATED: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    return _for_each_row(weights, place, GATED, BLOCK_N) + _rows(place, GATED, BLOCK_N) * size_k
+    return _for_each_row(weights, place, GATED, BLOCK_N, 16) + _rows(place, GATED, BLOCK_N) * size_k
 
 
 @triton.jit
@@ -243,7 +255,7 @@ def tw_decode_packed(
     tiles_m, split = 1 if choices.experts is not None else tl.cdiv(rows, BLOCK_M), tl.program_id(2)
     GATED: tl.constexpr = ACTIVATION is not None
     place, size_k = _tile_place(tl.program_id(0) // tiles_m, sizes, GATED, BLOCK_N), weights.chunks * CHUNK
-    data = _for_each_row(weights.data, place, GATED, BLOCK_N)
+    data = _for_each_row(weights.data, place, GATED, BLOCK_N, 16)
     if weights.block_scales[0] is not None:
         scales = _for_each_row(weights.block_scales, place, GATED, BLOCK_N)
     weight = Weight(  # in the shapes in which `sum_tile` adds rows to each pointer

@@ -77,7 +77,7 @@ def _size(matrix: Tensor | Operand) -> int:
     return (matrix.data if type(matrix) is Operand else matrix).shape[-2]
 
 
-def _halves(joined: Tensor | Operand) -> list[Any]:
+def halves(joined: Tensor | Operand) -> list[Any]:
     """The gate and the up of a matrix, or of each in a stack, as views."""
     half = _size(joined) // 2
     if isinstance(joined, Tensor):
@@ -91,6 +91,11 @@ def _halves(joined: Tensor | Operand) -> list[Any]:
 def is_decoded(matrix: Tensor | Operand) -> bool:
     """Whether the step's own kernels read it."""
     return isinstance(matrix, Tensor) or (suits(matrix) and matrix.permutation is None)
+
+
+def can_gate(pair: Sequence[Tensor | Operand]) -> bool:
+    """Whether one of those kernels can take this gate and up together."""
+    return all(is_decoded(each) and each.data.data_ptr() % 16 == 0 for each in pair)
 
 
 class Products:
@@ -147,10 +152,12 @@ class Products:
     def into(self, x: Input, result: Result) -> None:
         (kind, matrices), out, gated = self._runs[0], result.out, result.activation is not None
         alone = len(self._runs) == 1 and self._second is None and kind is not _GENERAL
-        if not (alone and result.softcap is None and self._splits(x.x.shape[1], 2) == 1):
+        matrices = halves(matrices[0]) if alone and gated and len(matrices) == 1 else matrices
+        whole = alone and result.softcap is None and (not gated or can_gate(matrices))
+        if not (whole and self._splits(x.x.shape[1], 2) == 1):
             gpu_rows.finish(self._batch, self.sums(x), out, result.activation, result.factor, result.softcap)
         else:
-            run = _Run(kind, _halves(matrices[0]) if gated and len(matrices) == 1 else matrices)
+            run = _Run(kind, matrices)
             self._launch(
                 run, x, Output(out, out.shape[1], self._bias, result.factor), 1, result.activation, result.adds
             )
@@ -277,9 +284,9 @@ def swiglu_by_choice(
     size, width = _size(gate_up) // 2, x.shape[1]
     hidden, choices = batch.scratch("experts", pairs, size, dtype=batch.dtype), Choices(chosen, None, top_k, 2 * size)
     if isinstance(gate_up, Tensor):
-        _vector(batch, Input(x), _halves(gate_up), Output(hidden, size, None, 1.0), silu, choices=choices)
+        _vector(batch, Input(x), halves(gate_up), Output(hidden, size, None, 1.0), silu, choices=choices)
     else:
-        _packed(batch, x, _halves(gate_up), Output(hidden, size, None, 1.0), 1, silu, choices)
+        _packed(batch, x, halves(gate_up), Output(hidden, size, None, 1.0), 1, silu, choices)
 
     sums = Sums(batch.scratch("sums", top_k, rows, width), width)
     out, choices = Output(sums.data, width, None, 1.0), Choices(chosen, weights, top_k, width)
