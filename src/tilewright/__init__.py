@@ -21,6 +21,7 @@ from tilewright._ops.quantize import QuantizedTensor, dequantize, fake_quantize,
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
 from tilewright._ops.rope import rope
 from tilewright._ops.rope_at import rope_at
+from tilewright._ops.sample import sample
 from tilewright._ops.spectral import spectral_conv
 from tilewright._runtime.scope import explain, use_backend
 
@@ -65,6 +66,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_at",
+    "sample",
     "silu_and_mul",
     "spectral",
     "spectral_conv",

@@ -9,9 +9,11 @@ from torch import Tensor
 _WORD = 0xFFFFFFFF
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
     """Two words from the device's generator. They stay on the device, so a CUDA graph draws anew on each replay."""
-    return torch.randint(2**31, (2,), device=device)
+    if generator is None:  # torch.compile cannot trace the keyword
+        return torch.randint(2**31, (2,), device=device)
+    return torch.randint(2**31, (2,), device=device, generator=generator)
 
 
 def mix(word: Tensor) -> Tensor:
