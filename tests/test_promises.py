@@ -373,7 +373,10 @@ def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
     assert {call.backend for call in seen.calls} == {native.backend}
 
 
-@pytest.mark.parametrize("sample", [name for name, op in OPS.items() if isinstance(op, Block)], indirect=True)
+# The decoding step has products of its own for dense weights.
+@pytest.mark.parametrize(
+    "sample", [name for name, op in OPS.items() if isinstance(op, Block) and not op.kernel_package], indirect=True
+)
 def test_a_blocks_products_are_listed_and_obey_use_backend(sample, native, monkeypatch):
     calls, multiply = [], vendor.multiply
     monkeypatch.setattr(vendor, "preferred", lambda x: "it is faster")
