@@ -26,7 +26,7 @@ def test_without_a_network_it_says_so_and_trains_random_weights(no_network, caps
     assert ["linear_cross_entropy", "cpu"] in result["ran"]
     replies = result["generation"]
     assert (replies["agree"], len(replies["stock"]["tokens"]), replies["stock"]["loop"]) == (True, 48, "transformers'")
-    assert replies["tilewright"]["tokens"] == replies["stock"]["tokens"]
+    assert (replies["tilewright"]["tokens"], replies["tilewright"]["loop"]) == (replies["stock"]["tokens"], "ours")
 
 
 def test_the_table_and_a_model_that_cannot_be_loaded(no_network, capsys):

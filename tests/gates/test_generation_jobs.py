@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright._runtime.scope import Call, Explanation
 from tilewright._tools import (
     cli,
     generation,
@@ -59,8 +58,8 @@ def test_the_figures_of_jobs_that_share_a_model(bench, monkeypatch):
     made, make = [], generation_contenders.quick_model
     monkeypatch.setattr(generation_contenders, "quick_model", lambda *args: made.append(args) or make(*args))
     jobs = {"tiny,p6": 1, "tiny,p6,b3,sample": 3}
-    _, result = bench("--generate", *jobs, "--contenders", "tilewright", "eager")
-    assert (result["skipped"], len(made)) == ({}, 2)
+    status, result = bench("--generate", *jobs, "--contenders", "tilewright", "eager")
+    assert (status, result["failed"], result["skipped"], len(made)) == (0, {}, {}, 2)
     short = parse_job("tiny", DEVICE).short
     for (job, rows), first in zip(jobs.items(), ("first_seconds", "next_first_seconds"), strict=True):
         fewest = 2 * (512 * 128 + 2 * LAYER + 128 + rows * TOKEN * (6 + short + 0.5))
@@ -68,7 +67,8 @@ def test_the_figures_of_jobs_that_share_a_model(bench, monkeypatch):
         expected |= {"prompt_tokens_per_second": rows * 6 / 0.016, first: (26 + 10 * short) / 1e3}
         for name in ("tilewright", "eager"):
             assert {key: result["jobs"][job][name][key] for key in expected} == pytest.approx(expected)
-        assert result["jobs"][job]["eager"]["loop"] == "transformers'"
+        assert [result["jobs"][job][name]["loop"] for name in ("tilewright", "eager")] == ["ours", "transformers'"]
+    assert generation.format_result(result).count("1.00×") == 4
 
 
 def test_a_fall_back_fails_the_command_and_gets_no_ratio(bench, monkeypatch):
@@ -78,13 +78,19 @@ def test_a_fall_back_fails_the_command_and_gets_no_ratio(bench, monkeypatch):
     assert "×" not in generation.format_result(result)
 
 
-@pytest.mark.parametrize(
-    ("step", "choice", "ours"), [("cpu", "cpu", True), ("triton", None, False), ("reference", "cpu", False)]
-)
-def test_the_loop_is_ours_only_with_both_of_our_kernels(step, choice, ours):
-    calls = [Call(generation_loop._STEP, step, ""), Call(generation_loop._CHOICE, choice, "")]
-    why = generation_loop.fall_back(Explanation(calls, None, ["a hook"]))
-    assert why is None if ours else why.endswith("; a hook")
+def test_each_lesser_loop_is_named_with_its_reason():
+    model = generation_contenders.quick_model(TINY, "cpu", torch.float32).eval()
+    tw.patch(model)
+
+    def why(**options):
+        seen = tw.explain(model.generate, torch.tensor([[3, 4]]), max_new_tokens=3, min_new_tokens=3, **options)
+        return generation_loop.fall_back(seen)
+
+    assert why() is None
+    assert why(no_repeat_ngram_size=2).startswith("the loop was transformers', on our step; generate ")
+    assert why(use_cache=False).startswith("the loop was transformers'; generate ")
+    with tw.use_backend("reference"):
+        assert "ours, on the reference of decode_step and next_tokens" in why()
 
 
 def test_a_job_that_fails_loses_no_other_on_its_model(bench, monkeypatch):

@@ -62,7 +62,7 @@ def test_a_grpo_step_is_timed_with_its_rollouts(bench, monkeypatch):
     prompt = training_trl._grpo_rows(training_jobs.parse_job(job), 2)[1]["prompt"]
     for figures in result["jobs"][job].values():
         assert figures["tokens_per_second"] * figures["seconds"] == pytest.approx(8 * (len(prompt) + 3))
-    assert status == (result["jobs"][job]["tilewright"]["loop"] != "ours")
+    assert (status, result["failed"], result["jobs"][job]["tilewright"]["loop"]) == (0, {}, "ours")
 
 
 def test_an_nf4_job_trains_the_same_packed_model_as_bitsandbytes(bench, monkeypatch):

@@ -100,11 +100,11 @@ class Reply:
 
 
 def _reply(model: Any, prompt: torch.Tensor, length: int) -> Reply:
-    """Greedy, and timed on its second call."""
+    """Greedy. The time is the better of two calls after the first."""
     options = {"max_new_tokens": length, "min_new_tokens": length, "do_sample": False, "pad_token_id": 0}
     generate = functools.partial(model.eval().generate, prompt, attention_mask=torch.ones_like(prompt), **options)
     seen = tw.explain(generate)
-    seconds = measure.wall_seconds(generate, prompt.device.type)
+    seconds = min(measure.wall_seconds(generate, prompt.device.type) for _ in range(2))
     return Reply(seen.result[0, prompt.shape[1] :].tolist(), seconds, loop_of(seen), fall_back(seen))
 
 
