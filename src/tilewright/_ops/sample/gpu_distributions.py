@@ -126,7 +126,9 @@ def distribution(
     sums = logits.new_empty((rows, 3, PARTS.value), dtype=torch.float32)
     block = TILE.value if tokens is None else 256
     writers = max(triton.cdiv(width, block), 1)
-    arguments = source, cuts, sums, tokens, out, log_totals, entropies, width, writers
+    arguments = cuts, sums, tokens, out, log_totals, entropies, width, writers
     launches.append(planned(tw_distribution_sums, rows * source.parts, source, cuts, sums, **kind))
-    launches.append(planned(tw_distribution_write, rows * writers, *arguments, FORM=FORMS[form], BLOCK=block, **kind))
+    launches.append(
+        planned(tw_distribution_write, rows * writers, source, *arguments, FORM=FORMS[form], BLOCK=block, **kind)
+    )
     run(launches)

@@ -152,9 +152,9 @@ def _plan_race(
         source = source_of(logits, options, most_parts=1)
     heats = _Heats(*(logits.new_empty(draws * source.parts, dtype=dtype) for dtype in (torch.float64, torch.int32)))
     seeds = None if options.greedy else seeds
-    flags = {"PROBABILITIES": options.probabilities, "OWN_SEEDS": seeds is not None and seeds.ndim == 2}
-    arguments = source, heats, cuts, seeds, sources, scores, len(logits)
-    return [*launches, planned(tw_sample_race, draws * source.parts, *arguments, **flags)], source, heats
+    flags: dict[str, Any] = {"PROBABILITIES": options.probabilities, "OWN_SEEDS": seeds is not None and seeds.ndim == 2}
+    arguments = heats, cuts, seeds, sources, scores, len(logits)
+    return [*launches, planned(tw_sample_race, draws * source.parts, source, *arguments, **flags)], source, heats
 
 
 def draw_tokens(
@@ -182,7 +182,10 @@ def bind_next_tokens(
     penalty: float,
     *numbers: Any,
 ) -> Callable[[], None]:
-    options, sizes = Options(None, None, None, None, *numbers), map(unspecialised, (len(end_tokens), len(counts)))
+    options, sizes = (
+        Options(None, None, None, None, *numbers),
+        (unspecialised(len(end_tokens)), unspecialised(len(counts))),
+    )
     history = History(lengths, slots, counts, minimums, end_tokens, seen if seen.numel() else None, *sizes, penalty)
     source = source_of(logits, options, history)
     launches, source, heats = _plan_race(source, options, seed, None, scores if scores.numel() else None)

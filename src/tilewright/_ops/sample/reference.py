@@ -14,8 +14,9 @@ from tilewright._ops.sample.records import Options, Replies, Rows, Sampling
 _TOP_P_SLACK = 1 - 2**-23
 
 
-def _uniform(seeds: Tensor, numbers: Any, rows: int, columns: int, sequences: Tensor | None = None) -> Tensor:
-    """(rows, columns) values in (0, 1). Rows that share a seed are told apart by their sequence, or their place."""
+def _uniform(seeds: Tensor, numbers: Any, like: Tensor, sequences: Tensor | None = None) -> Tensor:
+    """A value in (0, 1) for each of `like`. Rows that share a seed are told apart by their sequence, or their place."""
+    rows, columns = like.shape
     if sequences is None:
         sequences = torch.arange(rows, device=seeds.device) * (seeds.ndim == 1)
     words = mix(seeds + mix((seeds >> 32) + 1))
@@ -94,7 +95,7 @@ def draw_tokens(
         values, kept = values[sources].masked_fill(~inside[:, None], -math.inf), kept[sources]
         if options.temperatures is not None:
             options = options._replace(temperatures=options.temperatures[sources])
-    tokens = values.argmax(1) if seeds is None else _race(values, kept, options, _uniform(seeds, 0, *values.shape))
+    tokens = values.argmax(1) if seeds is None else _race(values, kept, options, _uniform(seeds, 0, values))
     return tokens, values.amax(1).isfinite()
 
 
@@ -124,7 +125,7 @@ def next_tokens(logits: Tensor, rows: Rows, replies: Replies, sampling: Sampling
     values = values.masked_fill(too_soon, -math.inf)
     options, ranked = options_of("next_tokens", logits, *sampling[1:]), _ranked(values.double())
     kept = _kept(ranked, options)
-    tokens = _race(ranked, kept, options, _uniform(replies.seed, counts.long(), *values.shape, slots))
+    tokens = _race(ranked, kept, options, _uniform(replies.seed, counts.long(), values, slots))
     if scores is not None:
         scores[live] = (values / (sampling.temperature or 1.0)).masked_fill(~kept, -math.inf)
     if replies.seen is not None:
@@ -162,7 +163,7 @@ def verify_drafts(target: Tensor, draft: Tensor, tokens: Tensor, seeds: Tensor) 
     target, draft, tokens = target.detach().double(), draft.detach().double(), tokens.long()
     inside = (tokens >= 0) & (tokens < vocabulary)
     wanted, offered = (part.gather(2, (tokens * inside)[..., None])[..., 0] for part in (target[:, :length], draft))
-    passed = inside & (_uniform(seeds, 1, rows, length) * offered < wanted)
+    passed = inside & (_uniform(seeds, 1, tokens) * offered < wanted)
     emitted = passed.long().cumprod(1).sum(1, keepdim=True)
     place = emitted[..., None].expand(rows, 1, vocabulary)
     excess = (target - torch.nn.functional.pad(draft, (0, 0, 0, 1))).gather(1, place)[:, 0]
