@@ -69,3 +69,23 @@ def test_attention_rope_norms_and_gating(specialisations, monkeypatch, layout, h
     names = {name for name, _ in specialisations}
     assert names >= {"tw_rope_rotate", "tw_rms_norm_backward", "tw_sum_partials", "tw_gated_activation"}
     assert ("tw_attention_forward_hopper" if "Hopper" in layout else "tw_attention_forward") in names
+
+
+def test_the_choice_of_tokens(specialisations):
+    from tilewright._fused.decoding.records import Rows
+    from tilewright._ops.sample import Replies, Sampling, next_tokens
+
+    def choose(batch, capacity, ends, sampling):
+        def zeros(*shape, dtype=torch.int32):
+            return torch.zeros(shape, dtype=dtype)
+
+        rows = Rows(zeros(batch, dtype=torch.int64), zeros(batch), zeros(batch), zeros(batch))
+        tokens, end_tokens, seed = (zeros(*shape, dtype=torch.int64) for shape in ((batch, capacity), (ends,), (2,)))
+        replies = Replies(tokens, zeros(batch), zeros(batch), zeros(batch), end_tokens, seed)
+        next_tokens(torch.zeros(batch, 5000), rows, replies, sampling)
+        return set(specialisations)
+
+    first = choose(3, 7, 2, Sampling(top_k=50))
+    assert len(first) == 6
+    assert choose(1, 1, 1, Sampling(temperature=0.5, top_k=1)) == first
+    assert choose(32, 64, 0, Sampling(top_p=0.9, min_p=0.1)) == first
