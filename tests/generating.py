@@ -23,7 +23,8 @@ def which_ran(seen):
     ops = {call.op for call in seen.calls}
     notes = " ".join(note for note in seen.notes if note.startswith("generate"))
     ran = FORWARD if "forward for each token" in notes else THEIRS if notes else OURS
-    assert ("decode_step" in ops) == (ran != FORWARD), seen
+    assert ("decode_step" in ops, "next_tokens" in ops) == (ran != FORWARD, ran == OURS), seen
+    assert "reference" not in {call.backend for call in seen.calls if call.op in ("decode_step", "next_tokens")}, seen
     return ran
 
 
