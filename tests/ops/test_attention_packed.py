@@ -174,3 +174,11 @@ def test_float8_keys_have_no_backward_and_share_the_values_dtype():
         tw.attention_varlen(q, k, k, bounds, bounds, 3, 3)
     with pytest.raises(TypeError, match=r"v must have dtype torch\.float8_e4m3fn"):
         tw.attention(q[None], k[None], k[None].to(torch.float8_e5m2))
+
+
+@pytest.mark.gpu
+def test_a_long_prefill_on_float8_keys():
+    q, k, v = torch.randn(3, 1, 16, 2048, 128, dtype=torch.bfloat16, device="cuda")
+    k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    torch.testing.assert_close(tw.attention(q, k, v, is_causal=True).double(), exact, rtol=1e-2, atol=1e-2)

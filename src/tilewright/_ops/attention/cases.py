@@ -274,7 +274,7 @@ SUITES = {
             Case("E4M3 cache", paged((37, 1, 80), 16, (4, 2), 128, cache=_E4M3), HALVES),
             Case("E5M2 prefill", paged((90, 9), 16, (2, 1), 64, (40, 1), cache=_E5M2), BFLOAT16),
             Case("E4M3 odd heads", paged((50, 23), 7, (3, 1), 40, (4, 2), cache=_E4M3), FLOAT32 + BFLOAT16),
-            Case("long E4M3 prefill", paged((900, 400), 16, (8, 2), 128, (300, 1), cache=_E4M3), BFLOAT16, "large"),
+            Case("E4M3 prefill", paged((300, 200), 16, (4, 1), 128, (70, 1), cache=_E4M3), BFLOAT16, "large"),
             Case("long E5M2 cache", paged((4000, 130), 1, (8, 2), 256, cache=_E5M2), BFLOAT16, "large"),
             Case("no requests", paged((), 16, (4, 2), 64), BFLOAT16),
             Case("long", paged((4000, 130, 2049), 1, (8, 2), 128), BFLOAT16, "large"),

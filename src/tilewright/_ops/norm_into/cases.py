@@ -20,7 +20,8 @@ def _rows(
     def arguments(make: Inputs) -> Arguments:
         x = make.randn(*shape, mean=3.0 if layer else 0.0, grad=False)
         parameters = torch.float32 if layer else None
-        weight, more = make.randn(shape[-1], mean=1.0, scale=0.3, dtype=parameters, grad=False), {}
+        weight = make.randn(shape[-1], mean=1.0, scale=0.3, dtype=parameters, grad=False)
+        more: dict[str, Any] = {}
         if added:
             more["residual"] = make.randn(*shape, dtype=None if added is True else added, grad=False)
         if layer:
