@@ -37,6 +37,14 @@ def test_the_table_and_a_model_that_cannot_be_loaded(no_network, capsys):
     assert "cannot load --model no/such-model" in capsys.readouterr().err
 
 
+def test_a_model_that_trains_with_its_routers_loss_generates_too(no_network, monkeypatch, capsys):
+    experts = {"model_type": "mixtral", "num_local_experts": 4, "output_router_logits": True}
+    monkeypatch.setattr(demo, "SMOLLM2", demo.SMOLLM2 | experts)
+    assert main(["demo", "--device", "cpu", "--steps", "2", "--json"]) == 0
+    replies = json.loads(capsys.readouterr().out)["generation"]
+    assert (replies["agree"], replies["tilewright"]["loop"]) == (True, "ours")
+
+
 def test_replies_that_differ_and_a_fall_back_are_told(no_network):
     stock, ours = demo.Reply([5, 6, 7], 3.0, "transformers'", None), demo.Reply([5, 6, 8], 1.0, "other", "a hook")
     told = demo._replies(demo._Source(demo.DEFAULT_MODEL, "cpu"), [4], stock, ours)

@@ -126,6 +126,8 @@ def run(args: argparse.Namespace) -> int:
     # Both replies come from the same tuned weights, so only rounding can set them apart.
     prompt = batches[0, :1, : min(_PROMPT, batches.shape[2] // 2)]
     length = min(_REPLY, batches.shape[2] - prompt.shape[1])
+    if getattr(model.config, "output_router_logits", False):
+        model.config.output_router_logits = False  # transformers' router loss cannot run on a cached step
     ours = _reply(model, prompt, length)
     tw.unpatch(model)
     theirs = _reply(model, prompt, length)
