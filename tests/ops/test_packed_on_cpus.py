@@ -168,3 +168,37 @@ def test_the_plan_says_why_activations_are_not_rounded(where, format, group_size
         product("test", a, b, out)
     values = reference.dequantize(q)
     torch.testing.assert_close(out, a @ (values.T if transposed else values), rtol=1e-5, atol=1e-4)
+
+
+@on_cpus
+@given(
+    st.sampled_from([1, 2, 4, 5, 16, 17, 40, 250]),
+    SIZES,
+    st.one_of(SIZES, st.sampled_from([32, 96, 16384 + 32])),
+    st.sampled_from(FLOATS),
+)
+def test_dense_columns_are_read_only_up_to_their_ends(where, rows, columns, size_k, dtype):
+    columns = columns if size_k * rows < 2**15 else columns % 70 + 1
+    a, weight = torch.randn(rows, size_k).to(dtype), torch.randn(columns, size_k + 6).to(dtype)
+    weight[:, size_k:] = torch.nan
+    b, bias, before = weight[:, :size_k].T, torch.randn(columns), torch.randn(rows, columns)
+    with where.entered():
+        product("test", a, b, out := before.clone(), Epilogue(bias, accumulate=True))
+    exact = a.double() @ b.double() + bias + before
+    assert (out - exact).abs().max() <= 1e-5 * exact.abs().max()
+
+
+@on_cpus
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("size_k", [72, 16384 + 136])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8_e4m3"])
+def test_one_row_is_not_spoilt_by_the_next_columns_scales(where, format, dtype, size_k, int8):
+    q = any_bytes(format, (9, size_k), 32, dtype=dtype)
+    q.block_scales[5] = torch.nan
+    a, out = whole_steps(1, size_k, 32, torch.bfloat16), torch.empty(1, 9)
+    with where.entered():
+        product("test", a, operand_of(q, int8).T, out)
+    exact = a.double() @ reference.dequantize(q).double().T
+    assert out.isnan().tolist() == [[column == 5 for column in range(9)]]
+    assert (out - exact).nan_to_num().abs().max() <= 1e-5 * exact.nan_to_num().abs().max()

@@ -217,6 +217,7 @@ void multiply_block(const Block& block) {
   const Kernel kernel = block.plan->kernel;
   if (kernel == Kernel::packed_dot || kernel == Kernel::int8_dot) return multiply_packed_dots(block);
   if (kernel == Kernel::dot && !p.right.packed) return multiply_dense_dots(block);
+  if (kernel == Kernel::amx_dot) return multiply_amx_dots(block);
   Scratch& scratch = thread_scratch();
   if (p.size_k == 0) {
     std::fill_n(scratch.sums, block.columns, 0.f);
@@ -362,9 +363,16 @@ Plan plan(const Product& p, Index threads) {
   if (int8 && p.rows > kMostPackedDotRows) return plan_int8_panels(p, threads);
   // A packed operand is decoded into memory for either, and then wide vectors make panels the quicker sooner.
   const Index most_dot_rows = packed && kLanes == 16 ? kMostDotRows / 2 : kMostDotRows;
-  if (p.rows <= (k_major ? most_dot_rows : kMostAxpyRows)) {
+  const bool in_registers =
+      int8 || (packed && k_major && decodes_in_registers(*packed) && p.rows <= most_packed_dot_rows(p));
+  if (suits_amx_dots(p)) {
+    constexpr Index kLeftValues = 1 << 18;  // a quarter of the L2 cache
+    chosen.kernel = Kernel::amx_dot;
+    chosen.block_k = std::min(whole_k, kLeftValues / round_up(p.rows, kAmxSide) / kRun * kRun);
+    chosen.reason = "the matrix unit reads the right operand as it is stored";
+  } else if (in_registers || p.rows <= (k_major ? most_dot_rows : kMostAxpyRows)) {
     chosen.kernel = k_major ? Kernel::dot : Kernel::axpy;
-    if (int8 || (packed && k_major && p.rows <= 2 * kMostPackedDotRows && decodes_in_registers(*packed))) {
+    if (in_registers) {
       chosen.kernel = int8 ? Kernel::int8_dot : Kernel::packed_dot;
       chosen.block_k = std::min(kLongestBlockK, whole_k);
     } else if (k_major && !packed && p.dtype != DType::f32) {  // float32 would show the error of a longer sum
@@ -386,7 +394,8 @@ Plan plan(const Product& p, Index threads) {
   const Index panels = ceil_div(p.columns, kTileColumns), most_blocks_m = few_rows ? 1 : ceil_div(p.rows, kTileRows);
   Index &blocks_m = chosen.blocks_m, &blocks_n = chosen.blocks_n;
   blocks_m = std::max<Index>(1, ceil_div(p.rows, kBlockRows));
-  blocks_n = std::max<Index>(1, ceil_div(p.columns, few_rows ? kFewRowsColumns : kBlockColumns));
+  const Index most_columns = few_rows && chosen.kernel != Kernel::amx_dot ? kFewRowsColumns : kBlockColumns;
+  blocks_n = std::max<Index>(1, ceil_div(p.columns, most_columns));
   while (blocks_m * blocks_n * 16 < round_up(blocks_m * blocks_n, threads) * 15) {
     // The right operand is the dearer one to pack again, so blocks are kept tall.
     if (blocks_n < panels && (blocks_m == most_blocks_m || 3 * p.columns * blocks_m > p.rows * blocks_n)) ++blocks_n;

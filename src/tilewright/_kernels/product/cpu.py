@@ -10,7 +10,7 @@ from tilewright._kernels.product.plans import MatmulTile, Plan
 from tilewright._runtime.cpu import kernels
 
 # In the order of Kernel in product.h.
-_KERNELS = ("panels", "dot", "axpy", "packed dot", "int8 dot", "int8 panels", "AMX panels")
+_KERNELS = ("panels", "dot", "axpy", "packed dot", "int8 dot", "int8 panels", "AMX panels", "AMX dot")
 
 
 def decodes(a: Tensor, b: Operand, epilogue: Epilogue) -> bool:

@@ -14,7 +14,7 @@ constexpr Index kFewRowsColumns = 4096;             // memory is fastest in long
 constexpr Index kSumsPitch = kFewRowsColumns + 16;  // of few rows. The padding spreads them over the cache's sets
 constexpr Index kDecodedValues = 4 * kSumsPitch + 1024;
 constexpr Index kLongestBlockK = 16384;  // of the kernels in cpu_dots.h, which stream whole columns best
-constexpr Index kPreparedValues = 1 << 19;
+constexpr Index kPreparedValues = 1 << 20;
 
 struct Block {
   const Product* product;
@@ -109,9 +109,15 @@ TW_INLINE void prefetch_blocks(const Packed& packed, Index row, Index first, Ind
 // cpu_dense_dots.cpp.
 void multiply_dense_dots(const Block& block);
 
+// cpu_amx_dots.cpp. A block has all the rows, and at most kBlockColumns columns.
+constexpr Index kMostAmxDotRows = 256;
+bool suits_amx_dots(const Product& product);
+void multiply_amx_dots(const Block& block);
+
 // cpu_packed_dots.cpp: a few rows times a packed operand that is decoded in registers.
-constexpr Index kMostPackedDotRows = 4;
+constexpr Index kMostPackedDotRows = 4;  // at a time
 bool decodes_in_registers(const Packed& packed);
+Index most_packed_dot_rows(const Product& product);  // beyond which it is quicker to decode into memory
 void multiply_packed_dots(const Block& block);
 
 }  // namespace tw::TW_ISA

@@ -4,6 +4,7 @@
 //   dot(weights, left)          gives each lane's sum
 //   unit(packed)                what those sums are in
 #include "_kernels/formats/halves.h"
+#include "_kernels/simd/amx.h"
 #include "cpu_dots.h"
 #include "cpu_int8.h"
 
@@ -12,6 +13,7 @@ namespace tw::TW_ISA {
 #ifdef TW_ISA_portable
 
 bool decodes_in_registers(const Packed&) { return false; }
+Index most_packed_dot_rows(const Product&) { return 0; }
 void multiply_packed_dots(const Block&) {}
 
 #else
@@ -435,6 +437,12 @@ bool decodes_in_registers(const Packed& packed) {
   if (packed.element.bits == 4) return packed.block % 8 == 0;
   return packed.block % 32 == 0 &&
          (packed.kind == Packed::Kind::integer || AsHalves::serves(packed.element, packed.has_infinity));
+}
+
+Index most_packed_dot_rows(const Product& p) {
+  const bool in_pairs =
+      kDepthPerStep<Factor<BFloat16>> == 2 && p.dtype == DType::bf16 && p.right.packed->element.bits == 4;
+  return in_pairs && !has_amx() ? 24 : 8;
 }
 
 void multiply_packed_dots(const Block& block) {

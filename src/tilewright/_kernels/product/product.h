@@ -45,7 +45,7 @@ struct Product {
   Epilogue epilogue = {};
 };
 
-enum class Kernel { panels, dot, axpy, packed_dot, int8_dot, int8_panels, amx_panels };
+enum class Kernel { panels, dot, axpy, packed_dot, int8_dot, int8_panels, amx_panels, amx_dot };
 
 // How a product will run. Its output is cut into `blocks_m` × `blocks_n` blocks, each of which is one task.
 struct Plan {
