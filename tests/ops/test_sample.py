@@ -170,6 +170,20 @@ def test_large_logits_do_not_round_the_noise_away(place):
     assert len(tw.sample(logits, temperature=1e-3).unique()) > 6
 
 
+@pytest.mark.parametrize("temperature", [1e-44, 3e38])
+def test_extreme_temperatures_draw_no_masked_token(place, temperature):
+    logits = torch.tensor([[-math.inf, 1.0, 2.0, -math.inf]], device=place.device).expand(12, -1)
+    tokens = tw.sample(logits, temperature=temperature, top_p=1 - 1e-7)
+    assert set(tokens.tolist()) == ({2} if temperature < 1 else {1, 2})
+
+
+def test_a_call_that_is_replayed_reads_its_own_tensors(native):
+    for seed in range(12):
+        logits, generator = torch.randn(2, 5000, device=native.device), torch.Generator(native.device)
+        tokens = tw.sample(logits, top_k=9, generator=generator.manual_seed(seed))
+        assert torch.equal(tokens, reference.sample(logits, top_k=9, generator=generator.manual_seed(seed)))
+
+
 def test_temperature_zero_is_the_first_largest(place):
     logits = torch.zeros(2, 9000, device=place.device)
     logits[0, [4100, 4101, 8500]] = 1.0

@@ -104,6 +104,7 @@ class CutFinder {
       const Bracket bracket = bisect(weights, weights, row_.padded, goal, floor, 1.f, kFew);
       count_ = 0;
       gather(weights, 0, row_.padded, bracket.low, bracket.high);
+      if (!count_) return {};  // top_p is so near 1 that rounding left the goal out of reach
       pad_candidates();
       weigh(values, padded_count(), kLowest);
       low = *std::min_element(values, values + count_), goal -= bracket.above;

@@ -155,7 +155,9 @@ class Row {
     return filters.probabilities ? race<true>(1.f, cut, noise) : race<false>(inverse(filters.temperature), cut, noise);
   }
 
-  static float inverse(float temperature) { return temperature > 0 ? 1 / std::max(temperature, 1e-37f) : kInfinity; }
+  static float inverse(float temperature) {
+    return temperature > 0 ? 1 / std::clamp(temperature, 1e-37f, 1e30f) : kInfinity;
+  }
 
  private:
   static TW_INLINE Vec ranked(Vec x) { return x != x ? splat(kInfinity) : x; }

@@ -40,7 +40,8 @@ def distribution(
 
 @primitive(
     f"distribution(Tensor logits, Tensor? tokens, {OPTIONS_SCHEMA}, int form, ScalarType dtype) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor)",
+    replays=True,
 )
 def _describe(kernels: Any, logits: Tensor, tokens: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *options, form, dtype = rest

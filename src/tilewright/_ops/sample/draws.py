@@ -81,7 +81,9 @@ def check_seeds(op: str, seeds: Any, beside: Tensor, draws: int) -> None:
     check_exact(op, "seeds", seeds, beside, torch.int64, *shape)
 
 
-@primitive(f"draw_tokens(Tensor logits, Tensor? seeds, Tensor? sources, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)")
+@primitive(
+    f"draw_tokens(Tensor logits, Tensor? seeds, Tensor? sources, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)", replays=True
+)
 def _draw(kernels: Any, logits: Tensor, seeds: Tensor | None, sources: Tensor | None, *options: Any) -> Any:
     draws = (logits if sources is None else sources).shape[0]
     tokens, finite = logits.new_empty(draws, dtype=torch.int64), logits.new_empty(draws, dtype=torch.bool)

@@ -184,7 +184,8 @@ def weight(x: tl.tensor, top: tl.tensor, temperature: tl.tensor, PROBABILITIES: 
 
 @triton.jit
 def _inverse(temperature: tl.tensor) -> tl.tensor:
-    return 1.0 / tl.where(temperature > 0, tl.maximum(temperature, 1e-37), 0.0)
+    """Neither 0 nor infinite for a positive temperature, since it multiplies both."""
+    return 1.0 / tl.where(temperature > 0, tl.minimum(tl.maximum(temperature, 1e-37), 1e30), 0.0)
 
 
 @triton.jit
@@ -218,6 +219,8 @@ def race(
         perturbed = tl.where(draws, gap(x, top, temperature, PROBABILITIES) - log_normal(wait), greedy)
         best = tl.max(perturbed)
         level = tl.where(draws, tl.log(top), top) if PROBABILITIES else top
-        score = level.to(tl.float64) + tl.where(draws, temperature, 0.0).to(tl.float64) * best.to(tl.float64)
+        score = level.to(tl.float64) + tl.where(draws, tl.minimum(temperature, 1e30), 0.0).to(tl.float64) * best.to(
+            tl.float64
+        )
         winner = tl.min(tl.where(perturbed == best, ids, NO_TOKEN))
     return score, winner
