@@ -71,6 +71,48 @@ def test_attention_rope_norms_and_gating(specialisations, monkeypatch, layout, h
     assert ("tw_attention_forward_hopper" if "Hopper" in layout else "tw_attention_forward") in names
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_the_first_generate_compiles_for_the_later_ones(monkeypatch, format):
+    from tilewright._models.generation import warming
+
+    monkeypatch.setattr(warming, "SMALLEST_HEAD", 0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 4096}
+    model = tiny("llama", "cuda", torch.bfloat16, **sizes).eval()
+    if format:
+        tw.quantize_model(model, format)
+    tw.patch(model)
+
+    def reply(rows, length, **options):
+        ids = (3 + torch.arange(rows * length, device="cuda") % 199).view(rows, length)
+        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, min_new_tokens=4, **options)
+
+    first, compiled = reply(1, 20), []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda *, src, **rest: compiled.append(src.name))
+    for rows, length in [(1, 3), (5, 41), (32, 128), (70, 9), (1, 3001)]:
+        reply(rows, length, do_sample=True)
+    assert compiled == []
+    assert torch.equal(reply(1, 20), first)
+
+
+def test_a_rehearsal_reaches_the_kernels_of_a_call(specialisations, monkeypatch):
+    from tilewright._models.generation import methods, warming
+
+    class RehearsedError(Exception):
+        pass
+
+    def rehearse(request):
+        warming.rehearse(request, request.decoder, [0, 1])
+        raise RehearsedError
+
+    monkeypatch.setattr(methods, "warm_up", rehearse)
+    tw.patch(model := tiny("qwen3_moe", dtype=torch.bfloat16, output_router_logits=False).eval())
+    with pytest.raises(RehearsedError):
+        model.generate(torch.tensor([[3, 4]]), max_new_tokens=3)
+    expected = {"decode_vector", "decode_dense", "decode_join", "decode_route", "attention_forward", "experts_sort"}
+    assert {name.removeprefix("tw_") for name, _ in specialisations} >= expected | {"next_tokens_advance"}
+
+
 def test_the_choice_of_tokens(specialisations):
     from tilewright._fused.decoding.records import Rows
     from tilewright._ops.sample import Replies, Sampling, next_tokens

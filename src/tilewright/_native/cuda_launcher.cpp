@@ -13,6 +13,8 @@ namespace {
 
 constexpr size_t kScratchPointers = 2;  // Triton appends them, and kernels that come here do not use them
 
+thread_local bool only_compiling = false;  // every launch then takes the fall-back, which does just that
+
 // One specialisation on one device; `Binary` in _kernels/gpu/launch.py.
 struct Loaded {
   void* kernel = nullptr;  // null: always take the fall-back
@@ -58,7 +60,7 @@ class Launcher {
       if (!blocks[axis]) return;
     }
     Arguments arguments(objects);
-    if (!arguments.understood) return void(fall_back_(grid, objects));
+    if (!arguments.understood || only_compiling) return void(fall_back_(grid, objects));
     const Loaded& loaded = find(arguments, objects);
     const ContextOn context(arguments.device, loaded.primary_context);
     if (loaded.kernel) launch(loaded, arguments, blocks);
@@ -129,4 +131,6 @@ void tw::bind_cuda_launcher(nanobind::module_& module) {
   nanobind::class_<Launcher>(module, "Launcher")
       .def(nanobind::init<nanobind::object, nanobind::object>())
       .def("__call__", &Launcher::operator());
+  module.def("is_only_compiling", [] { return cuda::only_compiling; });
+  module.def("set_only_compiling", [](bool wanted) { cuda::only_compiling = wanted; });
 }

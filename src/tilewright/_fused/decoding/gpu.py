@@ -20,29 +20,18 @@ from tilewright._fused.decoding.gpu_projections import (
 )
 from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows, outputs_of
 from tilewright._fused.layer import FeedForward, Step
-from tilewright._fused.projection import Projection, base_of
+from tilewright._fused.projection import Projection
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.gpu.activations import gelu, gelu_tanh, silu
-from tilewright._kernels.gpu.launch import Launch, compile_together, is_compiled
 from tilewright._kernels.product import expanded
 from tilewright._ops.experts import moe_swiglu
 
 _ACTIVATIONS = (silu, gelu, gelu_tanh)
-_BATCHES = (1, 8, 16, 32, 64, 256)  # between them, these take every tile
-_SMALLEST_HEAD = 2**24  # weights, of a model for which all of them are worth compiling at once
 
 
 def bind(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], None]:
-    work = _Planner(decoder, len(logits), rows, logits).plan(caches)
-    launches = [each for each in work if isinstance(each, Launch)]
-    if not is_compiled(launches):
-        if base_of(decoder.head).weight_count >= _SMALLEST_HEAD:
-            for count in _BATCHES:  # never run, so the batch's own tensors stand in
-                other = _Planner(decoder, count, rows, logits, joins=True).plan(caches)
-                launches += [each for each in other if isinstance(each, Launch)]
-        compile_together(launches)
-    calls = [each.bound() if isinstance(each, Launch) else each for each in work]
+    calls = _Planner(decoder, rows, logits).plan(caches)
 
     @torch.no_grad()
     def step() -> None:
@@ -55,20 +44,20 @@ def bind(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Ten
 class _Planner:
     """A branch's result is added to the stream by its own product where that can, and else by the next norm."""
 
-    def __init__(self, decoder: Decoder, count: int, rows: Rows, logits: Tensor, *, joins: bool = False) -> None:
-        self._decoder, self._rows, self._logits, self._joins = decoder, rows, logits, joins
-        self._batch = Batch(count, decoder.dtype, logits)
-        self._stream = self._batch.scratch("stream", count, decoder.width, dtype=decoder.stream_dtype)
+    def __init__(self, decoder: Decoder, rows: Rows, logits: Tensor) -> None:
+        self._decoder, self._rows, self._logits = decoder, rows, logits
+        self._batch = Batch(logits)
+        self._stream = self._batch.scratch("stream", len(logits), decoder.width, dtype=decoder.stream_dtype)
         self._update: Sums | None = None
         self._after: Step = None
 
-    def plan(self, caches: Sequence[LayerCache]) -> list[Any]:
+    def plan(self, caches: Sequence[LayerCache]) -> list[Callable[[], Any]]:
         decoder, batch = self._decoder, self._batch
         self._embed()
         for layer, cache in zip(decoder.layers, caches, strict=True):
             products = Products(batch, layer.attention.inputs)
             sums = products.sums(self._normed(layer.norm, products.one_vector), gpu_attention.MOST_SPLITS)
-            attended = gpu_attention.attend(batch, sums, layer.attention, self._rows, cache, joins=self._joins)
+            attended = gpu_attention.attend(batch, sums, layer.attention, self._rows, cache)
             self._add(attended, layer.attention.output, layer.after_attention)
             feed_forward = self._mix if isinstance(layer.mlp, Mixture) else self._gate
             feed_forward(layer.mlp_norm, layer.mlp, layer.after_mlp)

@@ -201,8 +201,8 @@ def tw_decode_join(
     tl.store(out + query * HEAD_DIM + d, tl.sum(results * shares, 0) / tl.sum(shares), d < HEAD_DIM)
 
 
-def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache: LayerCache, *, joins: bool) -> Tensor:
-    """`sums` are [q | k | v]. With `joins`, the keys are cut in pieces even if they are few."""
+def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache: LayerCache) -> Tensor:
+    """`sums` are [q | k | v]."""
     target, (slots, kv_heads, capacity, head_dim) = batch.target, cache.keys.shape
     heads, block_d = sums.columns // head_dim - 2 * kv_heads, max(16, triton.next_power_of_2(head_dim))
     block_g, window = triton.next_power_of_2(heads // kv_heads), min((attention.window or (2**30,))[0], 2**30)
@@ -214,7 +214,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
         block_g, block_t = max(block_g, target.pick(_FEWEST_QUERIES)), max(16, tile.elements // max(block_d, 64))
     steps = ceil_div(min(capacity, window), block_t)
     count = max(
-        1 + joins,
+        1,
         min(
             steps if steps > _UNJOINED_STEPS else 1,
             _PROGRAMS_A_CORE * target.cores // (batch.rows * kv_heads),

@@ -1,5 +1,6 @@
 """What the planners of a step's kernels share: the list of launches, scratch memory, and products' partial sums."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._kernels.gpu.launch import Launch
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._runtime.targets import target_of
 
 
@@ -34,11 +35,11 @@ def load_sums(at: tl.tensor, inside: tl.tensor, splits: tl.tensor, gap: tl.tenso
 
 
 class Batch:
-    """The work of a step on so many rows, as it is planned."""
+    """The work of a step that fills `logits`, as it is planned."""
 
-    def __init__(self, rows: int, dtype: torch.dtype, like: Tensor) -> None:
-        self.rows, self.dtype, self.device, self.target = rows, dtype, like.device, target_of(like)
-        self.work: list[Launch | Callable[[], Any]] = []
+    def __init__(self, logits: Tensor) -> None:
+        self.rows, self.dtype, self.device, self.target = len(logits), logits.dtype, logits.device, target_of(logits)
+        self.work: list[Callable[[], Any]] = []
         self._scratch: dict[tuple[Any, ...], Tensor] = {}
 
     def scratch(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -48,4 +49,4 @@ class Batch:
         return self._scratch[key]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        self.work.append(Launch(kernel, constants, grid, arguments))
+        self.work.append(functools.partial(launcher(kernel, **constants), grid, *arguments))

@@ -5,11 +5,12 @@ compiles each specialisation once and from then on calls the driver from C++. On
 Triton, or for a kernel that needs more than plain arguments and descriptors, it calls `kernel[grid]`.
 """
 
+import contextvars
 import functools
 import os
 import re
 import subprocess
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -17,13 +18,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from tilewright._C import Launcher
+from tilewright._C import Launcher, is_only_compiling, set_only_compiling
 from tilewright._runtime import targets
 
 _SPECIAL_LAUNCH_FIELDS = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
 _PLAIN_TYPE = re.compile(r"\*.+|fp32|[iu](1|32|64)")
-# Accuracy and registers were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
-_DEFAULTS: dict[str, Any] = {"enable_fp_fusion": True}
 _SCRATCH_POINTERS = 2  # that Triton appends to a kernel's parameters
 
 
@@ -55,11 +54,15 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
 
     The kernel's constants must come after its other parameters. An empty grid launches nothing.
     """
-    constants = _DEFAULTS | constants
+    # Accuracy and registers were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
+    constants.setdefault("enable_fp_fusion", True)
 
     def fall_back(grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        device = _device_of(arguments)
+        device = next((value.device for value in _flatten(arguments) if getattr(value, "is_cuda", False)), None)
         with nullcontext() if device is None else torch.cuda.device(device):
+            if is_only_compiling():
+                kernel.warmup(*arguments, grid=grid, **constants)
+                return
             # The gates compile for another target through here, and must get what that target would.
             options = without_spills(kernel, arguments, constants) if targets.override else constants
             kernel[grid](*arguments, **options)
@@ -74,51 +77,24 @@ def launcher(kernel: Any, **constants: Any) -> Launcher:
     return Launcher(compile, fall_back)
 
 
-class Launch(NamedTuple):
-    """A call of `launcher(kernel, **constants)`, planned ahead."""
+def compile_launches_of(function: Callable[[], None]) -> None:
+    """Calls `function` with no launch of ours taking place, and compiles their kernels on several threads.
 
-    kernel: Any
-    constants: dict[str, Any]
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
+    So it must not depend on what those kernels write. One that fails to compile does so again when it is launched.
+    """
 
-    def bound(self) -> Callable[[], None]:
-        return functools.partial(launcher(self.kernel, **self.constants), self.grid, *self.arguments)
+    def compile() -> None:
+        with (
+            ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+        ):
+            try:
+                set_only_compiling(True)
+                function()
+            finally:
+                set_only_compiling(False)
 
-    @property
-    def variant(self) -> Hashable:
-        """Launches that differ in this need different binaries. Most that do not share one."""
-        kinds = [getattr(value, "dtype", value is None) for value in _flatten(self.arguments)]
-        return self.kernel, *self.constants.values(), *kinds
-
-
-_compiled: set[Hashable] = set()
-
-
-def _device_of(arguments: tuple[Any, ...]) -> torch.device | None:
-    return next((value.device for value in _flatten(arguments) if getattr(value, "is_cuda", False)), None)
-
-
-def is_compiled(launches: Sequence[Launch]) -> bool:
-    """Whether `compile_together` would have nothing to do."""
-    if targets.override or _device_of(launches[0].arguments) is None or triton.knobs.runtime.interpret:
-        return True
-    return _compiled.issuperset(each.variant for each in launches)
-
-
-def compile_together(launches: Sequence[Launch]) -> None:
-    """On several threads, since the compiler spends most of its time outside Python."""
-    device, variants = _device_of(launches[0].arguments), {each.variant: each for each in launches}
-
-    def compile(launch: Launch) -> None:
-        with torch.cuda.device(device):
-            options = without_spills(launch.kernel, launch.arguments, _DEFAULTS | launch.constants)
-            launch.kernel.warmup(*launch.arguments, grid=(1,), **options)
-
-    triton.runtime.driver.active.get_current_target()  # its first use builds a module
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        list(pool.map(compile, [launch for variant, launch in variants.items() if variant not in _compiled]))
-    _compiled.update(variants)
+    contextvars.copy_context().run(compile)  # an interrupt would leave Triton's mode on in this one
 
 
 @functools.cache  # the extension asks again for lengths that Triton does not tell apart

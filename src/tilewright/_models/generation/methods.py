@@ -14,6 +14,7 @@ from tilewright._models.generation.reading import read_decoder
 from tilewright._models.generation.request import Request, read_request
 from tilewright._models.generation.rules import read_rules
 from tilewright._models.generation.their_loop import run_their_loop
+from tilewright._models.generation.warming import warm_up
 from tilewright._models.observers import origin
 from tilewright._models.swapping import settings_of
 from tilewright._runtime import scope
@@ -73,6 +74,7 @@ def _generate(request: Request, name: str, stock: Callable[[Any], Any], kwargs: 
         if name == _SAMPLE
         else "the call asks for beam search"
     )
+    warm_up(request)
     cache = Cache(request.decoder, request.device, request.lengths, request.rings, request.most_tokens - 1)
     if (logits := run_prompts(request, cache)) is None:
         return None

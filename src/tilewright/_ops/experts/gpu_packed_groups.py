@@ -78,7 +78,8 @@ class PackedGroups:
                 check_permutation("experts", weights.permutation)
             experts = torch.searchsorted(self.sizes.cumsum(0), torch.arange(self.rows, device=x.device), right=True)
             columns = weights.permutation[experts.clamp_(max=self.experts - 1)]  # sizes may be wrong
-            x, tokens = permuted(x if tokens is None else x[tokens], columns), None
+            # Under `compile_launches_of`, no kernel has written the tokens.
+            x, tokens = permuted(x if tokens is None else x[tokens.clamp(0, len(x) - 1)], columns), None
         return tokens, *aligned_rows(in_planes(x, weights) if self.planar else x)
 
     def _launch(self, kernel: Any, tile: MatmulTile, columns: int, *arguments: Any, **decodings: Any) -> None:

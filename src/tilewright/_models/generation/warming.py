@@ -1,0 +1,95 @@
+"""A model's first call compiles the kernels of other batches and prompts too, so that no later one waits."""
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._fused.decoding import bind_step
+from tilewright._fused.decoding.fit import tensors_in
+from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
+from tilewright._fused.projection import base_of
+from tilewright._models import training_wrappers
+from tilewright._models.generation import rotary
+from tilewright._models.generation.request import Request
+from tilewright._models.padding_layout import packing_of
+from tilewright._ops.sample import Replies, Sampling, bind_next_tokens
+from tilewright._runtime import checks, scope, targets
+from tilewright._runtime.registry import HAS_TRITON
+
+SMALLEST_HEAD = 2**24  # weights. A toy's few calls would not repay it
+# Between them, these take every tile.
+_BATCHES = (1, 8, 16, 32, 64, 256)
+_PROMPTS = ((1, 8), (1, 16), (1, 32), (1, 64), (1, 128), (1, 256), (1, 1024), (16, 128), (1, 4096), (32, 128))
+_CAPACITY = 4096  # long enough to be read in pieces
+
+_warm: set[Hashable] = set()
+
+
+def warm_up(request: Request) -> None:
+    decoder = request.decoder
+    if request.device.type != "cuda" or base_of(decoder.head).weight_count < SMALLEST_HEAD:
+        return
+    kinds = {
+        (type(each.mlp) is Mixture, each.attention.window, each.attention.rotates): i
+        for i, each in enumerate(decoder.layers)
+    }
+    sample = decoder._replace(layers=tuple(decoder.layers[i] for i in kinds.values()))
+    key = request.device, decoder.dtype, *kinds, *[(each.shape, each.dtype) for each in tensors_in(sample)]
+    # Under `debugging`, ops would read what no kernel has written, and `explain` would list calls that never ran.
+    if key in _warm or not HAS_TRITON or targets.unknown_triton() or checks.debugging() or scope.this_thread.records:
+        return
+    from tilewright._kernels.gpu.launch import compile_launches_of
+
+    with torch.cuda.device(request.device), contextlib.suppress(torch.OutOfMemoryError):
+        compile_launches_of(lambda: rehearse(request, sample, list(kinds.values())))
+    _warm.add(key)
+
+
+def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
+    """Makes the launches of many calls, for the layers with these `numbers`, which `sample` has."""
+    like = torch.empty(0, dtype=sample.stream_dtype, device=request.device)
+    tables = rotary.tables(request.model.model, len(request.decoder.layers), 1, like)
+    tables = [tables[number] for number in numbers]
+    for rows, length in _PROMPTS:
+        x, packing = (
+            like.new_zeros(1, rows * length, sample.width),
+            packing_of(torch.arange(rows + 1) * length, like.device),
+        )
+        with training_wrappers.autocast_of(request.model):
+            for number, layer, (cos, _) in zip(numbers, sample.layers, tables, strict=True):
+                window = layer.attention.window
+                mask = dataclasses.replace(packing, window=window if window and length > window[0] + 1 else None)
+                turns = cos.new_zeros(2, 1, rows * length, 2 * cos.shape[1]).unbind()
+                options = {"attention_mask": mask, "position_embeddings": turns, request.cache_name: _Unkept()}
+                request.model.model.layers[number].forward(x, **options)
+            request.model.lm_head(request.model.model.norm(x)[:, :rows])
+    for count in _BATCHES:
+        _step(sample, tables, count, like)
+
+
+class _Unkept:
+    """Stands in for transformers' cache."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+def _step(sample: Decoder, tables: list[tuple[Tensor, Tensor]], count: int, like: Tensor) -> None:
+    def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return like.new_zeros(shape, dtype=dtype)
+
+    rows, caches = Rows(zeros(count, dtype=torch.long), zeros(count), zeros(count), zeros(count)), []
+    for layer, pair in zip(sample.layers, tables, strict=True):
+        stored = zeros(2, 1, layer.attention.kv_heads, _CAPACITY, layer.attention.head_dim, dtype=sample.dtype)
+        caches.append(LayerCache(*stored, *pair))
+    logits = zeros(count, sample.vocabulary, dtype=sample.dtype)
+    bind_step(sample, rows, caches, logits)()
+    if count == 1:
+        tokens, end_tokens, seed = (zeros(*shape, dtype=torch.long) for shape in ((1, 3), (1,), (2,)))
+        replies = Replies(tokens, zeros(1), zeros(1), zeros(1), end_tokens, seed)
+        for sampling in (Sampling(temperature=0.0), Sampling(), Sampling(top_k=50), Sampling(top_p=0.9)):
+            bind_next_tokens(logits, rows, replies, sampling)()
