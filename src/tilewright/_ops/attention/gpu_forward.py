@@ -78,8 +78,9 @@ def _step(
         page, token = scoring.batch, scoring.k_start + key
     else:
         request_pages, pages = paging
-        page = tl.load(request_pages + key // PAGE, inside, 0)
-        page, token = tl.minimum(tl.maximum(page, 0), pages - 1), key % PAGE
+        place = key.to(tl.uint32)  # unsigned, since a thread repeats all this for each row that it loads
+        page = tl.load(request_pages + place // PAGE, inside, 0)
+        page, token = tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32)), place % PAGE
     products = multiply_rows(q_tile, load_operand(rows_at(k, page, kv_head, token, ALIGN), inside, D, EDGE), D, CHUNK)
 
     if PLAIN:
