@@ -2,7 +2,8 @@
 // lie in one block, so its sum over a step is scaled only once.
 //   decode(bytes, zero points)  gives a step's weights
 //   dot(weights, left)          gives each lane's sum
-//   unit(packed)                what those sums are in
+//   unit(packed)                what those sums are in, if not in ones
+//   kOutrunsMemory              whether it is quick enough, for one row, to gain from picked `Scales`
 #include "_kernels/formats/halves.h"
 #include "_kernels/simd/amx.h"
 #include "cpu_dots.h"
@@ -45,6 +46,7 @@ template <int kPlanes> class Nibbles : public Floats<8> {
  public:
   static constexpr Index kBytes = kVectorBytes, kSpan = 8;
   static constexpr int kSums = kLanes == 16 ? 4 : 1;
+  static constexpr bool kOutrunsMemory = false;
 
   static void prepare(const Product& p, Index row, Index k, Index size_k, Left* steps) {
     Floats::prepare(p, row, k, size_k, steps);
@@ -120,6 +122,7 @@ template <bool kHasZeros> class NibblePairs {
  public:
   static constexpr Index kBytes = kVectorBytes, kStep = 8 * kLanes, kSpan = 8;
   static constexpr int kSums = 8;
+  static constexpr bool kOutrunsMemory = true;
   struct Left {
     Vec pairs[4 + kHasZeros];  // zero points need the sum of each lane's values too
   };
@@ -167,6 +170,7 @@ template <bool kHasZeros> class NibblePairs {
 struct SignedBytes : Floats<32 / kLanes> {
   static constexpr Index kBytes = kStep, kSpan = kStep;
   static constexpr int kSums = kLanes == 16 ? 8 : 4;
+  static constexpr bool kOutrunsMemory = true;
 
   explicit SignedBytes(const Packed&) {}
 
@@ -186,6 +190,7 @@ template <int kBits> class SmallFloats : public Floats<32 / kLanes> {
  public:
   static constexpr Index kBytes = kStep * kBits / 8, kSpan = kStep;
   static constexpr int kSums = kLanes == 16 ? 8 : 2;
+  static constexpr bool kOutrunsMemory = false;
 
   explicit SmallFloats(const Packed& packed) : halves_(packed.element, packed.has_infinity) {}
 
@@ -209,6 +214,7 @@ template <int kBits> class SmallFloats : public Floats<32 / kLanes> {
 template <int kBits, bool kFused, bool kTable = false> class Integers {
  public:
   static constexpr int kVectors = 8 / kBits, kSums = kLanes == 16 ? 16 : kLanes;
+  static constexpr bool kOutrunsMemory = !kTable;  // whose scales are bytes
 #ifdef TW_ISA_avx2
   // A weight's sign moves to its activation, and then a pair of products fits 16 bits.
   static constexpr bool kMovesSigns = kBits == 8 && !kFused;
@@ -416,14 +422,16 @@ template <class Codec, bool kZeroPoints, Scales kScales = Scales::widened> class
 template <class Codec, bool kZeroPoints> void multiply_reading(const Block& block) {
   const Packed& packed = *block.product->right.packed;
   const Lines lines{packed.data, packed.row_bytes, packed.element.bits};
-  const Index blocks_in_step =
-      Codec::kStep % packed.block ? Codec::kStep / packed.block + 2 : Codec::kStep / packed.block;
-  const bool picks = block.rows == 1 && packed.block_scales && packed.block_dtype != DType::u8 && packed.block >= 16 &&
-                     blocks_in_step * item_size(packed.block_dtype) <= 16;
-  if (!picks) multiply_dots(block, lines, PackedReader<Codec, kZeroPoints>(packed));
-  else if (packed.block_dtype != DType::f16)
-    multiply_dots(block, lines, PackedReader<Codec, kZeroPoints, Scales::picked>(packed));
-  else multiply_dots(block, lines, PackedReader<Codec, kZeroPoints, Scales::picked_halves>(packed));
+  if constexpr (Codec::kOutrunsMemory) {
+    const Index blocks_in_step = Codec::kStep / packed.block + (Codec::kStep % packed.block ? 2 : 0);
+    const bool fit = packed.block >= 16 && blocks_in_step * item_size(packed.block_dtype) <= 16;
+    if (block.rows == 1 && packed.block_scales && packed.block_dtype != DType::u8 && fit) {
+      if (packed.block_dtype == DType::f16)
+        return multiply_dots(block, lines, PackedReader<Codec, kZeroPoints, Scales::picked_halves>(packed));
+      return multiply_dots(block, lines, PackedReader<Codec, kZeroPoints, Scales::picked>(packed));
+    }
+  }
+  multiply_dots(block, lines, PackedReader<Codec, kZeroPoints>(packed));
 }
 
 template <class Codec, bool kMayHaveZeroPoints> void multiply_with(const Block& block) {
