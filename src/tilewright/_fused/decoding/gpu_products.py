@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels, let_next_start, prefetch
-from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, sum_tile
+from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, add_product, sum_tile
 
 
 class Output(NamedTuple):
@@ -230,7 +230,7 @@ def tw_decode_dense(
     for at in range(first_k, last_k, BLOCK_K):
         inside = k < size_k - at
         values = tl.load(left, (row < rows)[:, None] & inside, 0.0)
-        sums = tl.dot(_load_once(right, inside), tl.trans(values), sums, input_precision="ieee")
+        sums = add_product(sums, _load_once(right, inside), tl.trans(values))
         right, left = right + BLOCK_K, left + BLOCK_K
     _store(tl.trans(sums), out, split * rows + row, row < rows, place, split == 0, ACTIVATION, False)
 

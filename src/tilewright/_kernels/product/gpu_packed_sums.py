@@ -150,6 +150,14 @@ def run_ptx(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PTX: tl.const
 
 
 @triton.jit
+def add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype == tl.float32:  # short chains of roundings. Triton would fold a plain addition back into the dot
+        return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, sums)
+    else:
+        return tl.dot(a, b, sums)
+
+
+@triton.jit
 def sum_tile(
     left: tl.tensor,
     left_inside: tl.tensor,
@@ -235,9 +243,9 @@ def sum_tile(
             else:
                 factors = (left_words >> 16 * i).to(tl.int16).to(DTYPE, bitcast=True)
             if SWAPPED:
-                sums = tl.dot(values, tl.trans(factors), sums, input_precision="ieee")
+                sums = add_product(sums, values, tl.trans(factors))
             else:
-                sums = tl.dot(factors, tl.trans(values), sums, input_precision="ieee")
+                sums = add_product(sums, factors, tl.trans(values))
         if EARLY:
             next_scales = block_scale_value(stored, BLOCK).to(WORKING)
         right += WORDS * (3 if ELEMENT.bits == 6 else 1)
