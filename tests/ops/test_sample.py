@@ -108,11 +108,12 @@ _ROWS = {
 def check_against_a_sort(where, vocabulary, shape, seed, **options):
     logits = _SHAPES[shape](torch.randn(1, vocabulary, generator=torch.Generator().manual_seed(seed)))
     with where.entered():
-        ours, sorted_ = (Step(logits.to(where.device), Sampling(**options), seed=(seed, 0)) for _ in range(2))
+        ours, unscored, sorted_ = (Step(logits.to(where.device), Sampling(**options), seed=(seed, 0)) for _ in range(3))
         ours.run()
+        bind_next_tokens(*unscored.arguments[:-1])()
     reference.next_tokens(*sorted_.arguments)
     torch.testing.assert_close(ours.scores, sorted_.scores)
-    assert torch.equal(ours.rows.tokens, sorted_.rows.tokens)
+    assert ours.rows.tokens == unscored.rows.tokens == sorted_.rows.tokens
 
 
 @pytest.mark.parametrize("where", NATIVE, ids=str)
@@ -126,7 +127,7 @@ def test_any_row_is_cut_as_by_a_sort(where, vocabulary, **row):
 @settings(max_examples=12)
 @given(**_ROWS)
 def test_any_row_is_cut_as_by_a_sort_in_the_interpreter(**row):
-    check_against_a_sort(INTERPRETER, 600, **row)
+    check_against_a_sort(INTERPRETER, 1600, **row)
 
 
 @pytest.mark.parametrize("where", TRITON, ids=str)
@@ -134,7 +135,8 @@ def test_parts_of_several_tiles(where, monkeypatch):
     from tilewright._ops.sample import gpu_draws, gpu_rows
 
     monkeypatch.setattr(gpu_draws, "source_of", lambda *arguments: gpu_rows.source_of(*arguments, most_parts=2))
-    check_against_a_sort(where, 9001, "normal", 0, top_k=30, top_p=0.9)
+    for top_k in (5, 30):
+        check_against_a_sort(where, 9001, "normal", 0, top_k=top_k, top_p=0.9)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.6, "top_k": 30, "top_p": 0.9}, {"min_p": 0.1}], ids=str)

@@ -198,6 +198,7 @@ SUITES = {
             _sample_case("greedy", _plain(2, 4100, temperature=0.0)),
             _sample_case("unfiltered", _plain(4, 500, temperature=1.5), FLOAT16),
             _sample_case("each row its own", _each_row_its_own, FLOAT32),
+            _sample_case("awkward rows", lambda make: call(_awkward(make, 1100), top_k=2, top_p=0.6), FLOAT16),
             _sample_case("one token", _plain(2, 1, top_p=0.5)),
             _sample_case("no rows", _plain(0, 50, top_k=5)),
             _sample_case("llama", _plain(8, _LLAMA, top_k=50, top_p=0.9), size="large"),
@@ -216,6 +217,7 @@ SUITES = {
         cases=[
             _step_case("every option", _step(_of(4, 300), Sampling(1.3, 0.8, 40, 0.9, 0.02))),
             _step_case("greedy", _step(_of(4, 4100), Sampling(temperature=0.0), scores=False, ends=35)),
+            _step_case("small top-k", _step(_of(3, 8208), Sampling(1.0, 2.0, 12, 0.8), scores=False)),
             _step_case("top-p", _step(_of(2, 8208, 0.5), Sampling(top_p=0.6), ends=0), FLOAT32),
             _step_case("awkward rows", _step(lambda make: _awkward(make, 200), Sampling(top_k=9, top_p=0.7)), FLOAT16),
             _step_case("llama", _step(_of(4, _LLAMA), Sampling(1.1, 0.7, 50, 0.95)), size="large"),

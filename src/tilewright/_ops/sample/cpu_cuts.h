@@ -67,10 +67,16 @@ class CutFinder {
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
   static constexpr Index kFew = 2048;  // gathering this many costs about as much as a pass over a long row
 
+  // One allocation: glibc would hand three back to the system after each call, and their pages would fault again.
   struct Scratch {
-    explicit Scratch(Index size) : values(size), weights(size), ids(size) {}
-    Buffer<float> values, weights;
-    Buffer<int32_t> ids;
+    explicit Scratch(Index size)
+        : memory(3 * size),
+          values(memory.data()),
+          weights(values + size),
+          ids(reinterpret_cast<int32_t*>(weights + size)) {}
+    Buffer<float> memory;
+    float *const values, *const weights;
+    int32_t* const ids;
   };
 
   template <bool kProbabilities> Cut search(const Filters& filters) {
@@ -79,7 +85,7 @@ class CutFinder {
     if (!scratch_) scratch_.emplace(row_.padded);
     const float inverse = Row::inverse(filters.temperature);
     const double share = filters.top_p * (1 - 0x1p-23);  // with the slack that reference.py explains
-    float *const values = scratch_->values.data(), *const weights = scratch_->weights.data();
+    float *const values = scratch_->values, *const weights = scratch_->weights;
     const auto weigh = [&](const float* source, Index count, float floor) {
       return sum_vectors(count, [&](Vec sum, Index i, auto lanes) TW_LAMBDA {
         const Vec x = load(source + i, lanes), weight = x >= floor ? row_.weights<kProbabilities>(x, inverse) : Vec{};
@@ -130,13 +136,13 @@ class CutFinder {
         gather(row_.values.data(), block, block + kBlock, floor, kInfinity);
     }
     pad_candidates();
-    return bisect(scratch_->values.data(), nullptr, padded_count(), k, floor, row_.top, 0).low;
+    return bisect(scratch_->values, nullptr, padded_count(), k, floor, row_.top, 0).low;
   }
 
   // Appends the tokens whose `keys` are in [low, high), by id.
   TW_INLINE void gather(const float* keys, Index begin, Index end, float low, float high) {
-    float* const values = scratch_->values.data();
-    int32_t* const ids = scratch_->ids.data();
+    float* const values = scratch_->values;
+    int32_t* const ids = scratch_->ids;
     const float* const source = row_.values.data();
     Index count = count_;
     for (Index i = begin; i < end; i += 64) {
@@ -154,7 +160,7 @@ class CutFinder {
   }
 
   Index padded_count() const { return round_up(count_, kLanes); }
-  void pad_candidates() { std::fill_n(scratch_->values.data() + count_, padded_count() - count_, -kInfinity); }
+  void pad_candidates() { std::fill_n(scratch_->values + count_, padded_count() - count_, -kInfinity); }
 
   const Row& row_;
   std::optional<Scratch> scratch_;

@@ -122,7 +122,7 @@ def distribution(
 ) -> None:
     options, (rows, width) = Options(*fields), out.shape
     source, kind = source_of(logits, options), {"PROBABILITIES": options.probabilities}
-    launches, cuts = plan_cuts(source, options)
+    launches, cuts, _ = plan_cuts(source, options)
     sums = logits.new_empty((rows, 3, PARTS.value), dtype=torch.float32)
     block = TILE.value if tokens is None else 256
     writers = max(triton.cdiv(width, block), 1)

@@ -1,6 +1,5 @@
 """Draws in Triton. Each part of a row has a race, and a last launch finds the winner of those."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,14 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._ops.sample.gpu_cuts import plan_cuts
+from tilewright._kernels.gpu.launch import Launch, compile_together, is_compiled
+from tilewright._ops.sample.gpu_candidates import sum_of_parts
+from tilewright._ops.sample.gpu_cuts import KEYS, plan_cuts
 from tilewright._ops.sample.gpu_rows import (
     INFINITY,
     NO_TOKEN,
     PARTS,
     TILE,
     History,
-    Launch,
     Source,
     counted,
     is_kept,
@@ -32,17 +32,20 @@ from tilewright._ops.sample.gpu_rows import (
     source_of,
     stream,
     unspecialised,
+    value_of,
 )
 from tilewright._ops.sample.records import Options
 
 _DRAWS_THAT_FILL_A_GPU = 4096  # from here on a draw is one program
+# Between them these take every kernel, which for a real model's vocabulary are worth compiling at once.
+_USUAL = Options(temperature=0.0), Options(), Options(top_k=2), Options(top_p=0.5)
+_SMALLEST_VOCABULARY = 2**14
 
 
 class _Heats(NamedTuple):
-    """Each (draws, parts)."""
-
-    scores: Tensor
+    scores: Tensor  # (draws, parts), as is the next
     winners: Tensor
+    parts: int  # unspecialised
 
 
 class _Progress(NamedTuple):
@@ -51,6 +54,20 @@ class _Progress(NamedTuple):
     replies: Tensor
     limits: Tensor
     capacity: int  # unspecialised
+
+
+@triton.jit
+def _row_of(draw: tl.tensor, live: tl.tensor, sources: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    row = draw
+    if sources is not None:
+        row = tl.load(sources + draw).to(tl.int64)
+        live = (row >= 0) & (row < rows)
+    return row, live
+
+
+@triton.jit
+def _words(seeds: tl.tensor, draw: tl.tensor, slot: tl.tensor, count: tl.tensor, OWN_SEEDS: tl.constexpr) -> tl.tuple:
+    return stream(seeds + 2 * draw, tl.full((), 0, tl.int32), count) if OWN_SEEDS else stream(seeds, slot, count)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -68,10 +85,7 @@ def tw_sample_race(
     await_earlier_kernels()
     draw, part = own_part(source)
     live, slot, count, barred = sequence_of(source, draw)
-    row = draw
-    if sources is not None:
-        row = tl.load(sources + draw).to(tl.int64)
-        live = (row >= 0) & (row < rows)
+    row, live = _row_of(draw, live, sources, rows)
     best, winner = tl.full((), -INFINITY, tl.float64), tl.full((), 0, tl.int32)
     if live:
         temperature = option(source.temperatures, source.temperature, row)
@@ -86,27 +100,58 @@ def tw_sample_race(
             if seeds is None:
                 score, token = race(ranked(x), ids, temperature, None, PROBABILITIES)
             else:
-                words = stream(seeds + 2 * draw, count, count) if OWN_SEEDS else stream(seeds, slot, count)
+                words = _words(seeds, draw, slot, count, OWN_SEEDS)
                 score, token = race(ranked(x), ids, temperature, words, PROBABILITIES)
             best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
     tl.store(heats.scores + tl.program_id(0), best)
     tl.store(heats.winners + tl.program_id(0), winner)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def tw_sample_race_listed(
+    source: tl.tuple,
+    heats: tl.tuple,
+    cuts: tl.tensor,
+    seeds: tl.tensor,
+    sources: tl.tensor,
+    scratch: tl.tuple,
+    rows: tl.tensor,
+    PROBABILITIES: tl.constexpr,
+    OWN_SEEDS: tl.constexpr,
+) -> None:
+    """One heat of a row's candidates, which spares a pass over its logits."""
+    await_earlier_kernels()
+    draw = tl.program_id(0).to(tl.int64)
+    live, slot, count, _ = sequence_of(source, draw)
+    row, live = _row_of(draw, live, sources, rows)
+    best, winner = tl.full((), -INFINITY, tl.float64), tl.full((), 0, tl.int32)
+    if live:
+        temperature, cut = option(source.temperatures, source.temperature, row), tl.load(cuts + row)
+        found, words = sum_of_parts(scratch.found, row, source.parts), _words(seeds, draw, slot, count, OWN_SEEDS)
+        for start in range(0, found, KEYS):
+            places = start + tl.arange(0, KEYS)
+            keys = tl.load(scratch.candidates + row * source.vocabulary + places, places < found, 0)
+            x = tl.where((places < found) & (keys >= cut), value_of(keys), -INFINITY)
+            score, token = race(x, keys.to(tl.int32), temperature, words, PROBABILITIES)
+            best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
+    tl.store(heats.scores + draw, best)
+    tl.store(heats.winners + draw, winner)
+
+
 @triton.jit
-def _final(source: tl.tuple, heats: tl.tuple, draw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    parts = tl.arange(0, PARTS)
-    scores = tl.load(heats.scores + draw * source.parts + parts, parts < source.parts, -INFINITY)
-    winners = tl.load(heats.winners + draw * source.parts + parts, parts < source.parts, NO_TOKEN)
+def _final(heats: tl.tuple, draw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    parts, count = tl.arange(0, PARTS), counted(heats.parts)
+    scores = tl.load(heats.scores + draw * count + parts, parts < count, -INFINITY)
+    winners = tl.load(heats.winners + draw * count + parts, parts < count, NO_TOKEN)
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, winners, NO_TOKEN)).to(tl.int64)
 
 
 @triton.jit
-def tw_sample_final(source: tl.tuple, heats: tl.tuple, tokens: tl.tensor, finite: tl.tensor) -> None:
+def tw_sample_final(heats: tl.tuple, tokens: tl.tensor, finite: tl.tensor) -> None:
     await_earlier_kernels()
     draw = tl.program_id(0).to(tl.int64)
-    best, token = _final(source, heats, draw)
+    best, token = _final(heats, draw)
     tl.store(tokens + draw, token)
     tl.store(finite + draw, tl.abs(best) < INFINITY)
 
@@ -119,7 +164,7 @@ def tw_next_tokens_advance(source: tl.tuple, heats: tl.tuple, progress: tl.tuple
     live, slot, count, _ = sequence_of(source, row)
     length, position = tl.load(source.history.lengths + row), tl.load(progress.positions + row)
     ended = count + 1 >= tl.load(progress.limits + slot, live, 0)
-    _, token = _final(source, heats, row)
+    _, token = _final(heats, row)
     for start in range(0, counted(source.history.ends), 32):
         ends = start + tl.arange(0, 32)
         ended |= (
@@ -143,26 +188,29 @@ def tw_next_tokens_advance(source: tl.tuple, heats: tl.tuple, progress: tl.tuple
 
 def _plan_race(
     source: Source, options: Options, seeds: Tensor | None, sources: Tensor | None, scores: Tensor | None
-) -> tuple[list[Launch], Source, _Heats]:
-    """The launches, the rows as the race parts them, and where it leaves its heats."""
-    launches, cuts = plan_cuts(source, options)
-    logits = source.logits
+) -> tuple[list[Launch], _Heats]:
+    launches, cuts, listing = plan_cuts(source, options)
+    logits, seeds = source.logits, None if options.greedy else seeds
     draws = len(logits if sources is None else sources)
-    if draws >= _DRAWS_THAT_FILL_A_GPU and source.history.lengths is None:
-        source = source_of(logits, options, most_parts=1)
-    heats = _Heats(*(logits.new_empty(draws * source.parts, dtype=dtype) for dtype in (torch.float64, torch.int32)))
-    seeds = None if options.greedy else seeds
     flags: dict[str, Any] = {"PROBABILITIES": options.probabilities, "OWN_SEEDS": seeds is not None and seeds.ndim == 2}
-    arguments = heats, cuts, seeds, sources, scores, len(logits)
-    return [*launches, planned(tw_sample_race, draws * source.parts, source, *arguments, **flags)], source, heats
+    if listing is not None and seeds is not None and scores is None:
+        kernel, parts, last, flags["threads"] = tw_sample_race_listed, 1, listing, 32
+    else:
+        if draws >= _DRAWS_THAT_FILL_A_GPU and source.history.lengths is None:
+            source = source_of(logits, options, most_parts=1)
+        kernel, parts, last = tw_sample_race, source.parts, scores
+    results = (logits.new_empty((draws, parts), dtype=dtype) for dtype in (torch.float64, torch.int32))
+    heats = _Heats(next(results), next(results), unspecialised(parts))
+    launches.append(planned(kernel, draws * parts, source, heats, cuts, seeds, sources, last, len(logits), **flags))
+    return launches, heats
 
 
 def draw_tokens(
     logits: Tensor, seeds: Tensor | None, sources: Tensor | None, tokens: Tensor, finite: Tensor, *fields: Any
 ) -> None:
     options = Options(*fields)
-    launches, source, heats = _plan_race(source_of(logits, options), options, seeds, sources, None)
-    run([*launches, planned(tw_sample_final, len(tokens), source, heats, tokens, finite, threads=32)])
+    launches, heats = _plan_race(source_of(logits, options), options, seeds, sources, None)
+    run([*launches, Launch(tw_sample_final, {"num_warps": 1}, (len(tokens),), (heats, tokens, finite))])
 
 
 def bind_next_tokens(
@@ -187,11 +235,23 @@ def bind_next_tokens(
         (unspecialised(len(end_tokens)), unspecialised(len(counts))),
     )
     history = History(lengths, slots, counts, minimums, end_tokens, seen if seen.numel() else None, *sizes, penalty)
-    source = source_of(logits, options, history)
-    launches, source, heats = _plan_race(source, options, seed, None, scores if scores.numel() else None)
     progress = _Progress(tokens, positions, replies, limits, unspecialised(replies.shape[1]))
-    launches.append(planned(tw_next_tokens_advance, len(logits), source, heats, progress, threads=32))
-    return functools.partial(run, launches)
+
+    def plan(logits: Tensor, options: Options) -> list[Launch]:
+        source = source_of(logits, options, history)
+        launches, heats = _plan_race(source, options, seed, None, scores if scores.numel() else None)
+        return [*launches, planned(tw_next_tokens_advance, len(logits), source, heats, progress, threads=32)]
+
+    launches = plan(logits, options)
+    if logits.shape[1] >= _SMALLEST_VOCABULARY and not is_compiled(launches):
+        compile_together([*(launch for other in _USUAL for launch in plan(logits[:1], other)), *launches])
+    calls = [launch.bound() for launch in launches]
+
+    def choose() -> None:
+        for call in calls:
+            call()
+
+    return choose
 
 
 def next_tokens(*arguments: Any) -> None:

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._C import Launcher
 from tilewright._kernels.dropout.gpu import mix
-from tilewright._kernels.gpu.launch import launcher
+from tilewright._kernels.gpu.launch import Launch
 from tilewright._kernels.gpu.math import exp, log_normal, tanh
 from tilewright._ops.sample.records import Options
 from tilewright._runtime.layout import ceil_div
@@ -75,19 +74,14 @@ def source_of(logits: Tensor, options: Options, history: History | None = None, 
     return Source(logits, *shape, history or History(), options.softcap or None, *options[:4], *numbers)
 
 
-class Launch(NamedTuple):
-    launch: Launcher
-    arguments: tuple[Any, ...]  # the grid first
-
-
 def planned(kernel: Any, programs: int, source: Source, *arguments: Any, threads: int = 256, **flags: Any) -> Launch:
     warps = target_of(source.logits).warps(threads)
-    return Launch(launcher(kernel, num_warps=warps, **flags), ((programs,), source, *arguments))
+    return Launch(kernel, {"num_warps": warps, **flags}, (programs,), (source, *arguments))
 
 
 def run(launches: list[Launch]) -> None:
-    for launch, arguments in launches:
-        launch(*arguments)
+    for launch in launches:
+        launch.bound()()
 
 
 @triton.jit
@@ -159,6 +153,12 @@ def key_of(x: tl.tensor, ids: tl.tensor) -> tl.tensor:
 @triton.jit
 def value_of(key: tl.tensor) -> tl.tensor:
     return ordered_bits((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Rounded up, and without overflow."""
+    return (low | high) - ((low ^ high) >> 1)
 
 
 @triton.jit
