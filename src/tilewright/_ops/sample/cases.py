@@ -81,7 +81,7 @@ def _transformers() -> Callable[..., Tensor]:
 
 
 def _eager_sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, **_: Any) -> Tensor:
-    """As in nanoGPT and its kin. Only the benchmarks read what it gives, since tokens must match the reference's."""
+    """The usual float32 sort, for the benchmarks. Tokens are held to the reference's alone."""
     if any(isinstance(option, Tensor) for option in (temperature, top_k, top_p)) or not temperature:
         return logits.argmax(-1)
     scores = logits.float() / temperature

@@ -72,10 +72,9 @@ class Noise {
     return -log(u < 0.03125f ? polynomial(u, 0.25f, 0.333333343f, 0.5f, 1.f) * u : -log(1.f - u));
   }
 
-  // At least `gumbel`, which is under -log(u). A float's bits are a lower bound on its logarithm.
-  static TW_INLINE Vec bound(Bits bits) {
-    const Vec scaled = __builtin_convertvector((Ints)(bits >> 1), Vec);
-    return fma(__builtin_convertvector((Ints)scaled, Vec), splat(-0.693147181f * 0x1p-23f), splat(109.52f));
+  // No `gumbel` is over `margin` unless the top 30 of its bits are under this, since it is less than -log(u).
+  static TW_INLINE Ints limit(Vec margin) {
+    return __builtin_convertvector(exp_bounded(min(Vec{}, -margin)) * 0x1.01p30f, Ints) + 1;
   }
   static constexpr float kLargest = 23.f;
 
@@ -174,21 +173,26 @@ class Row {
     top = reduce_max(fold_vectors(0, groups, splat(-kInfinity), step, higher));
   }
 
-  // Only a token whose bound beats the leader pays for the logarithms.
+  // Only a token with bits that would put the best of its group in the lead pays for the logarithms.
   template <bool kProbabilities> Index race(float inverse_temperature, const Cut cut, const Noise noise) const {
     float best = -Noise::kLargest;
     Index winner = 0;
     for (Index block = 0; block < padded; block += kBlock) {
       const Vec high = load(&maxima[block / kDepth]);
       if (!lanes_of(high >= cut.value)) continue;
-      if (!lanes_of(gaps<kProbabilities>(high, inverse_temperature) > best - Noise::kLargest)) continue;
-      for (Index i = block; i < block + kBlock; i += kLanes) {
-        const Vec x = load(&values[i]);
-        const Bits bits = noise.bits(i);
-        const Vec reach = gaps<kProbabilities>(x, inverse_temperature) + Noise::bound(bits);
-        if (!lanes_of((reach > best) & (x >= cut.value))) [[likely]]
-          continue;
-        const Vec scores = gaps<kProbabilities>(cut.apply(x, i), inverse_temperature) + Noise::gumbel(bits);
+      const Vec margin = best - gaps<kProbabilities>(high, inverse_temperature);
+      if (!lanes_of(margin < Noise::kLargest)) continue;
+      const Ints limit = Noise::limit(margin);
+      uint32_t hopeful = 0;
+#pragma GCC unroll 4
+      for (Index step = 0; step < kDepth; ++step) {
+        hopeful |= uint32_t{lanes_of((Ints)(noise.bits(block + step * kLanes) >> 2) < limit) != 0} << step;
+      }
+      for (; hopeful; hopeful &= hopeful - 1) {
+        const Index i = block + std::countr_zero(hopeful) * kLanes;
+        const Vec x = cut.apply(load(&values[i]), i);
+        if (!lanes_of(x > -kInfinity)) continue;
+        const Vec scores = gaps<kProbabilities>(x, inverse_temperature) + Noise::gumbel(noise.bits(i));
         if (const float score = reduce_max(scores); score > best) {
           best = score, winner = i + std::countr_zero(lanes_of(scores == score));
         }

@@ -193,6 +193,7 @@ def _plan_race(
     logits, seeds = source.logits, None if options.greedy else seeds
     draws = len(logits if sources is None else sources)
     flags: dict[str, Any] = {"PROBABILITIES": options.probabilities, "OWN_SEEDS": seeds is not None and seeds.ndim == 2}
+    last: Any
     if listing is not None and seeds is not None and scores is None:
         kernel, parts, last, flags["threads"] = tw_sample_race_listed, 1, listing, 32
     else:
