@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from generating import FORWARD, OURS, assert_same, eval_twins, generate_alike, prompts, which_ran
+from generating import FORWARD, OURS, THEIRS, assert_same, eval_twins, generate_alike, prompts, which_ran
 from tiny_models import packed_twins, tiny, with_lora, word_tokenizer
 
 import tilewright as tw
@@ -69,6 +69,25 @@ def test_adapters_as_they_are_at_each_call(native, patch_first):
     with stock.disable_adapter(), patched.disable_adapter():
         generate_alike(stock, patched, inputs, **LOGITS)
     generate_alike(stock, patched, inputs, FORWARD, adapter_names=["default", "__base__", "default"])
+
+
+def test_an_adapters_dropout_spreads_the_logits_as_stocks_does(native):
+    def logits(model, seed):
+        torch.manual_seed(seed)
+        ids, options = torch.full((200, 1), 5, device=native.device), {"output_logits": True, "max_new_tokens": 3}
+        bias = {"sequence_bias": {(5,): 1e4}, "return_dict_in_generate": True}
+        return torch.stack(model.generate(input_ids=ids, **options, **bias).logits)
+
+    adapters = {"target_modules": ["v_proj", "down_proj", "lm_head"], "lora_dropout": 0.25, "lora_alpha": 4}
+    stock, patched = (with_lora(each, **adapters).train() for each in eval_twins(device=native.device))
+    seen = tw.explain(logits, patched, 0)
+    assert which_ran(seen) == THEIRS
+    ours, theirs = logits(patched, 0), logits(stock, 0)
+    assert torch.equal(ours, seen.result)
+    assert not torch.equal(ours, logits(patched, 1))
+    spread = theirs.std(1).mean(1)
+    torch.testing.assert_close(ours.std(1).mean(1), spread, rtol=0.1, atol=0)
+    assert ((ours.mean(1) - theirs.mean(1)).abs().mean(1) < 0.2 * spread).all()
 
 
 def test_prompt_tuning_is_pefts_to_run(llama):

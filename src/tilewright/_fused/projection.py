@@ -230,8 +230,8 @@ class LoRA(NamedTuple):
 
     def outputs_for(self, inputs: int) -> int | None:
         outputs = self.base.outputs_for(inputs)
-        for a, b, _, _ in self.adapters:
-            if a.shape[1:] != (inputs,) or b.shape != (outputs, a.shape[0]):
+        for each in self.adapters:
+            if each.a.shape[1:] != (inputs,) or each.b.shape != (outputs, each.a.shape[0]):
                 return None
         return outputs
 

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -155,6 +155,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     seen = Explanation([], None)
     with _scope(records=(*this_thread.records, seen)):
         return Explanation(seen.calls, fn(*args, **kwargs), seen.notes)
+
+
+def unexplained() -> AbstractContextManager[None]:
+    """Around calls that are none of the user's, and that `explain` should not list."""
+    return _scope(records=())
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 from tilewright._C import lie_together
 from tilewright._fused.block import Block
 from tilewright._fused.decoding import reference
+from tilewright._fused.decoding.dropout import count_unseeded
 from tilewright._fused.decoding.fit import tensors_in, why_unfit, why_unfit_batch
 from tilewright._fused.decoding.records import Decoder, LayerCache, Rows
 from tilewright._runtime import boundary
@@ -52,6 +53,8 @@ def _route(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: T
         return DECODE_STEP.choose(logits, unsupported="the call is traced, or has no plain tensors")
     if why := why_unfit(decoder) or why_unfit_batch(decoder, rows, caches):
         raise ValueError(f"{op}: {why}")
+    if count_unseeded(decoder):
+        raise ValueError(f"{op}: an adapter has dropout and no seed")
     if (logits.shape, logits.dtype) != (expected := ((len(rows.tokens), decoder.vocabulary), decoder.dtype)):
         raise ValueError(f"{op}: logits must be {expected}; got {tuple(logits.shape), logits.dtype}")
     if not lie_together(tensors):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._fused.decoding.dropout import SeededAdapter
 from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture
 from tilewright._fused.layer import FeedForward, Layer, SelfAttention, Step
 from tilewright._fused.projection import Dense, LoRA, Projection, Quantized
@@ -44,6 +45,7 @@ class Model:
     divisor: float = 1.0
     softcap: float | None = None
     ranks: tuple[int, ...] = ()
+    dropout_p: float = 0.0  # of each projection's first adapter
     format: str = ""
     packing: tuple[tuple[str, Any], ...] = ()
     tied: bool = False  # the head is packed too, and is the embedding
@@ -92,7 +94,9 @@ class Model:
         def factor(*shape: int) -> Tensor:
             return make.randn(*shape, scale=shape[1] ** -0.5, dtype=torch.float32, grad=False)
 
-        adapters = tuple(Adapter(factor(rank, inputs), factor(outputs, rank), 0.6) for rank in self.ranks)
+        adapters: Any = tuple(Adapter(factor(rank, inputs), factor(outputs, rank), 0.6) for rank in self.ranks)
+        if adapters and self.dropout_p:
+            adapters = SeededAdapter(*adapters[0][:3], self.dropout_p, make.randint(2**31, 2)), *adapters[1:]
         return LoRA(base, adapters) if adapters else base
 
     def _inputs(self, make: Inputs, *sizes: int) -> tuple[Projection, ...]:
@@ -160,6 +164,8 @@ SUITES = {
             _case("split along K", Model(_FEW, hidden=1088, bias=True, ranks=(4,)), FLOAT32),
             _case("many rows", Model(_MANY)),
             _case("two adapters, under autocast", Model(_FEW, ranks=(8, 3), master=torch.float32)),
+            _case("dropout", Model(_FEW, ranks=(8, 3), dropout_p=0.3, bias=True), _BOTH),
+            _case("dropout, one row", Model(_ONE, ranks=(4,), dropout_p=0.3, **_ODD), FLOAT32),
             _case("adapters on nf4, one row", Model(_ONE, hidden=128, ranks=(8,), format="nf4")),
             _case("int4, tied", Model(_FEW, format="int4", packing=_ASYMMETRIC, tied=True, bias=True), _BOTH),
             _case("int8, joined", Model(_FEW, format="int8", joined=True, packing=(("scale_by_row", True),))),

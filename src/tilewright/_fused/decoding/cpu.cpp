@@ -122,7 +122,7 @@ class Pass {
   Room stream_room_, update_room_, normed_room_, wide_, narrow_, partials_;
   const Values stream_ = stream_room_.floats(count_, width_), update_ = update_room_.floats(count_, width_),
                normed_ = normed_room_.values(dtype_, count_, width_);
-  Products products_;
+  Products products_{rows_};
   Experts experts_;
 };
 

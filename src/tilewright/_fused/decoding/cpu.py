@@ -11,6 +11,7 @@ from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Row
 from tilewright._fused.layer import Layer, Step
 from tilewright._fused.projection import Projection, adapters_in, base_of
 from tilewright._fused.reference import NormParameters
+from tilewright._kernels import dropout
 from tilewright._kernels.formats.cpu_decode import packed_arguments
 from tilewright._kernels.formats.operand import Operand, check_permutation
 from tilewright._runtime.cpu import kernels
@@ -53,8 +54,8 @@ class _Writer:
             self.add(base.bias)
             self.numbers.append(len(adapters))
             for adapter in adapters:
-                self.add(adapter.a, adapter.b)
-                self.numbers.append(adapter.scale)
+                self.add(adapter.a, adapter.b, getattr(adapter, "seed", None))
+                self.numbers += adapter.scale * dropout.gain(adapter.dropout_p), dropout.threshold(adapter.dropout_p)
 
     def mlp(self, mlp: Any) -> None:
         if isinstance(mlp, Mixture):

@@ -53,8 +53,9 @@ struct Matrix {
 
 struct Adapter {
   Source& source;
-  const Tensor &a = source.tensor(), &b = source.tensor();
+  const Tensor &a = source.tensor(), &b = source.tensor(), &seed = source.tensor();  // only with dropout
   float scale = source.real();
+  int threshold = source.integer();
 };
 
 struct Projection {

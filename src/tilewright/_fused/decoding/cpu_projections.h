@@ -4,12 +4,15 @@
 #include <deque>
 #include <list>
 
+#include "_kernels/dropout/hash.h"
 #include "cpu_rows.h"
 
 namespace tw::TW_ISA::decoding {
 
 class Products {
  public:
+  explicit Products(std::span<const Row> rows) : rows_(rows) {}
+
   // out[:, column:] = epilogue(x · matrixᵀ), for one of a stack. Row i of `x` is its row `chosen[i]`, if that is given.
   void add(const Values& x, const int32_t* chosen, const Matrix& matrix, Index item, const Values& out, Index column,
            Epilogue epilogue = {}) {
@@ -38,7 +41,8 @@ class Products {
       most_adapters = std::max(most_adapters, part.adapters.size());
       for (const Adapter& adapter : part.adapters) {
         if (cast.dtype != adapter.a.dtype) cast = converted(x, 1, adapter.a.dtype, spare());
-        add_dense(cast, adapter.a, lows.emplace_back(spare().floats(x.rows, adapter.a.size(0))), 0, {});
+        add_dense(adapter.seed ? dropped(cast, adapter) : cast, adapter.a,
+                  lows.emplace_back(spare().floats(x.rows, adapter.a.size(0))), 0, {});
       }
     }
     for (Index column = 0; const Projection& part : joint.parts) {
@@ -84,6 +88,24 @@ class Products {
     return result;
   }
 
+  Values dropped(const Values& x, const Adapter& adapter) {
+    using dropout::mix;
+    const Values result = spare().values(x.dtype, x.rows, x.width);
+    const int64_t* seed = adapter.seed.as<int64_t>();
+    with_float_type(x.dtype, [&]<class T>(T) {
+      for_each_row(x, [&](Index row) {
+        const uint32_t word = mix<uint32_t>(mix<uint32_t>(seed[0] + rows_[row].slot) + rows_[row].length);
+        const T* source = static_cast<const T*>(x.at(row));
+        T* target = static_cast<T*>(result.at(row));
+        for_each_vector(x.width, [=, first = seed[1], threshold = adapter.threshold](Index i, auto lanes) TW_LAMBDA {
+          const Ints bits = (Ints)(mix(mix((Bits)lane_numbers() + static_cast<uint32_t>(first + i)) ^ word) >> 8);
+          store(target + i, bits >= threshold ? load(source + i, lanes) : Vec{}, lanes);
+        });
+      });
+    });
+    return result;
+  }
+
   // The permutation was whole when the step was bound. Should it have changed since, it still reads inside the row.
   const void* permuted(const Values& x, const int32_t* chosen, Index rows, const int32_t* permutation) {
     const Values result = spare().values(x.dtype, rows, x.width);
@@ -101,6 +123,7 @@ class Products {
     return result.data;
   }
 
+  const std::span<const Row> rows_;
   std::vector<Product> waiting_;
   std::list<Packed> items_;
   std::deque<Room> rooms_;

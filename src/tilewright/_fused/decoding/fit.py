@@ -71,7 +71,7 @@ def _outputs(projections: Sequence[Projection], inputs: int, dtype: torch.dtype)
         small = [base.bias, *[matrix for adapter in adapters_in(each) for matrix in (adapter.a, adapter.b)]]
         if any(tensor is not None and tensor.dtype not in KERNEL_DTYPES for tensor in small):
             return 0
-        if any(adapter.dropout_p for adapter in adapters_in(each)):
+        if not all(0 <= adapter.dropout_p <= 1 for adapter in adapters_in(each)):
             return 0
     return sum(map(outputs_of, projections))
 

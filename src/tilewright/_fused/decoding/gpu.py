@@ -45,8 +45,8 @@ class _Planner:
     """A branch's result is added to the stream by its own product where that can, and else by the next norm."""
 
     def __init__(self, decoder: Decoder, rows: Rows, logits: Tensor) -> None:
-        self._decoder, self._rows, self._logits = decoder, rows, logits
-        self._batch = Batch(logits)
+        self._decoder, self._logits = decoder, logits
+        self._batch = Batch(rows, logits)
         self._stream = self._batch.scratch("stream", len(logits), decoder.width, dtype=decoder.stream_dtype)
         self._update: Sums | None = None
         self._after: Step = None
@@ -57,7 +57,7 @@ class _Planner:
         for layer, cache in zip(decoder.layers, caches, strict=True):
             products = Products(batch, layer.attention.inputs)
             sums = products.sums(self._normed(layer.norm, products.one_vector), gpu_attention.MOST_SPLITS)
-            attended = gpu_attention.attend(batch, sums, layer.attention, self._rows, cache)
+            attended = gpu_attention.attend(batch, sums, layer.attention, cache)
             self._add(attended, layer.attention.output, layer.after_attention)
             feed_forward = self._mix if isinstance(layer.mlp, Mixture) else self._gate
             feed_forward(layer.mlp_norm, layer.mlp, layer.after_mlp)
@@ -67,14 +67,12 @@ class _Planner:
         return batch.work
 
     def _embed(self) -> None:
-        table, (tokens, _, lengths, _) = self._decoder.embedding, self._rows
-        sizes = len(table.data), float(self._decoder.embedding_scale)
-        if gathered := isinstance(table, Operand):
-            packed, table = table, self._batch.scratch("embedded", *self._stream.shape, dtype=self._stream.dtype)
-            self._batch.work.append(
-                lambda: table.copy_(expanded(packed.rows(tokens.clamp(0, sizes[0] - 1)), table.dtype))
-            )
-        gpu_rows.embed(self._batch, tokens, lengths, table, self._stream, *sizes, gathered=gathered)
+        batch, table = self._batch, self._decoder.embedding
+        vocabulary, gathered = len(table.data), isinstance(table, Operand)
+        if isinstance(table, Operand):
+            packed, table = table, batch.scratch("embedded", *self._stream.shape, dtype=self._stream.dtype)
+            batch.work.append(functools.partial(_gather, packed, batch.places.tokens, table))
+        gpu_rows.embed(batch, table, self._stream, vocabulary, float(self._decoder.embedding_scale), gathered=gathered)
 
     def _normed(self, norm: NormParameters, may_wait: bool = False) -> Input:
         update, after, self._update, self._after = self._update, self._after, None, None
@@ -104,6 +102,10 @@ class _Planner:
             update = Sums(batch.scratch("mixed", 1, *x.x.shape), x.x.shape[1])
             batch.work.append(functools.partial(_grouped, x.x, mlp, chosen, weights, update.data))
         self._update, self._after = update, after
+
+
+def _gather(table: Operand, tokens: Tensor, out: Tensor) -> None:
+    out.copy_(expanded(table.rows(tokens.clamp(0, len(table.data) - 1)), out.dtype))
 
 
 def _grouped(x: Tensor, mlp: Mixture, chosen: Tensor, weights: Tensor, out: Tensor) -> None:

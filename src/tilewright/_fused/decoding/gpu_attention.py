@@ -201,7 +201,7 @@ def tw_decode_join(
     tl.store(out + query * HEAD_DIM + d, tl.sum(results * shares, 0) / tl.sum(shares), d < HEAD_DIM)
 
 
-def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache: LayerCache) -> Tensor:
+def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache) -> Tensor:
     """`sums` are [q | k | v]."""
     target, (slots, kv_heads, capacity, head_dim) = batch.target, cache.keys.shape
     heads, block_d = sums.columns // head_dim - 2 * kv_heads, max(16, triton.next_power_of_2(head_dim))
@@ -227,7 +227,16 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, rows: Rows, cache
     batch.launch(
         tw_decode_attend,
         (batch.rows * kv_heads, count),
-        *(*sums.arguments, rows, tuple(cache), slots, capacity, len(cache.cos), window, attention.scale * _LOG2_E),
+        *(
+            *sums.arguments,
+            batch.places,
+            tuple(cache),
+            slots,
+            capacity,
+            len(cache.cos),
+            window,
+            attention.scale * _LOG2_E,
+        ),
         *(as_argument(attention.q_norm), as_argument(attention.k_norm), out, pieces, log_sums),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,

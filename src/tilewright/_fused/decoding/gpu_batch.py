@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._fused.decoding.records import Rows
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._runtime.targets import target_of
 
@@ -37,7 +38,8 @@ def load_sums(at: tl.tensor, inside: tl.tensor, splits: tl.tensor, gap: tl.tenso
 class Batch:
     """The work of a step that fills `logits`, as it is planned."""
 
-    def __init__(self, logits: Tensor) -> None:
+    def __init__(self, places: Rows, logits: Tensor) -> None:
+        self.places = places
         self.rows, self.dtype, self.device, self.target = len(logits), logits.dtype, logits.device, target_of(logits)
         self.work: list[Callable[[], Any]] = []
         self._scratch: dict[tuple[Any, ...], Tensor] = {}

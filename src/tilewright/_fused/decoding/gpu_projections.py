@@ -10,11 +10,13 @@ import triton
 from torch import Tensor
 
 from tilewright._fused.decoding import gpu_rows
+from tilewright._fused.decoding.dropout import SeededAdapter
 from tilewright._fused.decoding.gpu_batch import Batch, Sums
 from tilewright._fused.decoding.gpu_products import Choices, Output, tw_decode_dense, tw_decode_packed, tw_decode_vector
 from tilewright._fused.decoding.records import matrix_of, outputs_of
 from tilewright._fused.projection import Projection, adapters_in, base_of
 from tilewright._fused.reference import NormParameters
+from tilewright._kernels.dropout import gain
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._kernels.product import Epilogue, gpu_packed, product
@@ -71,6 +73,7 @@ class _Run(NamedTuple):
 
     kind: Any  # _DENSE, _GENERAL, or a `Decoding` with the dtype of its block scales and whether it has zero points
     matrices: list[Any]
+    drops: SeededAdapter | None = None  # whose own input they read
 
 
 def _size(matrix: Tensor | Operand) -> int:
@@ -99,26 +102,33 @@ def can_gate(pair: Sequence[Tensor | Operand]) -> bool:
 
 
 class Products:
-    """Of these projections, side by side. Their adapters' first factors are one more weight."""
+    """Of these projections, side by side. Their adapters' first factors are further weights."""
 
     def __init__(self, batch: Batch, projections: Sequence[Projection]) -> None:
         self._batch, self._columns = batch, sum(map(outputs_of, projections))
         matrices = [matrix_of(each) for each in projections]
         self._many = batch.rows > _MOST_DECODED_ROWS and min(map(_size, matrices)) >= _FILLING_COLUMNS
         self._second: Tensor | None = None
-        if adapters := [adapter for each in projections for adapter in adapters_in(each)]:
+        adapters, apart = [adapter for each in projections for adapter in adapters_in(each)], []
+        if any(each.dropout_p for each in adapters):
+            apart = [_Run(_DENSE, [each.a.to(batch.dtype)], each if each.dropout_p else None) for each in adapters]
+        elif adapters:
             matrices.append(torch.cat([each.a for each in adapters]).to(batch.dtype))
+        if adapters:
             self._second = torch.block_diag(*map(self._second_factors, projections))
-        self._runs = [_Run(kind, list(run)) for kind, run in itertools.groupby(matrices, self._kind)]
+        self._runs = [_Run(kind, list(run)) for kind, run in itertools.groupby(matrices, self._kind)] + apart
+        matrices = [matrix for run in self._runs for matrix in run.matrices]
         self._stride, self._bias = sum(map(_size, matrices)), None
-        biases = [base_of(each).bias for each in projections] + [None] * bool(adapters)
+        biases = [base_of(each).bias for each in projections] + [None] * (len(matrices) - len(projections))
         if any(each is not None for each in biases):
             zeros = functools.partial(torch.zeros, dtype=batch.dtype, device=batch.device)
             whole = [zeros(_size(each)) if bias is None else bias for each, bias in zip(matrices, biases, strict=True)]
             self._bias = whole[0] if len(whole) == 1 else torch.cat(whole)
 
     def _second_factors(self, projection: Projection) -> Tensor:
-        scaled = [(each.b * each.scale).to(self._batch.dtype) for each in adapters_in(projection)]
+        scaled = [
+            (each.b * (each.scale * gain(each.dropout_p))).to(self._batch.dtype) for each in adapters_in(projection)
+        ]
         if not scaled:
             return torch.empty(outputs_of(projection), 0, dtype=self._batch.dtype, device=self._batch.device)
         return scaled[0] if len(scaled) == 1 else torch.cat(scaled, 1)
@@ -141,16 +151,15 @@ class Products:
         sums = Sums(batch.scratch("sums", splits, batch.rows, self._stride), self._columns)
         for run in self._runs:
             bias = self._bias if self._bias is None or not column else self._bias[column:]
-            self._launch(
-                run, x, Output(sums.data[:, :, column:] if column else sums.data, self._stride, bias, 1.0), splits
-            )
+            out = Output(sums.data[:, :, column:] if column else sums.data, self._stride, bias, 1.0)
+            self._launch(run, Input(gpu_rows.drop(batch, x.x, run.drops)) if run.drops else x, out, splits)
             column += sum(map(_size, run.matrices))
         if self._second is not None:
             gpu_rows.adapt(batch, sums, self._second)
         return sums
 
     def into(self, x: Input, result: Result) -> None:
-        (kind, matrices), out, gated = self._runs[0], result.out, result.activation is not None
+        (kind, matrices, _), out, gated = self._runs[0], result.out, result.activation is not None
         alone = len(self._runs) == 1 and self._second is None and kind is not _GENERAL
         matrices = halves(matrices[0]) if alone and gated and len(matrices) == 1 else matrices
         whole = alone and result.softcap is None and (not gated or can_gate(matrices))
@@ -163,7 +172,7 @@ class Products:
             )
 
     def _splits(self, size_k: int, most: int) -> int:
-        batch, (kind, matrices) = self._batch, self._runs[0]
+        batch, (kind, matrices, _) = self._batch, self._runs[0]
         if self.one_vector or any(run.kind is _GENERAL for run in self._runs):
             return 1
         if kind is not _DENSE:

@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright._fused.decoding.dropout import SeededAdapter
 from tilewright._fused.decoding.gpu_batch import Batch, Sums, load_sums
 from tilewright._fused.layer import Step
 from tilewright._fused.reference import NormParameters
+from tilewright._kernels import dropout
+from tilewright._kernels.dropout.gpu import survives
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.math import exp, tanh
 from tilewright._runtime.layout import ceil_div
@@ -44,14 +47,45 @@ def tw_decode_embed(
     tl.store(stream + row * width + column, tl.where(idle, 0.0, values.to(tl.float32) * scale), column < width)
 
 
-def embed(
-    batch: Batch, tokens: Tensor, lengths: Tensor, table: Tensor, stream: Tensor, *sizes: Any, gathered: bool
-) -> None:
-    """`sizes` are the vocabulary and the scale."""
-    width, options = stream.shape[1], {"GATHERED": gathered, "BLOCK": _BLOCK, "num_warps": batch.target.warps(_THREADS)}
+def embed(batch: Batch, table: Tensor, stream: Tensor, vocabulary: int, scale: float, *, gathered: bool) -> None:
     batch.launch(
-        tw_decode_embed, (batch.rows, ceil_div(width, _BLOCK)), tokens, lengths, table, stream, width, *sizes, **options
+        tw_decode_embed,
+        (batch.rows, ceil_div(stream.shape[1], _BLOCK)),
+        *(batch.places.tokens, batch.places.lengths, table, stream, stream.shape[1], vocabulary, scale),
+        GATHERED=gathered,
+        BLOCK=_BLOCK,
+        num_warps=batch.target.warps(_THREADS),
     )
+
+
+@triton.jit(do_not_specialize=["threshold"])
+def tw_decode_drop(
+    x: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    slots: tl.tensor,
+    lengths: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_earlier_kernels()
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * width + column, column < width)
+    kept = survives(seed, tl.load(slots + row), tl.load(lengths + row), column, threshold)
+    tl.store(out + row * width + column, tl.where(kept, values, 0.0), column < width)
+
+
+def drop(batch: Batch, x: Tensor, adapter: SeededAdapter) -> Tensor:
+    out, places = batch.scratch("dropped", *x.shape, dtype=x.dtype), batch.places
+    batch.launch(
+        tw_decode_drop,
+        (batch.rows, ceil_div(x.shape[1], _BLOCK)),
+        *(x, out, x.shape[1], places.slots, places.lengths, adapter.seed, dropout.threshold(adapter.dropout_p)),
+        BLOCK=_BLOCK,
+        num_warps=batch.target.warps(_THREADS),
+    )
+    return out
 
 
 @triton.jit

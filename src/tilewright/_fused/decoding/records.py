@@ -34,10 +34,11 @@ class Mixture(NamedTuple):
 
 
 class Decoder(NamedTuple):
-    """Projections are `Dense`, `Quantized` or `LoRA` around one of those, with no dropout and no nested scales.
+    """Projections are `Dense`, `Quantized` or `LoRA` around one of those, with no nested scales.
 
     Every tensor is contiguous. Dense weights have `dtype`; norms, biases and adapters may have any of the kernels'.
     An attention's `kv_heads` is always set, and its `window` is None or (earlier tokens that it sees, 0).
+    Dropout needs `with_seeds`.
     """
 
     dtype: torch.dtype  # of the products' inputs, the cache and the logits

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._fused.decoding.dropout import SeededAdapter
 from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
 from tilewright._fused.layer import FeedForward, SelfAttention, Step
-from tilewright._fused.reference import NormParameters, gate_and_project, project
+from tilewright._fused.projection import Projection, adapters_in, base_of
+from tilewright._fused.reference import NormParameters
+from tilewright._kernels import dropout
 from tilewright._kernels.formats.operand import Operand
+from tilewright._ops import gated
 from tilewright._ops.experts.reference import moe_swiglu
+from tilewright._ops.lora.reference import Adapter, update
 from tilewright._ops.quantize.reference import values_of
 from tilewright._ops.rms_norm.reference import rms_norm
 
@@ -27,9 +32,9 @@ def decode_step(
     for layer, cache in zip(decoder.layers, caches, strict=True):
         attended = _attend(_take(layer.norm, stream).to(decoder.dtype), layer.attention, cache, rows)
         stream = stream + _take(layer.after_attention, attended)
-        update = _feed_forward(_take(layer.mlp_norm, stream).to(decoder.dtype), layer.mlp)
-        stream = stream + _take(layer.after_mlp, update)
-    logits = project(_take(decoder.norm, stream).to(decoder.dtype), decoder.head) / decoder.divisor
+        mixed = _feed_forward(_take(layer.mlp_norm, stream).to(decoder.dtype), layer.mlp, rows)
+        stream = stream + _take(layer.after_mlp, mixed)
+    logits = _project(_take(decoder.norm, stream).to(decoder.dtype), decoder.head, rows) / decoder.divisor
     return logits if decoder.softcap is None else (logits / decoder.softcap).tanh() * decoder.softcap
 
 
@@ -39,6 +44,17 @@ def _take(step: Step, x: Tensor) -> Tensor:
     return x if step is None else x * step
 
 
+def _project(x: Tensor, projection: Projection, rows: Rows) -> Tensor:
+    y = base_of(projection).reference(x)
+    for adapter in adapters_in(projection):
+        kept = x
+        if isinstance(adapter, SeededAdapter):
+            places = rows.slots[:, None], rows.lengths[:, None], x.shape[1]
+            kept = x.where(dropout.survives(adapter.seed, *places, adapter.dropout_p), 0)
+        y = y + update(kept, Adapter(*adapter[:4]), None)
+    return y
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
@@ -46,7 +62,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _attend(x: Tensor, attention: SelfAttention, cache: LayerCache, rows: Rows) -> Tensor:
-    heads = torch.cat([project(x, each) for each in attention.inputs], 1).unflatten(1, (-1, attention.head_dim))
+    heads = torch.cat([_project(x, each, rows) for each in attention.inputs], 1).unflatten(1, (-1, attention.head_dim))
     kv_heads, (slots, _, capacity, _) = attention.kv_heads, cache.keys.shape
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     q, k = _take(attention.q_norm, q), _take(attention.k_norm, k)
@@ -66,15 +82,15 @@ def _attend(x: Tensor, attention: SelfAttention, cache: LayerCache, rows: Rows) 
     wide = torch.promote_types(x.dtype, torch.float32)
     scores = (q.unflatten(1, (kv_heads, -1)).to(wide) @ keys.mT.to(wide)) * attention.scale
     attended = scores.masked_fill(~seen, -torch.inf).softmax(-1).to(x.dtype) @ values
-    return project(attended.flatten(1), attention.output)
+    return _project(attended.flatten(1), attention.output, rows)
 
 
-def _feed_forward(x: Tensor, mlp: Any) -> Tensor:
+def _feed_forward(x: Tensor, mlp: Any, rows: Rows) -> Tensor:
     if isinstance(mlp, Mixture):
-        logits = project(x, mlp.router)
+        logits = _project(x, mlp.router, rows)
         weights, chosen = logits.softmax(-1, torch.promote_types(x.dtype, torch.float32)).topk(mlp.top_k)
         weights = weights / weights.sum(-1, keepdim=True) if mlp.normalizes else weights
         return moe_swiglu(x, mlp.gate_up, None, mlp.down, chosen, weights)
     assert isinstance(mlp, FeedForward)
-    gate, *up = [project(x, each) for each in mlp.inputs]
-    return gate_and_project(gate, up[0] if up else None, mlp.activation, mlp.output, None)
+    gate, *up = [_project(x, each, rows) for each in mlp.inputs]
+    return _project(gated.ACTIVATIONS[mlp.activation].reference(gate, *up), mlp.output, rows)

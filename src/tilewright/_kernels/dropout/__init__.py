@@ -28,9 +28,13 @@ def kept(seed: Tensor, shape: torch.Size, probability: float) -> Tensor:
     """Which elements of a batch of matrices, such as (B, H, queries, keys), survive."""
     batch, heads, queries, keys = shape
     head = torch.arange(batch * heads, device=seed.device).view(batch, heads, 1, 1)
-    row = mix(mix(head + seed[0]) + torch.arange(queries, device=seed.device)[:, None])
-    column = mix(torch.arange(keys, device=seed.device) + seed[1])
-    return mix(row ^ column) >> 8 >= threshold(probability)
+    return survives(seed, head, torch.arange(queries, device=seed.device)[:, None], keys, probability)
+
+
+def survives(seed: Tensor, matrix: Tensor, row: Tensor, columns: int, probability: float) -> Tensor:
+    """The same for these rows of these matrices, which broadcast, with a last axis of 1."""
+    column = mix(torch.arange(columns, device=seed.device) + seed[1])
+    return mix(mix(mix(matrix + seed[0]) + row) ^ column) >> 8 >= threshold(probability)
 
 
 def threshold(probability: float) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright._fused.decoding.dropout import has_dropout
 from tilewright._models.generation.cache import Cache, Tokens
 from tilewright._models.generation.request import Request
 from tilewright._models.padding_backbone import Backbone
@@ -50,10 +51,10 @@ class _Filling:
 
 
 def _run_packed(request: Request, cache: Cache) -> Tensor:
-    """End to end in one row. A prompt that repeats the one before it runs once."""
+    """End to end in one row. A prompt that repeats the one before it runs once, unless dropout tells them apart."""
     mask, lengths, device = request.mask, request.lengths, request.device
     inputs = torch.stack((request.input_ids.cpu(), request.positions, mask))
-    is_new = F.pad((inputs[:, 1:] != inputs[:, :-1]).any(2).any(0), (1, 0), value=True)
+    is_new = F.pad((inputs[:, 1:] != inputs[:, :-1]).any(2).any(0), (1, 0), value=True) | has_dropout(request.decoder)
     prompt_of = is_new.cumsum(0) - 1
     boundaries = F.pad(lengths[is_new].cumsum(0), (1, 0))
     slots, columns = mask.nonzero().unbind(1)

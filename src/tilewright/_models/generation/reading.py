@@ -175,8 +175,6 @@ def _prepared(projection: Projection, dtype: torch.dtype, stream_dtype: torch.dt
         base = Quantized(base.operand.unnested(), base.bias)
     elif type(base) is Dense and type(base.weight) in PLAIN_TYPES and dtype is not stream_dtype:
         base = Dense(base.weight.to(dtype), base.bias)
-    if any(adapter.dropout_p for adapter in adapters):
-        raise _DeclinedError("an adapter has dropout, and is in training mode")
     return LoRA(base, adapters) if adapters else base
 
 

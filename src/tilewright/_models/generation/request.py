@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._fused.decoding.dropout import with_seeds
 from tilewright._fused.decoding.records import Decoder
+from tilewright._fused.graphs import drawing
 from tilewright._models import training_wrappers
 from tilewright._models.generation.reading import read_decoder
 from tilewright._models.generation.rotary import why_no_tables
@@ -66,6 +68,8 @@ def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, opti
     device = decoder.norm.weight.device
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "a graph is being captured"
+    with drawing(device):
+        decoder = with_seeds(decoder)
 
     name = "cache" if "cache" in options else "past_key_values"
     cache = options.get(name)

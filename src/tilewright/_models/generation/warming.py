@@ -39,12 +39,12 @@ def warm_up(request: Request) -> None:
     }
     sample = decoder._replace(layers=tuple(decoder.layers[i] for i in kinds.values()))
     key = request.device, decoder.dtype, *kinds, *[(each.shape, each.dtype) for each in tensors_in(sample)]
-    # Under `debugging`, ops would read what no kernel has written, and `explain` would list calls that never ran.
-    if key in _warm or not HAS_TRITON or targets.unknown_triton() or checks.debugging() or scope.this_thread.records:
+    # Under `debugging`, ops would read what no kernel has written.
+    if key in _warm or not HAS_TRITON or targets.unknown_triton() or checks.debugging():
         return
     from tilewright._kernels.gpu.launch import compile_launches_of
 
-    with torch.cuda.device(request.device), contextlib.suppress(torch.OutOfMemoryError):
+    with torch.cuda.device(request.device), scope.unexplained(), contextlib.suppress(torch.OutOfMemoryError):
         compile_launches_of(lambda: rehearse(request, sample, list(kinds.values())))
     _warm.add(key)
 
