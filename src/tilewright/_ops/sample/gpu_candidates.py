@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.launch import Launch
 from tilewright._kernels.gpu.math import LARGEST, log_normal
 from tilewright._ops.sample.gpu_rows import (
     INFINITY,
     PARTS,
     TILE,
+    Launch,
     Source,
     counted,
     key_of,

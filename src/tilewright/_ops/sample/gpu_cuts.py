@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.launch import Launch
 from tilewright._ops.sample.gpu_candidates import (
     Scratch,
     filters_of,
@@ -19,7 +18,17 @@ from tilewright._ops.sample.gpu_candidates import (
     share_of,
     sum_of_parts,
 )
-from tilewright._ops.sample.gpu_rows import INFINITY, Source, key_of, midpoint, option, planned, ranked, value_of
+from tilewright._ops.sample.gpu_rows import (
+    INFINITY,
+    Launch,
+    Source,
+    key_of,
+    midpoint,
+    option,
+    planned,
+    ranked,
+    value_of,
+)
 from tilewright._ops.sample.records import Options
 
 KEYS = tl.constexpr(128)  # the candidates that a program reads at a time

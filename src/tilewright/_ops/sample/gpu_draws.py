@@ -1,6 +1,6 @@
 """Draws in Triton. Each part of a row has a race, and a last launch finds the winner of those."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.launch import Launch, compile_together, is_compiled
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._ops.sample.gpu_candidates import sum_of_parts
 from tilewright._ops.sample.gpu_cuts import KEYS, plan_cuts
 from tilewright._ops.sample.gpu_rows import (
@@ -18,6 +18,7 @@ from tilewright._ops.sample.gpu_rows import (
     PARTS,
     TILE,
     History,
+    Launch,
     Source,
     counted,
     is_kept,
@@ -37,9 +38,6 @@ from tilewright._ops.sample.gpu_rows import (
 from tilewright._ops.sample.records import Options
 
 _DRAWS_THAT_FILL_A_GPU = 4096  # from here on a draw is one program
-# Between them these take every kernel, which for a real model's vocabulary are worth compiling at once.
-_USUAL = Options(temperature=0.0), Options(), Options(top_k=2), Options(top_p=0.5)
-_SMALLEST_VOCABULARY = 2**14
 
 
 class _Heats(NamedTuple):
@@ -211,7 +209,8 @@ def draw_tokens(
 ) -> None:
     options = Options(*fields)
     launches, heats = _plan_race(source_of(logits, options), options, seeds, sources, None)
-    run([*launches, Launch(tw_sample_final, {"num_warps": 1}, (len(tokens),), (heats, tokens, finite))])
+    run(launches)
+    launcher(tw_sample_final, num_warps=1)((len(tokens),), heats, tokens, finite)
 
 
 def bind_next_tokens(
@@ -230,29 +229,17 @@ def bind_next_tokens(
     scores: Tensor,
     penalty: float,
     *numbers: Any,
-) -> Callable[[], None]:
+) -> Launch:
     options, sizes = (
         Options(None, None, None, None, *numbers),
         (unspecialised(len(end_tokens)), unspecialised(len(counts))),
     )
     history = History(lengths, slots, counts, minimums, end_tokens, seen if seen.numel() else None, *sizes, penalty)
     progress = _Progress(tokens, positions, replies, limits, unspecialised(replies.shape[1]))
-
-    def plan(logits: Tensor, options: Options) -> list[Launch]:
-        source = source_of(logits, options, history)
-        launches, heats = _plan_race(source, options, seed, None, scores if scores.numel() else None)
-        return [*launches, planned(tw_next_tokens_advance, len(logits), source, heats, progress, threads=32)]
-
-    launches = plan(logits, options)
-    if logits.shape[1] >= _SMALLEST_VOCABULARY and not is_compiled(launches):
-        compile_together([*(launch for other in _USUAL for launch in plan(logits[:1], other)), *launches])
-    calls = [launch.bound() for launch in launches]
-
-    def choose() -> None:
-        for call in calls:
-            call()
-
-    return choose
+    source = source_of(logits, options, history)
+    launches, heats = _plan_race(source, options, seed, None, scores if scores.numel() else None)
+    launches.append(planned(tw_next_tokens_advance, len(logits), source, heats, progress, threads=32))
+    return functools.partial(run, launches)
 
 
 def next_tokens(*arguments: Any) -> None:

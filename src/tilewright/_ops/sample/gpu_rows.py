@@ -3,6 +3,8 @@
 A row is cut into at most PARTS parts, a program each. A part is `span` tiles, which is one for today's vocabularies.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
@@ -10,11 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._kernels.dropout.gpu import mix
-from tilewright._kernels.gpu.launch import Launch
+from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.math import exp, log_normal, tanh
 from tilewright._ops.sample.records import Options
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
+
+Launch = Callable[[], None]
 
 TILE, PARTS = tl.constexpr(4096), tl.constexpr(64)
 INFINITY = tl.constexpr(float("inf"))
@@ -76,12 +80,12 @@ def source_of(logits: Tensor, options: Options, history: History | None = None, 
 
 def planned(kernel: Any, programs: int, source: Source, *arguments: Any, threads: int = 256, **flags: Any) -> Launch:
     warps = target_of(source.logits).warps(threads)
-    return Launch(kernel, {"num_warps": warps, **flags}, (programs,), (source, *arguments))
+    return functools.partial(launcher(kernel, num_warps=warps, **flags), (programs,), source, *arguments)
 
 
 def run(launches: list[Launch]) -> None:
     for launch in launches:
-        launch.bound()()
+        launch()
 
 
 @triton.jit
