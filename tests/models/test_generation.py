@@ -147,6 +147,24 @@ def test_a_streamer_gets_the_same_calls(llama, returned):
     assert 3 < len(ours.calls) < 15
 
 
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 3}], ids=["our loop", "theirs"])
+def test_the_cache_is_whole_when_the_stream_ends(llama, options):
+    _, patched, inputs = llama
+    given, streamer, lengths = transformers.DynamicCache(), Streamer(), []
+    streamer.end = lambda: lengths.append(given.get_seq_length())
+    patched.generate(**inputs, **options, max_new_tokens=4, past_key_values=given, streamer=streamer)
+    assert (lengths, len(streamer.calls)) == ([12], 5)
+
+
+def test_limits_and_criteria_of_other_types(llama):
+    stock, patched, inputs = llama
+    generate_alike(stock, patched, inputs, max_new_tokens=4.0)
+    generate_alike(stock, patched, inputs, FORWARD, "logits_to_keep", logits_to_keep=torch.tensor([0]))
+    if patched.device.type == "cpu":
+        stops = torch.tensor([11, 13, 12]).numpy()
+        generate_alike(stock, patched, inputs, stopping_criteria=[lambda ids, scores: stops == ids.shape[1]])
+
+
 @pytest.mark.parametrize("end", [2, None])
 def test_a_stopping_criterion_sees_the_same_sequences(llama, end):
     stock, patched, inputs = llama

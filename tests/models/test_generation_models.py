@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import inspect
 import io
 import threading
 import weakref
@@ -12,9 +13,10 @@ import pytest
 import torch
 import transformers
 from generating import FORWARD, OURS, THEIRS, assert_same, eval_twins, generate_alike, prompts, which_ran
-from tiny_models import packed_twins, tiny, with_lora, word_tokenizer
+from tiny_models import assert_close_to, packed_twins, tiny, with_lora, word_tokenizer
 
 import tilewright as tw
+from tilewright._models import layer
 from tilewright._models.generation import cache, stepper
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 4}
@@ -134,6 +136,91 @@ def test_a_class_with_its_own_loop_keeps_it(llama, monkeypatch):
     _, patched, inputs = llama
     monkeypatch.setattr(transformers.GenerationMixin, "_sample", lambda *args, **kwargs: "theirs")
     assert patched.generate(**inputs, max_new_tokens=2) == "theirs"
+
+
+@pytest.mark.parametrize("order", [(0, 2), (0, 2, 1)], ids=["pruned", "swapped"])
+def test_layers_that_were_moved(native, order):
+    stock, patched = eval_twins(device=native.device, num_hidden_layers=3)
+    for model in (stock, patched):
+        model.model.layers = torch.nn.ModuleList(model.model.layers[i] for i in order)
+    generate_alike(stock, patched, inputs := prompts(native.device), FORWARD, "layer_idx is 2; set it to 1", **LOGITS)
+    for number, each in enumerate(patched.model.layers):
+        each.self_attn.layer_idx = number
+    generate_alike(stock, patched, inputs, **LOGITS)
+
+
+@pytest.mark.parametrize(
+    ("family", "path", "name"),
+    [
+        ("granite", "model", "embedding_multiplier"),
+        ("gemma3_text", "model.embed_tokens", "embed_scale"),
+        ("llama", "model.layers.1.self_attn", "scaling"),
+    ],
+)
+def test_a_factor_that_is_no_number(native, family, path, name):
+    stock, patched = eval_twins(family, native.device)
+    for model in (stock, patched):
+        factor = None if name == "scaling" else torch.linspace(1, 2, 64, device=native.device)
+        setattr(model.get_submodule(path), name, factor)
+    assert "generate calls the model's forward" in str(tw.patch(patched))
+    generate_alike(stock, patched, prompts(native.device), FORWARD, **LOGITS)
+
+
+def test_the_report_says_when_the_step_will_not_run():
+    hooked, deeper, empty = tiny(), tiny("qwen2"), tiny().to("meta")
+    hooked.register_forward_hook(lambda *args: None)
+    deeper.model.layers.append(deeper.model.layers[0])
+    deeper.config.num_hidden_layers += 1
+    for model, why in ((hooked, "hooked"), (deeper, "layer_types"), (empty, "not yet loaded")):
+        assert why in tw.patch(model).notes[-1]
+
+
+def test_a_window_that_only_the_cache_has(llama):
+    stock, patched, inputs = llama
+    stock.config.sliding_window = patched.config.sliding_window = 3
+    generate_alike(stock, patched, inputs, FORWARD, "window", cache_implementation="static", disable_compile=True)
+
+
+def test_a_model_that_says_when_to_stop(llama):
+    stock, patched, inputs = llama
+    for model in (stock, patched):
+        model._has_unfinished_sequences = lambda *args, **kwargs: False
+    generate_alike(stock, patched, inputs, FORWARD, "_has_unfinished_sequences")
+
+
+def test_gradients_through_generate_without_its_decorator():
+    models, inputs = eval_twins(), prompts()
+    for model in models:
+        sum(inspect.unwrap(type(model).generate)(model, **inputs, **LOGITS).logits).square().mean().backward()
+    theirs, ours = ({"gradient": model.model.layers[0].mlp.up_proj.weight.grad} for model in models)
+    assert_close_to(ours, theirs, 1e-3)
+
+
+def test_a_call_outlives_the_models_weights_and_its_patch(llama, monkeypatch):
+    stock, patched, inputs = llama
+    monkeypatch.setattr(cache, "GRAIN", 4)  # the step is bound again
+
+    def unload(ids, scores):
+        if ids.shape[1] == 13:
+            tw.unpatch(patched)
+            for parameter in patched.parameters():
+                parameter.data = torch.zeros_like(parameter)
+        return False
+
+    options = inputs | LOGITS | {"max_new_tokens": 14}
+    assert_same(patched.generate(**options, stopping_criteria=[unload]), stock.generate(**options))
+    assert not patched.lm_head.weight.any()
+
+
+def test_explain_does_not_advise_against_the_cache(llama, monkeypatch):
+    pytest.importorskip("peft")
+    _, model, inputs = llama
+    tw.patch(model := with_lora(model).eval())
+    monkeypatch.setattr(layer, "runs_graphs", lambda x: True)
+    assert "as a graph" not in str(tw.explain(model.generate, **inputs, max_new_tokens=2))
+    notes = " ".join(tw.explain(model.generate, **inputs, max_new_tokens=2, prefill_chunk_size=4).notes)
+    assert "has a cache" in notes
+    assert "use_cache" not in notes
 
 
 def test_inference_mode_and_then_training(llama):

@@ -207,3 +207,8 @@ def test_a_model_that_the_first_release_saved_whole_still_trains(family):
         vars(old).update({name: value for name, value in vars(new).items() if name not in vars(old)})
     assert ops_called(saved["model"], **saved["inputs"]) >= {"attention", "linear_cross_entropy"}
     assert_close_to(loss_and_gradients(saved["model"], saved["inputs"]), saved["results"], 1e-4)
+    model, ids = saved["model"].eval(), saved["inputs"]["input_ids"]
+    model.config.output_router_logits = False
+    reply = model.generate(ids, max_new_tokens=3)
+    tw.unpatch(model)
+    assert torch.equal(reply, model.generate(ids, max_new_tokens=3))

@@ -53,6 +53,8 @@ def as_graph(layer: Any, role: Any, x: Tensor, options: dict[str, Any]) -> Tenso
     """
     if not (x.ndim == 3 and 0 < (tokens := x.shape[0] * x.shape[1]) <= _MOST_TOKENS and (plan := _plan(layer))):
         return None
+    if getattr(options.get("cache", options.get("past_key_values")), "is_the_steps", False):
+        return None  # generate's prompts, which a note would only confuse with its steps
     attention, mask = children_of(layer).get("self_attn"), options.get("attention_mask")
     if isinstance(plan, str):
         return _declined(plan)
@@ -88,7 +90,7 @@ def _declined(why: str) -> Any:
 def _why_not_attention(plan: LayerPlan, attention: Any, x: Tensor, options: dict[str, Any]) -> str:
     mask = options.get("attention_mask")
     if options.get("cache") is not None or options.get("past_key_values") is not None:
-        return "the call has a cache; pass use_cache=False"
+        return "the call has a cache" + "; pass use_cache=False" * torch.is_grad_enabled()  # not while it generates
     if not (isinstance(mask, Packing) or (mask is None and attention.is_causal and options.get("is_causal") is None)):
         return "the attention has a dense mask, or is not causal"
     return why_not_attention(plan, attention, _NEEDED) or why_stock(x, options)

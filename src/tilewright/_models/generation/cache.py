@@ -76,13 +76,14 @@ class Cache:
     def append_to(self, theirs: Any, width: int, steps: int) -> None:
         """Brings transformers' cache up to `steps` after the prompts, which it pads on the left to `width`.
 
-        What a ring has lost, a sliding layer of theirs drops too.
+        What a ring has lost, a sliding layer of theirs drops too. Ours goes as theirs grows.
         """
         columns = torch.arange(theirs.get_seq_length() - width, steps, device="cpu")
         if not len(columns):
             return
         numbers = (self._lengths.unsqueeze(1) + columns).to(self._device)[None, :, None, :, None]
-        for i, layer in enumerate(self.layers):
+        for i in range(len(self.layers)):
+            layer = self.layers.pop(0)
             places = (numbers % layer.shape[3]).expand(2, -1, layer.shape[2], -1, layer.shape[4])
             theirs.update(*layer.gather(3, places).masked_fill_(numbers < 0, 0), i)
 

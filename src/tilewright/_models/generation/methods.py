@@ -11,7 +11,7 @@ from tilewright._models.generation.cache import Cache
 from tilewright._models.generation.loop import run_loop
 from tilewright._models.generation.prompts import run_prompts
 from tilewright._models.generation.reading import read_decoder
-from tilewright._models.generation.request import Request, read_request
+from tilewright._models.generation.request import Request, read_request, why_observed
 from tilewright._models.generation.rules import read_rules
 from tilewright._models.generation.their_loop import run_their_loop
 from tilewright._models.generation.warming import warm_up
@@ -29,8 +29,9 @@ def decoding_methods(base: Any) -> dict[str, Callable[..., Any]]:
 
 def note_on(model: Any) -> str:
     """For the report of `patch`, once the model is patched."""
-    has_values = not any(each.is_meta for each in model.parameters())
-    if has_values and isinstance(why := read_decoder(model), str):
+    if any(each.is_meta for each in model.parameters()):
+        return "generate calls the model's forward for each token while weights are offloaded, or not yet loaded."
+    if isinstance(why := why_observed(model) or read_decoder(model), str):
         return f"generate calls the model's forward for each token, since {why}."
     return 'generate runs on the fused decoding step. To have it call the forward for each token, use skip="generate".'
 
@@ -38,13 +39,13 @@ def note_on(model: Any) -> str:
 def _override(base: Any, name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(base, name))  # `generate` reads the signature
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-        def stock(self: Any) -> Any:
+        def stock(self: Any, **changes: Any) -> Any:
             with drawing(model.device):
-                return getattr(base, name)(self, *args, **kwargs)
+                return getattr(base, name)(self, *args, **kwargs | changes)
 
-        if settings_of(model) is None or torch.compiler.is_compiling():
+        if (settings := settings_of(model)) is None or torch.compiler.is_compiling():
             return getattr(base, name)(model, *args, **kwargs)
-        request = _request(model, getattr(base, name), name, args, kwargs)
+        request = _request(model, settings.skip, getattr(base, name), name, args, kwargs)
         if isinstance(request, Request):
             if (result := _generate(request, name, stock, kwargs)) is not None:
                 return result
@@ -55,8 +56,10 @@ def _override(base: Any, name: str) -> Callable[..., Any]:
     return method
 
 
-def _request(model: Any, stock: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request | str:
-    if "generate" in vars(model)["_tilewright"].skip:
+def _request(
+    model: Any, skip: frozenset[str], stock: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Request | str:
+    if "generate" in skip:
         return "it is named in skip"
     if name == _ASSISTED:
         return "assisted decoding checks several tokens at once"
@@ -65,10 +68,10 @@ def _request(model: Any, stock: Any, name: str, args: tuple[Any, ...], kwargs: d
     if kwargs.get("synced_gpus"):
         return "synced_gpus is on"
     options = {key: value for key, value in kwargs.items() if key not in _OF_THE_METHOD}
-    return read_request(model, args[0], kwargs["stopping_criteria"], kwargs["generation_config"], options)
+    return read_request(model, skip, args[0], kwargs["stopping_criteria"], kwargs["generation_config"], options)
 
 
-def _generate(request: Request, name: str, stock: Callable[[Any], Any], kwargs: dict[str, Any]) -> Any:
+def _generate(request: Request, name: str, stock: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     rules = (
         read_rules(request.input_ids, kwargs["logits_processor"], kwargs["stopping_criteria"], request.config)
         if name == _SAMPLE
@@ -80,5 +83,5 @@ def _generate(request: Request, name: str, stock: Callable[[Any], Any], kwargs: 
         return None
     if isinstance(rules, str):
         scope.note(f"generate ran transformers' loop on the fused step, since {rules}")
-        return run_their_loop(request, cache, logits, stock)
+        return run_their_loop(request, cache, logits, stock, kwargs.get("streamer"))
     return run_loop(request, rules, cache, logits, kwargs.get("streamer"))

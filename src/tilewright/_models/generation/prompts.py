@@ -40,6 +40,8 @@ def _why_padded(request: Request) -> str:
 class _Filling:
     """Stands in for transformers' cache, and leaves the attention its packed keys and values."""
 
+    is_the_steps = True
+
     def __init__(self, cache: Cache, tokens: Tokens) -> None:
         capacities = [layer.shape[3] for layer in cache.layers]
         places = {each: cache.places(tokens, capacities.index(each)) for each in set(capacities)}

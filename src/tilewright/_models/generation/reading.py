@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from numbers import Real
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def read_decoder(model: Any) -> Decoder | str:
     """Under the current autocast; or why the step cannot stand in for the model's `forward`.
 
     Hooks and wrappers on `model` itself are the caller's to judge. Weights of another dtype than the products' are
-    copied, and so are nested scales.
+    copied, and so are nested scales. The others stay alive whatever is later assigned to a parameter's `data`.
     """
     try:
         with torch.no_grad():
@@ -83,7 +84,22 @@ def read_decoder(model: Any) -> Decoder | str:
     if devices.pop().type not in ("cpu", "cuda"):
         return "the model is on no CPU or GPU"
     softcap = getattr(model.config, "attn_logit_softcapping", None)
-    return why_stock(tensors[0], {"softcap": softcap}) or why_unfit(decoder) or decoder
+    return why_stock(tensors[0], {"softcap": softcap}) or why_unfit(decoder) or _aliased(decoder)
+
+
+def _aliased(record: Any) -> Any:
+    """A graph holds addresses, which `model.to` in another thread would free."""
+    if type(record) is tuple:
+        return tuple(map(_aliased, record))
+    if isinstance(record, tuple) and hasattr(record, "_fields"):
+        return type(record)(*map(_aliased, record))
+    return record.detach() if type(record) is torch.nn.Parameter else record
+
+
+def _number(value: Any, name: str) -> float:
+    if not isinstance(value, Real):
+        raise _DeclinedError(f"{name} is not a number")
+    return float(value)
 
 
 def _names(module: Any) -> set[str]:
@@ -112,25 +128,28 @@ def _read(model: Any) -> Decoder:
         raise _DeclinedError(f"the last norm {_UNKNOWN}")
 
     embedding, scale = _embedding(child_of(backbone, "embed_tokens"))
-    scale *= backbone.embedding_multiplier if "embedding_multiplier" in names else 1
+    scale *= _number(backbone.embedding_multiplier, "embedding_multiplier") if "embedding_multiplier" in names else 1
     stream_dtype, dtype = embedding.dtype, product_dtype(embedding)
-    layers = []
-    for number, layer in enumerate(list(backbone.layers)[: config.num_hidden_layers]):
+    modules, layers = list(backbone.layers)[: config.num_hidden_layers], []
+    if "layer_types" in names and len(config.layer_types) < len(modules):
+        raise _DeclinedError("the config has too few layer_types")
+    for number, layer in enumerate(modules):
         kind = config.layer_types[number] if "layer_types" in names else "sliding_attention"
         slides = MASK_FUNCTIONS[1] in names and kind == "sliding_attention" and config.sliding_window is not None
+        window = (config.sliding_window - 1, 0) if slides else None
         try:
-            layers.append(_layer(layer, (config.sliding_window - 1, 0) if slides else None, stream_dtype, dtype))
+            layers.append(_layer(layer, number, window, stream_dtype, dtype))
         except _DeclinedError as declined:
             raise _DeclinedError(f"in layer {number}, {declined}") from None
     return Decoder(
         dtype,
         stream_dtype,
         embedding.operand if is_matrix(embedding, transposed=False) else embedding,
-        float(scale),
+        scale,
         tuple(layers),
         norm.parameters(backbone.norm),
         _prepared(_head(model), dtype, stream_dtype),
-        float(getattr(model.config, role.divisor)) if role.divisor else 1.0,
+        _number(getattr(model.config, role.divisor), role.divisor) if role.divisor else 1.0,
         getattr(model.config, role.softcap) if role.softcap else None,
     )
 
@@ -149,7 +168,7 @@ def _only_asks_for_gradients(module: Any) -> bool:
 def _embedding(module: Any) -> tuple[Any, float]:
     if module is not None and _only_asks_for_gradients(module) and (parts := parts_of(module)) and not parts.adapters:
         module = parts.layer
-        scaled = _is_stock(module) and _names(module) <= _SCALED_EMBEDDING_NAMES
+        scaled = _is_stock(module) and _names(module) <= _SCALED_EMBEDDING_NAMES and module.embed_scale.numel() == 1
         plain = (scaled or forward_origin(module) == _EMBEDDING) and not children_of(module)
         plain = plain and isinstance(module, torch.nn.Embedding) and module.max_norm is None
         if plain and _only_asks_for_gradients(module):
@@ -178,7 +197,7 @@ def _prepared(projection: Projection, dtype: torch.dtype, stream_dtype: torch.dt
     return LoRA(base, adapters) if adapters else base
 
 
-def _layer(layer: Any, window: Any, stream_dtype: torch.dtype, dtype: torch.dtype) -> Layer:
+def _layer(layer: Any, number: int, window: Any, stream_dtype: torch.dtype, dtype: torch.dtype) -> Layer:
     if (role := active_role(layer, DecoderLayer)) is None or not collects_nothing(layer):
         raise _DeclinedError(f"the layer {_UNKNOWN}")
     if isinstance(plan := _settled_layer(layer), str):
@@ -187,6 +206,9 @@ def _layer(layer: Any, window: Any, stream_dtype: torch.dtype, dtype: torch.dtyp
         raise _DeclinedError(why)
     if not attention.is_causal:
         raise _DeclinedError("the attention is not causal")
+    if attention.layer_idx != number:  # as after pruning. The prompts would fill another layer's cache
+        raise _DeclinedError(f"self_attn.layer_idx is {attention.layer_idx}; set it to {number}")
+    scale = _number(attention.scaling, "self_attn.scaling")
     prepared = functools.partial(_prepared, dtype=dtype, stream_dtype=stream_dtype)
     mlp: Any = read_mlp(plan, layer) if plan.mlp else _mixture(layer.mlp, dtype, stream_dtype)
     if (whole := read_layer(plan, layer, role, mlp, window, stream_dtype)) is None:
@@ -196,7 +218,7 @@ def _layer(layer: Any, window: Any, stream_dtype: torch.dtype, dtype: torch.dtyp
     attends = whole.attention
     inputs = tuple(map(prepared, attends.inputs))
     kv_heads = attends.kv_heads if len(inputs) == 1 else outputs_of(inputs[1]) // attends.head_dim
-    attends = attends._replace(inputs=inputs, output=prepared(attends.output), kv_heads=kv_heads)
+    attends = attends._replace(inputs=inputs, output=prepared(attends.output), kv_heads=kv_heads, scale=scale)
     return whole._replace(attention=attends, mlp=mlp)
 
 

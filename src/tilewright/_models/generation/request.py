@@ -1,5 +1,6 @@
 """One call of `generate`, as transformers hands it to a decoding method, and whether the step can serve it."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,12 @@ from tilewright._models.generation.rules import stock_name
 from tilewright._models.observers import origin
 from tilewright._runtime.torch_internals import has_forward_hooks, is_call_intercepted
 
-_BYPASSED = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_BYPASSED = (
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+)
 _KNOWN_OPTIONS = frozenset(
     ("attention_mask", "position_ids", "inputs_embeds", "cache", "past_key_values", "use_cache", "logits_to_keep")
 )
@@ -38,10 +44,7 @@ class Request(NamedTuple):
     cache_name: str
     cache: Any  # transformers', if the caller will see it
     past: int  # columns that it holds
-
-    @property
-    def skip(self) -> frozenset[str]:
-        return vars(self.model)["_tilewright"].skip
+    skip: frozenset[str]  # as at the start: another thread may unpatch the model
 
     @property
     def windows(self) -> list[int | None]:
@@ -57,9 +60,11 @@ class Request(NamedTuple):
         return [window if any(sliding[i : i + 1]) else None for i, window in enumerate(self.windows)]
 
 
-def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, options: dict[str, Any]) -> Request | str:
+def read_request(
+    model: Any, skip: frozenset[str], input_ids: Tensor, criteria: Any, config: Any, options: dict[str, Any]
+) -> Request | str:
     """Or why the model's forward has to run each step."""
-    if why := _why_not_the_call(config, options) or _why_observed(model):
+    if why := _why_not_the_call(config, options) or why_observed(model):
         return why
     with training_wrappers.autocast_of(model):
         decoder = read_decoder(model)
@@ -79,9 +84,9 @@ def read_request(model: Any, input_ids: Tensor, criteria: Any, config: Any, opti
         return padding
     mask, positions = padding
     limits = [each.max_length - input_ids.shape[1] for each in criteria if stock_name(each) == "MaxLengthCriteria"]
-    most = max(1, min([*limits, _ENDLESS]))
+    most = max(1, math.ceil(min([*limits, _ENDLESS])))  # they may be floats or tensors
     inputs = input_ids, mask, positions, mask.sum(1), most
-    request = Request(model, decoder, device, config, options, *inputs, name, cache if seen else None, past)
+    request = Request(model, decoder, device, config, options, *inputs, name, cache if seen else None, past, skip)
 
     first, width = int(positions[:, -1].max()) + 1, mask.shape[1]
     why = _why_not_the_cache(request, cache) or _why_not_the_windows(request)
@@ -93,11 +98,15 @@ def _why_not_the_call(config: Any, options: dict[str, Any]) -> str:
         return "the call returns attentions or hidden states"
     if not options.get("use_cache"):
         return "use_cache is off"
+    if torch.is_grad_enabled():  # someone has taken off generate's decorator
+        return "gradients are on"
+    if isinstance(options.get("logits_to_keep"), Tensor):
+        return "logits_to_keep names positions"
     unknown = [name for name in options.keys() - _KNOWN_OPTIONS if options[name] is not None]
     return f"the call gives the model {min(unknown)}" if unknown else ""
 
 
-def _why_observed(model: Any) -> str:
+def why_observed(model: Any) -> str:
     for name in _BYPASSED:
         if not origin(getattr(getattr(model, name), "__func__", None)).startswith("transformers."):
             return f"the model's {name} is wrapped or replaced"
@@ -135,7 +144,8 @@ def _why_not_the_cache(request: Request, cache: Any) -> str:
     plain = type(cache) is DynamicCache and {*map(type, cache.layers)} <= {DynamicLayer, DynamicSlidingWindowLayer}
     if not (plain or stands_in) or cache.offloading:
         return "the cache is not a plain DynamicCache"
-    for layer, window in zip(cache.layers if plain else (), request.windows, strict=False):
+    layers = (cache if plain else DynamicCache(config=request.model.config)).layers  # a static one has those windows
+    for layer, window in zip(layers, request.windows, strict=False):
         if layer.is_sliding and layer.sliding_window != window:
             return "the cache's window is not the attention's"
         if request.past and (layer.get_seq_length() != request.past or layer.keys.device != request.device):

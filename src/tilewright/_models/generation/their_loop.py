@@ -47,7 +47,7 @@ class _OnTheStep(StandIn):
         return theirs
 
 
-def run_their_loop(request: Request, cache: Cache, logits: Tensor, method: Callable[[Any], Any]) -> Any:
+def run_their_loop(request: Request, cache: Cache, logits: Tensor, method: Callable[..., Any], streamer: Any) -> Any:
     def bind_advance(rows: Rows, logits: Tensor) -> Callable[[], None]:
         positions, lengths = rows.positions[: len(request.mask)], rows.lengths[: len(request.mask)]
 
@@ -57,8 +57,12 @@ def run_their_loop(request: Request, cache: Cache, logits: Tensor, method: Calla
 
         return advance
 
+    # Whoever reads the stream may use the cache as soon as it ends.
+    changes = {} if streamer is None else {"streamer": StandIn(streamer, end=lambda: None)}
     with stepping(request, cache, logits, bind_advance) as stepper:
-        result = method(_OnTheStep(request, cache, stepper))
+        result = method(_OnTheStep(request, cache, stepper), **changes)
     if request.cache is not None:
         cache.append_to(request.cache, request.mask.shape[1], stepper.steps)
+    if streamer is not None:
+        streamer.end()
     return result

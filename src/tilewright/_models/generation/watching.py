@@ -59,7 +59,7 @@ class Watcher:
             self._sequences = torch.cat((self._sequences, tokens[:, None].to(self._sequences.device)), 1)
             for criterion in rules.criteria:
                 stops = criterion(self._sequences, self._records.get("scores"))
-                self._ended |= stops.bool().to(tokens.device) if isinstance(stops, Tensor) else bool(stops)
+                self._ended |= torch.as_tensor(stops, dtype=torch.bool, device=tokens.device)
 
         if self.keeps_rows:  # they go on with the pad token, whatever `next_tokens` chose or ended
             rows.tokens[:batch] = tokens
