@@ -16,8 +16,9 @@ from generating import FORWARD, OURS, THEIRS, assert_same, eval_twins, generate_
 from tiny_models import assert_close_to, packed_twins, tiny, with_lora, word_tokenizer
 
 import tilewright as tw
+from tilewright._fused import graphs
 from tilewright._models import layer
-from tilewright._models.generation import cache, stepper
+from tilewright._models.generation import cache, methods, stepper, warming
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 4}
 SAMPLED = {"max_new_tokens": 8, "do_sample": True}
@@ -90,6 +91,24 @@ def test_an_adapters_dropout_spreads_the_logits_as_stocks_does(native):
     spread = theirs.std(1).mean(1)
     torch.testing.assert_close(ours.std(1).mean(1), spread, rtol=0.1, atol=0)
     assert ((ours.mean(1) - theirs.mean(1)).abs().mean(1) < 0.2 * spread).all()
+
+
+def test_dropout_in_the_prompts_keeps_to_the_seed_and_holds_off_captures(monkeypatch):
+    pytest.importorskip("peft")
+    model, inputs = with_lora(eval_twins()[1], lora_dropout=0.25).train(), prompts() | SAMPLED
+    torch.manual_seed(0)
+    later, drawing = model.generate(**inputs), []
+
+    def warm_up(request):
+        drawing.extend(graphs._drawing)
+        warming.rehearse(request, request.decoder, [0, 1])
+
+    monkeypatch.setattr(warming, "_PROMPTS", [(1, 8)])
+    monkeypatch.setattr(warming, "_BATCHES", [1])
+    monkeypatch.setattr(methods, "warm_up", warm_up)
+    torch.manual_seed(0)
+    assert torch.equal(model.generate(**inputs), later)
+    assert drawing == [threading.get_ident()]
 
 
 def test_prompt_tuning_is_pefts_to_run(llama):

@@ -1,11 +1,13 @@
 """The decoding methods of a patched language model: our loop, transformers' on our step, or transformers' alone."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from tilewright._fused.decoding.dropout import has_dropout
 from tilewright._fused.graphs import drawing
 from tilewright._models.generation.cache import Cache
 from tilewright._models.generation.loop import run_loop
@@ -77,10 +79,11 @@ def _generate(request: Request, name: str, stock: Callable[..., Any], kwargs: di
         if name == _SAMPLE
         else "the call asks for beam search"
     )
-    warm_up(request)
-    cache = Cache(request.decoder, request.device, request.lengths, request.rings, request.most_tokens - 1)
-    if (logits := run_prompts(request, cache)) is None:
-        return None
+    with drawing(request.device) if has_dropout(request.decoder) else contextlib.nullcontext():
+        warm_up(request)
+        cache = Cache(request.decoder, request.device, request.lengths, request.rings, request.most_tokens - 1)
+        if (logits := run_prompts(request, cache)) is None:
+            return None
     if isinstance(rules, str):
         scope.note(f"generate ran transformers' loop on the fused step, since {rules}")
         return run_their_loop(request, cache, logits, stock, kwargs.get("streamer"))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.decoding import bind_step
+from tilewright._fused.decoding.dropout import has_dropout
 from tilewright._fused.decoding.fit import tensors_in
 from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
 from tilewright._fused.projection import base_of
@@ -54,12 +55,14 @@ def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
     like = torch.empty(0, dtype=sample.stream_dtype, device=request.device)
     tables = rotary.tables(request.model.model, len(request.decoder.layers), 1, like)
     tables = [tables[number] for number in numbers]
+    gpus = [like.device.index] if like.is_cuda else []
     for rows, length in _PROMPTS:
         x, packing = (
             like.new_zeros(1, rows * length, sample.width),
             packing_of(torch.arange(rows + 1) * length, like.device),
         )
-        with training_wrappers.autocast_of(request.model):
+        # A seed must give the first call what it gives the later ones.
+        with training_wrappers.autocast_of(request.model), torch.random.fork_rng(gpus, enabled=has_dropout(sample)):
             for number, layer, (cos, _) in zip(numbers, sample.layers, tables, strict=True):
                 window = layer.attention.window
                 mask = dataclasses.replace(packing, window=window if window and length > window[0] + 1 else None)
@@ -85,7 +88,7 @@ def _step(sample: Decoder, tables: list[tuple[Tensor, Tensor]], count: int, like
     rows, caches = Rows(zeros(count, dtype=torch.long), zeros(count), zeros(count), zeros(count)), []
     for layer, pair in zip(sample.layers, tables, strict=True):
         stored = zeros(2, 1, layer.attention.kv_heads, _CAPACITY, layer.attention.head_dim, dtype=sample.dtype)
-        caches.append(LayerCache(*stored, *pair))
+        caches.append(LayerCache(stored[0], stored[1], *pair))
     logits = zeros(count, sample.vocabulary, dtype=sample.dtype)
     bind_step(sample, rows, caches, logits)()
     if count == 1:
