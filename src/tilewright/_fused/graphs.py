@@ -67,11 +67,12 @@ class Workspace:
         # Beginning writes the generator's state on that stream, where an earlier replay must have read it.
         stream.wait_stream(current := torch.cuda.current_stream(self.device))
         with torch.inference_mode(False), torch.cuda.stream(stream), _without_collection():
-            graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
             try:
+                graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
                 function()
             finally:
-                graph.capture_end()
+                if torch.cuda.is_current_stream_capturing():  # Ctrl-C may come just before it begins, or just after
+                    graph.capture_end()
         current.wait_stream(stream)
         self._first = self._first or graph
         return graph
