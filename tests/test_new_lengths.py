@@ -127,8 +127,9 @@ def test_the_choice_of_tokens(specialisations):
         next_tokens(torch.zeros(batch, 5000), rows, replies, sampling)
         return set(specialisations)
 
-    choose(3, 7, 2, Sampling(top_k=5))
-    first = choose(3, 7, 2, Sampling(top_k=50))
+    choose(3, 7, 2, Sampling(top_k=1))
+    first = choose(3, 7, 2, Sampling(top_p=0.9))
     assert len(first) == 10
-    assert choose(1, 1, 1, Sampling(temperature=0.5, top_k=1)) == first
-    assert choose(32, 64, 0, Sampling(top_p=0.9, min_p=0.1)) == first
+    assert choose(1, 1, 1, Sampling(temperature=0.5, top_k=5)) == first
+    assert choose(16, 16, 16, Sampling(top_k=1000)) == first
+    assert choose(32, 64, 0, Sampling(min_p=0.1)) == first

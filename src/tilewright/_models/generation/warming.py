@@ -94,5 +94,5 @@ def _step(sample: Decoder, tables: list[tuple[Tensor, Tensor]], count: int, like
     if count == 1:
         tokens, end_tokens, seed = (zeros(*shape, dtype=torch.long) for shape in ((1, 3), (1,), (2,)))
         replies = Replies(tokens, zeros(1), zeros(1), zeros(1), end_tokens, seed)
-        for sampling in (Sampling(temperature=0.0), Sampling(), Sampling(top_k=50), Sampling(top_p=0.9)):
+        for sampling in (Sampling(temperature=0.0), Sampling(), Sampling(top_k=1), Sampling(top_p=0.9)):
             bind_next_tokens(logits, rows, replies, sampling)()
