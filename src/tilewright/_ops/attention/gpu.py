@@ -14,7 +14,7 @@ from tilewright._ops.attention.gpu_forward import tw_attention_combine, tw_atten
 from tilewright._ops.attention.gpu_plans import PackedSequences, find_extents, plan_tiles
 from tilewright._ops.attention.gpu_tiles import tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
-from tilewright._ops.attention.tuning import AttentionTiling, Kernel, is_aligned, suits_hopper, tiling_for
+from tilewright._ops.attention.tuning import FLOAT8_PAGES, AttentionTiling, Kernel, is_aligned, suits_hopper, tiling_for
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
@@ -124,6 +124,8 @@ def _portable_forward(
     typical_rows = queries * group // (1 if cu_q is None else max(cu_q.shape[0] - 1, 1))
     kernel: Kernel = "decode" if typical_rows <= _DECODE_ROWS else "forward"
     tiling = tiling_for(target, kernel, max(head_dim, v_head_dim), q.itemsize, plain and k.itemsize > 1)
+    if k.itemsize == 1 and page_size and plain and kernel == "decode":
+        tiling = FLOAT8_PAGES.get((target.name, max(head_dim, v_head_dim)), tiling)
 
     plan, blocks = None, ceil_div(queries * group, tiling.block)
     if cu_q is not None:
@@ -135,7 +137,8 @@ def _portable_forward(
     if not programs:
         return
     seen = min(params.max_k, keys, params.window_left + params.window_right + 1)
-    splits = min(2 * target.cores // programs, seen // _SHORTEST_SPLIT, 32) if typical_rows <= 256 else 1
+    resident = max(2, 8 // tiling.warps) * target.cores
+    splits = min(resident // programs, seen // _SHORTEST_SPLIT, 32) if typical_rows <= 256 else 1
     partials = None
     if splits > 1:
         partials = lse.new_empty((programs, splits, tiling.block, max(16, next_power_of_2(v_head_dim)) + 4))

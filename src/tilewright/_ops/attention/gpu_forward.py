@@ -78,9 +78,10 @@ def _step(
         page, token = scoring.batch, scoring.k_start + key
     else:
         request_pages, pages = paging
-        place = key.to(tl.uint32)  # unsigned, since a thread repeats all this for each row that it loads
-        page = tl.load(request_pages + place // PAGE, inside, 0)
-        page, token = tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32)), place % PAGE
+        # A thread repeats this for each row that it loads. That bounds float8, and unsigned takes fewer instructions.
+        INDEX: tl.constexpr = tl.uint32 if k[0].dtype.element_ty.primitive_bitwidth == 8 else tl.int32
+        page = tl.load(request_pages + key.to(INDEX) // PAGE, inside, 0).to(INDEX)
+        page, token = tl.minimum(tl.maximum(page, 0), (pages - 1).to(INDEX)), key.to(INDEX) % PAGE
     products = multiply_rows(q_tile, load_operand(rows_at(k, page, kv_head, token, ALIGN), inside, D, EDGE), D, CHUNK)
 
     if PLAIN:

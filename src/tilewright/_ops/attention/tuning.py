@@ -139,6 +139,8 @@ _FLOAT32 = {
     128: AttentionTiling(block=32, step=32, warps=8, stages=1, chunk=16),
     256: AttentionTiling(block=16, step=16, warps=8, stages=1, chunk=16),
 }
+# For plain decoding from float8 pages, by target and head size. Looking up the pages takes two of the stages.
+FLOAT8_PAGES = {("sm90", 128): AttentionTiling(block=16, step=32, warps=2, stages=5)}
 
 
 @functools.cache
