@@ -121,7 +121,7 @@ void run_tasks(Index tasks, void (*task)(void*, Index), void* context) {
 
 void run_with_team(void (*body)(void*), void* context) {
   const int threads = requested_threads;
-  if (threads == 1 || led_team || getenv("NOTEAM")) return body(context);
+  if (threads == 1 || led_team) return body(context);
   Team team;
   std::exception_ptr failure;
   const pthread_t leader = pthread_self();

@@ -261,7 +261,7 @@ bool streams(const Product& p, Kernel kernel) {
 // For the kernels of cpu_dots.h. Blocks shrink as the `remaining` cost does, so that the threads end together.
 void cut_into_shrinking_blocks(const Product& p, const Plan& plan, double threads, double total, double remaining,
                                std::vector<Block>& blocks) {
-  constexpr double kLeastCost = 1 << 19;
+  constexpr double kLeastCost = 1 << 20;
   const double each = cost_of(p) / p.columns, least = total / threads / std::ceil(total / threads / kLeastCost);
   for (Index column = 0; column < p.columns;) {
     const double cost = threads < 2 ? remaining : std::max(least, remaining / (2 * threads));

@@ -122,6 +122,13 @@ template <class Reader> void multiply_dots(const Block& block, const Lines lines
   // The last streams start early, so that all are as long.
   const Index length = ceil_div(block.columns, kStreams);
   const auto start_of = [&](int stream) { return std::min(stream * length, block.columns - length); };
+  // The streams' first bytes, which no step fetches ahead, arrive while the rows are laid out.
+  for (Index byte = 0; byte < std::min(kAhead, length * lines.pitch); byte += 64) {
+    for (int stream = 0; stream < kStreams; ++stream)
+      __builtin_prefetch(lines.data + (block.column + start_of(stream)) * lines.pitch + byte);
+  }
+  for (int stream = 0; stream < kStreams && p.right.packed; ++stream)
+    prefetch_blocks(*p.right.packed, block.column + start_of(stream), 0, 128);
   for (Index row = 0; row < p.rows; ++row) std::fill_n(scratch.sums + row * kSumsPitch, kStreams * length, 0.f);
   for (Index k = 0; k < p.size_k; k += block_k) {
     const Index size_k = std::min(block_k, p.size_k - k), bytes = ceil_div(size_k * lines.bits, 8);
