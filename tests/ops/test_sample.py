@@ -172,6 +172,16 @@ def test_large_logits_do_not_round_the_noise_away(place):
     assert len(tw.sample(logits, temperature=1e-3).unique()) > 6
 
 
+@pytest.mark.parametrize(("top", "temperature"), [(10.0, 1e-20), (-3e38, 1.0)])
+def test_distant_equal_tokens_are_equally_likely_at_any_scale(place, top, temperature):
+    logits = torch.full((12, 4200), top, device=place.device)
+    logits[:, 1:-1] = logits[:, 1:-1].nextafter(logits.new_tensor(-math.inf))
+    seeded = [torch.Generator(place.device).manual_seed(1) for _ in range(2)]
+    tokens = tw.sample(logits, temperature=temperature, generator=seeded[0])
+    assert torch.equal(tokens, reference.sample(logits, temperature=temperature, generator=seeded[1]))
+    assert set(tokens.tolist()) == {0, 4199}
+
+
 @pytest.mark.parametrize("temperature", [1e-44, 3e38])
 def test_extreme_temperatures_draw_no_masked_token(place, temperature):
     logits = torch.tensor([[-math.inf, 1.0, 2.0, -math.inf]], device=place.device).expand(12, -1)

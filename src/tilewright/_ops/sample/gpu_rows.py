@@ -223,8 +223,8 @@ def race(
         perturbed = tl.where(draws, gap(x, top, temperature, PROBABILITIES) - log_normal(wait), greedy)
         best = tl.max(perturbed)
         level = tl.where(draws, tl.log(top), top) if PROBABILITIES else top
-        score = level.to(tl.float64) + tl.where(draws, tl.minimum(temperature, 1e30), 0.0).to(tl.float64) * best.to(
-            tl.float64
-        )
+        # Noise of this floor's size still parts tiles with equal tops in float64, and cannot reorder unequal ones.
+        spread = tl.where(draws, tl.maximum(tl.minimum(temperature, 1e30), tl.abs(level) * 1e-9), 0.0)
+        score = level.to(tl.float64) + spread.to(tl.float64) * best.to(tl.float64)
         winner = tl.min(tl.where(perturbed == best, ids, NO_TOKEN))
     return score, winner
