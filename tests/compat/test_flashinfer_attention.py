@@ -190,6 +190,15 @@ def test_several_queries_a_request(native, variant, options, right):
     assert_close(wrapper.run_return_lse(batch.q, batch.cache, q_len_per_req=3), batch.exact(masks, **VARIANTS[variant]))
 
 
+def test_more_queries_than_planned_do_not_pass_for_padding_in_silence():
+    batch = Batch("cpu", [4] * 3, (9, 5, 14))
+    with pytest.raises(ValueError, match="q_len_per_req rows, 6; got 12"):
+        batch.decoder(q_len_per_req=2).run(batch.q, batch.cache)
+    with pytest.warns(UserWarning, match="pass q_len_per_req to plan"):
+        padded = batch.decoder().run(batch.q, batch.cache)
+    torch.testing.assert_close(padded[:3], batch.decoder().run(batch.q[:3], batch.cache))
+
+
 @pytest.mark.parametrize("kind", ["decode", "paged", "ragged"])
 def test_forward_replaces_the_plans_options(native, kind):
     batch = Batch(native.device, [1] * 4 if kind == "decode" else [5, 4, 0, 1])

@@ -1,6 +1,7 @@
 """Attention for one query a request, or a few. The LSE is in base 2."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ __all__ = [
     "fast_decode_plan",
     "single_decode_with_kv_cache",
 ]
+
+_MORE_ROWS = (
+    "q has several rows for each planned request, and all past the batch are taken as padding; "
+    "for several queries a request, pass q_len_per_req to plan()"
+)
 
 
 @_attention.inference
@@ -154,8 +160,18 @@ class BatchDecodeWithPagedKVCacheWrapper(_batches.PagedWrapper):
         _attention.refuse(op, kv_cache_sf=kv_cache_sf)
         if q_len_per_req is not None and q_len_per_req != self._q_len_per_req:
             raise ValueError(f"{op}: q_len_per_req must be the plan's, {self._q_len_per_req}; got {q_len_per_req}")
+        self._check_rows(q)
         delivery, changes = Delivery(op, return_lse, v_scale, out, lse, sinks), (q_scale, k_scale, window_left)
         return self._run_paged(q, paged_kv_cache, args, changes, delivery, decoding=self._q_len_per_req == 1)
+
+    def _check_rows(self, q: Any) -> None:
+        """FlashInfer infers `q_len_per_req` from the rows of `q`, whereas to the kernels further rows are padding."""
+        planned = self._current_plan().q_bounds[-1]
+        rows = q.shape[0] if getattr(q, "ndim", 0) else planned
+        if self._q_len_per_req > 1 and rows != planned:
+            raise ValueError(f"{self._op}: q must have the plan's requests × q_len_per_req rows, {planned}; got {rows}")
+        if not torch.compiler.is_compiling() and rows >= 2 * planned > 0:
+            warnings.warn(_MORE_ROWS, stacklevel=2)
 
     run_return_lse = functools.partialmethod(run, return_lse=True)
     begin_forward = plan
