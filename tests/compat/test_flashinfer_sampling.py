@@ -163,6 +163,29 @@ def test_speculation_draws_from_the_target(native):
     assert abs(accepted.double().mean() - 10 - torch.minimum(target[:2], draft).sum()) < 0.02
 
 
+@pytest.mark.parametrize(
+    ("token", "draft"), [(-1, [0, 0, 0.5, 0.5]), (4, [0, 0, 1.0, 0]), (1, [0, 0.01, 0.5, 0.5])], ids=str
+)
+def test_padding_and_a_draft_with_no_excess_draw_from_the_target(place, token, draft):
+    target, draft = torch.tensor([[0, 0, 0.5, 0.5], draft], device=place.device)
+    ids = torch.full((12, 1), token, device=place.device)
+    chain = flashinfer.chain_speculative_sampling(
+        draft.expand(12, 1, 4), ids, target.expand(12, 2, 4), seed=1, offset=0
+    )
+    assert set(map(tuple, chain[0].tolist())) == {(2, -1), (3, -1)}
+
+
+def test_temperature_zero_has_no_log_probabilities():
+    logits = torch.tensor([[1.0, 3.0, 2.0]])
+    assert flashinfer.sampling_from_logits(logits, temperature=0).tolist() == [1]
+    with pytest.raises(ValueError, match=r"^sampling_from_logits: temperature must be positive"):
+        flashinfer.sampling_from_logits(logits, temperature=0, return_logprob=True)
+    with pytest.raises(ValueError, match=r"^log_probs: temperature must be positive"):
+        flashinfer.log_probs(logits, torch.tensor([1]), 0.0)
+    with pytest.raises(ValueError, match=r"^softmax: temperature must be positive"):
+        flashinfer.softmax(logits, 0.0)
+
+
 def test_softcap_sampling(native):
     logits = torch.randn(1, 50, device=native.device).mul(3).bfloat16().expand(8000, -1)
     temperature = torch.tensor([0.0, 0.8], device=native.device)

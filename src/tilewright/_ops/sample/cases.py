@@ -183,6 +183,14 @@ def _chains(rows: int, length: int, vocabulary: int, *, own_seeds: bool = False)
     return arguments
 
 
+def _no_excess(make: Inputs) -> Arguments:
+    """The first token is padding, and the second one that neither model would draw."""
+    probs = make.noise(2, 2, 50).softmax(-1)
+    probs[..., 0] = 0
+    models = (make.tensor(part, grad=False) for part in (probs, probs[:, :1]))
+    return call(*models, make.tensor([[-1], [0]], dtype=torch.int32), _seeds(make))
+
+
 _FILTERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0.0},
     "unfiltered": {},
@@ -253,6 +261,7 @@ SUITES = {
             Case("chains", _chains(4, 3, 4200), FLOAT32),
             Case("long, with a seed each", _chains(3, 33, 21, own_seeds=True), BFLOAT16),
             Case("no draft", _chains(2, 0, 50), FLOAT16),
+            Case("no excess", _no_excess, FLOAT32),
         ],
     ),
 }

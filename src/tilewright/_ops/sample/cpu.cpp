@@ -210,12 +210,15 @@ void verify_drafts(Tensor target, Tensor draft, Tensor tokens, Tensor seeds, Ten
         count += passes, standing[place] = static_cast<int32_t>(id);
         if (!passes) stop = std::min(stop, place);
       }
-      read_row(row, target, b * (length + 1) + stop, 0, stop == length);
-      if (stop < length) {
+      const Index failed = stop < length ? index_at(tokens, b * length + stop) : -1;
+      const bool drafted = failed >= 0 && failed < vocabulary;
+      if (drafted) {
+        read_row(row, target, b * (length + 1) + stop);
         read_row(offered, draft, b * length + stop);
         row.fill([wanted = row.values.data(), less = offered.values.data()](Index i, auto lanes)
                      TW_LAMBDA { return without_zeros(load(wanted + i, lanes) - load(less + i, lanes)); });
       }
+      if (!drafted || row.top == -kInfinity) read_row(row, target, b * (length + 1) + stop, 0, true);
       standing[stop] = static_cast<int32_t>(row.draw({1.f, 0, 1.f, 0.f, true}, {}, noise_of(seeds, b)));
       std::fill(standing + stop + 1, standing + length + 1, -1);
       passed.as<int32_t>()[b] = static_cast<int32_t>(count), emitted.as<int32_t>()[b] = static_cast<int32_t>(stop);

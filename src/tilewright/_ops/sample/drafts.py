@@ -22,6 +22,7 @@ def verify_drafts(target: Tensor, draft: Tensor, tokens: Tensor, seeds: Tensor) 
     """A token passes with probability target / draft. The first to fail is drawn again, from max(target - draft, 0).
 
     target: (B, L + 1, V) and draft: (B, L, V) probabilities; tokens: (B, L), of which one outside the vocabulary fails.
+    In its place, and where the target has no excess, the draw is from the target.
     Returns int32: the (B, L + 1) chain, with -1 after the drawn token; how many passed; and how many before a failure.
     """
     op = "verify_drafts"

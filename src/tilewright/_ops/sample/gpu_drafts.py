@@ -41,12 +41,14 @@ def tw_verify_drafts(
 
     target, draft = target + stop.to(tl.int64) * target_strides[1], draft + stop.to(tl.int64) * draft_strides[1]
     best, winner, words = tl.full((), -INFINITY, tl.float64), zero, stream(seeds, sequence, zero)
-    for first in range(0, vocabulary, TILE):
-        columns = first + tl.arange(0, TILE)
-        excess = tl.load(target + columns, columns < vocabulary, 0.0).to(tl.float32)
-        excess -= tl.load(draft + columns, (columns < vocabulary) & (stop < length), 0.0).to(tl.float32)
-        score, token = race(ranked(tl.where(excess <= 0, -INFINITY, excess)), columns, zero + 1.0, words, True)
-        best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
+    failed = tl.load(tokens + stop, stop < length, -1)
+    for alone in range(tl.where((failed >= 0) & (failed < vocabulary), 0, 1), 2):  # the excess, or else the target
+        for first in range(0, tl.where(best == -INFINITY, vocabulary, 0), TILE):
+            columns = first + tl.arange(0, TILE)
+            excess = tl.load(target + columns, columns < vocabulary, 0.0).to(tl.float32)
+            excess -= tl.load(draft + columns, (columns < vocabulary) & (alone == 0), 0.0).to(tl.float32)
+            score, token = race(ranked(tl.where(excess <= 0, -INFINITY, excess)), columns, zero + 1.0, words, True)
+            best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
 
     for start in range(0, length + 1, _PLACES):
         places = start + tl.arange(0, _PLACES)

@@ -166,7 +166,9 @@ def verify_drafts(target: Tensor, draft: Tensor, tokens: Tensor, seeds: Tensor) 
     passed = inside & (_uniform(seeds, 1, tokens) * offered < wanted)
     emitted = passed.long().cumprod(1).sum(1, keepdim=True)
     place = emitted[..., None].expand(rows, 1, vocabulary)
-    excess = (target - torch.nn.functional.pad(draft, (0, 0, 0, 1))).gather(1, place)[:, 0]
+    draft = torch.nn.functional.pad(draft.where(inside[..., None], 0.0), (0, 0, 0, 1))
+    excess = (target - draft).gather(1, place)[:, 0]
+    excess = torch.where((excess <= 0).all(1, keepdim=True), target.gather(1, place)[:, 0], excess)
     last = draw_tokens(excess, seeds, Options(probabilities=True))[0]
     places = torch.arange(length + 1, device=tokens.device)
     chain = torch.nn.functional.pad(tokens, (0, 1)).masked_fill(places > emitted, -1).scatter(1, emitted, last[:, None])

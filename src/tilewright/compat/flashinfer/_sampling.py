@@ -53,10 +53,15 @@ def filled(op: str, name: str, out: Any, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-def whole_rows(op: str, logits: Tensor, temperature: Any, form: str, dtype: torch.dtype | None, out: Any) -> Tensor:
-    rows = as_rows(op, logits)
+def refuse_greedy(op: str, temperature: Any) -> None:
+    """A softmax at temperature 0 is NaN. As in FlashInfer, a tensor's zeros give such rows."""
     if temperature is not None and not isinstance(temperature, Tensor):
         checks.positive(op, "temperature", temperature)
+
+
+def whole_rows(op: str, logits: Tensor, temperature: Any, form: str, dtype: torch.dtype | None, out: Any) -> Tensor:
+    rows = as_rows(op, logits)
+    refuse_greedy(op, temperature)
     return filled(
         op, "out", out, distribution(rows, filters_of(op, rows, temperature), form, dtype)[0].view(logits.shape)
     )
@@ -120,6 +125,8 @@ class Draw(NamedTuple):
         rows, indices = as_rows(self.op, logits), self.indices
         options = filters_of(self.op, rows, **filters)
         wanted = [asked or out is not None for asked, out in (logprob, kept_logprob)]
+        if any(wanted):
+            refuse_greedy(self.op, temperature)
         if indices is not None and (any(wanted) or isinstance(temperature, Tensor)):  # these are for each draw
             rows, options, indices = *self._taken(rows, options, indices), None
         heat = filters_of(self.op, rows, temperature)

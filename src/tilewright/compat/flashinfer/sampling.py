@@ -13,7 +13,16 @@ from torch import Tensor
 from tilewright._ops.sample import distribution, draw_tokens, verify_drafts
 from tilewright._ops.sample.arguments import check_logits, options_of
 from tilewright._runtime import checks
-from tilewright.compat.flashinfer._sampling import Draw, as_rows, filled, filters_of, seeds_of, signed, whole_rows
+from tilewright.compat.flashinfer._sampling import (
+    Draw,
+    as_rows,
+    filled,
+    filters_of,
+    refuse_greedy,
+    seeds_of,
+    signed,
+    whole_rows,
+)
 
 __all__ = [
     "chain_speculative_sampling",
@@ -103,6 +112,7 @@ def log_probs(
     checks.indices(op, "token_ids", token_ids, logits)
     several = token_ids.shape[-1:] if token_ids.ndim == logits.ndim else ()
     checks.shape(op, "token_ids", token_ids, (*logits.shape[:-1], *several))
+    refuse_greedy(op, temperature)
     options = filters_of(op, rows, temperature, top_k, top_p, min_p, filter_apply_order)
     tokens = token_ids.reshape(len(rows), *several or (1,))
     values, log_totals, _ = distribution(rows, options, "logarithms", torch.float32, tokens)
