@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from generating import generate_alike, prompts
 from tiny_models import assert_close_to, batch, loss_and_gradients, packed_twins, tiny, with_lora, word_tokenizer
 
 import tilewright as tw
@@ -217,6 +218,11 @@ def test_bitsandbytes_under_autocast_after_pefts_preparation(native, tmp_path, c
         assert {each(torch.ones(2, 64, device=native.device)).dtype for each in layers} == {torch.float32}
     assert_close_to(ours.result, theirs.result, 0.1)
     assert len(ours.result) == 17 and "lora_linear" in str(ours) and "not fused" not in str(ours)
+
+
+def test_generate_runs_bitsandbytes_layers_in_its_step(native, tmp_path):
+    stock, patched, _ = four_bit_twins(tmp_path, native.device, config={"use_cache": True}, use_double_quant=True)
+    generate_alike(stock, patched, prompts(native.device), return_dict_in_generate=True, output_logits=True)
 
 
 def test_bitsandbytes_keeps_its_compute_dtype_and_the_rows_that_straddle_its_blocks(native, tmp_path):

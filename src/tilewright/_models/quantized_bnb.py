@@ -138,7 +138,7 @@ class FourBitLinear(Role):
         return f"linear, on bitsandbytes' {module.weight.quant_state.quant_type} weight"
 
     def note(self, module: Any, settings: Settings) -> str:
-        note = "bitsandbytes still runs its layers under torch.compile, and in a GPU's one-token decoding steps."
+        note = "bitsandbytes still runs its layers under torch.compile, and in a GPU's one-token forward calls."
         if module.compute_dtype in (None, module.weight.quant_state.dtype):
             return note
         return f"{note} Outside autocast, they and their adapters fuse only on inputs in {module.compute_dtype}."
