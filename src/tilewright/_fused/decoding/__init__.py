@@ -26,7 +26,8 @@ def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits
     """A function that reads `rows`, appends to `caches` and fills `logits`, a contiguous (B, V) of the decoder's dtype.
 
     It keeps all of these alive, and has scratch memory of its own, so one thread runs it at a time. A token, slot or
-    position out of range, or a length that the cache cannot hold, raises on a CPU and gives NaN on a GPU.
+    position out of range, or a length that the cache cannot hold, raises on a CPU and gives NaN on a GPU. There,
+    only a bad token is appended, as NaN.
     """
     route = _route(decoder, rows, caches, logits)
     if fallback := route.fallback:

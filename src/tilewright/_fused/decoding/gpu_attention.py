@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._fused.decoding.gpu_batch import Batch, Sums, load_sums
+from tilewright._fused.decoding.gpu_batch import Batch, Sums, as_factor, is_amd, load_sums
 from tilewright._fused.decoding.gpu_rows import as_argument
 from tilewright._fused.decoding.records import LayerCache, Rows
 from tilewright._fused.layer import SelfAttention
@@ -105,6 +105,14 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return tl.dot(a, b)
 
 
+@triton.jit
+def _scores_of(key: tl.tensor, q: tl.tensor) -> tl.tensor:
+    if is_amd() and q.dtype != tl.float32:  # Triton 3.6 would sum in a dot's layout, and spill on RDNA
+        return tl.max(tl.dot(q, tl.trans(tl.broadcast_to(as_factor(key, q.dtype), 16, q.shape[1]))), 1)
+    else:
+        return tl.sum(q.to(tl.float32) * key.to(tl.float32), 1)
+
+
 @triton.jit(do_not_specialize=["splits", "rows", "slot_count", "capacity", "position_count", "window"])
 def tw_decode_attend(
     sums: tl.tensor,
@@ -159,7 +167,7 @@ def tw_decode_attend(
     tl.store(stored_keys + at, key, appends)
     tl.store(stored_values + at, value, appends)
 
-    largest = tl.where(piece == 0, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * scale, float("-inf"))
+    largest = tl.where(piece == 0, _scores_of(key, q) * scale, float("-inf"))
     total = tl.full((BLOCK_G,), 1.0, tl.float32)  # in a later piece, its first keys scale these two to nothing
     result = tl.where(sound | (length < 0), value.to(tl.float32), float("nan")) + tl.zeros(q.shape, tl.float32)
     for done in range(0, count, BLOCK_T):
@@ -245,7 +253,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache
         BLOCK_G=block_g,
         BLOCK_T=block_t,
         BLOCK_D=block_d,
-        num_warps=target.warps(tile.threads),
+        num_warps=target.warps(tile.threads * ceil_div(block_t * block_d, tile.elements)),
         num_stages=1,
     )
     if count > 1:

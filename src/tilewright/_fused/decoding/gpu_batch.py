@@ -35,6 +35,19 @@ def load_sums(at: tl.tensor, inside: tl.tensor, splits: tl.tensor, gap: tl.tenso
     return total
 
 
+@triton.constexpr_function
+def is_amd() -> bool:
+    return not triton.knobs.runtime.interpret and tl.target_info.is_hip()
+
+
+@triton.jit
+def as_factor(sums: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A matrix made from `load_sums`, for a dot."""
+    if is_amd():  # Triton 3.6 would hold every split in the dot's layout, and spill on RDNA. A reduction stops that
+        sums = tl.sum(sums[:, :, None], 2)
+    return sums.to(DTYPE)
+
+
 class Batch:
     """The work of a step that fills `logits`, as it is planned."""
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright._fused.decoding.gpu_batch import is_amd
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels, let_next_start, prefetch
 from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, add_product, sum_tile
 
@@ -57,11 +58,6 @@ def _pick(values: tl.tuple, which: tl.tensor) -> tl.tensor:
     return value
 
 
-@triton.constexpr_function
-def _is_amd() -> bool:
-    return not triton.knobs.runtime.interpret and tl.target_info.is_hip()
-
-
 @triton.jit
 def _for_each_row(
     values: tl.tuple, place: _Place, GATED: tl.constexpr, BLOCK_N: tl.constexpr, ALIGNMENT: tl.constexpr = 1
@@ -70,7 +66,7 @@ def _for_each_row(
     is_gate = tl.arange(0, BLOCK_N) % 2 == 0
     if not GATED:
         return tl.broadcast_to(_pick(values, place.weight), BLOCK_N)
-    elif _is_amd():  # whose compiler fails on a tensor that points into two arguments
+    elif is_amd():  # whose compiler fails on a tensor that points into two arguments
         address = tl.where(is_gate, values[0].to(tl.int64, bitcast=True), values[1].to(tl.int64, bitcast=True))
         return tl.multiple_of(address.to(values[0].dtype), ALIGNMENT)
     else:

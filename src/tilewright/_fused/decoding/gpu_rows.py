@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._fused.decoding.dropout import SeededAdapter
-from tilewright._fused.decoding.gpu_batch import Batch, Sums, load_sums
+from tilewright._fused.decoding.gpu_batch import Batch, Sums, as_factor, load_sums
 from tilewright._fused.layer import Step
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels import dropout
@@ -199,7 +199,7 @@ def tw_decode_adapt(
         low = load_sums(
             starts + columns + k, (row < rows) & (k < rank), splits, rows.to(tl.int64) * stride, _MOST_SPLITS
         )
-        total = tl.dot(low.to(factors.dtype), tl.trans(factors), total, input_precision="ieee")
+        total = tl.dot(as_factor(low, factors.dtype), tl.trans(factors), total, input_precision="ieee")
     tl.store(starts + column[None, :], total, inside)
 
 
