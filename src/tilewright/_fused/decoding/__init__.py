@@ -5,6 +5,7 @@ can capture on a GPU.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from tilewright._runtime.registry import Route
 DECODE_STEP = Block("decode_step", reference.decode_step, __name__)
 
 
-def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], None]:
+def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], Any]:
     """A function that reads `rows`, appends to `caches` and fills `logits`, a contiguous (B, V) of the decoder's dtype.
 
     It keeps all of these alive, and has scratch memory of its own, so one thread runs it at a time. A token, slot or

@@ -96,7 +96,7 @@ class Model:
 
         adapters: Any = tuple(Adapter(factor(rank, inputs), factor(outputs, rank), 0.6) for rank in self.ranks)
         if adapters and self.dropout_p:
-            adapters = SeededAdapter(*adapters[0][:3], self.dropout_p, make.randint(2**31, 2)), *adapters[1:]
+            adapters = SeededAdapter._make((*adapters[0][:3], self.dropout_p, make.randint(2**31, 2))), *adapters[1:]
         return LoRA(base, adapters) if adapters else base
 
     def _inputs(self, make: Inputs, *sizes: int) -> tuple[Projection, ...]:

@@ -43,7 +43,7 @@ def with_seeds(decoder: Decoder) -> Decoder:
         return decoder
     seeds = iter(torch.randint(2**31, (count, 2), device=decoder.norm.weight.device))
     return pytree.tree_map(
-        lambda each: SeededAdapter(*each, next(seeds)) if _is_unseeded(each) else each,
+        lambda each: SeededAdapter._make((*each, next(seeds))) if _is_unseeded(each) else each,
         decoder,
         is_leaf=lambda each: type(each) in (Adapter, Dense, Quantized),
     )

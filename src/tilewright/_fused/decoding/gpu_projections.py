@@ -77,7 +77,7 @@ class _Run(NamedTuple):
 
 
 def _size(matrix: Tensor | Operand) -> int:
-    return (matrix.data if type(matrix) is Operand else matrix).shape[-2]
+    return (matrix.data if isinstance(matrix, Operand) else matrix).shape[-2]
 
 
 def halves(joined: Tensor | Operand) -> list[Any]:
@@ -109,7 +109,8 @@ class Products:
         matrices = [matrix_of(each) for each in projections]
         self._many = batch.rows > _MOST_DECODED_ROWS and min(map(_size, matrices)) >= _FILLING_COLUMNS
         self._second: Tensor | None = None
-        adapters, apart = [adapter for each in projections for adapter in adapters_in(each)], []
+        adapters: list[Any] = [adapter for each in projections for adapter in adapters_in(each)]
+        apart = []
         if any(each.dropout_p for each in adapters):
             apart = [_Run(_DENSE, [each.a.to(batch.dtype)], each if each.dropout_p else None) for each in adapters]
         elif adapters:
@@ -272,7 +273,7 @@ def _packed(
     first, sizes, rows = matrices[0], tuple(map(_size, matrices)), batch.rows if choices is _PLAIN else 1
     tile: Any = gpu_packed.plan_for(rows, sum(sizes), batch.dtype, first, batch.target).tile
     each = [weight_of(matrix) for matrix in matrices]
-    weights = Weight(*zip(*[weight[:4] for weight in each], strict=True), *each[0][4:])
+    weights = Weight._make((*zip(*[weight[:4] for weight in each], strict=True), *each[0][4:]))
     pairs = 1 if choices is _PLAIN else choices.experts.numel()
     batch.launch(
         tw_decode_packed,

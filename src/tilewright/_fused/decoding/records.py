@@ -26,11 +26,11 @@ class Mixture(NamedTuple):
     @property
     def stacks(self) -> tuple[Tensor | Operand, Tensor | Operand]:
         """`gate_up` and `down` as contiguous (E, N, K)."""
-        gate_up, down = [
+        stacks: list[Any] = [
             operand_of(each.mT, self.activations == "int8") if isinstance(each, TransposedQuantized) else each.mT
             for each in (self.gate_up, self.down)
         ]
-        return gate_up, down
+        return stacks[0], stacks[1]
 
 
 class Decoder(NamedTuple):
