@@ -4,14 +4,18 @@
 namespace tw::TW_ISA {
 namespace {
 
-// A vector's worth of bytes at a step.
-template <class T> struct DenseReader : Floats<4 / sizeof(T)> {
-  using Wide = Floats<4 / sizeof(T)>;
+// A vector's worth of bytes at a step. Four lanes of float32 would make long chains of additions, which round more, so
+// they take four vectors and add up their products first.
+template <class T> constexpr int kVectorsRead = sizeof(T) == 4 && kLanes == 4 ? 4 : 1;
+
+template <class T> struct DenseReader : Floats<kVectorsRead<T> * 4 / sizeof(T)> {
+  using Wide = Floats<kVectorsRead<T> * 4 / sizeof(T)>;
   static constexpr bool kInPairs = kDepthPerStep<Factor<T>> == 2;
   // Shifts and masks widen a bfloat16 sooner than shuffles do, but give the even elements and then the odd ones.
   static constexpr bool kAlternates = std::is_same_v<T, BFloat16> && !kInPairs;
-  static constexpr int kVectors = kInPairs ? 1 : 4 / sizeof(T), kRows = kLanes == 8 ? 3 : 4, kSums = kRows * kStreams;
-  static constexpr Index kBytes = kVectorBytes;
+  static constexpr int kVectors = kInPairs ? 1 : Wide::kStep / kLanes, kRows = kLanes == 8 ? 3 : 4,
+                       kSums = kRows * kStreams;
+  static constexpr Index kBytes = kVectorsRead<T> * kVectorBytes;
   using Left = typename Floats<kVectors>::Left;
 
   static void prepare(const Product& p, Index row, Index k, Index size_k, Left* steps) {
@@ -35,6 +39,12 @@ template <class T> struct DenseReader : Floats<4 / sizeof(T)> {
   template <int Rows>
   static TW_INLINE void add(Index, bool, int, Index, const uint8_t* bytes, const Left* left, Index pitch,
                             Vec (&sums)[Rows]) {
+    if constexpr (kVectorsRead<T> > 1) {
+      const Left weights = read_bytes<Left>(bytes);
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) sums[row] += Wide::dot(weights, left[row * pitch]);
+      return;
+    }
     const Bits words = read_bytes<Bits>(bytes);
 #pragma GCC unroll 2
     for (int i = 0; i < kVectors; ++i) {
