@@ -78,7 +78,8 @@ def test_blocks_take_a_new_kind_beside_plain_layers_and_under_adapters(native, m
     for path in [path for path, _ in stock.named_modules() if path.endswith(names)]:
         stock.set_submodule(path, MXFP4Linear(stock.get_submodule(path)))
     stock = with_lora(stock, target_modules=["q_proj", "v_proj", "down_proj"])
-    tw.patch(patched := copy.deepcopy(stock))
+    report = tw.patch(patched := copy.deepcopy(stock))
+    assert "a kind that the step does not read" in str(report)
 
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
     calls = [{each.calls for each in model.modules() if isinstance(each, MXFP4Linear)} for model in (stock, patched)]

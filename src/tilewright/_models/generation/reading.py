@@ -192,7 +192,9 @@ def _prepared(projection: Projection, dtype: torch.dtype, stream_dtype: torch.dt
     base = base.packed if type(base) is FourBit else base
     if type(base) is Quantized:
         base = Quantized(base.operand.unnested(), base.bias)
-    elif type(base) is Dense and type(base.weight) in PLAIN_TYPES and dtype is not stream_dtype:
+    elif type(base) is not Dense:
+        raise _DeclinedError("a projection is of a kind that the step does not read")
+    elif type(base.weight) in PLAIN_TYPES and dtype is not stream_dtype:
         base = Dense(base.weight.to(dtype), base.bias)
     return LoRA(base, adapters) if adapters else base
 
