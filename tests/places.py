@@ -35,7 +35,7 @@ class Place:
         with self.entered():
             case = Case("ad hoc", arguments, adapter=adapter)
             verdict = check_case(OPS[op_name], case, dtype, self.device, self.backend, seed=seed)
-        assert not verdict.failures
+        assert not verdict.failures, verdict.failures
 
 
 INTERPRETER = Place("interpreter", "cpu", "triton")
