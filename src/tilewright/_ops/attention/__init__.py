@@ -17,7 +17,9 @@ ATTENTION_VARLEN = Op("attention_varlen", __name__, reference.attention_varlen, 
 PAGED_ATTENTION = Op("paged_attention", __name__, reference.paged_attention, matrix_units=True)
 
 
-def _unsupported(q: Tensor, v: Tensor, queries: int, keys: int) -> str:
+def _unsupported(q: Tensor, v: Tensor, queries: int, keys: int, sinks: Tensor | None) -> str:
+    if sinks is not None:
+        return "the kernels take no sinks"
     if not (0 < q.shape[-1] <= 256 and 0 < v.shape[-1] <= 256):
         return "the kernels take head sizes from 1 to 256"
     return "the kernels take fewer than 2^29 tokens" if queries >= 2**29 or keys >= 2**29 else ""
@@ -36,6 +38,7 @@ def attention(
     window: Window = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     causal_align: str = "top_left",
     return_lse: bool = False,
     enable_gqa: bool = False,
@@ -47,6 +50,7 @@ def attention(
     `window=(left, right)` is inclusive, with None for an open side.
     `softcap` c turns a scaled score s into c tanh(s / c). `alibi_slopes`, (H,) or (B, H), subtracts the slope times
     the distance. `causal_align` places the queries among the keys, for `is_causal`, `window` and ALiBi alike.
+    `sinks`, (H,), is one more logit in each softmax of a head. It has no value, and counts in the log-sum-exp.
 
     Returns (B, H, queries, Dv), and with `return_lse` also the float32 (B, H, queries) log-sum-exp of the scores.
     """
@@ -62,16 +66,24 @@ def attention(
         arguments.mask(op, attn_mask, q, keys)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, batch)
+    if sinks is not None:
+        arguments.sinks(op, sinks, q)
     if narrow := k.dtype != q.dtype:
-        arguments.no_gradients(op, "float8 keys have", q, k, v, attn_mask, alibi_slopes)
+        arguments.no_gradients(op, "float8 keys have", q, k, v, attn_mask, alibi_slopes, sinks)
 
-    plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None and not narrow
-    plain = plain and not (dropout_p or return_lse or (is_causal and bottom_right and queries != keys))
+    plain = attn_mask is None and window is None and softcap is None and alibi_slopes is None and sinks is None
+    plain = plain and not (narrow or dropout_p or return_lse or (is_causal and bottom_right and queries != keys))
     advantage = vendor.advantage(q, k, v) if plain and queries >= 64 and (scale is None or scale > 0) else ""
-    options = {"window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "return_lse": return_lse}
+    options = {
+        "window": window,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "return_lse": return_lse,
+    }
     advantage = advantage or vendor.necessity(q, k, attn_mask, is_causal, causal_align, options)
-    unsupported = _unsupported(q, v, queries, keys)
-    route = ATTENTION.choose(q, k, v, attn_mask, alibi_slopes, unsupported=unsupported, prefer_vendor=advantage)
+    unsupported = _unsupported(q, v, queries, keys, sinks)
+    route = ATTENTION.choose(q, k, v, attn_mask, alibi_slopes, sinks, unsupported=unsupported, prefer_vendor=advantage)
     if route.fallback:
         return route.fallback(
             q, k, v, attn_mask, dropout_p, is_causal, scale=scale, causal_align=causal_align, **options
@@ -113,6 +125,7 @@ def attention_varlen(
     window: Window = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
     enable_gqa: bool = False,
 ) -> Any:
@@ -134,13 +147,17 @@ def attention_varlen(
     dropout_p = checks.number(op, "dropout_p", dropout_p, 0.0, 1.0)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, sequences)
+    if sinks is not None:
+        arguments.sinks(op, sinks, q)
     if k.dtype != q.dtype:
-        arguments.no_gradients(op, "float8 keys have", q, k, v, alibi_slopes)
+        arguments.no_gradients(op, "float8 keys have", q, k, v, alibi_slopes, sinks)
 
-    route = ATTENTION_VARLEN.choose(q, k, v, alibi_slopes, unsupported=_unsupported(q, v, q.shape[0], k.shape[0]))
+    route = ATTENTION_VARLEN.choose(
+        q, k, v, alibi_slopes, sinks, unsupported=_unsupported(q, v, q.shape[0], k.shape[0], sinks)
+    )
     if route.fallback:
         indices.check_packed(cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], max_q, max_k)
-        options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes}
+        options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
         packing = (cu_seqlens_q, cu_seqlens_k, max_q, max_k)
         return route.fallback(
             q, k, v, *packing, is_causal=is_causal, dropout_p=dropout_p, return_lse=return_lse, **options
@@ -167,6 +184,7 @@ def paged_attention(
     window: Window = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
     enable_gqa: bool = False,
 ) -> Any:
@@ -189,13 +207,15 @@ def paged_attention(
     score_options = arguments.score_options(op, is_causal, window, scale, softcap)
     if alibi_slopes is not None:
         arguments.slopes(op, alibi_slopes, q, requests)
-    arguments.no_gradients(op, "it has", q, k, v, alibi_slopes)
+    if sinks is not None:
+        arguments.sinks(op, sinks, q)
+    arguments.no_gradients(op, "it has", q, k, v, alibi_slopes, sinks)
 
-    unsupported = _unsupported(q, v, q.shape[0], page_table.shape[1] * k.shape[1])
-    route = PAGED_ATTENTION.choose(q, k, v, alibi_slopes, unsupported=unsupported)
+    unsupported = _unsupported(q, v, q.shape[0], page_table.shape[1] * k.shape[1], sinks)
+    route = PAGED_ATTENTION.choose(q, k, v, alibi_slopes, sinks, unsupported=unsupported)
     if route.fallback:
         indices.check_paged(cu_seqlens_q, page_table, kv_lens, q.shape[0], *k.shape[:2])
-        options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes}
+        options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
         return route.fallback(
             q,
             k,

@@ -127,6 +127,11 @@ def slopes(op: str, value: Any, q: Tensor, sequences: int) -> None:
         raise ValueError(f"{op}: alibi_slopes must have shape {expected}; got {tuple(value.shape)}")
 
 
+def sinks(op: str, value: Any, q: Tensor) -> None:
+    checks.floating(op, "sinks", value, q)
+    checks.shape(op, "sinks", value, (q.shape[1],))
+
+
 def boundaries(op: str, name: str, value: Any, q: Tensor) -> int:
     """The number of sequences that a `cu_seqlens` tensor describes."""
     checks.indices(op, name, value, q)

@@ -28,13 +28,14 @@ def _attend(
     distance: Tensor,
     mask: Tensor | None,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None = None,
     window: Window = None,
     softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """q, k, v: (B, H, S, D). `distance`, `mask` and `slopes` broadcast to the scores."""
+    """q, k, v: (B, H, S, D). `distance`, `mask` and `slopes` broadcast to the scores, and `sinks` to a column."""
     wide, group = torch.promote_types(q.dtype, torch.float32), q.shape[1] // max(k.shape[1], 1)
     k, v = (x.to(wide).repeat_interleave(group, 1) for x in (k, v))
     device = q.device.type
@@ -50,8 +51,12 @@ def _attend(
         elif mask is not None:
             scores, visible = scores + mask.to(wide), visible & (mask != -math.inf)
         fully_masked = ~visible.any(-1, keepdim=True)
-        scores = scores.masked_fill(~visible, -math.inf).masked_fill(fully_masked, 0.0)
-        weights = scores.softmax(-1).masked_fill(fully_masked, 0.0)
+        scores = scores.masked_fill(~visible, -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.to(wide).expand(*scores.shape[:-1], 1)], -1)
+            fully_masked = fully_masked & (scores[..., -1:] == -math.inf)
+        scores = scores.masked_fill(fully_masked, 0.0)
+        weights = scores.softmax(-1).masked_fill(fully_masked, 0.0)[..., : k.shape[2]]
         if dropout_p:
             kept = dropout.kept(dropout.draw_seed(q.device), weights.shape, dropout_p)
             weights = weights * kept * dropout.gain(dropout_p)
@@ -67,6 +72,7 @@ def attention(
     is_causal: bool = False,
     *,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     causal_align: str = "top_left",
     return_lse: bool = False,
     **options: Any,
@@ -75,7 +81,8 @@ def attention(
     positions = torch.arange(queries, device=q.device) + (keys - queries if causal_align == "bottom_right" else 0)
     distance = torch.arange(keys, device=q.device) - positions[:, None]
     slopes = None if alibi_slopes is None else alibi_slopes[..., None, None]
-    out, lse = _attend(q, k, v, distance, attn_mask, slopes, dropout_p, is_causal, **options)
+    sinks = None if sinks is None else sinks[:, None, None]
+    out, lse = _attend(q, k, v, distance, attn_mask, slopes, sinks, dropout_p, is_causal, **options)
     return (out, lse) if return_lse else out
 
 
@@ -111,6 +118,7 @@ def attention_varlen(
     is_causal: bool = False,
     dropout_p: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
@@ -120,7 +128,9 @@ def attention_varlen(
     slopes = _token_slopes(alibi_slopes, q_sequence)
     slopes = None if slopes is None else slopes.T[..., None]
     q, k, v = _heads_first(q[None], q_used), _heads_first(k[None], k_used), _heads_first(v[None], k_used)
-    out, lse = _attend(q, k, v, k_position - q_position[:, None], together, slopes, dropout_p, is_causal, **options)
+    sinks = None if sinks is None else sinks[:, None, None].where(q_used[:, None], -math.inf)
+    distance = k_position - q_position[:, None]
+    out, lse = _attend(q, k, v, distance, together, slopes, sinks, dropout_p, is_causal, **options)
     out = out[0].transpose(0, 1).contiguous()
     return (out, lse[0].T.contiguous()) if return_lse else out
 
@@ -135,6 +145,7 @@ def paged_attention(
     cu_seqlens_q: Tensor | None = None,
     is_causal: bool = True,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
@@ -152,5 +163,6 @@ def paged_attention(
     distance = (key - (lengths + position)[:, None])[:, None, None]
     slopes = _token_slopes(alibi_slopes, request)
     slopes = None if slopes is None else slopes[..., None, None]
-    out, lse = _attend(q[:, :, None], k, v, distance, cached[:, None, None], slopes, 0.0, is_causal, **options)
+    sinks = None if sinks is None else sinks.where(used[:, None], -math.inf)[..., None, None]
+    out, lse = _attend(q[:, :, None], k, v, distance, cached[:, None, None], slopes, sinks, 0.0, is_causal, **options)
     return (out[:, :, 0], lse[:, :, 0]) if return_lse else out[:, :, 0]
