@@ -8,12 +8,13 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.observers import without_wrappers
 from tilewright._runtime import scope
 from tilewright._runtime.boundary import with_own_code
@@ -32,9 +33,13 @@ class Settings:
 
 @dataclass(frozen=True)
 class Role:
-    """What a kind of module does once patched."""
+    """What a kind of module does once patched. Stock code runs while something that it `assumes` has changed."""
 
     keywords: ClassVar[tuple[str, ...]] = ()  # that users may give our `forward`, and the stock one must not get
+    assumes: tuple[Assumption, ...] = field(default=(), kw_only=True, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"assumes": ()}  # a copy's module is recognised again
 
     def build(self, stock: Forward) -> Forward:
         """The new `forward`, given the stock one. It runs only while the module is patched."""
@@ -110,13 +115,15 @@ def patched_class(module: nn.Module, role: Role) -> type:
 @functools.cache
 def _subclass(base: Any, role: Role, known: Forward) -> type:
     """Ours stands in for `known`, and steps aside whenever `base` has another `forward`."""
-    ours = role.build(known)
+    ours, assumes = role.build(known), role.assumes
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Someone's wrapper may still hold this function after unpatch.
         if "_tilewright" in self.__dict__:
             if base.forward is not known:
                 scope.note(f"{base.__name__} ran stock code, since its class's forward is wrapped or replaced")
+            elif assumes and (name := changed(assumes, self)):
+                scope.note(f"{base.__name__} ran stock code, since its {name} is wrapped or replaced")
             elif jit_trace():
                 scope.note("stock code ran under torch.jit.trace, so that the trace loads without Tilewright")
             else:
@@ -126,8 +133,13 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _restore, (base, role), self.__getstate__()
 
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        base.__setstate__(self, state)
+        _recognise_again(self, role)
+
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members = {"forward": functools.update_wrapper(with_own_code(forward), known), "__reduce_ex__": reduce}
+    members = {"forward": functools.update_wrapper(with_own_code(forward), known)}
+    members |= {"__reduce_ex__": reduce, "__setstate__": set_state}
     marks = {"_tilewright_role": role, "_tilewright_base": base, "_tilewright_known": known}
     kind = type(base)(base.__name__, (base,), names | role.methods(base) | members | marks)
     kind._tilewright_forward = kind.forward
@@ -138,6 +150,18 @@ def _restore(stock: Any, role: Role) -> Any:
     """Models that were saved whole name this function, the roles and `Settings`."""
     known = without_wrappers(stock.forward)
     return object.__new__(stock if known is None else _subclass(stock, role, known))
+
+
+def _recognise_again(module: nn.Module, role: Role) -> None:
+    """The model may have been saved under a transformers whose code does something else."""
+    from tilewright._models.families import role_of  # which imports every role
+
+    if (settings := settings_of(module)) is not None:
+        found = role_of(module)
+        if not isinstance(found, Role):
+            swap_out(module)
+        elif found != role:
+            swap_in(module, patched_class(module, found), settings)
 
 
 def is_suspended(kind: Any) -> bool:

@@ -1,0 +1,150 @@
+"""What traced code gets in place of a tensor or a number: it computes nothing, and notes what is done to it."""
+
+import dis
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from tilewright._models.assumptions import Absent, Assumption
+from tilewright._models.expressions import Expr, apply, is_op
+
+_MOST_STEPS = 20_000
+_BINARY = {
+    **{name: name for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")},
+    "truediv": "div",
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class UntraceableError(BaseException):
+    """Says why. It is no `Exception`, which the traced code might catch."""
+
+
+@dataclass
+class Run:
+    """One way through the code. Branches on what is unknown follow `choices`, and are true after those run out."""
+
+    choices: list[bool]
+    conditions: list[Expr] = field(default_factory=list)
+    steps: list[Expr] = field(default_factory=list)
+    assumptions: dict[Assumption, None] = field(default_factory=dict)
+    refusal: str = ""
+
+    def step(self, op: str, /, *args: Any, **options: Any) -> "Symbol":
+        if len(self.steps) > _MOST_STEPS:
+            self.refuse("it is too long")
+        self.steps.append(expr := apply(op, *args, **options))
+        return Symbol(self, expr)
+
+    def choose(self, condition: Expr) -> bool:
+        if condition not in self.conditions:
+            self.conditions.append(condition)
+            self.choices += [True] * (len(self.conditions) - len(self.choices))
+        return self.choices[self.conditions.index(condition)]
+
+    def refuse(self, why: str) -> NoReturn:
+        self.refusal = self.refusal or why
+        raise UntraceableError(why)
+
+
+class Symbol:
+    """A number that was read from the module has its `value` too, which is assumed only once the code depends on it."""
+
+    __slots__ = ("_expr", "_run", "_sources", "_value")
+    _expr: Expr
+    _run: Run
+    _sources: tuple[Assumption, ...]
+    _value: Any
+
+    def __init__(self, run: Run, expr: Expr, value: Any = Absent.VALUE, sources: tuple[Assumption, ...] = ()) -> None:
+        for name, content in {"_run": run, "_expr": expr, "_value": value, "_sources": sources}.items():
+            object.__setattr__(self, name, content)
+
+    def __getattr__(self, name: str) -> "Symbol":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Symbol(self._run, Expr("getattr", (self._expr, name)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._run.refuse(f"it sets {name}")
+
+    def __call__(self, /, *args: Any, **options: Any) -> "Symbol":
+        if not is_op(self._expr, "getattr"):
+            return self._run.step("call", self, *args, **options)
+        owner, name = self._expr.args
+        return self._run.step("Tensor.where" if name == "where" else name, owner, *args, **options)
+
+    def __bool__(self) -> bool:
+        return self._run.choose(self._expr) if self._value is Absent.VALUE else bool(value_of(self))
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        caller = sys._getframe(1)  # only its instruction tells how many values are expected
+        instruction = next(each for each in dis.get_instructions(caller.f_code) if each.offset == caller.f_lasti)
+        if instruction.opname == "UNPACK_SEQUENCE":
+            return iter([self[index] for index in range(instruction.argval)])
+        if instruction.opname in ("LIST_EXTEND", "CALL_FUNCTION_EX"):
+            return iter([self._run.step("starred", self)])
+        self._run.refuse("it loops over a tensor or a shape")
+
+    def __len__(self) -> int:
+        raise TypeError("a traced value has no length")  # which `list.extend` passes over
+
+    def __getitem__(self, index: Any) -> "Symbol":
+        return self._run.step("getitem", self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        object.__setattr__(self, "_expr", self._run.step("setitem_", self, index, value)._expr)
+
+    def __enter__(self) -> "Symbol":
+        return self._run.step("enter", self)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._run.step("exit", self)
+
+
+def value_of(number: Any) -> Any:
+    if type(number) is not Symbol:
+        return number
+    if number._value is Absent.VALUE:
+        number._run.refuse("it needs the value of a tensor or a size")
+    number._run.assumptions |= dict.fromkeys(number._sources)
+    return number._value
+
+
+def _operator(op: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Symbol]:
+    def method(self: Symbol, *other: Any) -> Symbol:
+        operands = (*other, self) if reflected else (self, *other)
+        values = [each._value if type(each) is Symbol else each for each in operands]
+        if not all(type(each) in (int, float, bool, str, type(None)) for each in values):
+            return self._run.step(op, *operands)
+        sources = sum((each._sources for each in operands if type(each) is Symbol), ())
+        return Symbol(self._run, apply(op, *operands), function(*values), sources)
+
+    return method
+
+
+def _in_place(op: str, plain: Callable[..., Symbol]) -> Callable[..., Symbol]:
+    def method(self: Symbol, other: Any) -> Symbol:
+        if self._value is not Absent.VALUE:
+            return plain(self, other)
+        object.__setattr__(self, "_expr", self._run.step(f"{op}_", self, other)._expr)  # under all its names
+        return self
+
+    return method
+
+
+def _of_the_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(value_of(self), *args)
+
+
+for _name, _op in _BINARY.items():
+    _function = getattr(operator, f"__{_name}__")
+    setattr(Symbol, f"__{_name}__", _operator(_op, _function))
+    setattr(Symbol, f"__r{_name}__", _operator(_op, _function, reflected=True))
+    setattr(Symbol, f"__i{_name}__", _in_place(_op, _operator(_op, _function)))
+for _name in (*_COMPARISONS, "neg", "invert", "abs"):
+    setattr(Symbol, f"__{_name}__", _operator(_name, getattr(operator, _name)))
+for _function in (int, float, hash, str, format, round, operator.index, operator.contains):
+    setattr(Symbol, f"__{_function.__name__}__", _of_the_value(_function))
