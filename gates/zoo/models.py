@@ -1,0 +1,35 @@
+"""Builds the model, with weights that make every part of it matter."""
+
+from typing import Any
+
+import torch
+
+from zoo.catalog import model_class
+from zoo.configs import tiny_config
+
+MOST_WEIGHTS = 20_000_000
+
+
+def tiny(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float32, **overrides: Any) -> Any:
+    """In training mode, without dropout, and the same each time. `overrides` are fields of its config."""
+    kind = model_class(model_type)
+    config = tiny_config(model_type, kind.config_class, **overrides)
+    with torch.device("meta"):
+        sizes = {name: weight.numel() for name, weight in kind._from_config(config).state_dict().items()}
+    if sum(sizes.values()) > MOST_WEIGHTS:
+        raise ValueError(
+            f"its config did not shrink: {sum(sizes.values()):,} weights, most in {max(sizes, key=sizes.get)}"
+        )
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = kind._from_config(config, dtype=dtype)
+        for name, weight in model.named_parameters():
+            # Norms start at one, and biases and gates at zero, which would hide a mix-up.
+            if weight.squeeze().ndim <= 1 or "norm" in name.rsplit(".", 2)[-2:][0]:
+                weight.add_(0.2 * torch.randn(weight.shape))
+            else:
+                weight.copy_(0.1 * torch.randn(weight.shape))
+        for name, buffer in model.named_buffers():
+            if name.endswith("_bias") and buffer.is_floating_point() and not buffer.any():
+                buffer.add_(0.05 * torch.randn(buffer.shape))
+    return model.to(device).train()

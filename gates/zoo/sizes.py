@@ -1,0 +1,6 @@
+"""The sizes of every tiny model."""
+
+VOCABULARY = 224
+FIRST_PLAIN_TOKEN = 32  # special tokens come before it
+WIDTH, HEADS, HEAD = 64, 4, 16
+PATCH, IMAGE = 4, 16
