@@ -17,9 +17,7 @@ ATTENTION_VARLEN = Op("attention_varlen", __name__, reference.attention_varlen, 
 PAGED_ATTENTION = Op("paged_attention", __name__, reference.paged_attention, matrix_units=True)
 
 
-def _unsupported(q: Tensor, v: Tensor, queries: int, keys: int, sinks: Tensor | None) -> str:
-    if sinks is not None:
-        return "the kernels take no sinks"
+def _unsupported(q: Tensor, v: Tensor, queries: int, keys: int) -> str:
     if not (0 < q.shape[-1] <= 256 and 0 < v.shape[-1] <= 256):
         return "the kernels take head sizes from 1 to 256"
     return "the kernels take fewer than 2^29 tokens" if queries >= 2**29 or keys >= 2**29 else ""
@@ -82,7 +80,7 @@ def attention(
         "return_lse": return_lse,
     }
     advantage = advantage or vendor.necessity(q, k, attn_mask, is_causal, causal_align, options)
-    unsupported = _unsupported(q, v, queries, keys, sinks)
+    unsupported = _unsupported(q, v, queries, keys)
     route = ATTENTION.choose(q, k, v, attn_mask, alibi_slopes, sinks, unsupported=unsupported, prefer_vendor=advantage)
     if route.fallback:
         return route.fallback(
@@ -97,6 +95,7 @@ def attention(
         v,
         attn_mask,
         alibi_slopes,
+        sinks,
         seed,
         cu_q,
         cu_k,
@@ -152,20 +151,20 @@ def attention_varlen(
     if k.dtype != q.dtype:
         arguments.no_gradients(op, "float8 keys have", q, k, v, alibi_slopes, sinks)
 
+    packing = (cu_seqlens_q, cu_seqlens_k, max_q, max_k)
     route = ATTENTION_VARLEN.choose(
-        q, k, v, alibi_slopes, sinks, unsupported=_unsupported(q, v, q.shape[0], k.shape[0], sinks)
+        q, k, v, alibi_slopes, sinks, unsupported=_unsupported(q, v, q.shape[0], k.shape[0])
     )
     if route.fallback:
         indices.check_packed(cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], max_q, max_k)
         options = {"scale": scale, "window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
-        packing = (cu_seqlens_q, cu_seqlens_k, max_q, max_k)
         return route.fallback(
             q, k, v, *packing, is_causal=is_causal, dropout_p=dropout_p, return_lse=return_lse, **options
         )
     seed = dropout.draw_seed(q.device) if dropout_p else None
-    mask, bottom_right, cu_q, cu_k = None, True, cu_seqlens_q, cu_seqlens_k
+    mask, bottom_right = None, True
     out, lse, _ = primitives.forward(
-        route, q, k, v, mask, alibi_slopes, seed, cu_q, cu_k, max_q, max_k, bottom_right, dropout_p, *score_options
+        route, q, k, v, mask, alibi_slopes, sinks, seed, *packing, bottom_right, dropout_p, *score_options
     )
     return (out, lse[0].T.contiguous()) if return_lse else out
 
@@ -211,7 +210,7 @@ def paged_attention(
         arguments.sinks(op, sinks, q)
     arguments.no_gradients(op, "it has", q, k, v, alibi_slopes, sinks)
 
-    unsupported = _unsupported(q, v, q.shape[0], page_table.shape[1] * k.shape[1], sinks)
+    unsupported = _unsupported(q, v, q.shape[0], page_table.shape[1] * k.shape[1])
     route = PAGED_ATTENTION.choose(q, k, v, alibi_slopes, sinks, unsupported=unsupported)
     if route.fallback:
         indices.check_paged(cu_seqlens_q, page_table, kv_lens, q.shape[0], *k.shape[:2])
@@ -227,7 +226,7 @@ def paged_attention(
             return_lse=return_lse,
             **options,
         )
-    out, lse = primitives.paged(route, q, k, v, page_table, kv_lens, cu_seqlens_q, alibi_slopes, *score_options)
+    out, lse = primitives.paged(route, q, k, v, page_table, kv_lens, cu_seqlens_q, alibi_slopes, sinks, *score_options)
     if not return_lse:
         return out
     return out, lse[..., 0] if cu_seqlens_q is None else lse[0].T.contiguous()

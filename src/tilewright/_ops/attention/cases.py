@@ -136,6 +136,11 @@ def _slopes(*shape: int, grad: bool = True) -> Callable[[Inputs], Tensor]:
     return lambda make: make.tensor(make.noise(*shape).abs() / 8, dtype=torch.float32, grad=grad)
 
 
+def sinks(heads: int, dtype: torch.dtype | None = None, grad: bool = True) -> Callable[[Inputs], Tensor]:
+    """Large enough to take a good share of a softmax."""
+    return lambda make: make.tensor(make.noise(heads) + 3, dtype=dtype, grad=grad)
+
+
 def _benchmarks(
     name: str, device: Any, arguments: Maker, pairs: int, head_dim: int, **settings: Any
 ) -> list[Benchmark]:
@@ -191,11 +196,22 @@ SUITES = {
                 FLOAT16,
                 adapter=seeded,
             ),
+            Case(
+                "sinks, blind rows",
+                dense(2, (4, 2), (90, 70), 64, sinks=sinks(4, torch.float32), return_lse=True, **_BOTTOM_RIGHT),
+                BFLOAT16,
+            ),
+            Case(
+                "sinks, bias, alibi",
+                dense(1, (2, 1), (18, 37), 32, attn_mask=_bias(18, 37), alibi_slopes=_slopes(2), sinks=sinks(2)),
+                FLOAT32,
+            ),
             Case("misaligned", _misaligned, FLOAT32),
             Case("head size 256", dense(1, (1, 1), (35, 35), 256, is_causal=True), BFLOAT16),
             Case("head size 256, longer", dense(1, (1, 1), (80, 80), 256, is_causal=True), BFLOAT16, "large"),
             Case("short, head size 128", dense(2, (2, 1), (3, 90), 128), FLOAT16, "large"),
             Case("no keys", dense(1, (2, 2), (20, 0), 64, return_lse=True), BFLOAT16),
+            Case("sinks, no keys", dense(1, (2, 2), (20, 0), 64, sinks=sinks(2), return_lse=True), BFLOAT16),
             Case("no queries", dense(1, (2, 2), (0, 5), 64), BFLOAT16),
             Case("empty batch", dense(0, (2, 2), (5, 5), 64), BFLOAT16),
             Case("long", dense(1, (4, 2), (1100, 1100), 128, is_causal=True), BFLOAT16, "large"),
@@ -237,6 +253,7 @@ SUITES = {
                     window=(20, 2),
                     softcap=3.0,
                     alibi_slopes=_slopes(3, 2),
+                    sinks=sinks(2),
                     dropout_p=0.2,
                     return_lse=True,
                 ),
@@ -263,6 +280,11 @@ SUITES = {
         cases=[
             Case("decode", paged((37, 1, 80), 16, (4, 2), 64), HALVES),
             Case("split keys", paged((1100, 0), 16, (4, 1), 64, return_lse=True), BFLOAT16),
+            Case(
+                "sinks, split keys",
+                paged((600, 0), 16, (4, 1), 64, sinks=sinks(4, grad=False), return_lse=True),
+                BFLOAT16,
+            ),
             Case("chunked prefill", paged((150, 9, 31), 16, (2, 1), 64, (70, 0, 1), return_lse=True), BFLOAT16),
             Case(
                 "every option",

@@ -1,4 +1,6 @@
 // Attention's entry points. Each divides a call into tasks for the workers of the cpu_*.h files.
+#include <numeric>
+
 #include "cpu_backward.h"
 #include "cpu_decode.h"
 
@@ -117,23 +119,40 @@ std::vector<BackwardTask> backward_tasks(const Problem& problem, double work) {
   return tasks;
 }
 
+// `shares` is (B, H, S).
+void sum_sink_shares(const Problem& problem, const std::vector<float>& shares, const Tensor& dsinks) {
+  const Index tokens = problem.q.size(2);
+  std::vector<float> totals(round_up(problem.heads, kLanes));
+  for (Index head = 0; head < problem.heads; ++head) {
+    double total = 0;
+    for (Index batch = 0; batch < problem.q.size(0); ++batch) {
+      const float* first = shares.data() + (batch * problem.heads + head) * tokens;
+      total = std::accumulate(first, first + tokens, total);
+    }
+    totals[head] = static_cast<float>(total);
+  }
+  sum_partials(totals.data(), 1, std::ssize(totals), dsinks);
+}
+
 // `params` are the fields of Params, which a call from Python passes one by one.
 template <class... Fields> struct Entries {
-  static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
-                      Tensor out, Tensor lse, Tensor residue, Fields... params) {
-    run_forward(Problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {params...}}, {out, lse, residue});
+  static void forward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor sinks, Tensor seed, Tensor cu_q,
+                      Tensor cu_k, Tensor out, Tensor lse, Tensor residue, Fields... params) {
+    run_forward(Problem{q, k, v, mask, slopes, sinks, seed, cu_q, cu_k, {}, {}, {params...}}, {out, lse, residue});
   }
 
-  static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor cu_q, Tensor page_table, Tensor kv_lens,
-                    Tensor out, Tensor lse, Fields... params) {
-    run_forward(Problem{q, k, v, {}, slopes, {}, cu_q, {}, page_table, kv_lens, {params...}}, {out, lse, {}});
+  static void paged(Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor sinks, Tensor cu_q, Tensor page_table,
+                    Tensor kv_lens, Tensor out, Tensor lse, Fields... params) {
+    run_forward(Problem{q, k, v, {}, slopes, sinks, {}, cu_q, {}, page_table, kv_lens, {params...}}, {out, lse, {}});
   }
 
-  static void backward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor seed, Tensor cu_q, Tensor cu_k,
-                       Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue, Tensor dq, Tensor dk,
-                       Tensor dv, Tensor dscores, Tensor dslopes, Fields... params) {
-    const Problem problem{q, k, v, mask, slopes, seed, cu_q, cu_k, {}, {}, {params...}};
-    const Gradients grads{dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes};
+  static void backward(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor slopes, Tensor sinks, Tensor seed, Tensor cu_q,
+                       Tensor cu_k, Tensor dout, Tensor dlse, Tensor out, Tensor lse, Tensor residue, Tensor dq,
+                       Tensor dk, Tensor dv, Tensor dscores, Tensor dslopes, Tensor dsinks, Fields... params) {
+    const Problem problem{q, k, v, mask, slopes, sinks, seed, cu_q, cu_k, {}, {}, {params...}};
+    std::vector<float> sink_shares(dsinks ? q.rows() : 0);
+    const Gradients grads{
+        dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes, dsinks ? sink_shares.data() : nullptr};
     for (const Tensor& gradient : {dq, dk, dv}) advise_huge_pages(gradient);
     Problem::zero_unused(cu_q, dq);
     Problem::zero_unused(cu_k, dk);
@@ -143,6 +162,7 @@ template <class... Fields> struct Entries {
     Index most_keys = 0;
     for (const BackwardTask& task : tasks) most_keys = std::max(most_keys, task.for_keys ? task.keys.size() : 0);
     with_factor(q.dtype, [&]<class F>(F) { run_workers<Backward<F>>(tasks, work, problem, grads, most_keys); });
+    if (dsinks) sum_sink_shares(problem, sink_shares, dsinks);
   }
 };
 

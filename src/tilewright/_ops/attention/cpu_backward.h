@@ -2,12 +2,15 @@
 // dq alone and tasks for dk and dv alone, at seven products. Both ways add in the same order and give the same bits.
 #pragma once
 
+#include <cmath>
+
 #include "cpu_scores.h"
 
 namespace tw::TW_ISA::attention {
 
 struct Gradients {
   Tensor dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes;
+  float* sink_shares;  // each row's share of its sink's gradient, or null
 };
 
 constexpr Index kBackwardRows = 128;
@@ -20,12 +23,12 @@ struct BackwardTask {
   bool for_queries, for_keys;
 };
 
-// A row's sums for its ALiBi slope's gradient. The scores' gradients should add up to the LSE's; what they miss by is
-// the rounding of the saved output, which long distances would magnify, so it is taken out again.
+// A row's sums for its ALiBi slope's gradient. The scores' gradients and the sink's should add up to the LSE's; what
+// they miss by is the rounding of the saved output, which long distances would magnify, so it is taken out again.
 struct SlopeSums {
   Vec dscore_distance, dscore, weight_distance;
-  float gradient(int lane, float dlse) const {
-    return (dscore[lane] - dlse) * weight_distance[lane] - dscore_distance[lane];
+  float gradient(int lane, float dsink, float dlse) const {
+    return (dscore[lane] + dsink - dlse) * weight_distance[lane] - dscore_distance[lane];
   }
 };
 
@@ -229,10 +232,14 @@ template <class F> struct Backward {
     if (!task.for_queries) return;
     transpose_into(dq_columns, head_dim, rows.size(), dq_rows);
     unpack_rows(dq_rows, problem.params.scale, grads.dq.dtype, unit.query_rows(grads.dq), rows, head_dim);
-    for (Index i = 0; grads.dslopes && i < rows.size(); ++i) {
+    for (Index i = 0; (grads.dslopes || grads.sink_shares) && i < rows.size(); ++i) {
       const Index at = unit.statistic(rows.begin + i);
+      const float sink = problem.sink(unit.head(rows.begin + i));
+      const float dsink = problem.sinks ? -std::exp(sink - offsets[i] - residues[i]) * deltas[i] : 0.f;
+      if (grads.sink_shares) grads.sink_shares[at] = dsink;
+      if (!grads.dslopes) continue;
       grads.dslopes.as<float>()[at] =
-          slope_sums[i / kLanes].gradient(i % kLanes, grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
+          slope_sums[i / kLanes].gradient(i % kLanes, dsink, grads.dlse ? grads.dlse.as<float>()[at] : 0.f);
     }
   }
 

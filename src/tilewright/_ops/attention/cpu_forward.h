@@ -10,13 +10,20 @@ namespace tw::TW_ISA::attention {
 struct Results {
   Tensor out, lse, residue;
 
-  // Stores a row's LSE, and returns the factor that normalises its weighted sum.
+  // Adds a row's sink, stores its LSE, and returns the factor that normalises its weighted sum.
   float finish(const WorkUnit& unit, Index row, float row_max, float row_sum) const {
+    float rescale = 1;
+    if (const float sink = unit.problem.sink(unit.head(row)); sink != -kInfinity) {
+      const float highest = std::max(row_max, sink);
+      rescale = std::exp(row_max - highest);
+      row_sum = row_sum * rescale + std::exp(sink - highest);
+      row_max = highest;
+    }
     if (row_sum == 0 && sees_any_key(unit, row)) row_sum = NAN;  // every score is -inf
     const float logarithm = row_sum == 0 ? 0.f : std::log(row_sum), rounded = row_max + logarithm;
     lse.as<float>()[unit.statistic(row)] = rounded;
     if (residue) residue.as<float>()[unit.statistic(row)] = row_sum == 0 ? 0.f : (row_max - rounded) + logarithm;
-    return row_sum == 0 ? 0.f : 1 / row_sum;
+    return row_sum == 0 ? 0.f : rescale / row_sum;
   }
 };
 

@@ -53,11 +53,17 @@ inline void check_boundaries(const char* op, char side, const Tensor& cu_seqlens
 }
 
 struct Problem {
-  Tensor q, k, v, mask, slopes, seed, cu_q, cu_k, page_table, kv_lens;
+  Tensor q, k, v, mask, slopes, sinks, seed, cu_q, cu_k, page_table, kv_lens;
   Params params;
   Index heads = q.size(1), kv_heads = k.size(1), group = heads / std::max<Index>(kv_heads, 1);
   Index head_dim = q.size(3), v_head_dim = v.size(3);
   std::vector<Sequence> sequences = find_sequences();
+
+  float sink(Index head) const {
+    float value = -kInfinity;
+    if (sinks) with_float_type(sinks.dtype, [&]<class T>(T) { value = load_one(sinks.as<T>() + head); });
+    return value;
+  }
 
   Index checked_kv_length(long long request) const {
     const long long length = index_at(kv_lens, request), capacity = params.max_k, pages = k.size(0);

@@ -17,7 +17,9 @@ def _pairs(q: Tensor, k: Tensor, cu_q: Tensor | None, cu_k: Any) -> int:
     return q.shape[1] * int((cu_q.long().diff() * cu_k.long().diff()).sum())
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, slopes: Any, seed: Any, cu_q: Any, cu_k: Any, *_: Any) -> int:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, slopes: Any, sinks: Any, seed: Any, cu_q: Any, cu_k: Any, *_: Any
+) -> int:
     return 2 * _pairs(q, k, cu_q, cu_k) * (q.shape[-1] + v.shape[-1])
 
 
@@ -32,6 +34,7 @@ def backward(
     v: Tensor,
     mask: Any,
     slopes: Any,
+    sinks: Any,
     seed: Any,
     cu_q: Any,
     cu_k: Any,

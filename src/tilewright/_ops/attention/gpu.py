@@ -12,6 +12,7 @@ from tilewright._ops.attention import indices
 from tilewright._ops.attention.gpu_backward import tw_attention_backward_dkdv, tw_attention_backward_dq
 from tilewright._ops.attention.gpu_forward import tw_attention_combine, tw_attention_forward
 from tilewright._ops.attention.gpu_plans import PackedSequences, find_extents, plan_tiles
+from tilewright._ops.attention.gpu_sinks import sum_sink_gradients
 from tilewright._ops.attention.gpu_tiles import tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
 from tilewright._ops.attention.tuning import FLOAT8_PAGES, AttentionTiling, Kernel, is_aligned, suits_hopper, tiling_for
@@ -107,6 +108,7 @@ def _portable_forward(
     params: AttentionParams,
     *,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None = None,
     mask: Tensor | None = None,
@@ -146,7 +148,7 @@ def _portable_forward(
 
     (*qkv, strided_out), align = with_strides(q, k, v, out)
     paging = (page_table, kv_lens, 0 if page_table is None else page_table.stride(0), pages)
-    common = (strided_out, lse, residue, partials, plan, *order, group, queries)
+    common = (strided_out, lse, residue, sinks, partials, plan, *order, group, queries)
     limits = (*params.limits(queries, keys), params.drop_below)
     launch = _launcher(tw_attention_forward, target, tiling, head_dim, v_head_dim, align, plain, page_size)
     launch((programs, max(splits, 1)), *qkv, score_mods, extents, *paging, *limits, keys, *common)
@@ -161,6 +163,7 @@ def attention_forward(
     v: Tensor,
     mask: Tensor | None,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     seed: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
@@ -177,11 +180,10 @@ def attention_forward(
 
         if k.itemsize == 1:  # a long prefill reads each key many times, so it pays to widen them once
             k, v = k.to(q.dtype), v.to(q.dtype)
-        gpu_hopper.forward(q, k, v, cu_q, cu_k, out, lse, params)
+        gpu_hopper.forward(q, k, v, sinks, cu_q, cu_k, out, lse, params)
     elif q.numel():
-        _portable_forward(
-            q, k, v, out, lse, params, slopes=slopes, cu_q=cu_q, cu_k=cu_k, mask=mask, seed=seed, residue=residue
-        )
+        scoring = {"mask": mask, "slopes": slopes, "sinks": sinks, "seed": seed}
+        _portable_forward(q, k, v, out, lse, params, cu_q=cu_q, cu_k=cu_k, residue=residue, **scoring)
 
 
 def attention_paged(
@@ -189,6 +191,7 @@ def attention_paged(
     k: Tensor,
     v: Tensor,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     cu_q: Tensor | None,
     page_table: Tensor,
     kv_lens: Tensor,
@@ -200,7 +203,9 @@ def attention_paged(
         indices.check_paged(cu_q, page_table, kv_lens, q.shape[2], k.shape[0], k.shape[2])
     if q.numel():
         params = AttentionParams(*fields)
-        _portable_forward(q, k, v, out, lse, params, slopes=slopes, cu_q=cu_q, page_table=page_table, kv_lens=kv_lens)
+        _portable_forward(
+            q, k, v, out, lse, params, slopes=slopes, sinks=sinks, cu_q=cu_q, page_table=page_table, kv_lens=kv_lens
+        )
 
 
 def attention_backward(
@@ -209,6 +214,7 @@ def attention_backward(
     v: Tensor,
     mask: Tensor | None,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     seed: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
@@ -222,17 +228,20 @@ def attention_backward(
     dv: Tensor,
     dscores: Tensor | None,
     dslopes: Tensor | None,
+    dsinks: Tensor | None,
     *fields: Any,
 ) -> None:
     params = AttentionParams(*fields)
     if not (q.numel() and k.numel()):
         for gradient in (dq, dk, dv):
             gradient.zero_()
+        if sinks is not None and dsinks is not None:  # with no key, the LSE is the sink
+            sum_sink_gradients(dsinks, sinks, lse, residue, torch.zeros_like(lse) if dlse is None else -dlse)
         return
     if _takes_hopper(q, k, v, mask, slopes, seed, cu_q, params, dout, out):
         from tilewright._ops.attention import gpu_hopper
 
-        gpu_hopper.backward(q, k, v, cu_q, cu_k, dout, dlse, out, lse, dq, dk, dv, params)
+        gpu_hopper.backward(q, k, v, sinks, cu_q, cu_k, dout, dlse, out, lse, dq, dk, dv, dsinks, params)
         return
     (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q.shape, v.shape
     target, group, row_bytes = target_of(q), heads // kv_heads, (head_dim + v_head_dim) * q.itemsize
@@ -256,7 +265,22 @@ def attention_backward(
     extents = None if skipping_mask is None else find_extents(skipping_mask)
     saved_out, grid = None if short else strided_out, (batch * kv_heads * blocks,)
     launch = _launcher(tw_attention_backward_dq, target, tiling, head_dim, v_head_dim, align, plain)
-    launch(grid, *common, extents, plan, *order, saved_out, lse, dlse, strided_dq, dscores, dslopes)
+    launch(
+        grid,
+        *common,
+        extents,
+        plan,
+        *order,
+        saved_out,
+        lse,
+        dlse,
+        strided_dq,
+        dscores,
+        dslopes,
+        None if dslopes is None else sinks,
+    )
+    if sinks is not None and dsinks is not None:
+        sum_sink_gradients(dsinks, sinks, lse, residue, deltas)
 
     tiling = tiling_for(target, "dkdv", max(head_dim, v_head_dim), q.itemsize, plain)
     plan = None if cu_q is None else plan_tiles(packed_k, packed_q, 1, tiling.block, dk, dv)

@@ -169,6 +169,7 @@ def tw_attention_backward_dq(
     dq: tl.tuple,
     dscores: tl.tensor,
     dslopes: tl.tensor,
+    sinks: tl.tensor,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -235,8 +236,11 @@ def tw_attention_backward_dq(
     dq_acc, dscore_distance, dscore, weight_distance = state
     store_rows(rows_at(dq, tile.batch, head, token, ALIGN), dq_acc * scoring.scale, inside, D)
     if dslopes is not None:
-        # The scores' gradients should add up to the LSE's. What they miss by is the rounding of the saved output,
-        # which long distances would magnify, so it is taken out again.
+        # The scores' gradients and the sink's should add up to the LSE's. What they miss by is the rounding of the
+        # saved output, which long distances would magnify, so it is taken out again.
+        if sinks is not None:
+            exponent = (tl.load(sinks + head).to(tl.float32) - offset)[:, None] - residue
+            dscore -= tl.sum(tl.exp(exponent), 1) * delta
         tl.store(dslopes + at, (dscore - lse_gradient) * weight_distance - dscore_distance, inside)
 
 

@@ -24,6 +24,7 @@ from tilewright._ops.attention.gpu_scores import (
     sees_any_key,
     sequence_fields,
 )
+from tilewright._ops.attention.gpu_sinks import join_sink
 from tilewright._ops.attention.gpu_tiles import (
     TileOrder,
     WorkTile,
@@ -111,6 +112,7 @@ def _finish(
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
+    sinks: tl.tensor,
     tile: WorkTile,
     group: tl.tensor,
     heads: tl.tensor,
@@ -122,9 +124,12 @@ def _finish(
     acc, row_max, row_sum = state
     head, query, _ = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
+    rescale = 1.0
+    if sinks is not None:
+        rescale, row_max, row_sum = join_sink(row_max, row_sum, tl.load(sinks + head).to(tl.float32))
     fully_masked = (row_sum == 0.0) & (row_max == float("-inf"))
     row_sum = tl.where(fully_masked, 1.0, tl.where(row_sum == 0.0, float("nan"), row_sum))
-    store_rows(rows_at(out, tile.batch, head, token, ALIGN), acc * (1.0 / row_sum)[:, None], inside, DV)
+    store_rows(rows_at(out, tile.batch, head, token, ALIGN), acc * (rescale / row_sum)[:, None], inside, DV)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
     row_lse = row_max + tl.log(row_sum)
     tl.store(lse + at, row_lse, inside)
@@ -144,7 +149,7 @@ def _partial_rows(
 
 @triton.jit(
     do_not_specialize=[*SIZES, *LIMITS, "table_stride", "pages"],
-    do_not_specialize_on_alignment=["page_table", "kv_lens"],
+    do_not_specialize_on_alignment=["page_table", "kv_lens", "sinks"],
 )
 def tw_attention_forward(
     q: tl.tuple,
@@ -164,6 +169,7 @@ def tw_attention_forward(
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     plan: tl.tensor,
     kv_heads: tl.tensor,
@@ -237,7 +243,7 @@ def tw_attention_forward(
             invalid |= tl.max(((page < 0) | (page >= pages)).to(tl.int32)) != 0
         row_sum = tl.where(invalid, float("nan"), row_sum)
     if partials is None:
-        _finish((acc, row_max, row_sum), out, lse, residue, tile, group, heads, queries, BLOCK, DV, ALIGN)
+        _finish((acc, row_max, row_sum), out, lse, residue, sinks, tile, group, heads, queries, BLOCK, DV, ALIGN)
     else:
         rows = _partial_rows(partials, tl.program_id(1), tl.num_programs(1), BLOCK, DV)
         store_rows(rows, acc, query < tile.length, padded(DV))
@@ -245,12 +251,13 @@ def tw_attention_forward(
         tl.store(rows + padded(DV) + 1, row_sum)
 
 
-@triton.jit(do_not_specialize=[*_QUERY_SIZES, "splits"])
+@triton.jit(do_not_specialize=[*_QUERY_SIZES, "splits"], do_not_specialize_on_alignment=["sinks"])
 def tw_attention_combine(
     splits: tl.tensor,
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     plan: tl.tensor,
     kv_heads: tl.tensor,
@@ -277,4 +284,4 @@ def tw_attention_combine(
         rescale, share = tl.exp(row_max - base), tl.exp(split_max - base)
         acc = acc * rescale[:, None] + load_rows(rows, inside, padded(DV)) * share[:, None]
         row_sum, row_max = row_sum * rescale + tl.load(rows + padded(DV) + 1) * share, new_max
-    _finish((acc, row_max, row_sum), out, lse, residue, tile, group, kv_heads * group, queries, BLOCK, DV, ALIGN)
+    _finish((acc, row_max, row_sum), out, lse, residue, sinks, tile, group, kv_heads * group, queries, BLOCK, DV, ALIGN)

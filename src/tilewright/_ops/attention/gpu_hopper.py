@@ -17,6 +17,7 @@ from tilewright._ops.attention.gpu_hopper_backward import (
 from tilewright._ops.attention.gpu_hopper_forward import tw_attention_forward_hopper
 from tilewright._ops.attention.gpu_hopper_pipeline import BLOCK, HALF, PACKED_END
 from tilewright._ops.attention.gpu_plans import PackedSequences, plan_tiles
+from tilewright._ops.attention.gpu_sinks import sum_sink_gradients
 from tilewright._ops.attention.gpu_tiles import TileOrder, tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
 from tilewright._runtime.layout import ceil_div
@@ -118,6 +119,7 @@ def forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    sinks: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
     out: Tensor,
@@ -130,13 +132,15 @@ def forward(
     k_desc, v_desc = _describe((k, v), tiling.step, head_dim, packed)
     tiles = _query_tiles(q, k, cu_q, cu_k, params, out, lse)
     counter = lse.new_zeros(1, dtype=torch.int32)
-    _launch(tw_attention_forward_hopper, tiling, (q_desc, k_desc, v_desc, out_desc, lse), counter, tiles, params)
+    operands = (q_desc, k_desc, v_desc, out_desc, lse, sinks)
+    _launch(tw_attention_forward_hopper, tiling, operands, counter, tiles, params)
 
 
 def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    sinks: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
     dout: Tensor,
@@ -146,6 +150,7 @@ def backward(
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
+    dsinks: Tensor | None,
     params: AttentionParams,
 ) -> None:
     head_dim, packed = _padded_head_dim(q, v), cu_q is not None
@@ -157,6 +162,9 @@ def backward(
     sizes = (heads, all_heads, query_blocks, tiles.length)
     preprocess = launcher(tw_attention_backward_preprocess_hopper, DV=v.shape[3], num_warps=8)
     preprocess((all_heads * query_blocks,), statistics, counters, *strided, lse, dlse, tiles.plan, *sizes)
+    if sinks is not None and dsinks is not None:
+        offsets, deltas = statistics.view(2, -1, heads, query_blocks * BLOCK.value)
+        sum_sink_gradients(dsinks, sinks, offsets, None, deltas, base_2=True)
 
     tiling = _SOFTCAP if params.softcap else _DQ[head_dim]
     q_desc, dout_desc, dq_desc = _describe((q, dout, dq), HALF.value, head_dim, packed)

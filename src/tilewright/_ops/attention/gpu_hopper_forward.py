@@ -26,7 +26,7 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     tile_count,
     zero_accumulator,
 )
-from tilewright._ops.attention.gpu_scores import LN_2
+from tilewright._ops.attention.gpu_scores import LN_2, LOG2_E
 from tilewright._ops.attention.gpu_tiles import TileOrder
 
 SIZES = [
@@ -62,7 +62,7 @@ def _consumer(
     scheduler: AttentionScheduler, own: Ring, rings: gl.tuple, scaling: Scaling, results: gl.tuple, half: gl.constexpr
 ) -> None:
     keys, values = rings
-    out, staging, lse = results
+    out, staging, lse, sinks = results
     STEP: gl.constexpr = keys.buffers.shape[1]
     HEAD_DIM: gl.constexpr = keys.buffers.shape[2]
     rows: gl.constexpr = gl.SliceLayout(1, accumulator_layout(STEP))
@@ -75,6 +75,7 @@ def _consumer(
     while index < tile_count(scheduler):
         work = find_work(scheduler, index, STEP, False)
         tile, first, stop = work.tile, work.first, work.stop
+        sink = None if sinks is None else gl.load(sinks + tile.head)
         k = acquire(keys, turn)
         pingpong_wait(half)
         products = start_product(q, k)
@@ -106,13 +107,20 @@ def _consumer(
         acc *= gl.convert_layout(rescale, out_rows, assert_trivial=True)[:, None]
         pending_acc = warpgroup_mma(left, acquire(values, turn), acc, is_async=True)
         row_max, row_sum = running
+        keys_share = 1.0
+        if sinks is not None:
+            sink_log2 = sink.to(gl.float32) * LOG2_E
+            new_max = gl.maximum(row_max, sink_log2)
+            base = gl.where(new_max == float("-inf"), 0.0, new_max)
+            keys_share = gl.exp2(row_max - base)
+            row_max, row_sum = new_max, row_sum * keys_share + gl.exp2(sink_log2 - base)
         query = tile.first + half * HALF + gl.arange(0, HALF, rows)
         fully_masked = gl.maximum(query + work.lower, 0) >= gl.minimum(query + work.upper + 1, tile.other_length)
         # A row that sees a key and sums to 0 has only scores of -inf.
         row_sum = gl.where(row_sum != 0.0, row_sum, gl.where(fully_masked, 1.0, float("nan")))
         at = (tile.batch * scheduler.order.heads + tile.head).to(gl.int64) * scheduler.length + tile.start
         gl.store(lse + at + query, (row_max + gl.log2(row_sum)) * LN_2, query < tile.length)
-        inverse = gl.convert_layout(1.0 / row_sum, out_rows, assert_trivial=True)
+        inverse = gl.convert_layout(keys_share / row_sum, out_rows, assert_trivial=True)
         await_stores()
         acc = warpgroup_mma_wait(0, [pending_acc, left])[0]
         release(values, turn)
@@ -124,13 +132,14 @@ def _consumer(
     await_stores()
 
 
-@gluon.jit(do_not_specialize=SIZES)
+@gluon.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["sinks"])
 def tw_attention_forward_hopper(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     lse: gl.tensor,
+    sinks: gl.tensor,
     scale: gl.tensor,
     softcap: gl.tensor,
     counter: gl.tensor,
@@ -151,7 +160,7 @@ def tw_attention_forward_hopper(
     scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
     own = make_ring(allocate_tiles(q, 2), 1)
     rings = (make_ring(allocate_tiles(k, STAGES), STAGES), make_ring(allocate_tiles(v, STAGES), STAGES))
-    scaling, results = Scaling(scale, softcap), (out, allocate_tiles(out, 2), lse)
+    scaling, results = Scaling(scale, softcap), (out, allocate_tiles(out, 2), lse, sinks)
     fence_async_shared()
     gl.warp_specialize(
         [

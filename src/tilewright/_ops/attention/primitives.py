@@ -15,7 +15,7 @@ from tilewright._ops.attention import flops
 from tilewright._runtime.layout import fresh_like, unit_stride
 from tilewright._runtime.primitive import primitive
 
-_CONTEXT = "Tensor? mask, Tensor? slopes, Tensor? seed, Tensor? cu_q, Tensor? cu_k"
+_CONTEXT = "Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? seed, Tensor? cu_q, Tensor? cu_k"
 _SCORING = "SymInt left, SymInt right, float? scale, float softcap"
 _OPTIONS = f"SymInt max_q, SymInt max_k, bool bottom_right, float dropout_p, {_SCORING}"
 
@@ -103,6 +103,7 @@ def forward(
     v: Tensor,
     mask: Tensor | None,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     seed: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
@@ -130,14 +131,15 @@ def forward(
     if cu_q is not None:
         cu_q, cu_k = _index(cu_q), _index(cu_k)
     params = _params(q, max_q, max_k, bottom_right, dropout_p, left, right, scale, softcap)
-    kernels.attention_forward(q, k, v, mask, slopes, seed, cu_q, cu_k, _heads_first(out), lse, residue, *params)
+    sinks = None if sinks is None else sinks.contiguous()
+    kernels.attention_forward(q, k, v, mask, slopes, sinks, seed, cu_q, cu_k, _heads_first(out), lse, residue, *params)
     return out, lse, residue
 
 
 @primitive(
     "attention_backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? residue, Tensor q, Tensor k,"
-    f" Tensor v, {_CONTEXT}, bool want_dscores, bool want_dslopes, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
+    f" Tensor v, {_CONTEXT}, bool want_dscores, bool want_dslopes, bool want_dsinks, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     flops=flops.backward,
 )
 def backward(
@@ -152,11 +154,13 @@ def backward(
     v: Tensor,
     mask: Tensor | None,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     seed: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
     want_dscores: bool,
     want_dslopes: bool,
+    want_dsinks: bool,
     max_q: int,
     max_k: int,
     bottom_right: bool,
@@ -166,12 +170,14 @@ def backward(
     scale: float | None,
     softcap: float,
 ) -> tuple[Any, ...]:
-    """The gradients of q, k and v; that of the scores, for the mask; and each query's share of its slope's."""
+    """The gradients of q, k and v; the scores', for the mask; each query's share of its slope's; and the sinks'."""
     grads = [_fresh(x, x.shape[-1]) for x in (q, k, v)]
     q, k, v, out, dout = map(_heads_first, (q, k, v, out, dout))
     dscores = lse.new_zeros((*lse.shape, k.shape[2])) if want_dscores else None
     dslopes = lse.new_zeros(lse.shape) if want_dslopes else None
-    dq, dk, dv = map(_heads_first, grads)
+    sinks = None if sinks is None else sinks.contiguous()
+    dsinks = sinks.new_empty(sinks.shape) if want_dsinks and sinks is not None else None
+    results = (*map(_heads_first, grads), dscores, dslopes, dsinks)
     dlse = None if dlse is None else dlse.contiguous()
     if mask is not None or slopes is not None:
         mask, slopes = _expand(q, k, mask, slopes, cu_q)
@@ -179,14 +185,14 @@ def backward(
         cu_q, cu_k = _index(cu_q), _index(cu_k)
     params = _params(q, max_q, max_k, bottom_right, dropout_p, left, right, scale, softcap)
     kernels.attention_backward(
-        q, k, v, mask, slopes, seed, cu_q, cu_k, dout, dlse, out, lse, residue, dq, dk, dv, dscores, dslopes, *params
+        q, k, v, mask, slopes, sinks, seed, cu_q, cu_k, dout, dlse, out, lse, residue, *results, *params
     )
-    return *grads, dscores, dslopes
+    return *grads, dscores, dslopes, dsinks
 
 
 @primitive(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? cu_q,"
-    f" Tensor? slopes, {_SCORING}) -> (Tensor, Tensor)",
+    f" Tensor? slopes, Tensor? sinks, {_SCORING}) -> (Tensor, Tensor)",
     flops=flops.paged,
 )
 def paged(
@@ -198,6 +204,7 @@ def paged(
     kv_lens: Tensor,
     cu_q: Tensor | None,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     left: int,
     right: int,
     scale: float | None,
@@ -212,28 +219,31 @@ def paged(
     params = _params(
         q, max_q, max_k, bottom_right=True, dropout_p=0.0, left=left, right=right, scale=scale, softcap=softcap
     )
-    slopes = _slopes(slopes, kv_lens.shape[0])
-    kernels.attention_paged(q, k, v, slopes, _index(cu_q), _index(page_table), _index(kv_lens), out, lse, *params)
+    slopes, sinks = _slopes(slopes, kv_lens.shape[0]), None if sinks is None else sinks.contiguous()
+    kernels.attention_paged(
+        q, k, v, slopes, sinks, _index(cu_q), _index(page_table), _index(kv_lens), out, lse, *params
+    )
     return result, lse
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    q, k, v, mask, slopes, seed, cu_q, cu_k, *ctx.options = arguments
+    q, k, v, mask, slopes, sinks, seed, cu_q, cu_k, *ctx.options = arguments
     out, lse, residue = results
-    return out, lse, residue, q, k, v, mask, slopes, seed, cu_q, cu_k
+    return out, lse, residue, q, k, v, mask, slopes, sinks, seed, cu_q, cu_k
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
-    out, _lse, _residue, _q, _k, _v, mask, slopes, _seed, cu_q, _cu_k = saved
-    _want_dq, _want_dk, _want_dv, want_dmask, want_dslopes, *_ = ctx.needs_input_grad
+    out, _lse, _residue, _q, _k, _v, mask, slopes, _sinks, _seed, cu_q, _cu_k = saved
+    _want_dq, _want_dk, _want_dv, want_dmask, want_dslopes, want_dsinks, *_ = ctx.needs_input_grad
     dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, dscores, dslopes = backward(ctx.route, dout, dlse, *saved, want_dmask, want_dslopes, *ctx.options)
+    wanted = (want_dmask, want_dslopes, want_dsinks)
+    dq, dk, dv, dscores, dslopes, dsinks = backward(ctx.route, dout, dlse, *saved, *wanted, *ctx.options)
     if dslopes is not None and cu_q is not None and slopes.ndim == 2:
         running = torch.nn.functional.pad(dslopes[0].T.double().cumsum(0), (0, 0, 1, 0))
         dslopes = running[cu_q.long().clamp(0, dslopes.shape[2])].diff(dim=0)
     elif dslopes is not None:
         dslopes = dslopes.sum(2).sum_to_size(slopes.shape)
-    return dq, dk, dv, None if dscores is None else dscores.sum_to_size(mask.shape), dslopes
+    return dq, dk, dv, None if dscores is None else dscores.sum_to_size(mask.shape), dslopes, dsinks
 
 
 forward.differentiate(_save, _backward)
