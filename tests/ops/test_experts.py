@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,6 +59,30 @@ def test_any_routing(where, tokens, top_k, count, size_k, width, flips, dtype):
     where.check("moe_swiglu", arguments, dtype)
 
 
+GATINGS = st.fixed_dictionaries(
+    {"limit": st.none() | st.sampled_from([0.5, 2.0]), "limit_activated": st.booleans()},
+    optional={"up_offset": st.sampled_from([1.0, -0.25]), "interleaved": st.booleans()},
+)
+ACTIVATIONS = [{}, {"alpha": 1.702}, {"gate_activation": "gelu"}, {"gate_activation": "gelu_tanh"}]
+
+
+@on_cpus
+@given(*SIZES, GATINGS, st.sampled_from(ACTIVATIONS), st.tuples(*[st.booleans()] * 4))
+def test_any_gate_and_biases(where, tokens, top_k, count, size_k, width, gating, activation, choices):
+    def arguments(make):
+        joined, *biased = choices
+        columns = (2 * width, None, size_k) if joined or gating.get("interleaved") else (width, width, size_k)
+        weights = [
+            n and matrices(make, count, k, n, joined) for k, n in zip((size_k, size_k, width), columns, strict=True)
+        ]
+        names = zip(("gate_bias", "up_bias", "down_bias"), columns, biased, strict=True)
+        biases = {name: make.randn(n, count).T for name, n, wanted in names if n and wanted}
+        routing = make.randint(count, tokens, top_k), make.rand(tokens, top_k)
+        return call(make.randn(tokens, size_k), *weights, *routing, **biases, **gating, **activation)
+
+    where.check("moe_swiglu", arguments)
+
+
 @on_cpus
 @given(st.integers(1, 20), st.integers(1, 40), *[st.none() | st.integers(0, 20)] * 2, st.tuples(*[st.booleans()] * 4))
 def test_any_adapters(where, tokens, width, rank_in, rank_out, flips):
@@ -89,7 +115,7 @@ def test_new_token_counts_need_no_other_kernels(where, target, lengths, monkeypa
 
         return launch
 
-    for module in ("gpu_groups", "gpu_routing", "gpu_hopper_groups"):
+    for module in ("gpu_groups", "gpu_routing", "gpu_passes", "gpu_hopper_groups"):
         monkeypatch.setattr(f"tilewright._ops.experts.{module}.launcher", launcher)
     launches = []
     for tokens in lengths:
@@ -100,6 +126,7 @@ def test_new_token_counts_need_no_other_kernels(where, target, lengths, monkeypa
         )
         with targets.use_target(targets.TARGETS[target]), tw.use_backend("triton"):
             y = LORA_MOE_SWIGLU.function(x, w_in, w_out, scales.long(), scales, LowRank(a, b_in), LowRank(a, b_out))
+            y = y + tw.moe_swiglu(x, w_in, None, w_out, scales.long(), scales, down_bias=b_out[:, 0], limit=7.0)
             (y + tw.moe_swiglu(x, w_in, None, w_out, scales.long(), scales)).sum().backward()
     assert len(launches[0]) > 20
     assert all(each == launches[0] for each in launches)
@@ -113,6 +140,40 @@ def test_matches_a_loop_over_tokens(place):
     hidden = F.silu(torch.einsum("tk,tjki->tji", x.double(), gate)) * torch.einsum("tk,tjki->tji", x.double(), up)
     expected = torch.einsum("tji,tjin,tj->tn", hidden, down, scales.double())
     torch.testing.assert_close(tw.moe_swiglu(x, *weights, ids, scales), expected.float())
+
+
+def test_gpt_oss_gate_matches_a_loop_over_tokens(place):
+    shapes = (7, 16), (3, 16, 40), (3, 20, 16), (3, 40), (3, 16), (7, 2)
+    leaves = [(torch.randn(shape, device=place.device) / 2).requires_grad_() for shape in shapes]
+    ids, options = torch.randint(3, (7, 2), device=place.device), {"alpha": 1.702, "limit": 1.0, "up_offset": 1.0}
+    x, w_in, w_out, gate_bias, down_bias, scales = leaves
+    y = tw.moe_swiglu(
+        x, w_in, None, w_out, ids, scales, gate_bias=gate_bias, down_bias=down_bias, interleaved=True, **options
+    )
+
+    x, w_in, w_out, gate_bias, down_bias, scales = (each.double() for each in leaves)
+    both = torch.einsum("tk,tjki->tji", x, w_in[ids]) + gate_bias[ids]
+    gate, up = both[..., ::2].clamp(max=1), both[..., 1::2].clamp(-1, 1)
+    rows = torch.einsum("tji,tjin->tjn", (up + 1) * gate * torch.sigmoid(1.702 * gate), w_out[ids]) + down_bias[ids]
+    expected = torch.einsum("tjn,tj->tn", rows, scales).float()
+    torch.testing.assert_close(y, expected)
+    dy = torch.randn_like(y)
+    torch.testing.assert_close(torch.autograd.grad(y, leaves, dy), torch.autograd.grad(expected, leaves, dy))
+
+
+@pytest.mark.parametrize("column", [0, 1])
+def test_a_limit_hides_no_nan(place, column):
+    x, w_in, w_out, bias = (torch.ones(shape, device=place.device) for shape in ((1, 4), (1, 4, 2), (1, 1, 4), (1, 2)))
+    bias[0, column] = torch.nan
+    sizes = torch.tensor([1], device=place.device)
+    assert tw.grouped_swiglu(x, w_in, None, w_out, sizes, gate_bias=bias, limit=2.0).isnan().all()
+
+
+def test_float16_gradients_overflow_only_if_weighted_ones_would(place):
+    new = functools.partial(torch.full, device=place.device, dtype=torch.float16)
+    x, ids = new((1, 16), 2**-4, requires_grad=True), torch.zeros(1, 1, dtype=torch.int64, device=place.device)
+    y = tw.moe_swiglu(x, new((1, 16, 32), 2**-4), None, new((1, 16, 16), 8.0), ids, new((1, 1), 2**-6), limit=7.0)
+    assert torch.autograd.grad(y, x, new((1, 16), 1024.0))[0].isfinite().all()
 
 
 @pytest.mark.parametrize(("rank", "transposed"), [(16, True), (80, False)])
@@ -216,6 +277,13 @@ def test_an_expert_that_does_not_exist(place, wrong, monkeypatch):
         (ValueError, r"w_down must have shape \(3, 16, N\)", {"w_up": None}),
         (ValueError, "w_gate must have an even last axis", {"w_gate": torch.ones(3, 16, 65), "w_up": None}),
         (TypeError, "w_down must have dtype torch.float32", {"w_down": torch.ones(3, 32, 16).half()}),
+        (ValueError, r"gate_bias must have shape \(3, 32\)", {"gate_bias": torch.ones(32)}),
+        (ValueError, r"down_bias must have shape \(3, 16\)", {"down_bias": torch.ones(3, 32)}),
+        (TypeError, "up_bias must have dtype torch.float32", {"up_bias": torch.ones(3, 32).half()}),
+        (ValueError, "w_up must be None with interleaved=True", {"interleaved": True}),
+        (ValueError, "gate_activation must be one of", {"gate_activation": "relu"}),
+        (ValueError, "alpha must be 1 unless", {"gate_activation": "gelu", "alpha": 2}),
+        (ValueError, "limit must be between 0.0 and inf", {"limit": -1}),
         (TypeError, "expert_ids must be an integer tensor", {"expert_ids": torch.ones(4, 2)}),
         (ValueError, r"expert_ids must have shape \(4, top_k\)", {"expert_ids": torch.ones(4).long()}),
         (ValueError, r"expert_weights must have shape \(4, 2\)", {"expert_weights": torch.ones(4, 1)}),

@@ -1,4 +1,4 @@
-"""Grouped matrix products and mixtures of SwiGLU experts."""
+"""Grouped matrix products and mixtures of gated experts."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch import Tensor
 from tilewright._kernels.formats.operand import Operand
 from tilewright._kernels.product.operands import cast
 from tilewright._ops.experts import reference
+from tilewright._ops.experts.gating import Gating, checked_gating
 from tilewright._ops.experts.grouped import product_forward
-from tilewright._ops.experts.reference import LowRank, Weights
+from tilewright._ops.experts.reference import Biases, LowRank, Weights
 from tilewright._ops.experts.stacks import flatten
 from tilewright._ops.experts.swiglu import swiglu_forward
 from tilewright._ops.quantize.tensor import QuantizedTensor, TransposedQuantized, check_consistent, operand_of
@@ -31,11 +32,13 @@ _NO_UPDATE = LowRank(None, None)  # type: ignore[arg-type]
 
 
 @GROUPED_MATMUL.public
-def grouped_matmul(x: Tensor, weights: Weights, group_sizes: Tensor, *, activations: str | None = None) -> Tensor:
+def grouped_matmul(
+    x: Tensor, weights: Weights, group_sizes: Tensor, *, activations: str | None = None, bias: Tensor | None = None
+) -> Tensor:
     """Each run of consecutive rows of `x` times its own matrix: (T, N).
 
     x: (T, K). weights: (E, K, N), of any strides, or quantized: best as `q.mT`, for `q` of (E, N, K).
-    group_sizes: (E,) integers that add up to T, on `x`'s device. `activations` is as in `linear`.
+    group_sizes: (E,) integers that add up to T, on `x`'s device. `activations` is as in `linear`. bias: (E, N).
     """
     op = "grouped_matmul"
     _check_input(op, x)
@@ -43,11 +46,12 @@ def grouped_matmul(x: Tensor, weights: Weights, group_sizes: Tensor, *, activati
     _check_sizes(op, group_sizes, x, weights)
     x = cast(op, "x", x, product_dtype(x))
     weights = _cast(op, "weights", weights, x.dtype)
+    bias = _bias(op, "bias", bias, x, weights)
     heads, packing = _flattened(op, (weights,), activations)
-    route = GROUPED_MATMUL.choose(x, *heads, group_sizes, unsupported=_too_many(x.shape[0]))
+    route = GROUPED_MATMUL.choose(x, *heads, bias, group_sizes, unsupported=_too_many(x.shape[0]))
     if route.fallback:
-        return route.fallback(x, weights, group_sizes)
-    return product_forward(route, x, *heads, group_sizes, *packing)
+        return route.fallback(x, weights, group_sizes, bias=bias)
+    return product_forward(route, x, *heads, bias, group_sizes, *packing)
 
 
 @GROUPED_SWIGLU.public
@@ -59,20 +63,36 @@ def grouped_swiglu(
     group_sizes: Tensor,
     *,
     activations: str | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_activation: str = "silu",
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    limit_activated: bool = False,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """`(silu(x @ w_gate[e]) * (x @ w_up[e])) @ w_down[e]` for each run `e` of consecutive rows: (T, N).
 
     x: (T, K). w_gate, w_up: (E, K, I), or w_gate (E, K, 2 I) as [gate | up] and `w_up=None`. w_down: (E, I, N).
-    Each may have any strides, or be quantized. The rest is as in `grouped_matmul`.
+    Each may have any strides, or be quantized, and may have a bias with a row for each expert.
+
+    `gate_activation` is "silu", "gelu" or "gelu_tanh". With `interleaved`, `w_gate`'s even columns are gate and its odd
+    ones up. `alpha` makes SiLU `gate * sigmoid(alpha * gate)`. `limit` clamps up to ±limit, and the gate from above:
+    before its activation, or after it with `limit_activated`. `up_offset` is then added to up.
+    The rest is as in `grouped_matmul`.
     """
     op = "grouped_swiglu"
-    x, weights = _swiglu_operands(op, x, w_gate, w_up, w_down)
+    gating = checked_gating(op, gate_activation, interleaved, alpha, limit, limit_activated, up_offset)
+    x, weights = _swiglu_operands(op, x, w_gate, w_up, w_down, gating)
+    biases = _biases(op, x, weights, gate_bias, up_bias, down_bias)
     _check_sizes(op, group_sizes, x, w_gate)
     heads, packing = _flattened(op, weights, activations)
-    route = GROUPED_SWIGLU.choose(x, *heads, group_sizes, unsupported=_too_many(x.shape[0]))
+    route = GROUPED_SWIGLU.choose(x, *heads, *biases, group_sizes, unsupported=_too_many(x.shape[0]))
     if route.fallback:
-        return route.fallback(x, *weights, group_sizes)
-    return _swiglu(route, x, heads, packing, None, group_sizes)
+        return route.fallback(x, *weights, group_sizes, **biases._asdict(), **gating.options())
+    return _swiglu(route, x, heads, packing, biases, gating, None, group_sizes)
 
 
 @MOE_SWIGLU.public
@@ -85,19 +105,30 @@ def moe_swiglu(
     expert_weights: Tensor,
     *,
     activations: str | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_activation: str = "silu",
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    limit_activated: bool = False,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """For each token, the sum of its chosen experts' SwiGLU outputs times `expert_weights`: (T, N).
 
     expert_ids: (T, top_k) integers below E. expert_weights: (T, top_k). The rest is as in `grouped_swiglu`.
     """
     op = "moe_swiglu"
-    x, weights = _swiglu_operands(op, x, w_gate, w_up, w_down)
+    gating = checked_gating(op, gate_activation, interleaved, alpha, limit, limit_activated, up_offset)
+    x, weights = _swiglu_operands(op, x, w_gate, w_up, w_down, gating)
+    biases = _biases(op, x, weights, gate_bias, up_bias, down_bias)
     _check_routing(op, expert_ids, expert_weights, x)
     heads, packing = _flattened(op, weights, activations)
-    route = MOE_SWIGLU.choose(x, *heads, expert_ids, expert_weights, unsupported=_too_many(expert_ids.numel()))
+    route = MOE_SWIGLU.choose(x, *heads, *biases, expert_ids, expert_weights, unsupported=_too_many(expert_ids.numel()))
     if route.fallback:
-        return route.fallback(x, *weights, expert_ids, expert_weights)
-    return _swiglu(route, x, heads, packing, expert_weights, expert_ids)
+        return route.fallback(x, *weights, expert_ids, expert_weights, **biases._asdict(), **gating.options())
+    return _swiglu(route, x, heads, packing, biases, gating, expert_weights, expert_ids)
 
 
 @LORA_MOE_SWIGLU.public
@@ -111,18 +142,30 @@ def lora_moe_swiglu(
     down: LowRank | None,
     *,
     activations: str | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_activation: str = "silu",
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    limit_activated: bool = False,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """`moe_swiglu` as if `gate_up` and `down` had been added to their weights. Patched models call it."""
     op = "lora_moe_swiglu"
-    x, weights = _swiglu_operands(op, x, w_gate_up, None, w_down)
+    gating = checked_gating(op, gate_activation, interleaved, alpha, limit, limit_activated, up_offset)
+    x, weights = _swiglu_operands(op, x, w_gate_up, None, w_down, gating)
+    biases = _biases(op, x, weights, gate_bias, up_bias, down_bias)
     _check_routing(op, expert_ids, expert_weights, x)
     first, second = _update(op, "gate_up", gate_up, x, w_gate_up), _update(op, "down", down, x, w_down)
     heads, packing = _flattened(op, weights, activations)
-    tensors = x, *heads, expert_weights, first.a, first.b, second.a, second.b
+    tensors = x, *heads, *biases, expert_weights, first.a, first.b, second.a, second.b
     route = LORA_MOE_SWIGLU.choose(*tensors, expert_ids, unsupported=_too_many(expert_ids.numel()))
     if route.fallback:
-        return route.fallback(x, weights[0], weights[2], expert_ids, expert_weights, gate_up, down)
-    return _swiglu(route, x, heads, packing, expert_weights, expert_ids, first, second)
+        options = {**biases._asdict(), **gating.options()}
+        return route.fallback(x, weights[0], weights[2], expert_ids, expert_weights, gate_up, down, **options)
+    return _swiglu(route, x, heads, packing, biases, gating, expert_weights, expert_ids, first, second)
 
 
 def _update(op: str, name: str, update: LowRank | None, x: Tensor, weights: Weights) -> LowRank:
@@ -140,14 +183,37 @@ def _swiglu(
     x: Tensor,
     heads: list[Any],
     packing: list[Any],
+    biases: Biases,
+    gating: Gating,
     scales: Tensor | None,
     routing: Tensor,
     first: LowRank = _NO_UPDATE,
     second: LowRank = _NO_UPDATE,
 ) -> Tensor:
-    tensors = x, *heads, scales, first.a, first.b, second.a, second.b
+    bias_in = biases.gate_bias if heads[1] is None else _side_by_side(biases.gate_bias, biases.up_bias)
+    tensors = x, *heads, scales, first.a, first.b, second.a, second.b, bias_in, biases.down_bias
     for_backward = any(wants_gradients(*tensors))
-    return swiglu_forward(route, *tensors, routing, *packing, first.scale, second.scale, for_backward)[0]
+    return swiglu_forward(route, *tensors, routing, *packing, first.scale, second.scale, *gating, for_backward)[0]
+
+
+def _side_by_side(gate: Any, up: Any) -> Tensor | None:
+    if gate is None and up is None:
+        return None
+    return torch.cat([torch.zeros_like(up) if gate is None else gate, torch.zeros_like(gate) if up is None else up], 1)
+
+
+def _bias(op: str, name: str, bias: Tensor | None, x: Tensor, weights: Weights | None) -> Tensor | None:
+    """Checked, and in the product's dtype."""
+    if bias is None:
+        return None
+    if weights is None:
+        raise ValueError(f"{op}: {name} must be None when w_up is: gate_bias then has the columns of w_gate")
+    checks.shaped(op, name, bias, x, (weights.shape[0], weights.shape[2]))
+    return cast(op, name, bias, x.dtype)
+
+
+def _biases(op: str, x: Tensor, weights: tuple[Any, Any, Any], *biases: Tensor | None) -> Biases:
+    return Biases(*[_bias(op, name, bias, x, w) for name, bias, w in zip(Biases._fields, biases, weights, strict=True)])
 
 
 def _flattened(op: str, weights: tuple[Any, ...], activations: str | None) -> tuple[list[Any], list[Any]]:
@@ -209,13 +275,15 @@ def _check_routing(op: str, expert_ids: Tensor, expert_weights: Tensor, x: Tenso
 
 
 def _swiglu_operands(
-    op: str, x: Tensor, w_gate: Weights, w_up: Weights | None, w_down: Weights
+    op: str, x: Tensor, w_gate: Weights, w_up: Weights | None, w_down: Weights, gating: Gating
 ) -> tuple[Tensor, tuple[Any, Any, Any]]:
     """`x` and the three weights, checked and in the product's dtype."""
     _check_input(op, x)
     _check_weights(op, "w_gate", w_gate, x, None, x.shape[1])
     experts, _, width = w_gate.shape
     if w_up is not None:
+        if gating.interleaved:
+            raise ValueError(f"{op}: w_up must be None with interleaved=True, since w_gate holds both")
         _check_stack(op, "w_up", w_up, x)
         if w_up.shape != w_gate.shape:
             raise ValueError(f"{op}: w_up must have shape {tuple(w_gate.shape)}; got {tuple(w_up.shape)}")

@@ -116,6 +116,23 @@ def _adapted(
     return arguments
 
 
+def _with(arguments: Maker, *biases: str, **gating: Any) -> Maker:
+    """Adds the gate's options, and the `biases` that it names, for the stacks among the arguments."""
+
+    def with_options(make: Inputs) -> Arguments:
+        given, _ = arguments(make)
+        first, *_, last = [each for each in given if len(getattr(each, "shape", ())) == 3] * 2
+        stacks = {name: last if name == "down_bias" else first for name in biases}
+        return call(*given, **{name: make.randn(*w.shape[::2], scale=0.5) for name, w in stacks.items()}, **gating)
+
+    return with_options
+
+
+def _as_gpt_oss(arguments: Maker, limit: float = 1.5) -> Maker:
+    """By default with a limit that a good share of the values pass."""
+    return _with(arguments, "gate_bias", "down_bias", interleaved=True, alpha=1.702, limit=limit, up_offset=1.0)
+
+
 def _merging(moe: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """PEFT's way: each call adds the updates to all the experts' weights, and `moe` runs on the sums."""
 
@@ -138,7 +155,7 @@ def _grouped_mm_mixture(x: Tensor, w_gate: Tensor, w_up: None, w_down: Tensor, i
 
 def _uncompiled(loop: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A loop over experts reads their sizes on the host, so the compiler would build it anew for each routing."""
-    return lambda *arguments: torch.compiler.disable(loop)(*arguments)
+    return lambda *arguments, **options: torch.compiler.disable(loop)(*arguments, **options)
 
 
 def _grouped_mm_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: Tensor, sizes: Tensor) -> Tensor:
@@ -169,13 +186,20 @@ def _on_dense_weights() -> Callable[..., Tensor]:
 
 
 def _rows(
-    name: str, device: Any, arguments: Maker, activations: int, weights: int, flops: int, passes: int = 3
+    name: str,
+    device: Any,
+    arguments: Maker,
+    activations: int,
+    weights: int,
+    flops: int,
+    passes: int = 3,
+    without: tuple[str, ...] = ("dense",),
 ) -> list[Benchmark]:
     """Forward, and with backward. `activations` and `weights` count the elements that the forward must move.
 
     Training makes three `passes` over weights, or two over frozen ones.
     """
-    row = functools.partial(Benchmark, device=device, arguments=arguments, without=("dense",))
+    row = functools.partial(Benchmark, device=device, arguments=arguments, without=without)
     return [
         row(name, bytes=2 * (activations + weights), flops=flops),
         row(f"{name} +bwd", bytes=5 * activations + 2 * passes * weights, flops=passes * flops, backward=True),
@@ -183,6 +207,7 @@ def _rows(
 
 
 _EXPERT = 3 * 2048 * 768  # the weights of one of Qwen3-30B-A3B's experts
+_GPT_OSS_EXPERT = 3 * 2880 * 2880
 _GPTQ: dict[str, Any] = {"format": "int4", "group_size": 32, "symmetric": False, "permuted": True}
 
 
@@ -210,6 +235,9 @@ SUITES = {
             Case("uneven", _product([40, 0, 130, 7], 48, 80), FLOAT32 + BFLOAT16),
             Case("odd widths", _product([3, 0, 14], 21, 9, transposed=True), FLOAT32),
             Case("no rows", _product([0, 0], 48, 80), FLOAT32),
+            Case("bias", _with(_product([70, 0, 9], 16, 300), "bias"), FLOAT32 + BFLOAT16),
+            Case("bias, no rows", _with(_product([0, 0], 48, 80), "bias"), FLOAT32),
+            Case("bias, 300 experts", _with(_product(uneven(2000, 300), 48, 80), "bias"), FLOAT16, "large"),
             Case("empty K", _product([20, 30], 0, 80), FLOAT32),
             Case("packed mxfp4", _product([9, 0, 20], 96, 40, format="mxfp4"), BFLOAT16),
             Case("packed fp6 along N", _product([9, 0, 20], 21, 64, format="fp6_e2m3", along_k=False), FLOAT32),
@@ -226,6 +254,16 @@ SUITES = {
             Case("uneven", _grouped([40, 0, 130, 7], 48, 80), BFLOAT16),
             Case("odd widths", _grouped([3, 0, 14], 21, 9, joined=True), FLOAT32),
             Case("float32 weights", _grouped([40, 70], 48, 80, dtype=torch.float32), BFLOAT16),
+            Case(
+                "GELU, three biases",
+                _with(_grouped([3, 0, 14], 21, 9), "gate_bias", "up_bias", "down_bias", gate_activation="gelu"),
+                FLOAT32,
+            ),
+            Case(
+                "limit after the activation",
+                _with(_grouped([9, 4], 16, 40, joined=True), limit=0.75, limit_activated=True),
+                FLOAT32,
+            ),
             Case("frozen weights", _grouped([40, 70], 48, 80, grad=False), BFLOAT16),
             Case("no rows", _grouped([0, 0], 48, 80, joined=True), FLOAT32),
             Case("many tiles", _grouped([*uneven(2100, 5), 0, 1], 208, 336), HALVES, "large"),
@@ -250,6 +288,13 @@ SUITES = {
             Case("transformers", _routed(45, 2, 3, 48, 32, joined=True), FLOAT32 + BFLOAT16),
             Case("decoding", _routed(2, 5, 8, 48, 32), FLOAT16),
             Case("no tokens", _routed(0, 2, 4, 48, 80, joined=True), FLOAT32),
+            Case("gpt-oss", _as_gpt_oss(_routed(13, 2, 3, 48, 37, joined=True)), FLOAT32 + BFLOAT16),
+            Case("tanh GELU", _with(_routed(9, 2, 3, 48, 32, joined=True), gate_activation="gelu_tanh"), FLOAT16),
+            Case("gpt-oss, no tokens", _as_gpt_oss(_routed(0, 2, 4, 48, 80, joined=True)), FLOAT32),
+            Case("gpt-oss, packed", _as_gpt_oss(_routed(2, 2, 4, 64, 32, joined=True, format="mxfp4")), BFLOAT16),
+            Case("gpt-oss, many tiles", _as_gpt_oss(_routed(400, 3, 5, 136, 1048, joined=True)), HALVES, "large"),
+            Case("clamped, many tiles", _with(_routed(400, 3, 5, 136, 272), limit=1.5), BFLOAT16, "large"),
+            Case("gpt-oss, over 2 GiB", _as_gpt_oss(_routed(80000, 8, 32, 256, 2048, joined=True)), BFLOAT16, "huge"),
             Case("no choices", _routed(3, 0, 4, 48, 80, joined=True), FLOAT32),
             Case(
                 "packed int4, decoding", _routed(2, 2, 4, 64, 32, joined=True, format="int4", group_size=32), BFLOAT16
@@ -270,6 +315,15 @@ SUITES = {
             128 * _EXPERT,
             2 * 32768 * _EXPERT,
         )
+        + _rows(
+            "4096x2880x2880, 4 of 32 experts, as gpt-oss",
+            "cuda",
+            _as_gpt_oss(_routed(4096, 4, 32, 2880, 2880, joined=True), limit=7.0),
+            2 * 4096 * 2880,
+            32 * _GPT_OSS_EXPERT,
+            2 * 16384 * _GPT_OSS_EXPERT,
+            without=("dense", "liger"),
+        )
         + [_int4_row(tokens) for tokens in (1, 256, 4096)],
         eager=_uncompiled(reference.moe_swiglu),
         peers=[Peer("liger", _liger), Peer("dense", _on_dense_weights)],
@@ -284,6 +338,14 @@ SUITES = {
             Case("many tiles", _adapted(400, 3, 3, 136, 272, (8, 40)), FLOAT16, "large"),
             Case("packed nf4", _adapted(3, 2, 3, 64, 32, (16, 4), format="nf4"), BFLOAT16),
             Case("packed nf4, many tiles", _adapted(400, 3, 3, 128, 320, (8, 40), format="nf4"), BFLOAT16, "large"),
+            Case("gpt-oss", _as_gpt_oss(_adapted(9, 2, 2, 48, 32, (16, 8))), FLOAT32),
+            Case("gpt-oss, packed", _as_gpt_oss(_adapted(3, 2, 3, 64, 32, (16, 4), format="mxfp4")), BFLOAT16),
+            Case(
+                "gpt-oss, packed, many tiles",
+                _as_gpt_oss(_adapted(400, 3, 3, 128, 320, (8, 40), format="mxfp4")),
+                BFLOAT16,
+                "large",
+            ),
             Case("high ranks", _adapted(600, 2, 3, 136, 72, (136, 72), trained=True), BFLOAT16, "large"),
             Case("many small groups", _adapted(300, 4, 80, 144, 80, (16, 16)), BFLOAT16, "large"),
             Case("over 2 GiB", _adapted(80000, 8, 256, 4096, 2048, (16, 16)), BFLOAT16, "huge"),

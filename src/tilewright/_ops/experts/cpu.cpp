@@ -1,9 +1,8 @@
-// Grouped products, and the passes around them that make a mixture of experts. cpu.py has checked sizes and ids.
+// Grouped products, and the sort that makes the groups. cpu.py has checked sizes and ids.
 #include <numeric>
 #include <vector>
 
 #include "_kernels/product/product.h"
-#include "_kernels/simd/activations.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -95,69 +94,10 @@ void grouped_weight_gradient(const Tensor& sizes, const Tensor& left, const Tens
   });
 }
 
-template <class Body> void for_each_row(const Tensor& matrix, Body body) {
-  with_float_type(matrix.dtype, [&]<class T>(T) {
-    parallel_for(matrix.size(0), matrix.size(1), [&](Index begin, Index end) {
-      for (Index row = begin; row < end; ++row) body(row, matrix.row<T>(row));
-    });
-  });
-}
-
-void experts_gate(const Tensor& gate_up, const Tensor& hidden) {
-  const Index width = hidden.size(1);
-  for_each_row(hidden, [&]<class T>(Index row, T* target) {
-    const T* source = gate_up.row<T>(row);
-    for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
-      store(target + i, Silu::at(load(source + i, lanes)).value * load(source + width + i, lanes), lanes);
-    });
-  });
-}
-
-// `dhidden` is float32 and lacks the routing weight. `hidden` gets that weight, for the down projection's gradient.
-void experts_gate_backward(const Tensor& dhidden, const Tensor& gate_up, const Tensor& scales, const Tensor& dgate_up,
-                           const Tensor& hidden, const Tensor& dscales) {
-  const Index width = hidden.size(1);
-  for_each_row(hidden, [&]<class T>(Index row, T* scaled_hidden) {
-    const float *grads = dhidden.row<float>(row), scale = scales ? scales.as<float>()[row] : 1.f;
-    const T* source = gate_up.row<T>(row);
-    T* target = dgate_up.row<T>(row);
-    const double dscale = sum_vectors(width, [=](Vec sum, Index i, auto lanes) TW_LAMBDA {
-      const Vec gate = load(source + i, lanes), up = load(source + width + i, lanes), grad = load(grads + i, lanes);
-      const auto [silu, slope] = Silu::at(gate);
-      const Vec scaled = grad * scale;
-      store(target + i, scaled * up * slope, lanes);
-      store(target + width + i, scaled * silu, lanes);
-      store(scaled_hidden + i, silu * up * scale, lanes);
-      return fma(grad, silu * up, sum);
-    });
-    if (dscales) dscales.as<float>()[row] = static_cast<float>(dscale);
-  });
-}
-
-// out[token] = the sum of its choices' rows, each times its scale if there are any.
-void experts_combine(const Tensor& rows, const Tensor& positions, const Tensor& scales, const Tensor& out) {
-  const Index width = out.size(1), top_k = positions.size(1);
-  const float* scale = scales.as<float>();
-  for_each_row(out, [&]<class T>(Index token, T* target) {
-    const int32_t* chosen = positions.row<int32_t>(token);
-    const T* source = rows.as<T>();
-    for_each_vector(width, [=](Index i, auto lanes) TW_LAMBDA {
-      Vec sum{};
-      for (Index j = 0; j < top_k; ++j) {
-        sum = fma(load(source + chosen[j] * width + i, lanes), splat(scale ? scale[chosen[j]] : 1.f), sum);
-      }
-      store(target + i, sum, lanes);
-    });
-  });
-}
-
 TW_EXPORT(sort_by_expert);
 TW_EXPORT(grouped_product);
 TW_EXPORT(grouped_product_packed);
 TW_EXPORT(grouped_weight_gradient);
-TW_EXPORT(experts_gate);
-TW_EXPORT(experts_gate_backward);
-TW_EXPORT(experts_combine);
 
 }  // namespace
 }  // namespace tw::TW_ISA

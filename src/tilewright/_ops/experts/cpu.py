@@ -9,6 +9,7 @@ from tilewright._kernels.formats.cpu_decode import packed_arguments
 from tilewright._kernels.formats.operand import check_permutation
 from tilewright._kernels.product.notes import note_unrounded
 from tilewright._kernels.product.operands import Term
+from tilewright._ops.experts.gating import SWIGLU, Gating
 from tilewright._ops.experts.routing import check_ids, checked_sizes
 from tilewright._ops.experts.stacks import Stack
 from tilewright._ops.experts.terms import GateTerm, halves
@@ -76,7 +77,7 @@ class CpuGroups:
         self._multiply(x, True, w_gate, gate_up if w_up is None else gates, bool(low_rank))
         if w_up is not None:
             self._multiply(x, True, w_up, ups, bool(low_rank))
-        kernels.experts_gate(gate_up, hidden)
+        self.activate(gate_up, None, SWIGLU, hidden)
 
     def gate_backward(
         self,
@@ -93,10 +94,37 @@ class CpuGroups:
         self._multiply(dy, True, weights, dhidden, False)
         if low_rank:
             self._multiply(low_rank.a, False, low_rank.b, dhidden, True)
+        self.activate_backward(dhidden, gate_up, SWIGLU, dgate_up, hidden, dscales, dy, None)
+
+    def activate(self, gate_up: Tensor, bias: Tensor | None, gating: Gating, hidden: Tensor) -> None:
+        if bias is not None:
+            self.add_bias(gate_up, bias)
+        kernels.experts_activate(gate_up, hidden, *gating)
+
+    def activate_backward(
+        self,
+        dhidden: Tensor,
+        gate_up: Tensor,
+        gating: Gating,
+        dgate_up: Tensor,
+        hidden: Tensor,
+        dscales: Tensor | None,
+        dy: Tensor,
+        down_bias: Tensor | None,
+    ) -> None:
         by_row = None if self.scales is None else torch.empty_like(self.scales)
-        kernels.experts_gate_backward(dhidden, gate_up, self.scales, dgate_up, hidden, by_row)
+        kernels.experts_activate_backward(dhidden, gate_up, self.scales, dgate_up, hidden, by_row, *gating)
         if dscales is not None and by_row is not None:
+            if down_bias is not None:
+                kernels.experts_add_bias_dots(self.sizes, dy, self.tokens, down_bias, by_row)
             dscales.copy_(by_row[self.positions])
+
+    def add_bias(self, rows: Tensor, bias: Tensor) -> None:
+        kernels.experts_add_bias(self.sizes, rows, bias)
+
+    def bias_gradient(self, dy: Tensor, out: Tensor, gather: bool) -> None:
+        tokens, scales = (self.tokens, self.scales) if gather else (None, None)
+        kernels.experts_bias_gradient(self.sizes, dy, tokens, scales, out)
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
         left_tokens, right_tokens = self.tokens if gather_left else None, self.tokens if gather_right else None

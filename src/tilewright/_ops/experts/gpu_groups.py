@@ -10,6 +10,7 @@ from tilewright._kernels.product.gpu_tiles import loads_widely
 from tilewright._kernels.product.operands import Term
 from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_products, gpu_routing
+from tilewright._ops.experts.gpu_passes import RowPasses
 from tilewright._ops.experts.gpu_routing import Choices
 from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import ceil_div
@@ -69,7 +70,7 @@ def term_arguments(x: Tensor, weights: Tensor) -> tuple[Any, ...]:
     return x, weights, x.stride(0), weights.stride(), x.shape[1]
 
 
-class GpuGroups:
+class GpuGroups(RowPasses):
     """Groups of rows with their schedule, on the portable kernels."""
 
     def __init__(self, sizes: Tensor, rows: int, operands: tuple[Tensor, ...], choices: Choices | None) -> None:
@@ -89,6 +90,9 @@ class GpuGroups:
     def block_m(self) -> int:
         return self.tiles.product.block_m
 
+    def any_schedule(self) -> Tensor:
+        return self.schedule
+
     def _launch(self, kernel: Any, tile: MatmulTile, columns: int, *arguments: Any) -> None:
         grid = (self.most_tiles * ceil_div(columns, tile.block_n),)
         launcher(kernel, **tile.constants(self.target))(grid, self.schedule, *arguments)
@@ -97,7 +101,7 @@ class GpuGroups:
         self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor, gather: bool = False
     ) -> None:
         columns, tile = out.shape[1], self.tiles.product
-        if columns <= WIDEST_NARROW:
+        if columns <= WIDEST_NARROW or tile.block_m != self.block_m():  # the schedule may be the Hopper kernels'
             tile = tile._replace(block_m=self.block_m(), block_n=_NARROW_BLOCK, block_k=min(tile.block_k, 64))
         first = term_arguments(inputs[0], weights[0])
         second = term_arguments(inputs[1], weights[1]) if len(inputs) == 2 else NO_TERM
@@ -162,7 +166,3 @@ class GpuGroups:
         launch = launcher(gpu_products.tw_experts_weight_gradient, **tile.constants(self.target))
         grid = (self.experts * tile.covering(rows, columns),)
         launch(grid, self.schedule, *operands, out, left.stride(0), right.stride(0), rows, columns)
-
-    def combine(self, rows: Tensor, out: Tensor, weighted: bool) -> None:
-        assert self.choices
-        gpu_routing.combine(rows, self.choices, out, weighted)

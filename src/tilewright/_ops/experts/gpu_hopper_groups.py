@@ -64,7 +64,7 @@ class HopperGroups(GpuGroups):
     def product(
         self, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], out: Tensor, gather: bool = False
     ) -> None:
-        if out.shape[1] <= WIDEST_NARROW:
+        if out.shape[1] <= WIDEST_NARROW or out.dtype != inputs[0].dtype:
             super().product(inputs, weights, out, gather)
             return
         first = _describe_term(self._by_row(inputs[0]) if gather else inputs[0], weights[0])

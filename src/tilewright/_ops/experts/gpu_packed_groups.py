@@ -27,6 +27,7 @@ from tilewright._kernels.product.operands import Term
 from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_packed_products, gpu_routing
 from tilewright._ops.experts.gpu_groups import NO_TERM, GpuGroups, term_arguments
+from tilewright._ops.experts.gpu_passes import RowPasses
 from tilewright._ops.experts.gpu_routing import Choices
 from tilewright._ops.experts.stacks import PackedStack, Stack
 from tilewright._ops.experts.terms import GateTerm, halves
@@ -48,7 +49,7 @@ _TILES = {
 _FLOAT32_TILES = {"default": {16: MatmulTile(block_m=16, block_n=32, block_k=64, threads=256, stages=1)}}
 
 
-class PackedGroups:
+class PackedGroups(RowPasses):
     """`make_dense` gives the same groups on the dense kernels."""
 
     def __init__(
@@ -64,6 +65,9 @@ class PackedGroups:
     @functools.cached_property
     def dense(self) -> GpuGroups:
         return self._make_dense()
+
+    def any_schedule(self) -> Tensor:
+        return self._schedule[0] if self._schedule else self.dense.schedule
 
     def _decodes(self, weights: Stack | None) -> bool:
         if not (self.tile and isinstance(weights, PackedStack) and weights.transposed and suits(weights)):
@@ -152,10 +156,6 @@ class PackedGroups:
 
     def weight_gradient(self, left: Tensor, right: Tensor, out: Tensor, gather_left: bool, gather_right: bool) -> None:
         self.dense.weight_gradient(left, right, out, gather_left, gather_right)
-
-    def combine(self, rows: Tensor, out: Tensor, weighted: bool) -> None:
-        assert self.choices
-        gpu_routing.combine(rows, self.choices, out, weighted)
 
 
 def _share_an_input(one: PackedStack, other: PackedStack) -> bool:

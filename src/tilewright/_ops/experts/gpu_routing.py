@@ -22,6 +22,7 @@ from tilewright._runtime.targets import target_of
 # wrong; and the dynamic tile scheduler's counter.
 TILE_COUNT, INITIAL_SUM, TILE_COUNTER, _STARTS = (tl.constexpr(i) for i in range(4))
 _NAN_BITS = tl.constexpr(0x7FC00000)
+_EXPERTS_AT_ONCE = tl.constexpr(128)
 
 _SORT_FEW, _SORT_MANY = Tile(elements=512, threads=128), Tile(elements=4096, threads=512)
 _SCHEDULE = Tile(elements=256, threads=128)
@@ -156,6 +157,17 @@ def initial_sum(schedule: tl.tensor) -> tl.tensor:
 @triton.jit
 def group_bounds(schedule: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.load(schedule + _STARTS + expert), tl.load(schedule + _STARTS + expert + 1)
+
+
+@triton.jit
+def expert_of_row(schedule: tl.tensor, experts: tl.tensor, row: tl.tensor) -> tl.tensor:
+    ended = tl.zeros((_EXPERTS_AT_ONCE,), tl.int32)
+    for first in range(0, experts, _EXPERTS_AT_ONCE):
+        expert = first + tl.arange(0, _EXPERTS_AT_ONCE)
+        ended += ((expert < experts) & (tl.load(schedule + _STARTS + 1 + expert, expert < experts, 0) <= row)).to(
+            tl.int32
+        )
+    return tl.sum(ended).to(tl.int64)
 
 
 @triton.jit

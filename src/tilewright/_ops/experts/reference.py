@@ -1,7 +1,8 @@
 """Grouped products and experts in plain PyTorch, one expert at a time."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,22 +24,55 @@ class LowRank(NamedTuple):
     scale: float = 1.0
 
 
+class Biases(NamedTuple):
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
 def _dense(weights: Weights, dtype: torch.dtype) -> Tensor:
     if isinstance(weights, TransposedQuantized):
         return dequantize(weights.mT, dtype).mT
     return dequantize(weights, dtype) if isinstance(weights, QuantizedTensor) else weights
 
 
-def _grouped(op: str, x: Tensor, weights: Weights, group_sizes: Tensor) -> Tensor:
+def _grouped(op: str, x: Tensor, weights: Weights, bias: Tensor | None, group_sizes: Tensor) -> Tensor:
     weights = _dense(weights, x.dtype)
-    if x.is_meta:
-        return matmul(x, weights[0])
-    groups = x.split(checked_sizes(op, group_sizes, x.shape[0]))
-    return torch.cat([matmul(rows, weight) for rows, weight in zip(groups, weights.unbind(), strict=True)])
+    groups = (x,) if x.is_meta else x.split(checked_sizes(op, group_sizes, x.shape[0]))
+    products = [matmul(rows, weight) for rows, weight in zip(groups, weights.unbind(), strict=False)]
+    if bias is not None:
+        products = [rows + each.to(rows.dtype) for rows, each in zip(products, bias.unbind(), strict=False)]
+    return torch.cat(products)
 
 
-def grouped_matmul(x: Tensor, weights: Weights, group_sizes: Tensor, *, activations: str | None = None) -> Tensor:
-    return _grouped("grouped_matmul", x, weights, group_sizes)
+def grouped_matmul(
+    x: Tensor, weights: Weights, group_sizes: Tensor, *, activations: str | None = None, bias: Tensor | None = None
+) -> Tensor:
+    return _grouped("grouped_matmul", x, weights, bias, group_sizes)
+
+
+def gated(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    gate_activation: str = "silu",
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    limit_activated: bool = False,
+    up_offset: float = 0.0,
+) -> Tensor:
+    """Without `up`, `gate` holds both."""
+    if up is None:
+        gate, up = (gate[..., ::2], gate[..., 1::2]) if interleaved else gate.tensor_split(2, -1)
+    limited = limit is not None and limit < math.inf
+    if limited and limit is not None:
+        gate, up = gate if limit_activated else gate.clamp(max=limit), up.clamp(-limit, limit)
+    if gate_activation == "silu":
+        gate = F.silu(gate) if alpha == 1 else gate * torch.sigmoid(alpha * gate)
+    else:
+        gate = F.gelu(gate, approximate="tanh" if gate_activation == "gelu_tanh" else "none")
+    return (gate.clamp(max=limit) if limited and limit_activated else gate) * (up + up_offset if up_offset else up)
 
 
 def grouped_swiglu(
@@ -49,10 +83,14 @@ def grouped_swiglu(
     group_sizes: Tensor,
     *,
     activations: str | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    **gating: Any,
 ) -> Tensor:
-    halves = _dense(w_gate, x.dtype).tensor_split(2, -1) if w_up is None else (w_gate, w_up)
-    gate, up = (_grouped("grouped_swiglu", x, weights, group_sizes) for weights in halves)
-    return _grouped("grouped_swiglu", F.silu(gate) * up, w_down, group_sizes)
+    gate = _grouped("grouped_swiglu", x, w_gate, gate_bias, group_sizes)
+    up = None if w_up is None else _grouped("grouped_swiglu", x, w_up, up_bias, group_sizes)
+    return _grouped("grouped_swiglu", gated(gate, up, **gating), w_down, down_bias, group_sizes)
 
 
 def moe_swiglu(
@@ -64,12 +102,13 @@ def moe_swiglu(
     expert_weights: Tensor,
     *,
     activations: str | None = None,
+    **options: Any,
 ) -> Tensor:
     if not x.is_meta:
         check_ids(expert_ids, w_gate.shape[0])
 
     def swiglu(rows: Tensor, sizes: Tensor) -> Tensor:
-        return grouped_swiglu(rows, w_gate, w_up, w_down, sizes)
+        return grouped_swiglu(rows, w_gate, w_up, w_down, sizes, **options)
 
     return mixture(swiglu, w_gate.shape[0], x, expert_ids, expert_weights)
 
@@ -84,12 +123,16 @@ def lora_moe_swiglu(
     down: LowRank | None,
     *,
     activations: str | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: None = None,
+    down_bias: Tensor | None = None,
+    **gating: Any,
 ) -> Tensor:
     if not x.is_meta:
         check_ids(expert_ids, w_down.shape[0])
 
-    def project(rows: Tensor, weights: Weights, update: LowRank | None, sizes: Tensor) -> Tensor:
-        y = grouped_matmul(rows, weights, sizes)
+    def project(rows: Tensor, weights: Weights, bias: Tensor | None, update: LowRank | None, sizes: Tensor) -> Tensor:
+        y = grouped_matmul(rows, weights, sizes, bias=bias)
         if update is None:
             return y
         return y + update.scale * grouped_matmul(
@@ -97,8 +140,8 @@ def lora_moe_swiglu(
         )
 
     def swiglu(rows: Tensor, sizes: Tensor) -> Tensor:
-        gate, up = project(rows, w_gate_up, gate_up, sizes).tensor_split(2, -1)
-        return project(F.silu(gate) * up, w_down, down, sizes)
+        hidden = gated(project(rows, w_gate_up, gate_bias, gate_up, sizes), **gating)
+        return project(hidden, w_down, down_bias, down, sizes)
 
     return mixture(swiglu, w_down.shape[0], x, expert_ids, expert_weights)
 
