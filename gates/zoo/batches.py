@@ -16,18 +16,18 @@ _PLACEHOLDERS = ("image_token_id", "image_token_index", "image_patch_id")
 _TOKENS_AN_IMAGE = (4, 16, 1, 2, 8, 5, 17, 3, 6, 9, 15, 20, 24, 32, 36, 64)
 
 
-def batch(model: Any, padding: str | None = "right", length: int = 14) -> Batch:
+def batch(model: Any, padding: str | None = "right", length: int = 14, *, images: bool = True) -> Batch:
     """With labels, on the model's device. `length` counts the text; `padding` is the first row's, or None for none."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         accepted = set(inspect.signature(model.forward).parameters)
         make = functools.partial(_batch, model, accepted, padding, length)
-        images = list(layouts(model.config, accepted))
-        if not images:
+        candidates = list(layouts(model.config, accepted)) if images else []
+        if not candidates:
             return make(None, 0)
         # Only the model knows how many tokens an image becomes, and it refuses any other number.
         refusals = []
-        for layout in images:
+        for layout in candidates:
             for tokens in _TOKENS_AN_IMAGE if _placeholder(model.config) else [0]:
                 try:
                     with torch.no_grad():

@@ -81,9 +81,8 @@ def _arguments(kind: Any, default: Any, overrides: dict[str, Any], tokens: dict[
     default = default or kind()
     declared = {field.name: field.default for field in dataclasses.fields(kind)}
     arguments: dict[str, Any] = {}
-    for name, value in vars(default).items():
-        if name not in declared:
-            continue
+    for name in declared:
+        value = vars(default).get(kind.attribute_map.get(name, name), vars(default).get(name))
         size = _lookup(_SIZES, name)
         if name == "vision_config" and value is None:
             value = kind.sub_configs[name]() if name in kind.sub_configs else None
@@ -104,6 +103,8 @@ def _arguments(kind: Any, default: Any, overrides: dict[str, Any], tokens: dict[
             arguments[name] = [size, size]
         elif isinstance(value, bool | str) and declared[name] not in (value, None):
             arguments[name] = value
+    if default.is_encoder_decoder and "decoder_start_token_id" not in arguments:
+        arguments["decoder_start_token_id"] = _FIRST_TOKENS["bos_token_id"]
     if "kv_lora_rank" in arguments and "num_key_value_heads" in arguments:
         arguments["num_key_value_heads"] = HEADS  # latent attention has no groups
         if "head_dim" in arguments:

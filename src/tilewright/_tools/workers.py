@@ -34,11 +34,13 @@ def add_jobs_argument(parser: argparse.ArgumentParser, default: int, purpose: st
     parser.add_argument("--jobs", type=output.positive(int), default=default, help=f"{purpose} (default: {default})")
 
 
-def run_all(function: Callable[..., Result], tasks: Sequence[tuple[Any, ...]], jobs: int) -> list[Result | Crash]:
-    """`function(*task)` for each task, in order. One job means this process."""
+def run_all(
+    function: Callable[..., Result], tasks: Sequence[tuple[Any, ...]], jobs: int, *, apart: bool = False
+) -> list[Result | Crash]:
+    """`function(*task)` for each task, in order. One job means this process, unless they must run `apart`."""
     jobs = min(jobs, len(tasks))
     results: list[Result | Crash] = []
-    if jobs <= 1:
+    if jobs <= (0 if apart else 1):
         for task in output.progress(tasks, len(tasks)):
             try:
                 results.append(function(*task))
