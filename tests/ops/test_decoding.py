@@ -136,6 +136,9 @@ def random_model(seed, most_rows):
         seed=seed,
         **weights,
         **random_additions(draw),
+        interleaved=choice([False, True]),
+        score_cap=choice([None, 0.8]),
+        sinks=choice([False, True]),
     )
 
 
@@ -325,6 +328,8 @@ def strided(tensor):
         ("decoder.layers.0.attention.output.adapters.0", lambda each: Adapter(*each[:4]), "dropout and no seed"),
         ("decoder.layers.0.attention.k_norm.weight", shorter, "layer 0 has a norm of q or k"),
         ("decoder.layers.0.attention.window", (-1, 0), "layer 0 has a window"),
+        ("decoder.layers.0.attention.softcap", 0.0, "layer 0 has a soft cap"),
+        ("decoder.layers.0.attention.sinks", torch.ones(3), "layer 0 has sinks"),
         ("decoder.layers.0.mlp.inputs", shorter, "layer 0 has an MLP"),
         ("decoder.layers.1.mlp.top_k", 5, "layer 1 has an MLP"),
         ("decoder.layers.1.mlp.down", shorter, "layer 1 has an MLP"),

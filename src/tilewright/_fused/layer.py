@@ -29,6 +29,10 @@ class SelfAttention(NamedTuple):
     rotates: bool
     scale: float
     window: tuple[int, int] | None
+    # Only the decoding step takes these.
+    interleaved: bool = False  # element 2i of a head turns with 2i + 1
+    softcap: float | None = None
+    sinks: Tensor | None = None  # (heads,)
 
 
 class FeedForward(NamedTuple):

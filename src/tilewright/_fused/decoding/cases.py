@@ -31,6 +31,9 @@ class Model:
     kv_heads: int = 2
     head_dim: int = 16
     rotary: int | None = None  # how much of a head turns; 0 for none of it
+    interleaved: bool = False
+    score_cap: float | None = None
+    sinks: bool = False
     vocabulary: int = 83
     layers: int = 1
     capacity: int = 32
@@ -114,6 +117,9 @@ class Model:
             self.rotary != 0,
             self.head_dim**-0.5,
             None if self.window is None else (self.window - 1, 0),
+            self.interleaved,
+            self.score_cap,
+            make.randn(self.heads, mean=2.0, scale=2.0, dtype=self.master, grad=False) if self.sinks else None,
         )
         first, second = self._norm(make, self.width), self._norm(make, self.width)
         return Layer(first, attention, self._after(make), second, self._mlp(make), self._after(make))
@@ -160,6 +166,10 @@ SUITES = {
             _case("joined and odd", Model(_FEW, joined=True, bias=True, **_ODD), FLOAT32),
             _case("joined and odd, one row", Model(_ONE, joined=True, **_ODD), FLOAT16),
             _case("long", Model((1500, 40), capacity=1536, heads=2, kv_heads=1, head_dim=64), _BOTH),
+            _case(
+                "interleaved and capped", Model(_FEW, interleaved=True, score_cap=0.7, head_norms=True, **_ODD), _BOTH
+            ),
+            _case("sinks, in pieces", Model((300, 0), capacity=320, heads=6, head_dim=64, sinks=True), _BOTH),
             _case("one head of keys for 20", Model(_FEW, heads=20, kv_heads=1), _BOTH),
             _case("split along K", Model(_FEW, hidden=1088, bias=True, ranks=(4,)), FLOAT32),
             _case("many rows", Model(_MANY)),
@@ -184,6 +194,7 @@ SUITES = {
             _case("wide, with adapters", Model(_FEW, ranks=(64,), **_WIDE), BFLOAT16, "large"),
             _case("heads of 128", Model((900, 77), capacity=1024, heads=16, head_dim=128), _BOTH, "large"),
             _case("heads of 256", Model((900, 77), capacity=1024, head_dim=256, **_GEMMA), _BOTH, "large"),
+            _case("capped heads of 256", Model((900,), capacity=1024, head_dim=256, score_cap=2.0), _BOTH, "large"),
             _case("over 2 GiB", Model(_ONE, width=8192, vocabulary=262144, capacity=2**26), BFLOAT16, "huge"),
         ],
         compare=rounded_intermediates,

@@ -76,9 +76,10 @@ class _Writer:
         self.projections(attention.output)
         self.step(attention.q_norm)
         self.step(attention.k_norm)
-        self.add(*cache)
+        self.add(*cache, attention.sinks)
         window = min(attention.window[0], _LONGEST) if attention.window else _LONGEST
-        self.numbers += attention.rotates, attention.scale, window, isinstance(layer.mlp, Mixture)
+        self.numbers += attention.rotates, attention.interleaved, attention.scale, attention.softcap or 0.0, window
+        self.numbers.append(isinstance(layer.mlp, Mixture))
         self.mlp(layer.mlp)
 
 

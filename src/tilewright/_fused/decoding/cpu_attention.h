@@ -47,11 +47,21 @@ template <class T> class AttentionPass {
   void normalize_and_turn(const float* head, const Step& norm, const float* cos, const float* sin, float* x) const {
     take(norm, head, a_.head_dim, x, DType::f32);
     const Index half = a_.rotates ? a_.cos.size(1) : 0;
+    if (a_.interleaved) return turn_neighbours(x, half, cos, sin);
     for_each_vector(half, [=](Index i, auto lanes) TW_LAMBDA {
       const Vec first = load(x + i, lanes), second = load(x + half + i, lanes), c = load(cos + i, lanes),
                 s = load(sin + i, lanes);
       store(x + i, fma(first, c, -second * s), lanes);
       store(x + half + i, fma(second, c, first * s), lanes);
+    });
+  }
+
+  static void turn_neighbours(float* x, Index pairs, const float* cos, const float* sin) {
+    for_each_vector(2 * pairs, [=](Index i, auto lanes) TW_LAMBDA {
+      const Partial angles{static_cast<int>(std::min<Index>(kLanes, 2 * pairs - i) / 2)};
+      const Vec own = load(x + i, lanes), c = load(cos + i / 2, angles), s = load(sin + i / 2, angles);
+      const Vec cosines = interleave<1, kLanes, false>(c, c), sines = interleave<1, kLanes, false>(-s, s);
+      store(x + i, fma(own, cosines, swap_pairs(own) * sines), lanes);
     });
   }
 
@@ -96,7 +106,7 @@ template <class T> class AttentionPass {
     }
     if (splits == 1 || unfinished_[unit].fetch_sub(1, std::memory_order_acq_rel) == 1) {
       for (Index query = 0; query < group_; ++query)
-        join((task - split) * group_ + query, splits,
+        join((task - split) * group_ + query, splits, sink(kv_head * group_ + query),
              static_cast<T*>(out_.at(number, (kv_head * group_ + query) * dim)));
     }
   }
@@ -132,6 +142,10 @@ template <class T> class AttentionPass {
 
   // Turns scores into weights. Their largest and the weights' sum go to the end of `partial`.
   void weigh(float* scores, Index count, float* partial) const {
+    if (const float cap = a_.softcap) {
+      for_each_vector(count, [=](Index i, auto lanes)
+                                 TW_LAMBDA { store(scores + i, tanh(load(scores + i, lanes) / cap) * cap, lanes); });
+    }
     std::fill(scores + count, scores + round_up(count, kLanes), -kInfinity);
     Vec highest = splat(-kInfinity), total{};
     for (Index i = 0; i < count; i += kLanes) highest = max(load(scores + i), highest);
@@ -168,11 +182,18 @@ template <class T> class AttentionPass {
     if (i < a_.head_dim) sum.template operator()<1>(i, Partial{static_cast<int>(a_.head_dim - i)});
   }
 
+  float sink(Index head) const {
+    float logit = -kInfinity;
+    if (a_.sinks) convert(item_address(a_.sinks, head), a_.sinks.dtype, 1, 1, &logit, DType::f32);
+    return logit;
+  }
+
   // Adds one query's splits, in order.
-  void join(Index first, Index splits, T* target) const {
+  void join(Index first, Index splits, float sink, T* target) const {
     const auto partial = [&](Index split) { return partials_.floats(first + split * group_); };
-    float largest = -kInfinity, total = 0;
+    float largest = sink;
     for (Index split = 0; split < splits; ++split) largest = std::max(largest, partial(split)[pitch_ - 2]);
+    float total = a_.sinks ? exp_bounded(splat(sink - largest))[0] : 0;
     alignas(64) float sums[kMostHeadDim] = {};
     for (Index split = 0; split < splits; ++split) {
       const float* part = partial(split);

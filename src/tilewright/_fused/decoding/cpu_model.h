@@ -82,9 +82,10 @@ struct Attention {
   Joint inputs{source}, output{source};
   Step q_norm{source}, k_norm{source};
   const Tensor &keys = source.tensor(), &values = source.tensor(), &cos = source.tensor(), &sin = source.tensor();
-  bool rotates = source.integer();
-  float scale = source.real();
-  Index window = source.integer();  // how many earlier tokens it sees
+  const Tensor& sinks = source.tensor();
+  bool rotates = source.integer(), interleaved = source.integer();
+  float scale = source.real(), softcap = source.real();  // 0 for no cap
+  Index window = source.integer();                       // how many earlier tokens it sees
 
   Index kv_heads = keys.size(1), capacity = keys.size(2), head_dim = keys.size(3);
   Index heads = inputs.outputs() / head_dim - 2 * kv_heads;

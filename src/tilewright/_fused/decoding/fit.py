@@ -1,5 +1,6 @@
 """Whether a decoder, its caches and a batch fit each other. The kernels trust what passes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -92,6 +93,10 @@ def _unfit_parts(layer: Layer, width: int, dtype: torch.dtype) -> Iterator[str]:
     for norm in (attention.q_norm, attention.k_norm):
         if not (norm is None or (isinstance(norm, NormParameters) and _step_fits(norm, head_dim))):
             yield "a norm of q or k"
+    if not (attention.softcap is None or 0 < attention.softcap < math.inf):
+        yield "a soft cap"
+    if (sinks := attention.sinks) is not None and not (sinks.shape == (heads,) and sinks.dtype in KERNEL_DTYPES):
+        yield "sinks"
     if attention.window is not None and attention.window[0] < 0:
         yield "a window"
     if not (_experts_fit if isinstance(mlp, Mixture) else _mlp_fits)(mlp, width, dtype):

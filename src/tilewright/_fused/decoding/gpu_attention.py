@@ -12,6 +12,7 @@ from tilewright._fused.decoding.records import LayerCache, Rows
 from tilewright._fused.layer import SelfAttention
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
+from tilewright._kernels.gpu.math import tanh
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 
@@ -28,7 +29,7 @@ _FLOAT32_TILE = Tile(elements=8192, threads=256)  # of the products of queries a
 _FEWEST_QUERIES = {"amd": 16, "default": 1}  # Triton pads a product for NVIDIA's matrix units, and not for AMD's
 _UNJOINED_STEPS = 2  # joining costs a kernel, which is about what a step does
 _PROGRAMS_A_CORE = 2
-_LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class _Turn(NamedTuple):
@@ -41,13 +42,23 @@ class _Turn(NamedTuple):
 
 @triton.jit
 def _turn_at(
-    cos: tl.tensor, sin: tl.tensor, position: tl.tensor, known: tl.tensor, HALF: tl.constexpr, BLOCK_D: tl.constexpr
+    cos: tl.tensor,
+    sin: tl.tensor,
+    position: tl.tensor,
+    known: tl.tensor,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> _Turn:
     d = tl.arange(0, BLOCK_D)[None, :]
-    turns, first = known & (d < 2 * HALF), d < HALF
-    at = position.to(tl.int64) * HALF + tl.where(first, d, d - HALF)
+    if INTERLEAVED:
+        first, pair, partner = d % 2 == 0, d // 2, tl.where(d < 2 * HALF, d ^ 1, d)
+    else:
+        first = d < HALF
+        pair, partner = tl.where(first, d, d - HALF), tl.where(first, d + HALF, tl.where(d < 2 * HALF, d - HALF, d))
+    turns, at = known & (d < 2 * HALF), position.to(tl.int64) * HALF + pair
     cos, sin = tl.load(cos + at, turns, 1.0).to(tl.float32), tl.load(sin + at, turns, 0.0).to(tl.float32)
-    return _Turn(tl.where(first, d + HALF, tl.where(d < 2 * HALF, d - HALF, d)), cos, tl.where(first, -sin, sin))
+    return _Turn(partner, cos, tl.where(first, -sin, sin))
 
 
 @triton.jit
@@ -113,6 +124,15 @@ def _scores_of(key: tl.tensor, q: tl.tensor) -> tl.tensor:
         return tl.sum(q.to(tl.float32) * key.to(tl.float32), 1)
 
 
+@triton.jit
+def _logits(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """In base 2, as `scale` and `softcap` are."""
+    if softcap is None:
+        return products * scale
+    else:
+        return tanh(products * (scale / softcap)) * softcap
+
+
 @triton.jit(do_not_specialize=["splits", "rows", "slot_count", "capacity", "position_count", "window"])
 def tw_decode_attend(
     sums: tl.tensor,
@@ -126,6 +146,8 @@ def tw_decode_attend(
     position_count: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
+    sinks: tl.tensor,
     q_norm: NormParameters,
     k_norm: NormParameters,
     out: tl.tensor,
@@ -135,6 +157,7 @@ def tw_decode_attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -153,7 +176,7 @@ def tw_decode_attend(
     ring = (slot.to(tl.int64) * KV_HEADS + head) * capacity * HEAD_DIM
     keys = _load_tokens(stored_keys + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
     values = _load_tokens(stored_values + ring, first, count, capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
-    turn = _turn_at(cos, sin, position, sound, HALF, BLOCK_D)
+    turn = _turn_at(cos, sin, position, sound, HALF, INTERLEAVED, BLOCK_D)
     q_turn, k_turn = _with_gains(turn, q_norm, HEAD_DIM), _with_gains(turn, k_norm, HEAD_DIM)
     await_earlier_kernels()
 
@@ -167,11 +190,18 @@ def tw_decode_attend(
     tl.store(stored_keys + at, key, appends)
     tl.store(stored_values + at, value, appends)
 
-    largest = tl.where(piece == 0, _scores_of(key, q) * scale, float("-inf"))
+    largest = _logits(_scores_of(key, q), scale, softcap)
     total = tl.full((BLOCK_G,), 1.0, tl.float32)  # in a later piece, its first keys scale these two to nothing
     result = tl.where(sound | (length < 0), value.to(tl.float32), float("nan")) + tl.zeros(q.shape, tl.float32)
+    if sinks is not None:
+        member = tl.arange(0, BLOCK_G)
+        sink = tl.load(sinks + head * GROUP + member, member < GROUP, 0.0).to(tl.float32) * _LOG2_E
+        own, largest = largest, tl.maximum(largest, sink)
+        own = tl.exp2(own - largest)
+        total, result = own + tl.exp2(sink - largest), result * own[:, None]
+    largest = tl.where(piece == 0, largest, float("-inf"))
     for done in range(0, count, BLOCK_T):
-        scores = _product(q, tl.trans(keys)) * scale
+        scores = _logits(_product(q, tl.trans(keys)), scale, softcap)
         rest = first + done + BLOCK_T, count - done - BLOCK_T
         keys = _load_tokens(stored_keys + ring, rest[0], rest[1], capacity, HEAD_DIM, BLOCK_T, BLOCK_D)
         scores = tl.where(tl.arange(0, BLOCK_T)[None, :] < count - done, scores, float("-inf"))
@@ -243,13 +273,16 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache
             capacity,
             len(cache.cos),
             window,
-            attention.scale * _LOG2_E,
+            attention.scale * _LOG2_E.value,
+            attention.softcap and attention.softcap * _LOG2_E.value,
+            attention.sinks,
         ),
         *(as_argument(attention.q_norm), as_argument(attention.k_norm), out, pieces, log_sums),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         HEAD_DIM=head_dim,
         HALF=cache.cos.shape[1] if attention.rotates else 0,
+        INTERLEAVED=attention.interleaved,
         BLOCK_G=block_g,
         BLOCK_T=block_t,
         BLOCK_D=block_d,

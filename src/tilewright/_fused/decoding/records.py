@@ -65,8 +65,8 @@ class LayerCache(NamedTuple):
 
     keys: Tensor  # (slots, kv heads, capacity, head_dim), contiguous
     values: Tensor
-    cos: Tensor  # (positions, R / 2), contiguous, in any of the kernels' dtypes. Element i turns with i + R / 2, where
-    sin: Tensor  # R is at most head_dim. Layers may share them
+    cos: Tensor  # (positions, R / 2), contiguous, in any of the kernels' dtypes: an angle for each pair. Unless they
+    sin: Tensor  # are interleaved, element i turns with i + R / 2. R is at most head_dim. Layers may share them
 
 
 class Rows(NamedTuple):

@@ -55,10 +55,11 @@ def _project(x: Tensor, projection: Projection, rows: Rows) -> Tensor:
     return y
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    half, axis = cos.shape[-1], -1 if interleaved else -2
+    first, second = x[..., : 2 * half].unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
+    return torch.cat([turned, x[..., 2 * half :]], -1).to(x.dtype)
 
 
 def _attend(x: Tensor, attention: SelfAttention, cache: LayerCache, rows: Rows) -> Tensor:
@@ -67,7 +68,8 @@ def _attend(x: Tensor, attention: SelfAttention, cache: LayerCache, rows: Rows) 
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     q, k = _take(attention.q_norm, q), _take(attention.k_norm, k)
     if attention.rotates:
-        q, k = (_rotated(each, cache.cos[rows.positions, None], cache.sin[rows.positions, None]) for each in (q, k))
+        cos, sin = cache.cos[rows.positions, None], cache.sin[rows.positions, None]
+        q, k = (_rotated(each, cos, sin, attention.interleaved) for each in (q, k))
 
     lengths, places = rows.lengths[:, None], torch.arange(capacity, device=x.device)
     ages = (lengths - places) % capacity  # of the token at each place
@@ -81,7 +83,12 @@ def _attend(x: Tensor, attention: SelfAttention, cache: LayerCache, rows: Rows) 
     keys, values = cache.keys[rows.slots], cache.values[rows.slots].masked_fill(~seen.mT, 0)
     wide = torch.promote_types(x.dtype, torch.float32)
     scores = (q.unflatten(1, (kv_heads, -1)).to(wide) @ keys.mT.to(wide)) * attention.scale
-    attended = scores.masked_fill(~seen, -torch.inf).softmax(-1).to(x.dtype) @ values
+    if attention.softcap is not None:
+        scores = (scores / attention.softcap).tanh() * attention.softcap
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks.to(wide).view(kv_heads, -1, 1).expand(len(x), -1, -1, -1)], -1)
+    attended = scores.softmax(-1)[..., :capacity].to(x.dtype) @ values
     return _project(attended.flatten(1), attention.output, rows)
 
 
