@@ -27,6 +27,7 @@ class Run:
     """One way through the code. Branches on what is unknown follow `choices`, and are true after those run out."""
 
     choices: list[bool]
+    decide: Callable[[Expr], bool | None]
     conditions: list[Expr] = field(default_factory=list)
     steps: list[Expr] = field(default_factory=list)
     assumptions: dict[Assumption, None] = field(default_factory=dict)
@@ -39,6 +40,8 @@ class Run:
         return Symbol(self, expr)
 
     def choose(self, condition: Expr) -> bool:
+        if (known := self.decide(condition)) is not None:
+            return known
         if condition not in self.conditions:
             self.conditions.append(condition)
             self.choices += [True] * (len(self.conditions) - len(self.choices))
