@@ -132,6 +132,10 @@ def rewritten(value: Any, rule: Callable[[Expr], Any]) -> Any:
     return visit(value)
 
 
+def replaced(value: Any, old: Expr, new: Any) -> Any:
+    return rewritten(value, lambda each: new if each == old else each)
+
+
 def outcomes(value: Any) -> list[Any]:
     """The result of each way through the code's branches."""
     return [*outcomes(value.args[1]), *outcomes(value.args[2])] if is_op(value, "if") else [value]

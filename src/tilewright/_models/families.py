@@ -9,12 +9,10 @@ from tilewright._models.experts import Experts, OtherExperts
 from tilewright._models.experts_lora import ExpertsBlock, OtherExpertsBlock, holds_experts
 from tilewright._models.experts_packed import keeps_the_interface
 from tilewright._models.head import CausalLM
-from tilewright._models.layer import DecoderLayer
 from tilewright._models.lora_role import LoRALinear
-from tilewright._models.mlp import GatedMLP
-from tilewright._models.norm import Norm
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.quantized_bnb import FourBitLinear
+from tilewright._models.recognition import UNKNOWN, layers, mlps, norms
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.torch_modules import Linear, TorchNorm
 
@@ -22,35 +20,25 @@ from tilewright._models.torch_modules import Linear, TorchNorm
 _Roles = dict[str, Role | None]
 
 _LLAMA: _Roles = {
-    "RMSNorm": Norm(),
-    "MLP": GatedMLP(),
     "Attention": Attention(),
-    "DecoderLayer": DecoderLayer(),
     "Model": Backbone(),
     "ForCausalLM": CausalLM(),
 }
-_GEMMA = _LLAMA | {"RMSNorm": Norm(offset=1.0, eps_name="eps", promotes=False)}
-_GEMMA2 = _GEMMA | {
-    "DecoderLayer": DecoderLayer("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+_GEMMA2 = _LLAMA | {
     "ForCausalLM": CausalLM(softcap="final_logit_softcapping"),
 }
 _GEMMA3 = {"TextModel" if suffix == "Model" else suffix: role for suffix, role in _GEMMA2.items()}
 _PHI3 = _LLAMA | {
-    "MLP": GatedMLP(("gate_up_proj",), "activation_fn"),
     "Attention": Attention(("qkv_proj",)),
-    "DecoderLayer": DecoderLayer(after_attention="resid_attn_dropout", after_mlp="resid_mlp_dropout"),
 }
-_OLMO2 = _LLAMA | {"RMSNorm": Norm(promotes=False), "Attention": Attention(promotes=False), "DecoderLayer": None}
+_OLMO2 = _LLAMA | {"Attention": Attention(promotes=False)}
 _GRANITE = _LLAMA | {
-    "DecoderLayer": DecoderLayer(after_attention="residual_multiplier", after_mlp="residual_multiplier"),
     "ForCausalLM": CausalLM(divisor="logits_scaling"),
 }
 _GPT2: _Roles = {
     "Attention": Attention(("c_attn",), rotary=False),
     "Model": Backbone("h", "ln_f"),
     "LMHeadModel": CausalLM(),
-    "Block": None,
-    "MLP": None,
 }
 _MIXTRAL = _LLAMA | {"Experts": Experts(), "SparseMoeBlock": ExpertsBlock()}
 
@@ -61,7 +49,7 @@ _FAMILIES = [
     ("qwen2", "Qwen2", _LLAMA),
     ("qwen3", "Qwen3", _LLAMA),
     ("smollm3", "SmolLM3", _LLAMA),
-    ("gemma", "Gemma", _GEMMA),
+    ("gemma", "Gemma", _LLAMA),
     ("gemma2", "Gemma2", _GEMMA2),
     ("gemma3", "Gemma3", _GEMMA3),
     ("phi3", "Phi3", _PHI3),
@@ -86,8 +74,9 @@ _ROLES = {
     ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),
     ("torch.nn.modules.normalization", "GroupNorm.forward"): TorchNorm("group_norm"),
 }
+_RECOGNISERS = (norms.recognise, mlps.recognise, layers.recognise)
 # Users expect a word about modules with such names.
-_EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "Layer", "Block", "CausalLM", "LMHeadModel", "Generation")
+_EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "CausalLM", "LMHeadModel", "Generation")
 
 
 def role_of(module: nn.Module) -> Role | str | None:
@@ -100,6 +89,13 @@ def role_of(module: nn.Module) -> Role | str | None:
         return OtherExperts() if keeps_the_interface(module) else OtherExpertsBlock()
     if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
         return "PEFT's own code runs this kind of adapter"
-    if source.partition(".")[0] not in ("tilewright", "peft") and type(module).__name__.endswith(_EXPECTED_SUFFIXES):
-        return "its forward is not one that we know"
-    return None
+    if source.partition(".")[0] in ("tilewright", "peft"):
+        return None
+    reasons = []
+    for recognise in () if source.startswith("torch.") else _RECOGNISERS:
+        if isinstance(found := recognise(module), Role):
+            return found
+        reasons += [] if found is None else [found]
+    if reasons:
+        return next(filter(None, reasons), None)
+    return UNKNOWN if type(module).__name__.endswith(_EXPECTED_SUFFIXES) else None

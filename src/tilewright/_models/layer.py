@@ -1,5 +1,6 @@
 """Decoder layers. A layer takes and returns the true hidden state, so every fusion stays inside it."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,14 +11,16 @@ from torch import Tensor
 from tilewright._fused.block import worth_fusing
 from tilewright._fused.norm import norm_and_project
 from tilewright._fused.reference import NormParameters
+from tilewright._models.assumptions import changed
 from tilewright._models.attention import Attention
 from tilewright._models.mlp import GatedMLP, MLPPlan
-from tilewright._models.norm import Norm, bypassable
+from tilewright._models.norm import Norm, fusable
 from tilewright._models.observers import keywords_unseen, unobserved
 from tilewright._models.projections import Reader, any_adapted, read_projections, readers_of
 from tilewright._models.settling import settled
 from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
+from tilewright._models.tracing import OTHER_KEYWORDS
 from tilewright._models.whole_layer import branch_step
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
 from tilewright._runtime import scope
@@ -30,44 +33,66 @@ _UNFUSED = "that needs plain norms and linear layers with no hook or wrapper, an
 class DecoderLayer(Role):
     """`h = x + after_attention(attention(norm(x)))`, then `h + after_mlp(mlp(mlp_norm(h)))`.
 
-    The fields name the layer's attributes. What comes after is a module, a factor, or nothing.
+    The first six fields name the layer's attributes. What comes after is a module, a factor, or nothing.
     """
 
     after_attention: str = ""
     mlp_norm: str = "post_attention_layernorm"
     after_mlp: str = ""
+    norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    mlp: str = "mlp"
+    by_keyword: bool = True  # the attention gets its input as `hidden_states=`
+    dropped: tuple[str, ...] = ()  # the layer's arguments that do not go on to the attention
+    attention_pair: bool = True  # the attention returns its weights too
+    mlp_result: str = ""  # "first" or "first of a tuple", where the MLP returns more than its result
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("add_rms_norm",)
 
-    def expected_names(self) -> frozenset[str]:
-        return frozenset(("input_layernorm", "self_attn", self.after_attention, self.mlp_norm, "mlp", self.after_mlp))
-
     def build(self, stock: Forward) -> Forward:
-        # After self and hidden_states, the named parameters all go on to the attention module.
-        named = [p for p in list(inspect.signature(stock).parameters.values())[2:] if p.kind is not p.VAR_KEYWORD]
-        defaults = {
-            parameter.name: parameter.default for parameter in named if parameter.default is not parameter.empty
-        }
-        order = [parameter.name for parameter in named]
+        named = [p for p in list(inspect.signature(stock).parameters.values())[1:] if p.kind is not p.VAR_KEYWORD]
+        defaults = {each.name: each.default for each in named if each.default is not each.empty}
+        order = [each.name for each in named]
+        passed = [name for name in order[1:] if name not in self.dropped]
 
-        def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            if runs_graphs(hidden_states) and (result := as_graph(layer, self, hidden_states, options)) is not None:
+            x = options.pop(order[0])
+            if OTHER_KEYWORDS in self.dropped:
+                options = {name: options[name] for name in passed}
+            elif self.dropped:
+                options = {name: value for name, value in options.items() if name not in self.dropped}
+            if runs_graphs(x) and (result := as_graph(layer, self, x, options)) is not None:
                 return result
-            norm, attention = submodule_of(layer, "input_layernorm"), submodule_of(layer, "self_attn")
-            stream, attended = _attend(norm, attention, hidden_states, options)
+            stream, attended = self._attend(layer, x, options)
             if self.after_attention and (after := branch_step(layer, self.after_attention)) is not None:
                 attended = after(attended)
-            norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, "mlp")
-            return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, branch_step(layer, self.after_mlp))
+            norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, self.mlp)
+            after = branch_step(layer, self.after_mlp)
+            if self.mlp_result:
+                after = functools.partial(self._after_the_first, after)
+            return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, after)
 
         return with_body(stock, forward)
+
+    def _attend(self, layer: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        attention = submodule_of(layer, self.attention)
+        stream, normed, extra = _before_attention(submodule_of(layer, self.norm), attention, x)
+        if self.by_keyword:
+            attended = attention(hidden_states=normed, **extra, **options)
+        else:
+            attended = attention(normed, **extra, **options)
+        return stream, attended[0] if self.attention_pair else attended
+
+    def _after_the_first(self, after: Forward | None, results: Any) -> Tensor:
+        first = results[0] if self.mlp_result == "first" or isinstance(results, tuple) else results
+        return first if after is None else after(first)
 
 
 def _norm_parameters(role: Norm | None, norm: Any, stream: Tensor) -> NormParameters | None:
     """If the norm may be bypassed, and would keep the stream's dtype."""
-    if role is None:
+    if role is None or (role.assumes and changed(role.assumes, norm)):
         return None
     weight, eps, _ = parameters = role.parameters(norm)
     ordinary = weight.shape == stream.shape[-1:] and isinstance(eps, (float, int)) and eps >= 0
@@ -82,21 +107,23 @@ class AttentionPlan(NamedTuple):
     adapted: bool
 
 
-def _attend(norm: Any, attention: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """(`x`, `attention(norm(x))`). Use this `x` from here on: its gradient is added inside the norm's backward."""
+def _before_attention(norm: Any, attention: Any, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """`x`, `norm(x)`, and a keyword with the attention's projections if they were fused with the norm.
+
+    Use this `x` from here on: its gradient is added inside the norm's backward.
+    """
     plan = _settled_attention(norm, attention) if worth_fusing(x) else None
     if plan is None or not worth_fusing(x, plan.adapted):
         if parameters := _norm_parameters(_settled_norm(norm) if plan is None else plan.norm, norm, x):
             weight, eps, offset = parameters
-            return x, attention(hidden_states=rms_norm(x, weight, eps, weight_offset=offset), **options)[0]
+            return x, rms_norm(x, weight, eps, weight_offset=offset), {}
     else:
         parameters = _norm_parameters(plan.norm, norm, x) if plan.inputs else None
         inputs = read_projections(attention, plan.inputs) if parameters else []
         if parameters and inputs and (fused := norm_and_project(x, None, parameters, inputs)):
-            attended = attention(hidden_states=fused.normed, tilewright_projected=fused.projected, **options)[0]
-            return fused.stream, attended
+            return fused.stream, fused.normed, {"tilewright_projected": fused.projected}
         scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
-    return x, attention(hidden_states=norm(x), **options)[0]
+    return x, norm(x), {}
 
 
 class FeedForwardPlan(NamedTuple):
@@ -106,6 +133,10 @@ class FeedForwardPlan(NamedTuple):
     mlp_is_ours: bool
     mlp: MLPPlan | None
 
+    def mlp_plan(self, mlp: Any) -> MLPPlan | None:
+        plan = self.mlp
+        return None if plan and plan.role.assumes and changed(plan.role.assumes, mlp) else plan
+
     def run(self, norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
         """`h + after(mlp(norm(h)))` for `h = stream + update`."""
         dtype = stream.dtype
@@ -113,7 +144,7 @@ class FeedForwardPlan(NamedTuple):
             update.dtype is dtype or torch.promote_types(update.dtype, dtype) is dtype
         )
         parameters = _norm_parameters(self.norm, norm, stream) if alike else None
-        inner, fused = self.mlp, None
+        inner, fused = self.mlp_plan(mlp), None
         fusing = worth_fusing(stream, inner is None or inner.adapted)
         if parameters and fusing and inner and (inputs := read_projections(mlp, inner.inputs)):
             if after is None and (whole := inner.whole(mlp, update, stream, parameters, inputs)) is not None:
@@ -127,7 +158,7 @@ class FeedForwardPlan(NamedTuple):
                 scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
             normed, stream = _add_and_normalize(norm, parameters, update, stream)
             if parameters is None:  # the norm was called
-                inner = _settled_feed_forward(norm, mlp).mlp
+                inner = _settled_feed_forward(norm, mlp).mlp_plan(mlp)
             projected, inner = inner.project(mlp, normed) if inner else ([], None)
 
         if inner and after is None:
@@ -140,16 +171,16 @@ def _plan_attention(norm: Any, attention: Any) -> AttentionPlan:
     role = active_role(attention, Attention)
     takes_projected = role is not None and keywords_unseen(attention)
     inputs = readers_of(attention, role.inputs) if takes_projected else ()
-    return AttentionPlan(bypassable(norm), inputs, any_adapted(inputs))
+    return AttentionPlan(fusable(norm), inputs, any_adapted(inputs))
 
 
 def _plan_feed_forward(norm: Any, mlp: Any) -> FeedForwardPlan:
     role = active_role(mlp, GatedMLP)
     inner = role.plan(mlp) if role is not None and unobserved(mlp) else None
-    return FeedForwardPlan(bypassable(norm), mlp_is_ours=role is not None, mlp=inner)
+    return FeedForwardPlan(fusable(norm), mlp_is_ours=role is not None, mlp=inner)
 
 
-_settled_norm = settled(bypassable)
+_settled_norm = settled(fusable)
 _settled_attention, _settled_feed_forward = settled(_plan_attention), settled(_plan_feed_forward)
 
 

@@ -1,9 +1,12 @@
 """Gated MLPs."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._fused.block import worth_fusing
@@ -15,10 +18,10 @@ from tilewright._models.fallback import or_stock
 from tilewright._models.observers import forward_origin, unobserved
 from tilewright._models.projections import Reader, any_adapted, read_projections, readers_of
 from tilewright._models.settling import child_of, settled
-from tilewright._models.swapping import Forward, Role, Settings, with_body
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, with_body
 from tilewright._ops import gated
 from tilewright._runtime import scope
-from tilewright._runtime.torch_internals import children_of
+from tilewright._runtime.torch_internals import children_of, submodule_of
 
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": gated.SILU,
@@ -28,6 +31,8 @@ _ACTIVATIONS = {
     "transformers.activations.NewGELUActivation": gated.GELU_TANH,
 }
 _FUNCTIONS = (gated.silu_and_mul, gated.gelu_and_mul, gated.gelu_tanh_and_mul)
+_WATCHED = "ran stock code, since its activation is hooked, wrapped or replaced"
+_STOCK = (F.silu, F.gelu, functools.partial(F.gelu, approximate="tanh"))
 
 
 def activation_of(module: Any) -> int | None:
@@ -38,20 +43,19 @@ def activation_of(module: Any) -> int | None:
 
 @dataclass(frozen=True)
 class GatedMLP(Role):
-    """`down_proj(activation(gate) * up)`. With one input projection, its output is [gate | up]."""
+    """`output(activation(gate) * up)`. One input projection gives [gate | up]. The names are of children."""
 
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    activation_name: str = "act_fn"
+    activation_name: str = "act_fn"  # empty for a function
+    output: str = "down_proj"
+    kernel: int | None = None  # of an activation that was traced, and is not known by its class
 
     def activation(self, module: Any) -> int | None:
-        return activation_of(getattr(module, self.activation_name))
+        return self.kernel if self.kernel is not None else activation_of(getattr(module, self.activation_name))
 
     def ops(self, module: Any) -> tuple[str, ...]:
         activation = self.activation(module)
         return () if activation is None else (gated.ACTIVATIONS[activation].name,)
-
-    def expected_names(self) -> frozenset[str]:
-        return frozenset((*self.inputs, self.activation_name, "down_proj", "chunk"))
 
     def obstacle(self, module: Any, settings: Settings) -> str:
         if self.activation(module) is None:
@@ -60,19 +64,19 @@ class GatedMLP(Role):
 
     def plan(self, module: Any) -> "MLPPlan | None":
         """None unless nobody could tell that a kernel did the activation's work."""
-        activation = child_of(module, self.activation_name)
-        kernel = activation_of(activation)
-        if kernel is None or not unobserved(activation):
-            return None
-        inputs, down = readers_of(module, self.inputs), readers_of(module, ("down_proj",))
+        kernel = self.kernel
+        if self.activation_name:
+            activation = child_of(module, self.activation_name)
+            kernel = activation_of(activation) if kernel is None else kernel
+            if kernel is None or activation is None or not unobserved(activation):
+                return None
+        inputs, down = readers_of(module, self.inputs), readers_of(module, (self.output,))
         return MLPPlan(self, kernel, inputs, down, any_adapted(inputs + down))
 
     def build(self, stock: Forward) -> Forward:
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             if (plan := _settled_plan(module)) is None:
-                scope.note(
-                    f"{type(module).__name__} ran stock code, since its activation is hooked, wrapped or replaced"
-                )
+                scope.note(f"{type(module).__name__} {_WATCHED}")
                 return stock(module, *args, **kwargs)
             projected, plan = plan.project(module, *args, *kwargs.values())
             return plan.finish(module, projected)
@@ -116,8 +120,50 @@ class MLPPlan(NamedTuple):
 
         def stock(gate: Tensor, up: Tensor | None) -> Tensor:
             gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-            return getattr(module, self.role.activation_name)(gate) * up
+            name = self.role.activation_name
+            return (getattr(module, name) if name else _STOCK[self.role.activation(module) or 0])(gate) * up
 
         hidden = stock(gate, up) if self.activation is None else or_stock(_FUNCTIONS[self.activation], stock, gate, up)
-        result = children_of(module)["down_proj"].forward(hidden) if self.down else module.down_proj(hidden)
+        output = submodule_of(module, self.role.output)
+        result = output.forward(hidden) if self.down else output(hidden)
         return result if residual is None else residual + result
+
+
+@dataclass(frozen=True)
+class Gate(Role):
+    """A gated MLP with clamps, factors or dropout. It runs as written, and one kernel does `activation(gate) * up`."""
+
+    activation_name: str
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return (gated.ACTIVATIONS[activation_of(getattr(module, self.activation_name)) or 0].name,)
+
+    def build(self, stock: Forward) -> Forward:
+        def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            if torch.compiler.is_compiling():  # which fuses the two by itself
+                return stock(module, *args, **kwargs)
+            activation = getattr(module, self.activation_name)
+            if activation_of(activation) is None or not unobserved(activation):
+                scope.note(f"{type(module).__name__} {_WATCHED}")
+                return stock(module, *args, **kwargs)
+            deferred = {self.activation_name: functools.partial(_Activated, activation)}
+            return stock(StandIn(module, **deferred), *args, **kwargs)
+
+        return forward
+
+
+@dataclass(frozen=True)
+class _Activated:
+    activation: nn.Module
+    gate: Tensor
+
+    def __mul__(self, up: Tensor) -> Tensor:
+        def stock(gate: Tensor, up: Tensor) -> Tensor:
+            return self.activation(gate) * up
+
+        kernel = activation_of(self.activation)
+        if kernel is None or getattr(up, "dtype", None) is not self.gate.dtype:
+            return stock(self.gate, up)
+        return or_stock(_FUNCTIONS[kernel], stock, self.gate, up)
+
+    __rmul__ = __mul__

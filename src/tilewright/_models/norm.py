@@ -1,4 +1,4 @@
-"""transformers' RMSNorm classes."""
+"""Norms that a model writes out by hand."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,44 +7,45 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.reference import NormParameters
+from tilewright._models.assumptions import changed
 from tilewright._models.fallback import or_stock
-from tilewright._models.observers import origin, unobserved
-from tilewright._models.swapping import Forward, Role, Settings, active_role, with_body
+from tilewright._models.observers import unobserved
+from tilewright._models.swapping import Forward, Role, active_role, with_body
+from tilewright._ops.layer_norm import layer_norm
 from tilewright._ops.rms_norm import rms_norm
-from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import parameter_of
-
-_NAMES = frozenset(("dtype", "to", "torch", "float32", "float", "type_as", "pow", "mean", "rsqrt", "weight", "_norm"))
 
 
 @dataclass(frozen=True)
 class Norm(Role):
+    """An RMSNorm, or with `centers` a LayerNorm. The names are of the module's attributes, and empty for none."""
+
     offset: float = 0.0
     eps_name: str = "variance_epsilon"
     promotes: bool = True  # the stock result has the wider of the input's and the weight's dtype
+    narrows: bool = False  # and is then rounded to the weight's
+    weight_name: str = "weight"
+    eps: float = 0.0  # where it has no name
+    centers: bool = False
+    bias_name: str = ""
+
+    @property
+    def fuses(self) -> bool:
+        """Whether the blocks can do its work."""
+        return bool(self.weight_name) and not self.centers
 
     def ops(self, module: Any) -> tuple[str, ...]:
-        return ("rms_norm",)
-
-    def expected_names(self) -> frozenset[str]:
-        return _NAMES | {self.eps_name}
-
-    def obstacle(self, module: Any, settings: Settings) -> str:
-        return (
-            super().obstacle(module, settings) if self.has_stock_helper(module) else "its _norm is not one that we know"
-        )
-
-    def has_stock_helper(self, module: Any) -> bool:
-        """Gemma's `forward` leaves the work to a method."""
-        helper = getattr(type(module), "_norm", None)
-        return helper is None or ("_norm" not in module.__dict__ and origin(helper).startswith("transformers.models."))
+        return ("layer_norm",) if self.centers else ("rms_norm",)
 
     def parameters(self, module: Any) -> NormParameters:
-        return NormParameters(parameter_of(module, "weight"), getattr(module, self.eps_name), self.offset)
+        weight: Any = parameter_of(module, self.weight_name) if self.weight_name else None
+        return NormParameters(weight, getattr(module, self.eps_name) if self.eps_name else self.eps, self.offset)
 
     def normalize(self, module: Any, x: Tensor) -> Tensor:
         """In `x`'s dtype."""
         weight, eps, offset = self.parameters(module)
+        if self.centers:
+            return layer_norm(x, weight, parameter_of(module, self.bias_name) if self.bias_name else None, eps)
         if x.ndim == 4 and x.stride(1) < x.stride(2):  # heads, transposed: keep their layout and spare a copy
             return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=offset).transpose(1, 2)
         return rms_norm(x, weight, eps, weight_offset=offset)
@@ -52,20 +53,24 @@ class Norm(Role):
     def build(self, stock: Forward) -> Forward:
         def ours(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             (x,) = (*args, *kwargs.values()) if kwargs else args
-            if self.promotes and (dtype := parameter_of(module, "weight").dtype) != x.dtype:
-                x = x.to(torch.promote_types(dtype, x.dtype))
+            if self.promotes and (dtype := parameter_of(module, self.weight_name).dtype) != x.dtype:
+                y = self.normalize(module, x.to(torch.promote_types(dtype, x.dtype)))
+                return y.to(dtype) if self.narrows else y
             return self.normalize(module, x)
 
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-            if self.has_stock_helper(module):
-                return or_stock(ours, stock, module, *args, **kwargs)
-            scope.note(f"{type(module).__name__} ran stock code, since its _norm is wrapped or replaced")
-            return stock(module, *args, **kwargs)
+            return or_stock(ours, stock, module, *args, **kwargs)
 
         return with_body(stock, forward)
 
 
+def fusable(norm: Any) -> Norm | None:
+    """As `bypassable`, by the module's structure alone: the caller checks what the role assumes."""
+    role = active_role(norm, Norm)
+    return role if role is not None and role.fuses and unobserved(norm) else None
+
+
 def bypassable(norm: Any) -> Norm | None:
     """The norm's role, if nobody could tell that a fusion did its work."""
-    role = active_role(norm, Norm)
-    return role if role is not None and unobserved(norm) and role.has_stock_helper(norm) else None
+    role = fusable(norm)
+    return None if role is None or changed(role.assumes, norm) else role

@@ -55,7 +55,7 @@ def as_graph(layer: Any, role: Any, x: Tensor, options: dict[str, Any]) -> Tenso
         return None
     if getattr(options.get("cache", options.get("past_key_values")), "is_the_steps", False):
         return None  # generate's prompts, which a note would only confuse with its steps
-    attention, mask = children_of(layer).get("self_attn"), options.get("attention_mask")
+    attention, mask = children_of(layer).get(role.attention), options.get("attention_mask")
     if isinstance(plan, str):
         return _declined(plan)
     if why := _why_not_attention(plan, attention, x, options) or _why_not_now(x, options.get("position_embeddings")):

@@ -1,9 +1,10 @@
-"""`torch.nn`'s own norms and linear layer, in any model."""
+"""PyTorch's own norms and linear layer, in any model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import nn
@@ -11,7 +12,7 @@ from tilewright._fused.projection import Dense
 from tilewright._models.fallback import or_stock
 from tilewright._models.projections import unusable_weight
 from tilewright._models.quantized_weight import PackedWeight, is_matrix
-from tilewright._models.swapping import Forward, Role, Settings
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, with_globals
 from tilewright._ops.matmul import linear, prefers_our_linear
 from tilewright._runtime.checks import FLOAT_DTYPES
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -45,6 +46,45 @@ class TorchNorm(Role):
             return stock(module, *args, **kwargs)
 
         return forward
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
+    return _NORMS["rms_norm"](_Affine(normalized_shape, weight, None, eps), input)
+
+
+def _layer_norm(
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    return _NORMS["layer_norm"](_Affine(normalized_shape, weight, bias, eps), input)
+
+
+class _Affine(NamedTuple):
+    normalized_shape: Any
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float | None
+
+
+FUNCTIONAL_NORMS: dict[str, Forward] = {"rms_norm": _rms_norm, "layer_norm": _layer_norm}
+
+
+@dataclass(frozen=True)
+class FunctionalNorm(Role):
+    """A norm that calls `torch.nn.functional`'s. It runs as written, and finds ours under that module's `alias`."""
+
+    op: str
+    alias: str
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return (self.op,)
+
+    def build(self, stock: Forward) -> Forward:
+        def norm(*args: Any, **kwargs: Any) -> Tensor:
+            theirs = getattr(F, self.op)
+            dense = args and _is_dense(args[0])
+            return or_stock(FUNCTIONAL_NORMS[self.op], theirs, *args, **kwargs) if dense else theirs(*args, **kwargs)
+
+        return with_globals(stock, **{self.alias: StandIn(F, **{self.op: norm})})
 
 
 @dataclass(frozen=True)

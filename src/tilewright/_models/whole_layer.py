@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright._fused.layer import FeedForward, Layer, SelfAttention
+from tilewright._models.assumptions import changed
 from tilewright._models.attention import Attention, has_stock_rotary
 from tilewright._models.mlp import GatedMLP, MLPPlan
-from tilewright._models.norm import bypassable
+from tilewright._models.norm import fusable
 from tilewright._models.observers import collects_nothing, forward_origin, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
 from tilewright._models.sdpa import is_stock_sdpa
@@ -38,16 +39,22 @@ class LayerPlan(NamedTuple):
 
 def plan_layer(layer: Any) -> LayerPlan | str:
     """Or why there is none. It follows from the layer's structure."""
-    attention, mlp = child_of(layer, "self_attn"), child_of(layer, "mlp")
+    role = layer._tilewright_role
+    if (
+        role.mlp_result == "first"
+        or not role.attention_pair
+        or {"attention_mask", "position_embeddings"} & set(role.dropped)
+    ):
+        return "it calls its attention or its MLP in another way"
+    attention, mlp = child_of(layer, role.attention), child_of(layer, role.mlp)
     attends, gates = active_role(attention, Attention), active_role(mlp, GatedMLP)
     if attends is None or mlp is None or is_managed_by_fsdp(layer):
         return "it is sharded, or has an attention that is not ours"
     body = inspect.unwrap(type(attention).forward)
     names = set(body.__code__.co_names)
-    norms = {
-        name: bypassable(child_of(layer, name)) for name in (*children_of(layer), *vars(layer)) if name.endswith("norm")
-    }
-    norms |= {name: bypassable(child_of(attention, name)) for name in names & {"q_norm", "k_norm"}}
+    norms = {name: fusable(child_of(layer, name)) for name in (role.norm, role.mlp_norm)}
+    norms |= {name: norm for name in (role.after_attention, role.after_mlp) if (norm := fusable(child_of(layer, name)))}
+    norms |= {name: fusable(child_of(attention, name)) for name in names & {"q_norm", "k_norm"}}
     inputs, output = readers_of(attention, attends.inputs), readers_of(attention, ["o_proj"])
     if not (names <= _ATTENTION_NAMES and attends.rotary and unobserved(mlp) and all(norms.values())):
         return "a part of it is hooked, wrapped or not one that we know"
@@ -82,8 +89,8 @@ def branch_step(layer: Any, name: str) -> Forward | None:
 
 
 def read_mlp(plan: LayerPlan, layer: Any) -> FeedForward | None:
-    mlp, inner = children_of(layer)["mlp"], plan.mlp
-    if inner is None or inner.activation is None:
+    mlp, inner = children_of(layer)[layer._tilewright_role.mlp], plan.mlp
+    if inner is None or inner.activation is None or changed(inner.role.assumes, mlp):
         return None
     first, down = read_projections(mlp, inner.inputs), read_projections(mlp, inner.down)
     return FeedForward(tuple(first), down[0], inner.activation) if first and down else None
@@ -91,10 +98,14 @@ def read_mlp(plan: LayerPlan, layer: Any) -> FeedForward | None:
 
 def read_layer(plan: LayerPlan, layer: Any, role: Any, mlp: Any, window: Any, dtype: torch.dtype) -> Layer | None:
     """None if there is no `mlp`, a projection or a dropout must be called, or a norm is not in `dtype`."""
-    attention, norms = children_of(layer)["self_attn"], {}
+    attention, norms = children_of(layer)[role.attention], {}
+    if changed(role.assumes, layer):
+        return None
     for name, norm in plan.norms.items():
         owner = attention if name in ("q_norm", "k_norm") else layer
         norms[name] = parameters = norm.parameters(children_of(owner)[name])
+        if norm.assumes and changed(norm.assumes, children_of(owner)[name]):
+            return None
         if parameters.weight.dtype is not dtype or parameters.weight.ndim != 1:  # stock would promote or broadcast
             return None
     steps: list[Any] = []
@@ -110,4 +121,4 @@ def read_layer(plan: LayerPlan, layer: Any, role: Any, mlp: Any, window: Any, dt
     heads = attention.head_dim, state.get("num_key_value_heads", 0), norms.get("q_norm"), norms.get("k_norm")
     scores = bool(state.get("use_rope", True)), attention.scaling, window
     attends = SelfAttention(tuple(inputs), output[0], *heads, *scores)
-    return Layer(norms["input_layernorm"], attends, steps[0], norms[role.mlp_norm], mlp, steps[1])
+    return Layer(norms[role.norm], attends, steps[0], norms[role.mlp_norm], mlp, steps[1])
