@@ -148,9 +148,7 @@ def test_gpt2s_transposed_products_and_cross_attention():
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 1e-4)
 
 
-def test_other_experts_are_left_alone():
-    model = tiny("mixtral", hidden_act="gelu")
-    assert "GELU" in tw.patch(model).left["model.layers.0.mlp.experts"]
+def test_parallel_experts_are_left_alone():
     model = tiny("mixtral")
     tw.patch(model)
     for layer in model.model.layers:

@@ -1,6 +1,5 @@
 """Models whose experts are packed, against stock twins that hold the same values."""
 
-import copy
 import io
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def block_of(model):
         ("mixtral", "int4", {"group_size": 32, "symmetric": False}, "moe_swiglu"),
         ("qwen3_moe", "fp8_e4m3", {"skip": ["down_proj", "lm_head"]}, "moe_swiglu"),
         ("olmoe", "nf4", {}, "moe_swiglu"),
-        ("gpt_oss", "mxfp4", {}, "grouped_matmul"),
+        ("gpt_oss", "mxfp4", {}, "moe_swiglu"),
     ],
 )
 def test_they_train_and_generate_with_or_without_patch(native, family, format, options, op):
@@ -78,7 +77,7 @@ def test_they_train_and_generate_with_or_without_patch(native, family, format, o
         ("mixtral", "nf4", BOTH, "lora_moe_swiglu"),
         ("qwen3_moe", "nvfp4", BOTH[:1], "lora_moe_swiglu"),
         ("olmoe", "int8", BOTH[1:], "lora_moe_swiglu"),
-        ("gpt_oss", "mxfp4", BOTH, "grouped_matmul"),
+        ("gpt_oss", "mxfp4", BOTH, "lora_moe_swiglu"),
     ],
 )
 def test_adapters_on_packed_experts(native, family, format, targets, op):
@@ -97,7 +96,7 @@ def test_adapters_on_packed_experts(native, family, format, targets, op):
         torch.testing.assert_close(seen.result.loss, dense(**inputs).loss)
 
 
-@pytest.mark.parametrize(("family", "op"), [("mixtral", "lora_moe_swiglu"), ("gpt_oss", "grouped_matmul")])
+@pytest.mark.parametrize(("family", "op"), [("mixtral", "lora_moe_swiglu"), ("gpt_oss", "lora_moe_swiglu")])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_float32_adapters_beside_bfloat16_experts(native, family, op, autocast):
     def results(model, dtype):
@@ -133,10 +132,10 @@ def test_packing_last_under_checkpointing(reentrant):
         model.config.output_router_logits = False
         model.enable_input_require_grads()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_trains_alike(dense, packed, "grouped_matmul")
+    assert_trains_alike(dense, packed, "lora_moe_swiglu")
 
 
-@pytest.mark.parametrize(("name", "op"), [("gptq_experts", "lora_moe_swiglu"), ("gpt_oss", "grouped_matmul")])
+@pytest.mark.parametrize(("name", "op"), [("gptq_experts", "lora_moe_swiglu"), ("gpt_oss", "lora_moe_swiglu")])
 def test_a_checkpoint_is_fine_tuned_packed_and_its_adapters_load_again(native, name, op, tmp_path):
     def load():
         folder = Path(__file__).parents[1] / "fixtures" / "checkpoints" / name
@@ -168,18 +167,10 @@ def test_merging_is_refused_until_the_experts_are_expanded():
     tw.patch(packed)
     with pytest.raises(RuntimeError, match="dequantize_model"):
         next(module for module in packed.modules() if isinstance(module, ParamWrapper)).merge()
-    assert_trains_alike(dense, packed, "grouped_matmul")
+    assert_trains_alike(dense, packed, "lora_moe_swiglu")
     tw.dequantize_model(packed)
     inputs = batch()
     torch.testing.assert_close(packed.merge_and_unload()(**inputs).loss, dense(**inputs).loss)
-
-
-def test_other_families_dense_experts_stay_stock():
-    patched = copy.deepcopy(stock := tiny("gpt_oss"))
-    assert "grouped_matmul, whenever its weights are packed" in str(tw.patch(patched))
-    seen = tw.explain(loss_and_gradients, patched, inputs := batch())
-    assert EXPERTS_OPS.isdisjoint(call.op for call in seen.calls)
-    assert_close_to(seen.result, loss_and_gradients(stock, inputs))
 
 
 def test_a_hooked_or_other_activation_runs_between_packed_products():
@@ -205,7 +196,7 @@ def test_int8_activations_beside_a_dense_weight(family):
     tw.patch(packed)
     x = torch.randn(1, 9, 64)
     seen = tw.explain(block_of(packed), x)
-    assert_ran_packed(seen, "moe_swiglu" if family == "mixtral" else "grouped_matmul")
+    assert_ran_packed(seen, "moe_swiglu")
     assert_close_to({"y": seen.result[0]}, {"y": block_of(dense)(x)[0]}, 0.03)
 
 
@@ -214,10 +205,10 @@ def test_a_patched_model_is_saved_whole():
     tw.patch(packed)
     torch.save(packed, file := io.BytesIO())
     file.seek(0)
-    assert_trains_alike(dense, torch.load(file, weights_only=False), "grouped_matmul")
+    assert_trains_alike(dense, torch.load(file, weights_only=False), "lora_moe_swiglu")
 
 
-@pytest.mark.parametrize(("family", "op"), [("mixtral", "lora_moe_swiglu"), ("gpt_oss", "grouped_matmul")])
+@pytest.mark.parametrize(("family", "op"), [("mixtral", "lora_moe_swiglu"), ("gpt_oss", "lora_moe_swiglu")])
 def test_a_block_compiles_whole(family, op):
     dense, packed = adapted_twins(family)
     tw.patch(packed)

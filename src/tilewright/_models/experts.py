@@ -6,49 +6,55 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright._models.experts_packed import (
+from tilewright._models.experts_gates import Gate, gate_of
+from tilewright._models.experts_interface import (
+    activated,
     activations_of,
     around_own_gate,
-    is_packed,
+    bias_of,
+    flag,
+    keeps_the_interface,
     unknown_flag,
     weight_names,
     weights_of,
+    why_not_implementation,
 )
+from tilewright._models.experts_loop import check_loop
 from tilewright._models.fallback import or_stock
-from tilewright._models.mlp import activation_of
-from tilewright._models.observers import origin, unobserved
 from tilewright._models.projections import unusable_weight
 from tilewright._models.quantized_weight import PackedWeight
 from tilewright._models.swapping import Forward, Role, Settings
-from tilewright._ops import gated
+from tilewright._models.tracing import argument, trace
 from tilewright._ops.experts import lora_moe_swiglu, moe_swiglu
+from tilewright._ops.experts.gating import SWIGLU, Gating
 from tilewright._ops.experts.reference import LowRank
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.targets import lacks_matrix_units
 
-# transformers' own ways to compute the same thing. Any other was asked for by name.
-_GENERAL = (None, "auto", "eager", "grouped_mm", "batched_mm")
-_NAMES = (
-    "torch zeros_like no_grad nn functional one_hot num_experts permute greater sum nonzero where linear "
-    "gate_up_proj chunk act_fn down_proj index_add_ to dtype"
-)
-
 
 @dataclass(frozen=True)
 class Experts(Role):
-    def ops(self, module: Any) -> tuple[str, ...]:
-        return ("moe_swiglu",)
+    gate: Gate | None = None  # None if no kernel has it
+    chooses: bool = True  # its `forward` chooses among transformers' implementations
+    why_not_eager: str = ""  # the loop that it was written with, which is the "eager" one
 
-    def expected_names(self) -> frozenset[str]:
-        return frozenset(_NAMES.split())
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return ("grouped_matmul",) if isinstance(self.gating(module), str) else ("moe_swiglu",)
+
+    def describe(self, module: Any, settings: Settings) -> str:
+        why = self.gating(module)
+        return f"grouped_matmul around its own code, since {why}" if isinstance(why, str) else "moe_swiglu"
+
+    def skipped(self, module: Any, settings: Settings) -> bool:
+        return not settings.skip.isdisjoint(("moe_swiglu", *self.ops(module)))
 
     def obstacle(self, module: Any, settings: Settings) -> str:
-        return _why_not(module) or super().obstacle(module, settings)
+        return unknown_flag(module) or self._why_not(module) or super().obstacle(module, settings)
 
     def build(self, stock: Forward) -> Forward:
         def ours(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            return run_experts(module, hidden_states, top_k_index, top_k_weights, {})
+            return self.run(module, hidden_states, top_k_index, top_k_weights, {})
 
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             if why := self.why_stock_runs(module):
@@ -59,77 +65,72 @@ class Experts(Role):
         return forward
 
     def why_stock_runs(self, module: Any) -> str:
-        """At this call."""
-        if why := _why_not(module):
+        """At this call, if what the role `assumes` holds."""
+        if why := self._why_not(module):
             return why
-        if any(type(getattr(module, name)) not in (*PLAIN_TYPES, PackedWeight) for name in weight_names(module)):
-            return "its weights are sharded"
-        return "" if is_packed(module) or unobserved(module.act_fn) else "its activation is hooked or wrapped"
+        plain = all(type(getattr(module, name)) in (*PLAIN_TYPES, PackedWeight) for name in weight_names(module))
+        return "" if plain else "its weights are sharded"
 
-
-@dataclass(frozen=True)
-class OtherExperts(Experts):
-    """Of a family that we do not know. The weights may be packed after `patch`."""
-
-    def ops(self, module: Any) -> tuple[str, ...]:
-        return ("grouped_matmul",) if _why_not_fused(module) else ("moe_swiglu",)
-
-    def expected_names(self) -> Any:
-        return None  # the interface says what the module computes
-
-    def describe(self, module: Any, settings: Settings) -> str:
-        return f"{self.ops(module)[0]}, whenever its weights are packed"
-
-    def obstacle(self, module: Any, settings: Settings) -> str:
-        return _why_not_grouped(module) or Role.obstacle(self, module, settings)
-
-    def why_stock_runs(self, module: Any) -> str:
-        return super().why_stock_runs(module) if is_packed(module) else "its weights are not packed"
-
-
-def run_experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, updates: Mapping[str, LowRank]) -> Tensor:
-    """For experts whose role has no reason to run stock code. `updates` are by the name of the weight."""
-    if is_packed(module) and not is_plain_swiglu(module):
-        return around_own_gate(module, x, ids, weights, updates).to(x.dtype)
-    gate_up, down = weights_of(module, "gate_up_proj"), weights_of(module, "down_proj")
-    activations = activations_of(module, "gate_up_proj", "down_proj")
-    if updates:
-        pair = updates.get("gate_up_proj"), updates.get("down_proj")
-        return lora_moe_swiglu(x, gate_up, down, ids, weights, *pair, activations=activations).to(x.dtype)
-    return moe_swiglu(x, gate_up, None, down, ids, weights, activations=activations).to(x.dtype)
-
-
-def is_plain_swiglu(module: Any) -> bool:
-    """Whether nobody could tell that a kernel did the experts' gate."""
-    return not _why_not_fused(module) and unobserved(module.act_fn)
-
-
-def _why_not(module: Any) -> str:
-    return ("" if is_packed(module) else _why_not_fused(module)) or _why_not_grouped(module)
-
-
-def _why_not_fused(module: Any) -> str:
-    if "_apply_gate" in module.__dict__ or not origin(type(module)._apply_gate).endswith("._default_apply_gate"):
-        return "it has a gate of its own"
-    if not module.has_gate or module.has_bias or getattr(module, "has_post_expert_norm", False):
-        return "it is no plain SwiGLU"
-    if activation_of(module.act_fn) != gated.SILU:
-        return f"no expert kernel has its activation, {type(module.act_fn).__name__}"
-    return ""
-
-
-def _why_not_grouped(module: Any) -> str:
-    config = module.config
-    if config._experts_implementation not in _GENERAL:
-        return f"its experts_implementation is {config._experts_implementation!r}"
-    if flag := unknown_flag(module):
-        return f"we do not know what its {flag} asks for"
-    if getattr(module, "_is_expert_parallel", False) or module.num_experts != getattr(
-        config, "num_local_experts", module.num_experts
-    ):
-        return "its experts are spread over several processes"
-    for name in weight_names(module):
-        weight = getattr(module, name)
-        if type(weight) is not PackedWeight and (why := unusable_weight(module, weight)):
+    def _why_not(self, module: Any) -> str:
+        if self.chooses and (why := why_not_implementation(module, self.why_not_eager)):
             return why
-    return lacks_matrix_units(module.down_proj)
+        if _is_expert_parallel(module):
+            return "its experts are spread over several processes"
+        for name in weight_names(module):
+            weight = getattr(module, name)
+            if type(weight) is not PackedWeight and (why := unusable_weight(module, weight)):
+                return why
+        return lacks_matrix_units(module.down_proj)
+
+    def gating(self, module: Any) -> Gating | str:
+        """At this call; or why the module's own code must run between the products."""
+        if flag(module, "has_post_expert_norm"):
+            return "it has a norm after each expert"
+        return "no kernel has its gate" if self.gate is None else self.gate.read(module)
+
+    def run(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor, updates: Mapping[str, LowRank]) -> Tensor:
+        """Given no reason to run stock code. `updates` are by the name of the weight."""
+        if isinstance(gating := self.gating(module), str):
+            scope.note(f"{type(module).__name__} ran its own code between our products, since {gating}")
+            return around_own_gate(module, x, ids, weights, updates).to(x.dtype)
+        gate_up, down = (weights_of(module, name, self.is_transposed(module)) for name in weight_names(module))
+        options: dict[str, Any] = {
+            "activations": activations_of(module, "gate_up_proj", "down_proj"),
+            **gating.options(),
+        }
+        options |= {"gate_bias": bias_of(module, "gate_up_proj"), "down_bias": bias_of(module, "down_proj")}
+        if updates:
+            pair = updates.get("gate_up_proj"), updates.get("down_proj")
+            return lora_moe_swiglu(x, gate_up, down, ids, weights, *pair, **options).to(x.dtype)
+        return moe_swiglu(x, gate_up, None, down, ids, weights, **options).to(x.dtype)
+
+    def is_transposed(self, module: Any) -> bool:
+        return flag(module, "is_transposed")
+
+    def is_plain_swiglu(self, module: Any) -> bool:
+        return self.gating(module) == SWIGLU and not flag(module, "has_bias")
+
+
+def _is_expert_parallel(module: Any) -> bool:
+    """Older releases of transformers mark only that it is parallel in some way."""
+    return bool(getattr(module, "_is_expert_parallel", getattr(module, "_is_hooked", False)))
+
+
+def looks_like_experts(module: Any) -> bool:
+    """Whether it has the two stacks of weights that transformers' interface names."""
+    return all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in ("down_proj", weight_names(module)[0]))
+
+
+def recognise(module: Any) -> Experts | str | None:
+    if not looks_like_experts(module):
+        return None
+    chooses, loop = keeps_the_interface(module), check_loop(module)
+    if isinstance(loop, str) and not chooses:
+        return loop
+    assumes, why_not_eager = ((), loop) if isinstance(loop, str) else (loop, "")
+    found, gate = trace(activated, module, gate_up := argument("x")), None
+    if not isinstance(found, str) and (gate := gate_of(found.result, gate_up)):
+        assumes = tuple(
+            dict.fromkeys((*assumes, *(each for each in found.assumptions if each.holder is not activated.__globals__)))
+        )
+    return Experts(gate, chooses, why_not_eager, assumes=assumes)

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._models.experts import Experts, run_experts
-from tilewright._models.experts_packed import keeps_the_interface, weight_names
+from tilewright._models.assumptions import changed
+from tilewright._models.experts import Experts, looks_like_experts
+from tilewright._models.experts_interface import weight_names
 from tilewright._models.fallback import or_stock
 from tilewright._models.lora import is_idle, why_not_scale, would_unmerge
 from tilewright._models.observers import forward_origin, origin, unobserved
 from tilewright._models.settling import child_of, settled
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, stock_class
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, stock_class, with_body
 from tilewright._ops.experts.reference import LowRank
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -27,7 +28,6 @@ from tilewright._runtime.torch_internals import constant_when_compiled, without_
 
 _WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 _SWAPPED = "_did_swap_in_out_features"  # since PEFT 0.19. Before, its A faced the outputs and its B the inputs
-_BLOCK_NAMES = "shape training jitter_noise torch empty_like uniform_ view gate experts reshape"
 _WRAPPER_NAMES = (
     "_check_forward_args pop disable_adapters merged unmerge base_layer ValueError __class__ __name__ _activate_lora "
     "active_adapters"
@@ -43,36 +43,24 @@ class ExpertsBlock(Role):
     def skipped(self, module: Any, settings: Settings) -> bool:
         return not settings.skip.isdisjoint(("lora", "moe_swiglu"))
 
-    def expected_names(self) -> frozenset[str]:
-        return frozenset(_BLOCK_NAMES.split())
-
     def describe(self, module: Any, settings: Settings) -> str:
-        return "lora_moe_swiglu, whenever its experts have adapters"
+        return "the experts' ops, whenever its experts have adapters"
 
     def build(self, stock: Forward) -> Forward:
-        def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+        written = inspect.unwrap(stock)
+
+        def body(block: Any, *args: Any, **kwargs: Any) -> Any:
             if _is_wrapper(wrapper := block.experts):
                 block = StandIn(block, experts=functools.partial(_call_adapted, wrapper))
-            return stock(block, *args, **kwargs)
+            return written(block, *args, **kwargs)
 
-        return forward
-
-
-@dataclass(frozen=True)
-class OtherExpertsBlock(ExpertsBlock):
-    """Of a family that we do not know."""
-
-    def expected_names(self) -> Any:
-        return None
-
-    def describe(self, module: Any, settings: Settings) -> str:
-        return "the experts' ops, whenever its experts are packed and have adapters"
+        return with_body(stock, body)
 
 
 def holds_experts(module: Any) -> bool:
     """Whether it has experts as a child, and a `forward` that can take a `StandIn` for `self`."""
-    experts = _unwrap(child_of(module, "experts"))[1]
-    if experts is None or not keeps_the_interface(experts):
+    experts = unwrap(child_of(module, "experts"))[1]
+    if experts is None or not looks_like_experts(experts):
         return False
     code = getattr(inspect.unwrap(stock_class(module).forward), "__code__", None)
     if code is None or "experts" not in code.co_names or "super" in code.co_names:
@@ -84,7 +72,7 @@ def _is_wrapper(module: Any) -> bool:
     return hasattr(type(module), "_activate_lora")
 
 
-def _unwrap(module: Any) -> tuple[list[Any], Any]:
+def unwrap(module: Any) -> tuple[list[Any], Any]:
     """The wrappers, outermost first, and the experts."""
     wrappers = []
     while _is_wrapper(module):
@@ -95,7 +83,7 @@ def _unwrap(module: Any) -> tuple[list[Any], Any]:
 
 def acting_experts(block: Any) -> Any:
     """The block's experts, if nothing around them adds to their work or watches it; else None."""
-    wrappers, experts = _unwrap(child_of(block, "experts"))
+    wrappers, experts = unwrap(child_of(block, "experts"))
     idle = all(_is_stock(each) and unobserved(each) and not (_acting(each) or would_unmerge(each)) for each in wrappers)
     return experts if idle else None
 
@@ -104,25 +92,40 @@ def _call_adapted(outermost: Any, *arguments: Tensor, **keywords: Any) -> Tensor
     """What calling the `outermost` wrapper gives."""
     if keywords or len(arguments) != 3:
         return outermost(*arguments, **keywords)
-    wrappers, experts = _unwrap(outermost)
-    acting = [(each, name) for each in wrappers for name in _acting(each)]
-    if not acting or any(map(would_unmerge, wrappers)):
+    wrappers = unwrap(outermost)[0]
+    if not any(map(_acting, wrappers)) or any(map(would_unmerge, wrappers)):
         return outermost(*arguments)
-    why = _settled_structure(outermost) or active_role(experts, Experts).why_stock_runs(experts)
-    for wrapper, name in acting:
-        why = why or _why_not_adapter(wrapper, name, experts)
-    if why:
+    if why := why_not_adapted(outermost):
         scope.note(f"PEFT added its adapters to the weights of all experts, since {why}")
         return outermost(*arguments)
+    return or_stock(functools.partial(run_adapted, outermost), outermost, *arguments)
 
-    def ours(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        updates = {}
-        for weight in weight_names(experts):
-            if update := _joined([_update(each, name) for each, name in acting if each.parameter_name == weight]):
-                updates[weight] = LowRank(update.b.mT, update.a.mT, update.scale) if experts.is_transposed else update
-        return run_experts(experts, x, ids, weights, updates)
 
-    return or_stock(ours, outermost, *arguments)
+def why_not_adapted(outermost: Any) -> str:
+    """Why `run_adapted` cannot stand in for these wrappers, if there are any, and their experts."""
+    wrappers, experts = unwrap(outermost)
+    why = "an adapter is to be unmerged" if any(map(would_unmerge, wrappers)) else _settled_structure(outermost)
+    why = why or why_not_experts(experts)
+    for wrapper in wrappers:
+        for name in _acting(wrapper):
+            why = why or _why_not_adapter(wrapper, name, experts)
+    return why
+
+
+def run_adapted(outermost: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    wrappers, experts = unwrap(outermost)
+    role, updates = active_role(experts, Experts), {}
+    for weight in weight_names(experts):
+        own = [_update(each, name) for each in wrappers if each.parameter_name == weight for name in _acting(each)]
+        if update := _joined(own):
+            updates[weight] = LowRank(update.b.mT, update.a.mT, update.scale) if role.is_transposed(experts) else update
+    return role.run(experts, x, ids, weights, updates)
+
+
+def why_not_experts(experts: Any) -> str:
+    role = active_role(experts, Experts)
+    name = changed(role.assumes, experts)
+    return f"the experts' {name} is wrapped or replaced" if name else role.why_stock_runs(experts)
 
 
 def _acting(wrapper: Any) -> list[str]:
@@ -132,7 +135,7 @@ def _acting(wrapper: Any) -> list[str]:
 
 
 def _why_not_structure(outermost: Any) -> str:
-    wrappers, experts = _unwrap(outermost)
+    wrappers, experts = unwrap(outermost)
     if not all(map(_is_stock, wrappers)):
         return "its ParamWrapper is not one that we know"
     if experts is None or active_role(experts, Experts) is None:

@@ -4,10 +4,8 @@ import inspect
 
 from torch import nn
 
+from tilewright._models import experts_roles
 from tilewright._models.attention import Attention
-from tilewright._models.experts import Experts, OtherExperts
-from tilewright._models.experts_lora import ExpertsBlock, OtherExpertsBlock, holds_experts
-from tilewright._models.experts_packed import keeps_the_interface
 from tilewright._models.head import CausalLM
 from tilewright._models.lora_role import LoRALinear
 from tilewright._models.padding_backbone import Backbone
@@ -40,7 +38,6 @@ _GPT2: _Roles = {
     "Model": Backbone("h", "ln_f"),
     "LMHeadModel": CausalLM(),
 }
-_MIXTRAL = _LLAMA | {"Experts": Experts(), "SparseMoeBlock": ExpertsBlock()}
 
 # transformers' name for the family, the prefix of its classes, and their roles.
 _FAMILIES = [
@@ -56,8 +53,8 @@ _FAMILIES = [
     ("olmo2", "Olmo2", _OLMO2),
     ("granite", "Granite", _GRANITE),
     ("gpt2", "GPT2", _GPT2),
-    ("mixtral", "Mixtral", _MIXTRAL),
-    ("qwen3_moe", "Qwen3Moe", _MIXTRAL),
+    ("mixtral", "Mixtral", _LLAMA),
+    ("qwen3_moe", "Qwen3Moe", _LLAMA),
 ]
 
 _ROLES = {
@@ -85,8 +82,8 @@ def role_of(module: nn.Module) -> Role | str | None:
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]
-    if source.startswith("transformers.models.") and (keeps_the_interface(module) or holds_experts(module)):
-        return OtherExperts() if keeps_the_interface(module) else OtherExpertsBlock()
+    if found := experts_roles.recognise(module):
+        return found
     if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
         return "PEFT's own code runs this kind of adapter"
     if source.partition(".")[0] in ("tilewright", "peft"):

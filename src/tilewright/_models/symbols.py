@@ -1,6 +1,7 @@
 """What traced code gets in place of a tensor or a number: it computes nothing, and notes what is done to it."""
 
 import dis
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ class Run:
 
     choices: list[bool]
     decide: Callable[[Expr], bool | None]
+    loops: bool = False
     conditions: list[Expr] = field(default_factory=list)
     steps: list[Expr] = field(default_factory=list)
     assumptions: dict[Assumption, None] = field(default_factory=dict)
@@ -68,7 +70,14 @@ class Symbol:
     def __getattr__(self, name: str) -> "Symbol":
         if name.startswith("__"):
             raise AttributeError(name)
+        if name.endswith("_"):
+            return functools.partial(self._change, name)
         return Symbol(self._run, Expr("getattr", (self._expr, name)))
+
+    def _change(self, op: str, /, *args: Any, **options: Any) -> "Symbol":
+        """A method that works in place, so under all of the tensor's names."""
+        object.__setattr__(self, "_expr", self._run.step(op, self, *args, **options)._expr)
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._run.refuse(f"it sets {name}")
@@ -89,6 +98,8 @@ class Symbol:
             return iter([self[index] for index in range(instruction.argval)])
         if instruction.opname in ("LIST_EXTEND", "CALL_FUNCTION_EX"):
             return iter([self._run.step("starred", self)])
+        if instruction.opname == "GET_ITER" and self._run.loops:  # the second turn shows what the first one leaves
+            return iter([self._run.step("each", self, turn) for turn in range(2)])
         self._run.refuse("it loops over a tensor or a shape")
 
     def __len__(self) -> int:

@@ -70,6 +70,7 @@ def trace(
     decide: Callable[[Expr], bool | None] = lambda condition: None,
     any_keywords: bool = False,
     allow_effects: bool = False,
+    loops: bool = False,
     **kwargs: Any,
 ) -> Trace | str:
     """Or why there is none. Among the arguments may be one module, constants, `argument`s, and tuples of those.
@@ -77,13 +78,14 @@ def trace(
     Functions and global objects that `opaque` is true of become "global"s, as classes always do. With `any_keywords`
     the trace holds whatever the function's `**kwargs` are. transformers' own decorators are looked through.
     `decide` is asked about each branch on what is unknown. Where it gives None, both ways are taken.
+    With `loops`, a `for` over a tensor takes two turns, on "each" (tensor, turn).
     """
     ways: list[Trace] = []
 
     def explore(choices: list[bool]) -> Any:
         if len(ways) >= _MOST_WAYS:
             raise UntraceableError("it has too many branches")
-        tracer = _Tracer(Run(list(choices), decide), opaque)
+        tracer = _Tracer(Run(list(choices), decide, loops), opaque)
         ways.append(way := tracer.run_through(function, args, kwargs, any_keywords))
         result, conditions = way.result, tracer.run.conditions
         for depth in reversed(range(len(choices), len(conditions))):

@@ -12,9 +12,9 @@ from tilewright._fused.decoding.fit import tensors_in, why_unfit
 from tilewright._fused.decoding.records import Decoder, Mixture, outputs_of
 from tilewright._fused.layer import Layer
 from tilewright._fused.projection import Dense, LoRA, Projection, Quantized, adapters_in, base_of
-from tilewright._models.experts import Experts, is_plain_swiglu
-from tilewright._models.experts_lora import ExpertsBlock, acting_experts
-from tilewright._models.experts_packed import activations_of, weights_of
+from tilewright._models.experts import Experts
+from tilewright._models.experts_interface import activations_of, weights_of
+from tilewright._models.experts_lora import ExpertsBlock, acting_experts, why_not_experts
 from tilewright._models.head import CausalLM
 from tilewright._models.head_layer import parts_of
 from tilewright._models.layer import DecoderLayer
@@ -52,6 +52,18 @@ _ROUTER_NAMES = frozenset(
     "F dtype float functional hidden_dim linear nn norm_topk_prob reshape softmax sum to top_k topk torch "  # noqa: SIM905
     "weight".split()
 )
+_BLOCK_NAMES = {
+    "shape",
+    "training",
+    "jitter_noise",
+    "torch",
+    "empty_like",
+    "uniform_",
+    "view",
+    "gate",
+    "experts",
+    "reshape",
+}
 _SCALED_EMBEDDING_NAMES = frozenset(("super", "forward", "embed_scale", "to", "weight", "dtype"))
 _EMBEDDING = "torch.nn.modules.sparse.Embedding.forward"
 _UNKNOWN = "is hooked, wrapped or not one that we know"
@@ -225,15 +237,15 @@ def _layer(layer: Any, number: int, window: Any, stream_dtype: torch.dtype, dtyp
 
 
 def _mixture(block: Any, dtype: torch.dtype, stream_dtype: torch.dtype) -> Mixture:
-    router, known = child_of(block, "gate"), type(active_role(block, ExpertsBlock)) is ExpertsBlock
+    router, known = child_of(block, "gate"), active_role(block, ExpertsBlock) and _names(block) <= _BLOCK_NAMES
     if not (known and _is_stock(router) and collects_nothing(router) and _names(router) <= _ROUTER_NAMES):
         raise _DeclinedError(f"the MLP or its router {_UNKNOWN}")
     if block.training and getattr(block, "jitter_noise", 0):
         raise _DeclinedError("the router adds noise")
     experts = acting_experts(block)
-    if not ((role := active_role(experts, Experts)) and unobserved(experts) and is_plain_swiglu(experts)):
+    if not ((role := active_role(experts, Experts)) and unobserved(experts) and role.is_plain_swiglu(experts)):
         raise _DeclinedError("the experts have adapters, or are hooked, wrapped or not ours")
-    if why := role.why_stock_runs(experts):
+    if why := why_not_experts(experts):
         raise _DeclinedError(why)
     gate_up, down = (weights_of(experts, name) for name in ("gate_up_proj", "down_proj"))
     if dtype is not stream_dtype:
