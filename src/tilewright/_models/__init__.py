@@ -60,7 +60,7 @@ def patch(
         swapping.swap_in(module, patched, settings)
     generating = [module for module, _ in changes if swapping.active_role(module, CausalLM)]
     if "generate" not in skipped:
-        report.notes += dict.fromkeys(map(methods.note_on, generating))
+        report.notes += dict.fromkeys(methods.note_on(module) for module in generating if hasattr(module, "generate"))
     return report
 
 

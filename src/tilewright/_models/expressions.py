@@ -19,7 +19,7 @@ class Expr(NamedTuple):
     - "attribute" (*path): a child, a tensor or a number of the traced module. No path is the module itself.
     - "global" (name): a function, class or object that the trace did not look into.
     - "call" (callee, *args), "getattr" (x, name), "getitem" (x, index), "slice" (start, stop, step), "starred" (x).
-    - "dict" (*pairs), "if" (condition, then, otherwise), and "hole" (name) in a pattern.
+    - "dict" (*pairs), "if" (condition, then, otherwise), "raise", and "hole" (name) in a pattern.
     """
 
     op: str

@@ -4,9 +4,8 @@ import inspect
 
 from torch import nn
 
-from tilewright._models import experts_roles
+from tilewright._models import experts_roles, head
 from tilewright._models.attention import Attention
-from tilewright._models.head import CausalLM
 from tilewright._models.lora_role import LoRALinear
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.quantized_bnb import FourBitLinear
@@ -20,23 +19,15 @@ _Roles = dict[str, Role | None]
 _LLAMA: _Roles = {
     "Attention": Attention(),
     "Model": Backbone(),
-    "ForCausalLM": CausalLM(),
 }
-_GEMMA2 = _LLAMA | {
-    "ForCausalLM": CausalLM(softcap="final_logit_softcapping"),
-}
-_GEMMA3 = {"TextModel" if suffix == "Model" else suffix: role for suffix, role in _GEMMA2.items()}
+_GEMMA3 = {"TextModel" if suffix == "Model" else suffix: role for suffix, role in _LLAMA.items()}
 _PHI3 = _LLAMA | {
     "Attention": Attention(("qkv_proj",)),
 }
 _OLMO2 = _LLAMA | {"Attention": Attention(promotes=False)}
-_GRANITE = _LLAMA | {
-    "ForCausalLM": CausalLM(divisor="logits_scaling"),
-}
 _GPT2: _Roles = {
     "Attention": Attention(("c_attn",), rotary=False),
     "Model": Backbone("h", "ln_f"),
-    "LMHeadModel": CausalLM(),
 }
 
 # transformers' name for the family, the prefix of its classes, and their roles.
@@ -47,11 +38,11 @@ _FAMILIES = [
     ("qwen3", "Qwen3", _LLAMA),
     ("smollm3", "SmolLM3", _LLAMA),
     ("gemma", "Gemma", _LLAMA),
-    ("gemma2", "Gemma2", _GEMMA2),
+    ("gemma2", "Gemma2", _LLAMA),
     ("gemma3", "Gemma3", _GEMMA3),
     ("phi3", "Phi3", _PHI3),
     ("olmo2", "Olmo2", _OLMO2),
-    ("granite", "Granite", _GRANITE),
+    ("granite", "Granite", _LLAMA),
     ("gpt2", "GPT2", _GPT2),
     ("mixtral", "Mixtral", _LLAMA),
     ("qwen3_moe", "Qwen3Moe", _LLAMA),
@@ -82,7 +73,7 @@ def role_of(module: nn.Module) -> Role | str | None:
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]
-    if found := experts_roles.recognise(module):
+    if found := head.recognise(module) or experts_roles.recognise(module):
         return found
     if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
         return "PEFT's own code runs this kind of adapter"

@@ -1,45 +1,52 @@
-"""Causal language models: the loss, without the logits when training.
+"""Models with a head over a vocabulary: the loss, without the logits when training.
 
-The stock `forward` runs as written, on a stand-in with our `loss_function` and an `lm_head` that only notes its input.
+The stock `forward` runs as written, on a stand-in whose head defers its logits.
 """
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import torch.nn.functional as F
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from tilewright._models import padding, training_wrappers
 from tilewright._models.callers import caller_reads_logits
-from tilewright._models.head_layer import parts_of, update_of, why_logits
-from tilewright._models.observers import origin, unobserved
+from tilewright._models.head_layer import why_logits
+from tilewright._models.head_reading import read_call, read_training
+from tilewright._models.head_stand_ins import (
+    NEXT_TOKEN,
+    Expected,
+    LossFunction,
+    deferring,
+    keeping_logits,
+    mentions,
+    needs_an_instance,
+    stand_in,
+    stock_loss_of,
+)
 from tilewright._models.outputs import without_logits
 from tilewright._models.quantized_weight import PackedWeight
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, is_suspended, settings_of
-from tilewright._ops.cross_entropy import cross_entropy
-from tilewright._ops.linear_cross_entropy import head_loss
-from tilewright._ops.linear_cross_entropy.counted import Counted
+from tilewright._models.swapping import Forward, Role, Settings, is_suspended, settings_of, stock_class
 from tilewright._runtime import scope
-from tilewright._runtime.layout import product_dtype
 
 _FUSED, _PLAIN = "linear_cross_entropy", "cross_entropy"
-_LOSSES = "transformers.loss.loss_utils"
 
 
 @dataclass(frozen=True)
 class CausalLM(Role):
-    """The fields name the config's entries for what the model does to its logits."""
+    """Image-text, encoder-decoder and masked language models have this role too."""
 
-    divisor: str = ""
-    softcap: str = ""
+    head: str = "lm_head"  # the path to the layer that gives the logits
+    compiles: bool = True  # whether the compiler can follow deferred logits through the forward
     keywords: ClassVar[tuple[str, ...]] = ("skip_logits",)
 
     def ops(self, module: Any) -> tuple[str, ...]:
-        return _FUSED, _PLAIN
+        return (_FUSED, _PLAIN) if _calls_loss_function(module) else (_FUSED,)
 
     def methods(self, base: Any) -> dict[str, Any]:
         from tilewright._models.generation.methods import decoding_methods  # which reads models by this role
@@ -47,69 +54,118 @@ class CausalLM(Role):
         return decoding_methods(base)
 
     def skipped(self, module: Any, settings: Settings) -> bool:
-        return super().skipped(module, settings) and "generate" in settings.skip
+        return super().skipped(module, settings) and ("generate" in settings.skip or not hasattr(module, "generate"))
 
     def works_under_its_wrappers(self, module: Any, settings: Settings) -> bool:
         generates = "generate" not in settings.skip and training_wrappers.has_only_those(module)
         return generates or super().works_under_its_wrappers(module, settings)
 
     def obstacle(self, module: Any, settings: Settings) -> str:
-        return super().obstacle(module, settings) if _has_stock_loss(module) else "it has a loss function of its own"
+        own = _calls_loss_function(module) and not stock_loss_of(module)
+        return "it has a loss function of its own" if own else super().obstacle(module, settings)
 
     def describe(self, module: Any, settings: Settings) -> str:
         if _is_bypassed(module):
             return "only generate, since another library has replaced its forward"
+        plain = _PLAIN in self.ops(module) and _PLAIN not in settings.skip
         if _FUSED in settings.skip or settings.keep_logits:
-            return "its own loss on the full logits" if _PLAIN in settings.skip else _PLAIN
-        if why := why_logits(module.lm_head, settings):
-            return f"{_PLAIN} on the full logits, since {why}"
-        packed = any(type(each) is PackedWeight for each in module.lm_head.parameters())
-        return super().describe(module, settings) + "; lm_head is expanded while the loss runs" * packed
+            return _PLAIN if plain else "its own loss on the full logits"
+        if why := self.why_logits(module, settings):
+            return f"{_PLAIN if plain else 'its own loss'} on the full logits, since {why}"
+        packed = any(type(each) is PackedWeight for each in module.get_submodule(self.head).parameters())
+        remarks = f"; {self.head} is expanded while the loss runs" * packed
+        remarks += "; the full logits if its forward reads them" * (not read_training(module, self.head).traced)
+        remarks += "; the full logits when compiled" * (not self.compiles)
+        return super().describe(module, settings) + remarks
 
     def note(self, module: Any, settings: Settings) -> str:
-        if (
-            _FUSED in settings.skip
-            or settings.keep_logits
-            or why_logits(module.lm_head, settings)
-            or _is_bypassed(module)
-        ):
+        if _FUSED in settings.skip or settings.keep_logits or self.why_logits(module, settings) or _is_bypassed(module):
             return ""
         return (
             "In training mode with labels, the output's logits are None. To get them, call the model with "
             'skip_logits=False, or use tw.patch(model, logits="keep").'
         )
 
+    def why_logits(self, module: Any, settings: Settings) -> str:
+        """Why a call with text and labels needs the full logits; empty if it does not."""
+        return why_logits(module, self.head, settings) or _by_the_forward(read_training(module, self.head))
+
     def build(self, stock: Forward) -> Forward:
-        labels_at = list(inspect.signature(stock).parameters).index("labels") - 1
+        order, path = list(inspect.signature(stock).parameters)[1:], self.head.split(".")
+        labels_at, has_loss_function = order.index("labels"), mentions(stock, "loss_function")
+        takes_shifted = has_loss_function and "decoder_input_ids" not in order
 
         def forward(model: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
             settings = model.__dict__["_tilewright"]
             skip_logits = settings.skip_logits if skip_logits is None else skip_logits
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
-            if labels is None and len(args) <= labels_at and kwargs.get("shift_labels") is not None:
+            if labels is None and takes_shifted and len(args) <= labels_at and kwargs.get("shift_labels") is not None:
                 labels = kwargs["labels"] = kwargs["shift_labels"]
             if labels is None and skip_logits:
                 raise ValueError("skip_logits=True needs labels or shift_labels, or there would be nothing to return")
-            if labels is None or not _has_stock_loss(model):
+            kind = stock_loss_of(model) if has_loss_function and labels is not None else ""
+            if not isinstance(labels, Tensor) or (has_loss_function and not kind):
                 return stock(model, *args, **kwargs)
 
             if skip_logits is None:
                 skip_logits = model.training and not (settings.keep_logits or caller_reads_logits())
+            full = _PLAIN not in settings.skip
             if skip_logits and _FUSED not in settings.skip:
-                if not (why := why_logits(model.lm_head, settings)):
-                    return self._fused(stock, model, _targets(labels, kwargs), args, kwargs)
+                why, traced, only_loss = why_logits(model, self.head, settings), self.compiles, False
+                if not (why or torch.compiler.is_compiling()):
+                    reading = read_call(model, self.head, dict(zip(order, args, strict=False)) | kwargs)
+                    why, traced, only_loss = _by_the_forward(reading), reading.traced, reading.only_loss
+                if not why:
+                    expected = Expected(labels, kwargs) if kind == NEXT_TOKEN and takes_shifted else None
+                    with _for_loss(model, expected if only_loss else None):
+                        output = stock(deferring(model, stock, path, expected, full, traced), *args, **kwargs)
+                    return without_logits(output)
                 scope.note(f"the full logits were computed, since {why}")
-            return stock(model if _PLAIN in settings.skip else StandIn(model, loss_function=_loss), *args, **kwargs)
+            ours = keeping_logits(model, path) | (
+                {"loss_function": LossFunction(model, None, True)} if kind and full else {}
+            )
+            return stock(stand_in(model, stock, **ours) if ours else model, *args, **kwargs)
 
         return forward
 
-    def _fused(self, stock: Forward, model: Any, targets: "_Targets", args: Any, kwargs: Any) -> Any:
-        divisor = getattr(model.config, self.divisor) if self.divisor else None
-        softcap = getattr(model.config, self.softcap) if self.softcap else None
-        head = _FusedHead(model.lm_head, divisor, softcap, targets)
-        with padding.for_loss(model, head.shifted, targets.ignore_index):
-            output = stock(StandIn(model, lm_head=head.note_input, loss_function=head.loss), *args, **kwargs)
-        return without_logits(output, head.placeholder)
+
+def recognise(module: Any) -> CausalLM | None:
+    """A model that takes labels, and has a head that it or a language model inside it names."""
+    if not hasattr(type(module), "get_output_embeddings"):
+        return None
+    if "labels" not in inspect.signature(stock_class(module).forward).parameters:
+        return None
+    heads = [_head_of(module)]
+    if hasattr(type(module), "generate"):
+        heads += [getattr(module, "lm_head", None), *map(_head_of, module.children())]
+    head = next((each for each in heads if isinstance(each, nn.Module)), None)
+    path = next((name for name, each in module.named_modules() if each is head), "")
+    if not path:
+        return None
+    reading = read_training(module, path)
+    compiles = reading.traced and not (reading.why_logits or needs_an_instance(stock_class(module).forward))
+    return CausalLM(path, compiles)
+
+
+def _head_of(module: Any) -> Any:
+    try:
+        return module.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _calls_loss_function(model: Any) -> bool:
+    return mentions(stock_class(model).forward, "loss_function")
+
+
+def _by_the_forward(reading: Any) -> str:
+    return reading.why_logits and f"the model's forward {reading.why_logits}"
+
+
+def _for_loss(model: Any, expected: Expected | None) -> Any:
+    if expected is None:
+        return contextlib.nullcontext()
+    return padding.for_loss(model, expected.shifted, expected.targets.ignore_index)
 
 
 def _is_bypassed(model: Any) -> bool:
@@ -120,12 +176,12 @@ def _is_bypassed(model: Any) -> bool:
 
 def skips_logits(model: Any) -> bool:
     """Whether a training call of this model, with labels, would use the loss without logits."""
-    settings = settings_of(model)
-    if settings is None or not isinstance(getattr(model, "_tilewright_role", None), CausalLM):
+    settings, role = settings_of(model), getattr(model, "_tilewright_role", None)
+    if settings is None or not isinstance(role, CausalLM):
         return False
     if settings.keep_logits or _FUSED in settings.skip or is_suspended(type(model)):
         return False
-    return _has_stock_loss(model) and not why_logits(model.lm_head, settings)
+    return (not _calls_loss_function(model) or bool(stock_loss_of(model))) and not role.why_logits(model, settings)
 
 
 @contextmanager
@@ -139,100 +195,3 @@ def skipping_logits(model: Any, skip: bool) -> Iterator[None]:
     finally:
         if settings is not None:
             model.__dict__["_tilewright"] = settings
-
-
-def _has_stock_loss(model: Any) -> bool:
-    from transformers.loss import loss_utils
-
-    return (
-        origin(model.loss_function) == f"{_LOSSES}.ForCausalLMLoss"
-        and origin(loss_utils.fixed_cross_entropy) == f"{_LOSSES}.fixed_cross_entropy"
-    )
-
-
-class _Targets(NamedTuple):
-    """What transformers' ForCausalLMLoss is told of its targets."""
-
-    labels: Tensor
-    shift_labels: Tensor | None
-    ignore_index: int
-
-    def shifted(self) -> Tensor:
-        if self.shift_labels is not None:
-            return self.shift_labels
-        return F.pad(self.labels[..., 1:], (0, 1), value=self.ignore_index)
-
-    def same_as(self, other: "_Targets") -> bool:
-        same_tensors = self.labels is other.labels and self.shift_labels is other.shift_labels
-        return same_tensors and self.ignore_index == other.ignore_index
-
-
-def _targets(labels: Tensor, options: dict[str, Any]) -> _Targets:
-    return _Targets(labels, options.get("shift_labels"), options.get("ignore_index", -100))
-
-
-def _next_token_loss(loss: Any, rows: Tensor, shifted: Tensor, ignore_index: int, count: Any) -> Tensor:
-    """transformers' ForCausalLMLoss, around `loss(rows, target, ...)`. `count` is its `num_items_in_batch`."""
-    rows, target = rows.reshape(-1, rows.shape[-1]), shifted.reshape(-1).to(rows.device)
-    if count is None:
-        return loss(rows, target, ignore_index=ignore_index)
-    count = count.to(rows.device) if isinstance(count, Tensor) else count
-    # With no label at all the loss is 0, as our mean over nothing is.
-    return loss(rows, target, ignore_index=ignore_index, reduction="sum") / (count + (count == 0))
-
-
-def _loss(logits: Tensor, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None, **kwargs: Any) -> Tensor:
-    targets = _targets(labels, kwargs)
-    return _next_token_loss(cross_entropy, logits, targets.shifted(), targets.ignore_index, num_items_in_batch)
-
-
-class _FusedHead:
-    """Made before the layers are launched, so that the loss need not wait for them to learn how many tokens count."""
-
-    def __init__(self, layer: Any, divisor: float | None, softcap: float | None, targets: _Targets) -> None:
-        self._layer, self._divisor, self._softcap = layer, divisor, softcap
-        self._count(targets)
-
-    def _count(self, targets: _Targets) -> None:
-        self._targets, self.shifted = targets, targets.shifted()
-        self._counted = Counted(self.shifted.long() != targets.ignore_index)
-
-    def note_input(self, hidden: Tensor) -> Tensor:
-        self._hidden, self.placeholder = hidden, hidden.detach()[..., :0]
-        return self.placeholder
-
-    def loss(
-        self, logits: Tensor, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None, **kwargs: Any
-    ) -> Tensor:
-        if logits is not self.placeholder and self._divisor is None and self._softcap is None:
-            raise RuntimeError(
-                'this model changes its logits in a way that we do not know; patch it with logits="keep"'
-            )
-        if not (targets := _targets(labels, kwargs)).same_as(self._targets):
-            self._count(targets)
-        self.placeholder, layer = logits, self._layer
-        if unobserved(layer):
-            return self._loss_of(self._hidden, num_items_in_batch)
-
-        # FSDP2's hooks gather the weight and reduce its gradient, so the loss runs between them, in the layer's place.
-        # They round a real result to the policy's output dtype, and leave a complex one alone.
-        try:
-            layer.forward = lambda hidden: self._loss_of(hidden, num_items_in_batch) + 0j
-            return layer(self._hidden).real.clone()
-        finally:
-            vars(layer).pop("forward", None)
-
-    def _loss_of(self, hidden: Tensor, count: Any) -> Tensor:
-        if (parts := parts_of(self._layer)) is None:
-            raise RuntimeError("the adapter on lm_head was changed during the model's forward")
-
-        def fused(rows: Tensor, target: Tensor, **options: Any) -> Tensor:
-            divisor, bias = self._divisor or 1, parts.layer.bias
-            options |= {"update": update_of(parts.adapters, rows, divisor), "counted": self._counted}
-            if divisor != 1:
-                rows, bias = rows / divisor, bias if bias is None else bias / divisor
-            weight = parts.layer.weight
-            weight = weight.to(product_dtype(rows)) if type(weight) is PackedWeight else weight  # expanded only once
-            return head_loss(rows, weight, target, linear_bias=bias, softcap=self._softcap, **options)
-
-        return _next_token_loss(fused, hidden, self.shifted, self._targets.ignore_index, count)

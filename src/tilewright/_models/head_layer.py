@@ -1,11 +1,11 @@
-"""What stands in a language model's `lm_head`, and whether the loss can do that layer's work."""
+"""What stands in a language model's head, and whether the loss can do that layer's work."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilewright._fused.projection import Dense
 from tilewright._models.lora import adapters_of, is_lora
@@ -19,7 +19,7 @@ from tilewright._ops.matmul import linear
 from tilewright._runtime.layout import product_dtype
 
 _PEFT = "peft.utils.other"
-_NOT_PLAIN = "lm_head is hooked, wrapped or no plain linear layer"
+_NOT_PLAIN = "is hooked, wrapped or no plain linear layer"
 
 
 class HeadParts(NamedTuple):
@@ -27,21 +27,34 @@ class HeadParts(NamedTuple):
     adapters: tuple[Adapter, ...]
 
 
-def why_logits(head: Any, settings: Settings) -> str:
-    """Why the loss cannot stand in for this head; empty if it can."""
-    if not (unobserved(head) or observed_only_by_fsdp(head)):
-        return _NOT_PLAIN
+def why_logits(model: Any, path: str, settings: Settings) -> str:
+    """Why the loss cannot stand in for the head at `path`; empty if it can."""
+    *between, name = path.split(".")
+    for each in between:
+        model = getattr(model, each, None)
+        if not _can_be_stood_in_for(model):
+            return f"{each}, which holds the head, is hooked, wrapped or a container"
+    head = getattr(model, name, None)
+    if not (isinstance(head, nn.Module) and (unobserved(head) or observed_only_by_fsdp(head))):
+        return f"{name} {_NOT_PLAIN}"
     if "lora" in settings.skip and is_lora(head):
-        return 'lm_head has an adapter, and "lora" is named in skip'
+        return f'{name} has an adapter, and "lora" is named in skip'
     if (parts := parts_of(head)) is None:
-        return "PEFT has to run the adapter on lm_head"
+        return f"PEFT has to run the adapter on {name}"
     layer = parts.layer
     if not (is_linear(layer) and (layer is head or unobserved(layer))):
-        return _NOT_PLAIN
+        return f"{name} {_NOT_PLAIN}"
     if not is_matrix(layer.weight, transposed=False) and (why := unusable_weight(layer, layer.weight)):
-        return f"lm_head is sharded or quantized: {why}"
+        return f"{name} is sharded or quantized: {why}"
     fits = Dense(layer.weight, layer.bias).outputs_for(layer.weight.shape[-1]) is not None
-    return "" if fits else "lm_head's bias does not match its weight"
+    return "" if fits else f"{name}'s bias does not match its weight"
+
+
+def _can_be_stood_in_for(module: Any) -> bool:
+    kind = type(module)
+    if not isinstance(module, nn.Module) or hasattr(kind, "__getitem__") or not unobserved(module):
+        return False
+    return getattr(kind, "_tilewright_forward", kind.forward) is kind.forward
 
 
 def parts_of(head: Any) -> HeadParts | None:

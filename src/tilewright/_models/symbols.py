@@ -34,6 +34,8 @@ class Run:
     steps: list[Expr] = field(default_factory=list)
     assumptions: dict[Assumption, None] = field(default_factory=dict)
     refusal: str = ""
+    allow_errors: bool = False
+    formatted: bool = False  # something unknown went into a string, which only an error's message may be
 
     def step(self, op: str, /, *args: Any, **options: Any) -> "Symbol":
         if len(self.steps) > _MOST_STEPS:
@@ -90,6 +92,12 @@ class Symbol:
 
     def __bool__(self) -> bool:
         return self._run.choose(self._expr) if self._value is Absent.VALUE else bool(value_of(self))
+
+    def __format__(self, specification: str) -> str:
+        if self._value is Absent.VALUE and self._run.allow_errors:
+            self._run.formatted = True
+            return ""
+        return format(value_of(self), specification)
 
     def __iter__(self) -> Iterator["Symbol"]:
         caller = sys._getframe(1)  # only its instruction tells how many values are expected
@@ -160,5 +168,5 @@ for _name, _op in _BINARY.items():
     setattr(Symbol, f"__i{_name}__", _in_place(_op, _operator(_op, _function)))
 for _name in (*_COMPARISONS, "neg", "invert", "abs"):
     setattr(Symbol, f"__{_name}__", _operator(_name, getattr(operator, _name)))
-for _function in (int, float, hash, str, format, round, operator.index, operator.contains):
+for _function in (int, float, hash, str, round, operator.index, operator.contains):
     setattr(Symbol, f"__{_function.__name__}__", _of_the_value(_function))

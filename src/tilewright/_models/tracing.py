@@ -71,6 +71,7 @@ def trace(
     any_keywords: bool = False,
     allow_effects: bool = False,
     loops: bool = False,
+    allow_errors: bool = False,
     **kwargs: Any,
 ) -> Trace | str:
     """Or why there is none. Among the arguments may be one module, constants, `argument`s, and tuples of those.
@@ -79,13 +80,14 @@ def trace(
     the trace holds whatever the function's `**kwargs` are. transformers' own decorators are looked through.
     `decide` is asked about each branch on what is unknown. Where it gives None, both ways are taken.
     With `loops`, a `for` over a tensor takes two turns, on "each" (tensor, turn).
+    With `allow_errors`, a way that ends in a `raise` statement gives a "raise".
     """
     ways: list[Trace] = []
 
     def explore(choices: list[bool]) -> Any:
         if len(ways) >= _MOST_WAYS:
             raise UntraceableError("it has too many branches")
-        tracer = _Tracer(Run(list(choices), decide, loops), opaque)
+        tracer = _Tracer(Run(list(choices), decide, loops, allow_errors=allow_errors), opaque)
         ways.append(way := tracer.run_through(function, args, kwargs, any_keywords))
         result, conditions = way.result, tracer.run.conditions
         for depth in reversed(range(len(choices), len(conditions))):
@@ -122,7 +124,14 @@ class _Tracer:
 
     def run_through(self, function: Any, args: Any, kwargs: dict[str, Any], any_keywords: bool) -> Trace:
         run, options = self.run, {name: self._given(value) for name, value in kwargs.items()}
-        result = frozen(self.call(function, self._given(args), options, any_keywords))
+        try:
+            result = frozen(self.call(function, self._given(args), options, any_keywords))
+        except Exception as error:
+            if not (run.allow_errors and _is_raised_by(error, function)):
+                raise
+            result = Expr("raise")
+        if run.formatted and not is_op(result, "raise"):
+            run.refuse("it needs the value of a tensor or a size")
         if run.refusal:
             run.refuse(run.refusal)
         if name := changed(tuple(run.assumptions), self.module):  # the code got the assumptions' own copies
@@ -373,6 +382,16 @@ class _Keywords:
         self._run.refuse("it reads its other keywords")
 
     __bool__ = __contains__ = __setitem__ = _read
+
+
+def _is_raised_by(error: Exception, function: Any) -> bool:
+    """Whether it comes from a `raise` in the function's own file, and not from a stand-in."""
+    last: Any = error.__traceback__
+    while last.tb_next is not None:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    is_own = code.co_filename == inspect.unwrap(function).__code__.co_filename
+    return is_own and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _is_of_torch(module: types.ModuleType) -> bool:

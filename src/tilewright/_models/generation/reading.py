@@ -17,6 +17,7 @@ from tilewright._models.experts_interface import activations_of, weights_of
 from tilewright._models.experts_lora import ExpertsBlock, acting_experts, why_not_experts
 from tilewright._models.head import CausalLM
 from tilewright._models.head_layer import parts_of
+from tilewright._models.head_reading import read_head
 from tilewright._models.layer import DecoderLayer
 from tilewright._models.lora import is_lora
 from tilewright._models.norm import bypassable
@@ -129,6 +130,8 @@ def _read(model: Any) -> Decoder:
     role, backbone = active_role(model, CausalLM), child_of(model, "model")
     if role is None or not (active_role(backbone, Backbone) and _names(backbone) <= _BACKBONE_NAMES):
         raise _DeclinedError("the step does not know this kind of model, or it is not patched")
+    if isinstance(head := read_head(model), str) or (head.backbone, head.layer) != ("model", "lm_head"):
+        raise _DeclinedError(head if isinstance(head, str) else "the step does not know this kind of model")
     config, names, rotary = backbone.config, _names(backbone), child_of(backbone, "rotary_emb")
     if not (unobserved(backbone) and has_stock_masks(inspect.getmodule(inspect.unwrap(type(backbone).forward)))):
         raise _DeclinedError("the backbone or its masks are hooked, wrapped or replaced")
@@ -161,8 +164,8 @@ def _read(model: Any) -> Decoder:
         tuple(layers),
         norm.parameters(backbone.norm),
         _prepared(_head(model), dtype, stream_dtype),
-        _number(getattr(model.config, role.divisor), role.divisor) if role.divisor else 1.0,
-        getattr(model.config, role.softcap) if role.softcap else None,
+        head.divisor,
+        head.softcap,
     )
 
 

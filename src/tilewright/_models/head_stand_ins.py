@@ -1,0 +1,192 @@
+"""What a stock `forward` gets as `self`: the model, with our loss function and a head that defers its logits."""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright._models.head_layer import parts_of
+from tilewright._models.head_logits import Deferred, HeadCall, deferred, real
+from tilewright._models.head_loss import fused_loss
+from tilewright._models.observers import origin
+from tilewright._models.swapping import StandIn
+from tilewright._ops.cross_entropy import cross_entropy
+from tilewright._ops.linear_cross_entropy.counted import Counted
+from tilewright._runtime.registry import PLAIN_TYPES
+from tilewright._runtime.torch_internals import constant_when_compiled, transforms_active
+
+_LOSSES = "transformers.loss.loss_utils"
+NEXT_TOKEN, SAME_TOKEN = f"{_LOSSES}.ForCausalLMLoss", f"{_LOSSES}.ForMaskedLMLoss"
+
+
+def stock_loss_of(model: Any) -> str:
+    """`NEXT_TOKEN` or `SAME_TOKEN`; empty if the model's loss function is neither, or someone has changed it."""
+    from transformers.loss import loss_utils
+
+    kind = origin(model.loss_function)
+    unchanged = origin(loss_utils.fixed_cross_entropy) == f"{_LOSSES}.fixed_cross_entropy"
+    return kind if unchanged and kind in (NEXT_TOKEN, SAME_TOKEN) else ""
+
+
+@constant_when_compiled
+def mentions(forward: Any, name: str) -> bool:
+    return name in _names(inspect.unwrap(forward))
+
+
+def _names(function: Any) -> tuple[str, ...]:
+    return function.__code__.co_names if inspect.isfunction(function) else ()
+
+
+class Targets(NamedTuple):
+    """What transformers' losses are told of their targets."""
+
+    labels: Tensor
+    shift_labels: Tensor | None
+    ignore_index: int
+
+    def shifted(self) -> Tensor:
+        if self.shift_labels is not None:
+            return self.shift_labels
+        return F.pad(self.labels[..., 1:], (0, 1), value=self.ignore_index)
+
+    def same_as(self, other: "Targets") -> bool:
+        same_tensors = self.labels is other.labels and self.shift_labels is other.shift_labels
+        return same_tensors and self.ignore_index == other.ignore_index
+
+
+class Expected:
+    """Made before the layers are launched, so that the loss need not wait for them to learn how many tokens count."""
+
+    def __init__(self, labels: Tensor, options: dict[str, Any]) -> None:
+        self.targets = Targets(labels, options.get("shift_labels"), options.get("ignore_index", -100))
+        self.shifted = self.targets.shifted()
+        self.counted = Counted(self.shifted.long() != self.targets.ignore_index)
+
+
+class LossFunction:
+    """A module's `loss_function` on our kernels, if it is transformers' own. `full`: also for computed logits."""
+
+    def __init__(self, module: Any, expected: Expected | None, full: bool) -> None:
+        self._module, self._expected, self._full = module, expected, full
+
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        kind = stock_loss_of(self._module)
+        loss = self._ours(kind, *args, **options) if kind and len(args) <= 5 else None
+        return self._module.loss_function(*args, **options) if loss is None else loss
+
+    def _ours(
+        self,
+        kind: str,
+        /,
+        logits: Any,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor | None:
+        if logits.shape[-1] != vocab_size:
+            return None
+        targets = Targets(labels, shift_labels if kind == NEXT_TOKEN else labels, ignore_index)
+        expected = self._expected if self._expected is not None and targets.same_as(self._expected.targets) else None
+        target = (targets.shifted() if expected is None else expected.shifted).reshape(-1).to(logits.device)
+        options = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
+        loss = None
+        if isinstance(logits, Deferred) and logits.call.is_open():
+            call, counted = logits.call, None if expected is None else expected.counted
+            loss = fused_loss(call.layer, call.recipes[logits.number], target, counted=counted, **options)
+            call.has_loss = True
+        if loss is None and self._full:
+            loss = cross_entropy(real(logits, "takes their loss").reshape(-1, vocab_size), target, **options)
+        if loss is None or (count := num_items_in_batch) is None:
+            return loss
+        count = count.to(loss.device) if isinstance(count, Tensor) else count
+        return loss / (count + (count == 0))  # with no label at all the loss is 0, as our mean over nothing is
+
+
+class _Self(StandIn):
+    """What is set on it is set on the module."""
+
+    def __init__(self, module: Any, **replacements: Any) -> None:
+        object.__setattr__(self, "_module", module)
+        object.__setattr__(self, "_replacements", replacements)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, real(value, f"stores them as {name}"))
+
+
+class _Instance(_Self):
+    """`super()` and transformers' registries take it for the module. The compiler cannot follow that."""
+
+    def __hash__(self) -> int:
+        return hash(self._module)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._module
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._module)
+
+
+@constant_when_compiled
+def needs_an_instance(forward: Any) -> bool:
+    return _needs_an_instance(forward)
+
+
+@functools.lru_cache(256)
+def _needs_an_instance(forward: Any) -> bool:
+    innermost = inspect.unwrap(forward, stop=lambda each: "_CAN_RECORD_REGISTRY" in _names(each))
+    return hasattr(innermost, "__wrapped__") or mentions(forward, "super") or mentions(forward, "__class__")
+
+
+def stand_in(module: Any, forward: Any, **replacements: Any) -> Any:
+    if not needs_an_instance(forward):
+        return _Self(module, **replacements)
+    return module if torch.compiler.is_compiling() else _Instance(module, **replacements)
+
+
+class _Child(StandIn):
+    """A module that is called in our way."""
+
+    def __init__(self, module: Any, run: Any) -> None:
+        super().__init__(module)
+        self._run = run
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._run(*args, **options)
+
+
+def deferring(module: Any, forward: Any, path: list[str], expected: Expected | None, full: bool, traced: bool) -> Any:
+    """`module`, whose head at `path` defers its logits. `traced`: no code that takes only tensors will get them."""
+    child = getattr(module, path[0])
+
+    def head(*args: Any, **options: Any) -> Any:
+        parts, plain = parts_of(child), len(args) == 1 and not options and type(args[0]) in PLAIN_TYPES
+        if parts is None or not plain or (not traced and (torch.compiler.is_compiling() or transforms_active())):
+            return child(*args, **options)
+        return deferred(HeadCall(child, args[0], parts.layer.weight.shape[0]))
+
+    def inner(*args: Any, **options: Any) -> Any:
+        written = getattr(type(child), "_tilewright_base", type(child)).forward
+        return written(deferring(child, written, path[1:], expected, full, traced), *args, **options)
+
+    replacements = {path[0]: _Child(child, inner if len(path) > 1 else head)}
+    return stand_in(module, forward, loss_function=LossFunction(module, expected, full), **replacements)
+
+
+def keeping_logits(module: Any, path: list[str]) -> dict[str, Any]:
+    """The replacement that keeps a patched language model inside `module` from skipping its logits; or none."""
+    child = getattr(module, path[0], None) if len(path) > 1 else None
+    if "skip_logits" not in getattr(getattr(child, "_tilewright_role", None), "keywords", ()):
+        return {}
+
+    def run(*args: Any, **options: Any) -> Any:
+        has_labels = options.get("labels") is not None or options.get("shift_labels") is not None
+        return child(*args, **options | {"skip_logits": False} if has_labels else options)
+
+    return {path[0]: _Child(child, run)}
