@@ -192,10 +192,10 @@ def test_what_differs_is_left_alone_and_reported(monkeypatch):
     stock.model.layers[1].mlp.act_fn = torch.nn.ReLU()
     stock.loss_function = lambda logits, **_: logits.square().mean()
     patched = copy.deepcopy(stock)
-    left = tw.patch(patched).left
+    left = (report := tw.patch(patched)).left
     assert "not one that we know" in left["model.layers.0.mlp"]
     assert "ReLU" in left["model.layers.1.mlp"]
-    assert "apply_rotary_pos_emb" in left["model.layers.0.self_attn"]
+    assert "attention; apply_rotary_pos_emb stays" in report.replaced["model.layers.0.self_attn"]
     assert "loss function" in left[""]
     assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
 

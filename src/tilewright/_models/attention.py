@@ -6,88 +6,293 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tilewright._models.attention_eager import in_place_of_eager, recognised, why_weights_are_seen
+from tilewright._models.attention_masked import why_not_on
+from tilewright._models.attention_pieces import MarkingTorch
 from tilewright._models.callers import warn_of_a_stock_reference
+from tilewright._models.expressions import is_op
 from tilewright._models.fallback import or_stock
 from tilewright._models.lora_role import call_lora
 from tilewright._models.norm import bypassable
-from tilewright._models.observers import origin, unobserved
-from tilewright._models.sdpa import Interfaces
-from tilewright._models.swapping import (
-    Forward,
-    Role,
-    Settings,
-    StandIn,
-    settings_of,
-    stock_class,
-    with_globals,
+from tilewright._models.observers import unobserved
+from tilewright._models.recognition.attention_calls import (
+    INTERFACES,
+    Calls,
+    body_of,
+    calls_of,
+    file_of,
+    globals_read,
+    takes_a_stand_in,
 )
-from tilewright._ops.rope import rope
-from tilewright._runtime import scope
+from tilewright._models.recognition.eager_attention import Eager, signature_of
+from tilewright._models.rotary import Helper, helper_of, is_llamas
+from tilewright._models.sdpa import in_place_of_sdpa, is_stock_sdpa, why_stock
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, settings_of, with_globals
 from tilewright._runtime.targets import lacks_matrix_units
-from tilewright._runtime.torch_internals import any_autocast, children_of
+from tilewright._runtime.torch_internals import any_autocast, children_of, version_of
 
-_ROTARY, _INTERFACES, _EAGER = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+_CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
+
+
+@dataclass(frozen=True)
+class EagerCall:
+    """How a `forward` calls an eager attention that ours stands in for."""
+
+    name: str  # in its file
+    unset: tuple[str, ...]  # the arguments that are None
+    weights_at: int | None  # where the `forward` returns the attention weights, if it does
 
 
 @dataclass(frozen=True)
 class Attention(Role):
-    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    rotary: bool = True
-    promotes: bool = True  # the stock rotation widens q and k to its tables' dtype
+    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # projections of the hidden state, in the order of use
+    rotary: bool = True  # it calls a rotary helper that we know
+    promotes: bool = True  # only models that were saved whole have another value, and nothing reads it
+    eager: EagerCall | None = None
+    why_eager_stays: str = "ours replaces 'sdpa'"
+    why_rotary_stays: str = ""
 
     def ops(self, module: Any) -> tuple[str, ...]:
-        rotation = ("rope",) if self.rotary and getattr(module, "use_rope", True) else ()
-        return rotation if _why_attention_stays(module) else (*rotation, "attention")
+        rotation = ("rope",) if self.rotary else ()
+        return rotation if self._why_attention_stays(module) else (*rotation, "attention")
 
     def skipped(self, module: Any, settings: Settings) -> bool:
         return False  # the layer's fusion of its norm with these projections needs our forward
 
     def describe(self, module: Any, settings: Settings) -> str:
-        description = super().describe(module, settings) or "no op of its own"
-        why = _why_attention_stays(module)
-        return f"{description}; attention stays {module.config._attn_implementation!r}: {why}" if why else description
+        parts = [super().describe(module, settings) or "no op of its own", self.why_rotary_stays]
+        if why := self._why_attention_stays(module):
+            parts.append(f"attention stays {_implementation(module)!r}: {why}")
+        return "; ".join(filter(None, parts))
 
-    def obstacle(self, module: Any, settings: Settings) -> str:
-        body = inspect.unwrap(stock_class(module).forward)
-        for name in (_INTERFACES, _ROTARY) if self.rotary else (_INTERFACES,):
-            if name not in body.__code__.co_names:
-                return f"its forward does not use {name}"
-        if self.rotary and not has_stock_rotary(inspect.getmodule(body)):
-            return f"another library has replaced {_ROTARY} or rotate_half"
-        return super().obstacle(module, settings)
+    def _why_attention_stays(self, module: Any) -> str:
+        names = body_of(module).__code__.co_names
+        if "getattr" in names and "get_interface" not in names:
+            return "its forward does not look it up in the usual way"
+        if _implementation(module) != "sdpa" and not (self.eager and _implementation(module) == "eager"):
+            return self.why_eager_stays if _implementation(module) == "eager" else "ours replaces 'sdpa'"
+        return next(map(lacks_matrix_units, module.parameters()), "")
 
     def build(self, stock: Forward) -> Forward:
-        modeling = inspect.getmodule(inspect.unwrap(stock))
-        # The copies hold a snapshot of the module's names, and people do replace these later.
-        live = {name: _looked_up(modeling, name) for name in (_ROTARY, _EAGER)}
-        rotations = {"stock": live}
-        if self.rotary:
-            rotations["narrow"] = live | {_ROTARY: _our_rotary(modeling, promotes=False)}
-            rotations["wide"] = live | {_ROTARY: _our_rotary(modeling, promotes=True)}
-        ours, theirs = ({_INTERFACES: Interfaces(modeling, ours=choice)} for choice in (True, False))
+        body = inspect.unwrap(stock)
+        modeling, code = file_of(body), body.__code__
+        # The copies hold a snapshot of the file's names, and people do replace its functions later.
+        helpers = _helpers(body, globals_read(code))
+        rotations = {way: {each.name: each.stock for each in helpers} for way in ("stock", "narrow", "wide")}
+        for each in helpers:
+            if not isinstance(each.read(), str) or _is_named_like_a_rotation(each):
+                rotations["narrow"][each.name], rotations["wide"][each.name] = each.narrow, each.wide
+        ours, theirs = ({INTERFACES: _Interfaces(modeling, choice, self.eager)} for choice in (True, False))
+        if {"split", "tolist"} <= _attributes_read(code) and body.__globals__.get("torch") is torch:
+            ours["torch"] = MarkingTorch()
         with_ours = {key: with_globals(stock, **names, **ours) for key, names in rotations.items()}
         with_theirs = {key: with_globals(stock, **names, **theirs) for key, names in rotations.items()}
+        stands_in, first = takes_a_stand_in(code), code.co_varnames[1] if code.co_argcount > 1 else ""
 
         def forward(module: Any, *args: Any, tilewright_projected: Any = None, **kwargs: Any) -> Any:
             # Once a step, and here since TRL goes round the model's own forward.
             if module.training and not torch.compiler.is_compiling() and vars(module).get("layer_idx") == 0:
                 warn_of_a_stock_reference()
             skip, parts, rotation = module.__dict__["_tilewright"].skip, {}, "stock"
-            if self.rotary and "rope" not in skip:
-                rotation = "wide" if self.promotes else "narrow"
-                if _narrowed_again(module, args, kwargs):
+            hidden = args[0] if args else kwargs.get(first)
+            if "rope" not in skip:
+                rotation = "wide"
+                if self.rotary and len(args) <= 1 and any_autocast() and self._narrowed_again(module, hidden, kwargs):
                     rotation, parts = "narrow", _narrow_head_norms(module)
             if tilewright_projected is not None:  # the layer computed these together with its norm
+                children, version = children_of(module), _version(hidden)
                 for name, result in zip(self.inputs, tilewright_projected, strict=True):
-                    parts[name] = lambda _, result=result: result
+                    parts[name] = _Projected(children[name], hidden, version, result)
             if _is_unpatched_lora(output := children_of(module).get("o_proj")) and "lora" not in skip:
-                parts["o_proj"] = functools.partial(call_lora, output, type(output).__call__)
-            body = (with_theirs if "attention" in skip else with_ours)[rotation]
-            return body(StandIn(module, **parts) if parts else module, *args, **kwargs)
+                parts["o_proj"] = _Called(output, functools.partial(call_lora, output, type(output).__call__))
+            written = (with_theirs if "attention" in skip else with_ours)[rotation]
+            return written(StandIn(module, **parts) if parts and stands_in else module, *args, **kwargs)
 
         return forward
+
+    def _narrowed_again(self, module: Any, hidden: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the rotated q and k go only to an attention that autocast will narrow them for."""
+        if _implementation(module) not in (("sdpa", "eager") if self.eager else ("sdpa",)):
+            return False
+        uncached = all(kwargs.get(name) is None for name in _CACHES)
+        return (
+            uncached
+            and isinstance(hidden, Tensor)
+            and not hidden.is_meta
+            and torch.is_autocast_enabled(hidden.device.type)
+        )
+
+
+def recognise(module: nn.Module) -> Attention | None:
+    body = body_of(module)
+    if not (inspect.isfunction(body) and INTERFACES in body.__globals__ and INTERFACES in globals_read(body.__code__)):
+        return None
+    calls = calls_of(module)
+    rotations = {each: each.read() for each in _helpers(body, calls.helpers)}
+    unknown = [
+        f"{each.name} stays: {why}"
+        for each, why in rotations.items()
+        if isinstance(why, str) and _is_named_like_a_rotation(each)
+    ]
+    children, eager = children_of(module), _eager_call(module, calls)
+    projections = tuple(name for name in calls.inputs if _is_projection(children.get(name)))
+    return Attention(
+        inputs=projections if takes_a_stand_in(body.__code__) else (),
+        rotary=not all(isinstance(each, str) for each in rotations.values()),
+        eager=None if isinstance(eager, str) else eager,
+        why_eager_stays=eager if isinstance(eager, str) else "",
+        why_rotary_stays="; ".join(unknown),
+    )
+
+
+def why_not_ours(module: Any, x: Tensor, options: dict[str, Any]) -> str:
+    """Empty if a call with these keywords, on `x`'s device, attends on our kernels, and so can take a `Packing`."""
+    role = active_role(module, Attention)
+    if role is None or "attention" in vars(module)["_tilewright"].skip:
+        return "the attention is not ours"
+    modeling, name = file_of(body_of(module)), _implementation(module)
+    function = getattr(modeling, INTERFACES).get(name)
+    if is_stock_sdpa(function):
+        return why_stock(x, {"softcap": getattr(module, "attn_logit_softcapping", None)} | options)
+    if function is not None or name != "eager" or role.eager is None:
+        return "the attention is not ours"
+    eager = recognised(getattr(modeling, role.eager.name), module, role.eager.unset)
+    if isinstance(eager, str) or eager.bias:
+        return "the attention is not ours"
+    return why_not_on(x) or ("" if role.eager.weights_at is None else why_weights_are_seen(module, options))
+
+
+def has_stock_rotary(modeling: Any, name: str = "apply_rotary_pos_emb") -> bool:
+    """Whether this helper of a patched attention's file is Llama's rotation now, or the same on a part of each head."""
+    return is_llamas(helper_of(modeling, name).rotation())
+
+
+class _Interfaces:
+    """Stands in for the table of attention functions that a modeling file has at the time of the call."""
+
+    def __init__(self, modeling: Any, ours: bool, eager: EagerCall | None) -> None:
+        self._modeling, self._ours, self._eager = modeling, ours, eager
+
+    def get_interface(self, name: str, default: Forward) -> Forward:
+        function = self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
+        if self._ours and self._eager and function is default and name == "eager":
+            helper = getattr(default, "__self__", None)
+            if type(helper) is Helper and helper.name == self._eager.name:
+                return functools.partial(
+                    in_place_of_eager, getattr(self._modeling, helper.name), self._eager.weights_at
+                )
+        return self._replaced(function)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._replaced(self._modeling.ALL_ATTENTION_FUNCTIONS.get(name, default))
+
+    def __getitem__(self, name: str) -> Forward:
+        return self._replaced(self._modeling.ALL_ATTENTION_FUNCTIONS[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._modeling.ALL_ATTENTION_FUNCTIONS
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._modeling.ALL_ATTENTION_FUNCTIONS, name)
+
+    def _replaced(self, function: Any) -> Any:
+        return functools.partial(in_place_of_sdpa, function) if self._ours and is_stock_sdpa(function) else function
+
+
+class _Called:
+    """A child, with something else in the place of its call."""
+
+    def __init__(self, child: Any, call: Forward) -> None:
+        self._child, self._call = child, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._child(*args, **kwargs) if kwargs or len(args) != 1 else self._call(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._child, name)
+
+
+class _Projected:
+    """A child whose first call on `hidden` has been made already."""
+
+    __slots__ = ("_child", "_hidden", "_result", "_version")
+
+    def __init__(self, child: Any, hidden: Any, version: int | None, result: Tensor) -> None:
+        self._child, self._hidden, self._version, self._result = child, hidden, version, result
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or args[0] is not self._hidden or _version(self._hidden) != self._version:
+            return self._child(*args, **kwargs)
+        self._hidden = object()
+        return self._result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._child, name)
+
+
+def _version(x: Tensor) -> int | None:
+    return None if x.is_inference() else version_of(x)
+
+
+def _implementation(module: Any) -> Any:
+    return getattr(getattr(module, "config", module), "_attn_implementation", None)
+
+
+def _attributes_read(code: Any) -> set[str]:
+    return set(code.co_names).union(*(_attributes_read(each) for each in code.co_consts if inspect.iscode(each)))
+
+
+def _helpers(body: Any, names: frozenset[str]) -> list[Helper]:
+    found = {name: body.__globals__.get(name) for name in sorted(names)}
+    return [
+        helper_of(file_of(body), name)
+        for name, each in found.items()
+        if inspect.isfunction(each) or isinstance(each, nn.Module)
+    ]
+
+
+def _is_named_like_a_rotation(helper: Helper) -> bool:
+    """Users expect a word about these."""
+    return "rot" in helper.name or "rope" in helper.name
+
+
+def _is_projection(child: Any) -> bool:
+    """Not a norm, say. Which projections a fusion may bypass is asked on each call."""
+    return child is not None and any(hasattr(child, name) for name in ("in_features", "nf"))
+
+
+def _eager_call(module: Any, calls: Calls) -> EagerCall | str:
+    """Or why an eager attention stays."""
+    modeling, call = file_of(body_of(module)), calls.attention
+    if call is None or not is_op(default := call.args[0].args[-1], "global"):
+        return _why_eager_would_stay(modeling, module) or "we cannot tell how its forward calls that"
+    function = getattr(modeling, name := default.args[0], None)
+    names, defaults = signature_of(function)
+    given = (
+        dict(zip(names[::-1], defaults[::-1], strict=False))
+        | dict(zip(names, call.args[2:], strict=False))
+        | dict(call.options)
+    )
+    unset = tuple(each for each in names if given.get(each) is None)
+    needs_eager = any(given.get(each) is not None for each in ("s_aux", "sinks", "softcap"))
+    if not needs_eager and (why := _why_eager_would_stay(modeling, module)):
+        return why
+    eager: Eager | str = recognised(function, module, unset)
+    if isinstance(eager, str):
+        return f"{name} is left alone: {eager}"
+    return (
+        "its forward uses the attention weights" if calls.weights_at == -1 else EagerCall(name, unset, calls.weights_at)
+    )
+
+
+def _why_eager_would_stay(modeling: Any, module: Any) -> str:
+    """A user who could have had "sdpa" has chosen "eager"."""
+    models = [each for each in vars(modeling).values() if isinstance(each, type) and hasattr(each, "_supports_sdpa")]
+    models = [each for each in models if each.__module__ == vars(modeling).get("__name__")]
+    own = [each for each in models if getattr(each, "config_class", None) is type(getattr(module, "config", None))]
+    return "ours replaces 'sdpa'" if any(each._supports_sdpa for each in own or models) or not models else ""
 
 
 def _is_unpatched_lora(layer: Any) -> bool:
@@ -95,55 +300,11 @@ def _is_unpatched_lora(layer: Any) -> bool:
     return layer is not None and "lora_A" in children_of(layer) and settings_of(layer) is None and unobserved(layer)
 
 
-def _why_attention_stays(module: Any) -> str:
-    if module.config._attn_implementation != "sdpa":
-        return "ours replaces 'sdpa'"
-    return next(map(lacks_matrix_units, module.parameters()), "")
-
-
-def _looked_up(modeling: Any, name: str) -> Forward:
-    return lambda *args, **kwargs: getattr(modeling, name)(*args, **kwargs)
-
-
-def _narrow_head_norms(module: Any) -> dict[str, Forward]:
+def _narrow_head_norms(module: Any) -> dict[str, Any]:
     """The norms of q and k, without their widening to a float32 weight's dtype."""
-    parts: dict[str, Forward] = {}
+    parts = {}
     for name in ("q_norm", "k_norm"):
         norm: Any = getattr(module, name, None)
         if role := bypassable(norm):
-            parts[name] = functools.partial(or_stock, functools.partial(role.normalize, norm), norm)
+            parts[name] = _Called(norm, functools.partial(or_stock, functools.partial(role.normalize, norm), norm))
     return parts
-
-
-def _narrowed_again(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the rotated q and k go only to an attention that autocast will narrow them for."""
-    if args or not any_autocast() or module.config._attn_implementation != "sdpa":
-        return False
-    uncached = kwargs.get("cache") is None and kwargs.get("past_key_values") is None
-    return uncached and not (x := kwargs["hidden_states"]).is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def _our_rotary(modeling: Any, *, promotes: bool) -> Forward:
-    def ours(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        if promotes and q.dtype != cos.dtype:
-            return tuple(x.to(torch.promote_types(x.dtype, cos.dtype)) for x in rope(q, k, cos, sin))
-        return rope(q, k, cos, sin)
-
-    def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        stock = getattr(modeling, _ROTARY)
-        if not has_stock_rotary(modeling):
-            scope.note(f"stock code ran, since {_ROTARY} or rotate_half is wrapped or replaced")
-        elif not (args or kwargs) and cos.ndim == 3 and cos.shape[1] == q.shape[2]:
-            return or_stock(ours, stock, q, k, cos, sin)
-        return stock(q, k, cos, sin, *args, **kwargs)
-
-    return rotary
-
-
-def has_stock_rotary(modeling: Any) -> bool:
-    rotary, home = getattr(modeling, _ROTARY), modeling.__name__
-    if isinstance(rotary, torch.nn.Module):  # as transformers wraps it where the `kernels` package is installed
-        stock = origin(type(rotary).forward).startswith(("kernels.", "transformers."))
-    else:
-        stock = origin(rotary) == f"{home}.{_ROTARY}"
-    return stock and origin(modeling.rotate_half) == f"{home}.rotate_half"

@@ -136,6 +136,19 @@ def replaced(value: Any, old: Expr, new: Any) -> Any:
     return rewritten(value, lambda each: new if each == old else each)
 
 
+def without_casts(value: Any) -> Any:
+    """Without what only rounds or moves a tensor: a cast to float32, or to the dtype or device of another of them."""
+
+    def uncast(each: Expr) -> Any:
+        target = each.args[1] if each.op == "to" and len(each.args) == 2 and not each.options else None
+        like_another = is_op(target, "getattr") and target.args[1] in ("dtype", "device")
+        return each.args[0] if like_another or target is torch.float32 else each
+
+    plain = rewritten(value, uncast)
+    before, after = ({each for each in walk(whole) if each.op in ("input", "attribute")} for whole in (value, plain))
+    return plain if before == after else value  # a tensor that gives only its dtype might hold integers
+
+
 def outcomes(value: Any) -> list[Any]:
     """The result of each way through the code's branches."""
     return [*outcomes(value.args[1]), *outcomes(value.args[2])] if is_op(value, "if") else [value]

@@ -4,8 +4,7 @@ import inspect
 
 from torch import nn
 
-from tilewright._models import experts_roles, head
-from tilewright._models.attention import Attention
+from tilewright._models import attention, experts_roles, head
 from tilewright._models.lora_role import LoRALinear
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.quantized_bnb import FourBitLinear
@@ -17,16 +16,10 @@ from tilewright._models.torch_modules import Linear, TorchNorm
 _Roles = dict[str, Role | None]
 
 _LLAMA: _Roles = {
-    "Attention": Attention(),
     "Model": Backbone(),
 }
 _GEMMA3 = {"TextModel" if suffix == "Model" else suffix: role for suffix, role in _LLAMA.items()}
-_PHI3 = _LLAMA | {
-    "Attention": Attention(("qkv_proj",)),
-}
-_OLMO2 = _LLAMA | {"Attention": Attention(promotes=False)}
 _GPT2: _Roles = {
-    "Attention": Attention(("c_attn",), rotary=False),
     "Model": Backbone("h", "ln_f"),
 }
 
@@ -40,8 +33,8 @@ _FAMILIES = [
     ("gemma", "Gemma", _LLAMA),
     ("gemma2", "Gemma2", _LLAMA),
     ("gemma3", "Gemma3", _GEMMA3),
-    ("phi3", "Phi3", _PHI3),
-    ("olmo2", "Olmo2", _OLMO2),
+    ("phi3", "Phi3", _LLAMA),
+    ("olmo2", "Olmo2", _LLAMA),
     ("granite", "Granite", _LLAMA),
     ("gpt2", "GPT2", _GPT2),
     ("mixtral", "Mixtral", _LLAMA),
@@ -62,7 +55,7 @@ _ROLES = {
     ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),
     ("torch.nn.modules.normalization", "GroupNorm.forward"): TorchNorm("group_norm"),
 }
-_RECOGNISERS = (norms.recognise, mlps.recognise, layers.recognise)
+_RECOGNISERS = (attention.recognise, norms.recognise, mlps.recognise, layers.recognise)
 # Users expect a word about modules with such names.
 _EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "CausalLM", "LMHeadModel", "Generation")
 

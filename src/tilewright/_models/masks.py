@@ -4,8 +4,9 @@ transformers writes causality, windows, padding and packing into one (B, 1, S, S
 only that must visit every tile. The pattern is read from the values, so it holds for a mask of any origin.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar
+import itertools
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +16,30 @@ from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import version_of
 
 SHORTEST = 256  # below this there are too few tiles to skip
+FEWEST_KEYS, FEWEST_PAIRS = 64, 2**17  # the same for a mask of the keys alone, which is quicker to read
+
+
+class Spans(NamedTuple):
+    """For `attention_varlen` on the flattened batch. The padding is in sequences of its own, with no queries."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """A causal mask. Nothing further than `window` to the left is visible; None is no limit."""
+    """Nothing outside `window` is visible; None is no limit."""
 
     window: tuple[int, int] | None
     exact: bool = False  # the window, `keys` and `boundaries` say it all
     keys: Tensor | None = None  # (B, 1, 1, S): False at padding
     boundaries: Tensor | None = None  # of the sequences that are packed in the flattened batch
     longest: int = 0
+    causal: bool = True
+    blind: bool = False  # some query sees no key
+    spans: Spans | None = None  # the same as `keys`, where each row's are adjacent
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,22 +62,67 @@ class Packing:
 _seen = WeakIdKeyDictionary()  # a mask -> its version, its pattern, and the layers that have asked
 
 
-def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: int | None) -> Pattern | None:
-    """Read once for all the layers of a forward pass. On a GPU that synchronises, as making the mask did."""
-    batch, _, length, _ = q.shape
-    if torch.compiler.is_compiling() or length < SHORTEST or k.shape[2] != length or k.shape[0] != batch or not batch:
+def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: int, causal: bool) -> Pattern | None:
+    """Read once for all the layers of a forward pass. On a GPU that synchronises, as making the mask did.
+
+    `causal` is only what to look for first. An additive mask has a pattern if it holds 0 and its lowest values alone.
+    """
+    if torch.compiler.is_compiling() or type(mask) not in PLAIN_TYPES or not q.ndim == k.ndim == 4:
         return None
-    if type(mask) not in PLAIN_TYPES or mask.dtype != torch.bool or mask.shape != (batch, 1, length, length):
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    square = queries == keys >= SHORTEST
+    by_keys = not causal and keys >= FEWEST_KEYS and queries > 1 and batch * queries * keys >= FEWEST_PAIRS
+    if not ((square or by_keys) and batch and k.shape[0] == batch and mask.device == q.device):
         return None
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+    if mask.shape != (batch, 1, queries, keys) and mask.shape != (batch, 1, 1, keys):
         return None
-    version = None if mask.is_inference() else version_of(mask)
+    if mask.requires_grad or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    state = None if mask.is_inference() else version_of(mask), queries
     entry = _seen.get(mask)
     # A layer that asks again is in a new pass, and not every write to a tensor changes its version.
-    if entry is None or entry[0] != version or layer in entry[2]:
-        entry = _seen[mask] = version, _read(mask[:, 0]), set()
+    if entry is None or entry[0] != state or layer in entry[2]:
+        entry = _seen[mask] = state, _read_any(mask[:, 0], queries, square, by_keys), set()
     entry[2].add(layer)
     return entry[1]
+
+
+def _read_any(mask: Tensor, queries: int, square: bool, by_keys: bool) -> Pattern | None:
+    if mask.is_floating_point():
+        rows = mask[:1] if mask.stride(0) == 0 else mask
+        visible = rows == 0
+        if not (visible | (rows <= torch.finfo(mask.dtype).min)).all():
+            return None
+        mask = visible.expand_as(mask)
+    elif mask.dtype != torch.bool:
+        return None
+    if (by_keys or mask.shape[1] == 1) and (pattern := _read_keys(mask, queries)):
+        return pattern
+    return _read(mask) if square else None
+
+
+def _read_keys(mask: Tensor, queries: int) -> Pattern | None:
+    """If all the queries of a row see the same keys."""
+    length = mask.shape[2]
+    keys = mask[:, 0].clone()  # a view would keep the mask in `_seen` for good
+    position = torch.arange(length, device=mask.device)
+    first, last, alike = keys.max(1).indices, (position * keys).amax(1), (mask == mask[:, :1]).flatten(1).all(1)
+    firsts, lasts, counts, alikes = torch.stack((first, last, keys.sum(1), alike)).tolist()
+    if not all(alikes):
+        return None
+    pattern = Pattern(None, exact=True, causal=False, blind=not min(counts))
+    if min(counts) == length:
+        return pattern
+    pattern = replace(pattern, keys=keys[:, None, None])
+    if any(last - first + 1 != count for first, last, count in zip(firsts, lasts, counts, strict=True)):
+        return pattern
+    cu_q, cu_k = [0], [0]
+    for row, (first, count) in enumerate(zip(firsts, counts, strict=True)):
+        cu_q += row * queries, (row + 1) * queries
+        cu_k += row * length + first, row * length + first + count
+    longest = max(end - start for start, end in itertools.pairwise(cu_k))
+    cu_seqlens = (torch.tensor(each, dtype=torch.int32, device=mask.device) for each in (cu_q, cu_k))
+    return replace(pattern, spans=Spans(*cu_seqlens, queries, longest))
 
 
 def _read(mask: Tensor) -> Pattern | None:
@@ -71,22 +130,24 @@ def _read(mask: Tensor) -> Pattern | None:
     rows = mask[:1] if mask.stride(0) == 0 else mask
     position = torch.arange(length, device=mask.device)
     sees_any, first = rows.max(2)  # of equal values, the first
-    left = int(((position - first) * sees_any).max().clamp(min=0))
-    causal = rows.new_ones((length, length)).tril()
-    band, keys = causal.triu(-left), rows.any(1, keepdim=True)
+    keys, first_seen_by = rows.max(1)
+    reaches = torch.stack(((position - first) * sees_any, (position - first_seen_by) * keys))
+    left, right = reaches.flatten(1).amax(1).clamp(min=0).tolist()
+    band, keys = rows.new_ones((length, length)).tril(right).triu(-left), keys.unsqueeze(1)
     starts = sees_any & (first == position)
     own_start = (position * starts).cummax(1).values
-    packing = band & (position >= own_start.unsqueeze(2))
-    tests = (rows & ~causal).any(), keys.all(), (rows == band & keys).all(), (rows == packing).all()
-    looks_ahead, unpadded, banded, packed = torch.stack(tests).tolist()
+    packing = band & (own_start.unsqueeze(1) == own_start.unsqueeze(2))
+    tests = sees_any.all(), keys.all(), (rows == band & keys).all(), (rows == packing).all()
+    all_see, unpadded, banded, packed = torch.stack(tests).tolist()
 
-    if looks_ahead:
-        return None
-    window = (left, 0) if left < length - 1 else None
+    def within(longest: int) -> Pattern:
+        is_open = left >= longest - 1 and (not right or right >= longest - 1)
+        return Pattern(None if is_open else (left, right), causal=not right, blind=not all_see)
+
     if banded:
-        return Pattern(window, exact=True, keys=None if unpadded else keys.unsqueeze(1))
+        return replace(within(length), exact=True, keys=None if unpadded else keys.unsqueeze(1))
     if not packed:
-        return Pattern(window)
+        return None if right else within(length)
     boundaries = torch.cat((starts.expand(batch, -1).flatten(), starts.new_ones(1))).nonzero()[:, 0].int()
     longest = int(boundaries.diff().max())
-    return Pattern(window if left < longest - 1 else None, exact=True, boundaries=boundaries, longest=longest)
+    return replace(within(longest), exact=True, boundaries=boundaries, longest=longest)

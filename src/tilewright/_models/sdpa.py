@@ -1,6 +1,7 @@
 """Our attention, in the place of transformers' "sdpa"."""
 
 import functools
+import inspect
 import sys
 from typing import Any
 
@@ -8,91 +9,115 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._models.fallback import or_stock
-from tilewright._models.masks import Packing, Pattern, pattern_of
+from tilewright._models.attention_masked import (
+    attend,
+    attend_masked,
+    attend_packed,
+    read_mask,
+    steadily,
+    why_not_on,
+)
+from tilewright._models.attention_pieces import attend_to_piece
+from tilewright._models.masks import Packing
 from tilewright._models.observers import origin
 from tilewright._models.swapping import Forward
-from tilewright._ops.attention import attention, attention_varlen
-from tilewright._ops.attention.vendor import steady
 from tilewright._runtime import scope
-from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
-from tilewright._runtime.targets import lacks_matrix_units
-from tilewright._runtime.torch_internals import stock_sdpa
+from tilewright._runtime.layout import product_dtype
+from tilewright._runtime.torch_internals import constant_when_compiled, stock_sdpa
 
 _SDPA = "transformers.integrations.sdpa_attention"
-
-
-class Interfaces:
-    """Stands in for the table of attention functions that a modeling file has at the time of the call."""
-
-    def __init__(self, modeling: Any, *, ours: bool) -> None:
-        self._modeling, self._ours = modeling, ours
-
-    def get_interface(self, name: str, default: Forward) -> Forward:
-        function = self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
-        return functools.partial(_attend, function) if self._ours and is_stock_sdpa(function) else function
+_FOLLOWED = frozenset(
+    "module query key value attention_mask dropout scaling is_causal position_bias output_attentions".split()  # noqa: SIM905
+)
 
 
 def is_stock_sdpa(function: Any) -> bool:
     return origin(function) == f"{_SDPA}.sdpa_attention_forward"
 
 
-def _attend(stock: Forward, module: Any, q: Tensor, *args: Any, **options: Any) -> Any:
-    if len(args) == 3 and isinstance(args[2], Packing):
-        return _attend_packed(q, *args, options.get("dropout", 0.0), options.get("scaling")), None
-    if why := why_stock(q, options):
+def in_place_of_sdpa(stock: Forward, module: Any, query: Tensor, *args: Any, **options: Any) -> Any:
+    mask = args[2] if len(args) > 2 else options.get("attention_mask")
+    if type(mask) is Packing:
+        return _attend(module, query, *args, **options)
+    if why := why_stock(query, options):
         scope.note(f"attention stayed with SDPA: {why}")
-        return stock(module, q, *args, **options)
-    if torch.compiler.is_compiling():
-        return or_stock(_attend_on_ours, stock, module, q, *args, **options)
-    try:
-        steady.on = True  # a reference model must round as its policy does
-        return or_stock(_attend_on_ours, stock, module, q, *args, **options)
-    finally:
-        steady.on = False
+        return stock(module, query, *args, **options)
+    return steadily(_attend, stock, module, query, *args, **options)
 
 
-def _attend_on_ours(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
-    if mask is not None and (pattern := pattern_of(mask, q, k, module.layer_idx)):
-        return _attend_by_pattern(q, k, v, mask, pattern, dropout, scale), None
-    causal, is_causal = options.get("is_causal"), False
-    if mask is None and q.shape[2] > 1 and (module.is_causal if causal is None else causal):
-        is_causal = True
-        if k.shape[2] > q.shape[2]:  # the empty end of a static cache
-            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    return attention(q, k, v, mask, dropout, is_causal, scale=scale).transpose(1, 2).contiguous(), None
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **ignored: Any,
+) -> tuple[Tensor, None]:
+    mask, scores = attention_mask, {"dropout_p": dropout, "scale": scaling}
+    if type(mask) is Packing:
+        if position_bias is not None:
+            raise ValueError("attention: a position bias cannot be applied to packed sequences")
+        return attend_packed(query, key, value, mask, scores), None
+    if mask is not None and position_bias is None:
+        return attend_masked(module, query, key, value, _as_autocast_would(mask), scores), None
+    if mask is not None:
+        mask = _biased(module, query, key, mask, position_bias)
+        return attend(query, key, value, _as_autocast_would(mask), False, scores), None
+
+    length, causal = query.shape[2], False
+    if length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        causal = True
+        if key.shape[2] > length:  # the empty end of a static cache
+            key, value = key[:, :, :length], value[:, :, :length]
+            position_bias = None if position_bias is None else position_bias[:, :, :, :length]
+    if position_bias is not None:
+        return attend(query, key, value, _as_autocast_would(position_bias), causal, scores), None
+    if not causal and (piece := attend_to_piece(query, key, value, scores)) is not None:
+        return piece, None
+    return attend(query, key, value, None, causal, scores), None
+
+
+def _as_autocast_would(mask: Tensor) -> Tensor:
+    return mask.to(product_dtype(mask)) if mask.is_floating_point() else mask
+
+
+def _biased(module: Any, q: Tensor, k: Tensor, mask: Tensor, bias: Tensor) -> Tensor:
+    """Stock hides a key with the lowest number. The kernels skip only -inf, which is the same beside a visible key."""
+    if mask.dtype is torch.bool and (pattern := read_mask(module, mask, q, k)) and not pattern.blind:
+        return torch.where(mask, bias, -torch.inf)
+    return sys.modules[_SDPA].create_position_bias_mask(bias, mask, False, q, k)
 
 
 def why_stock(q: Tensor, options: dict[str, Any]) -> str:
-    # A soft cap is refused by some releases and dropped by others; either way stock decides.
-    if options.get("softcap") is not None or options.get("position_bias") is not None:
-        return "the call has a soft cap or a position bias"
+    stock = sys.modules[_SDPA]
+    for name in _other_keywords(stock.sdpa_attention_forward):
+        if options.get(name) is not None:
+            return f"the call has a {name}, which is for transformers to apply or refuse"
     if options.get("output_attentions"):
         return "the call asks for the attention weights"
-    if (type(q) not in PLAIN_TYPES and is_dtensor(q)) or not (q.is_cuda or q.is_cpu):
-        return "the queries are sharded, or on a device that we have no kernels for"
-    return "scaled_dot_product_attention or repeat_kv is replaced" if _is_sdpa_replaced() else lacks_matrix_units(q)
+    # PyTorch's context parallelism works by replacing the first of these.
+    if F.scaled_dot_product_attention is not stock_sdpa or origin(stock.repeat_kv) != f"{_SDPA}.repeat_kv":
+        return "scaled_dot_product_attention or repeat_kv is replaced"
+    if options.get("position_bias") is not None and not origin(stock.create_position_bias_mask).startswith(_SDPA):
+        return "create_position_bias_mask is replaced"
+    return why_not_on(q)
 
 
-def _is_sdpa_replaced() -> bool:
-    """PyTorch's context parallelism works by replacing the first of these."""
-    repeats_as_stock = origin(sys.modules[_SDPA].repeat_kv) == f"{_SDPA}.repeat_kv"
-    return F.scaled_dot_product_attention is not stock_sdpa or not repeats_as_stock
+@constant_when_compiled
+def _other_keywords(function: Any) -> tuple[str, ...]:
+    """Those that this release's function may read, and ours does not. Some refuse a soft cap, and others drop it."""
+    return _find_other_keywords(function)
 
 
-def _attend_by_pattern(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern, dropout: float, scale: float | None
-) -> Tensor:
-    if pattern.boundaries is not None:
-        return _attend_packed(q, k, v, Packing(pattern.boundaries, pattern.longest, pattern.window), dropout, scale)
-    keys = pattern.keys if pattern.exact else mask
-    return attention(q, k, v, keys, dropout, True, scale=scale, window=pattern.window).transpose(1, 2).contiguous()
-
-
-def _attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, dropout: float, scale: float | None) -> Tensor:
-    options: dict[str, Any] = {"is_causal": True, "dropout_p": dropout, "scale": scale, "window": packing.window}
-    batch_and_length = q.shape[0], q.shape[2]
-    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    sequences = (packing.boundaries, packing.boundaries, packing.longest, packing.longest)
-    return attention_varlen(q, k, v, *sequences, **options).unflatten(0, batch_and_length)
+@functools.lru_cache(8)
+def _find_other_keywords(function: Any) -> tuple[str, ...]:
+    if not is_stock_sdpa(function):
+        return ("softcap",)
+    code = inspect.unwrap(function).__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    strings = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
+    return tuple(sorted({*parameters, *strings} - _FOLLOWED))

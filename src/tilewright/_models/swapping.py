@@ -244,6 +244,10 @@ class StandIn:
         return self._replacements[name] if name in self._replacements else getattr(self._module, name)
 
 
+def module_behind(module: Any) -> Any:
+    return module._module if type(module) is StandIn else module
+
+
 def active_role(module: Any, kind: type) -> Any:
     """The module's role, if it is patched as a `kind` and our `forward` is all that its class would run."""
     current = type(module)

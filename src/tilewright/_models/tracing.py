@@ -27,7 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._models.assumptions import Absent, Assumption, changed, is_plain
-from tilewright._models.expressions import Expr, frozen, is_op, walk
+from tilewright._models.expressions import Expr, frozen, hole, is_op, walk
 from tilewright._models.observers import origin, without_wrappers
 from tilewright._models.swapping import stock_class
 from tilewright._models.symbols import Run, Symbol, UntraceableError, value_of
@@ -111,6 +111,14 @@ def trace(
 def trace_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Trace | str:
     """Of the module's stock `forward`, under our class and under others' wrappers."""
     return trace(without_wrappers(stock_class(module).forward), module, *args, **kwargs)
+
+
+@functools.cache
+def pattern(function: Any, /, *args: Any) -> Any:
+    """What a function of ours returns, for `match`. A string among the arguments stands for the hole of that name."""
+    found = trace(function, *(hole(each) if isinstance(each, str) else each for each in args))
+    assert not isinstance(found, str), found
+    return found.result
 
 
 class _Tracer:

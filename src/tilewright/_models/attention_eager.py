@@ -1,0 +1,136 @@
+"""Our attention, in the place of a family's eager one, where "sdpa" would not do and nobody reads the weights."""
+
+import dis
+import functools
+import itertools
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._models.attention_masked import attend, attend_masked, attend_packed, steadily, why_not_on
+from tilewright._models.masks import Packing
+from tilewright._models.observers import collects_nothing
+from tilewright._models.recognition.eager_attention import Eager, eager_of, signature_of
+from tilewright._models.swapping import Forward, has_only_device_hook, module_behind
+from tilewright._runtime import scope
+from tilewright._runtime.torch_internals import has_global_forward_hooks, own_forward_hooks
+
+_BLIND_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.")
+_PATCHED, _OUR_LAYER = "tilewright._models.swapping", "tilewright._models.layer"
+_PASSING_ON = (_PATCHED, "torch.nn.modules.module", "accelerate.hooks")
+
+
+def recognised(function: Any, module: Any, unset: tuple[str, ...]) -> Eager | str:
+    """What `function` does for `module` when these of its arguments are None; or why we do not know."""
+    fields, attributes = eager_of(function, unset, ())
+    if unset_attributes := tuple([name for name in attributes if getattr(module, name, None) is None]):
+        fields, attributes = eager_of(function, unset, unset_attributes)
+    if not all(hasattr(module, name) for name in attributes):
+        return "it reads an attribute that the module lacks"
+    return fields if isinstance(fields, str) else Eager(*fields)
+
+
+def in_place_of_eager(stock: Forward, weights_at: int | None, module: Any, *args: Any, **options: Any) -> Any:
+    """`weights_at` is where the module's `forward` returns the attention weights, if it does."""
+    names, defaults = signature_of(stock)
+    given = dict(zip(names[len(names) - len(defaults) :], defaults, strict=True))
+    given = {**given, **dict(zip(names, args, strict=False)), **options}
+    eager: Eager | str = "the call lacks an argument"
+    if len(args) <= len(names) and all(name in given for name in names):
+        eager = recognised(stock, module, tuple([name for name in names if given[name] is None]))
+    if isinstance(eager, str):
+        why = f"{getattr(stock, '__name__', 'its function')} is left alone: {eager}"
+    elif type(given.get(eager.mask)) is Packing:  # the backbone found that nobody asks for the weights
+        return _attend(eager, module, given), None
+    elif torch.compiler.is_compiling():
+        why = why_not_on(given[eager.query]) or (
+            "it has dropout" if module.training and given.get(eager.dropout) else ""
+        )
+    else:
+        why = why_not_on(given[eager.query]) or _who_reads(module, given, weights_at)
+    if why:
+        scope.note(f"attention stayed eager, since {why}")
+        return stock(module, *args, **options)
+
+    def ours() -> Any:
+        # Compiled code cannot see its caller, but drops the weights where nobody reads them.
+        weights = stock(module, *args, **options)[1] if torch.compiler.is_compiling() else None
+        return _attend(eager, module, given), weights
+
+    return steadily(ours, lambda: stock(module, *args, **options))
+
+
+def _attend(eager: Eager, module: Any, given: dict[str, Any]) -> Tensor:
+    q, k, v, mask, bias = (given.get(name) for name in (eager.query, eager.key, eager.value, eager.mask, eager.bias))
+    scores = {
+        "dropout_p": given.get(eager.dropout, 0.0) if module.training else 0.0,
+        "scale": given.get(eager.scale),
+        "softcap": given.get(eager.softcap),
+        "sinks": getattr(module, eager.sinks) if eager.sinks else None,
+    }
+    if type(mask) is Packing:
+        return attend_packed(q, k, v, mask, scores)
+    if bias is not None:
+        mask = bias + mask
+    if mask is None:
+        return attend(q, k, v, None, False, scores)
+    if not (isinstance(mask, Tensor) and mask.is_floating_point()):
+        raise TypeError("attention: a mask that is added to the scores must be a floating tensor")
+    return attend_masked(module, q, k, v, mask, scores)
+
+
+def why_weights_are_seen(module: Any, options: dict[str, Any]) -> str:
+    """Whoever the caller is. transformers' own hooks collect them only for `output_attentions`."""
+    if options.get("output_attentions") or getattr(module.config, "output_attentions", False):
+        return "the attention weights are asked for"
+    module = module_behind(module)
+    if collects_nothing(module):
+        return ""
+    homes = [getattr(hook, "__module__", None) or "" for hook in own_forward_hooks(module)]
+    watched = has_global_forward_hooks() or not all(home.startswith(_BLIND_HOOKS) for home in homes)
+    wrapped = "forward" in vars(module) and not has_only_device_hook(module)
+    return "a hook or a wrapper can see the attention weights" if watched or wrapped else ""
+
+
+def _who_reads(module: Any, options: dict[str, Any], weights_at: int | None) -> str:
+    """The answer is the same when a checkpoint runs the layer again."""
+    if weights_at is None:
+        return ""
+    if why := why_weights_are_seen(module, options):
+        return why
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != _PATCHED:
+        frame = frame.f_back
+    while frame is not None and frame.f_globals.get("__name__") in _PASSING_ON:
+        frame = frame.f_back
+    dropped = frame is not None and (
+        frame.f_globals.get("__name__") == _OUR_LAYER or _drops(frame.f_code, frame.f_lasti, weights_at)
+    )
+    return "" if dropped else "its caller takes the attention weights"
+
+
+@functools.lru_cache(256)
+def _drops(code: types.CodeType, call_at: int, index: int) -> bool:
+    """Whether the call is followed by another index than this, or unpacks this item to a name that is never read."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    first, *after = (each for each in instructions if each.offset > call_at)
+    if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(first.argval) is int:
+        return 0 <= first.argval != index and (after[0].opname == "BINARY_SUBSCR" or after[0].argrepr == "[]")
+    if first.opname != "UNPACK_SEQUENCE":
+        return False
+    stores = itertools.takewhile(lambda each: each.opname.startswith("STORE_FAST"), after)
+    names = [name for each in stores for name in _variables(each, "STORE")]
+    loaded = {name for each in instructions for name in _variables(each, "LOAD")}
+    return index < min(first.argval, len(names)) and names[index] not in loaded and "locals" not in code.co_names
+
+
+def _variables(instruction: dis.Instruction, action: str) -> list[str]:
+    """The locals that it loads or stores. From Python 3.13 on, one instruction may do two such things."""
+    if "_FAST" not in instruction.opname:
+        return []
+    actions = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return [name for each, name in zip(actions, names, strict=False) if each == action]

@@ -1,0 +1,115 @@
+"""What an attention module's `forward` calls. It runs as written: this says what is worth standing in for."""
+
+import dis
+import functools
+import inspect
+import sys
+import types
+from typing import Any, NamedTuple
+
+from tilewright._models.expressions import Expr, apply, is_op, name_of, outcomes, rewritten, walk
+from tilewright._models.swapping import stock_class
+from tilewright._models.tracing import Trace, argument, trace_forward
+
+INTERFACES = "ALL_ATTENTION_FUNCTIONS"
+HIDDEN = argument("hidden state")
+
+
+class Calls(NamedTuple):
+    inputs: tuple[str, ...]  # the children that get the hidden state as it came, on every way through the code
+    helpers: frozenset[str]  # the functions of its file
+    attention: Expr | None  # the call of the function from the table
+    weights_at: int | None  # where the result has that call's weights; None if nowhere, and -1 if they are used
+
+
+def body_of(module: Any) -> Any:
+    return inspect.unwrap(vars(stock_class(module))["forward"])
+
+
+@functools.lru_cache(1024)
+def globals_read(code: types.CodeType) -> frozenset[str]:
+    inner = (globals_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL").union(*inner)
+
+
+@functools.lru_cache(1024)
+def takes_a_stand_in(code: types.CodeType) -> bool:
+    """Whether it is content with a `self` whose attributes it can only read."""
+    sets = any(each.opname in ("STORE_ATTR", "DELETE_ATTR") for each in dis.get_instructions(code))
+    return not sets and globals_read(code).isdisjoint(("super", "type", "setattr", "delattr", "vars"))
+
+
+class _File:
+    """Stands for a module that is not in `sys.modules`."""
+
+
+_files: dict[int, _File] = {}
+
+
+def file_of(function: Any) -> Any:
+    """The object whose attributes are the function's globals."""
+    names = function.__globals__
+    if getattr(modeling := sys.modules.get(names.get("__name__")), "__dict__", None) is names:
+        return modeling
+    if id(names) not in _files:
+        _files.setdefault(id(names), _File()).__dict__ = names
+    return _files[id(names)]
+
+
+def trace_attention(module: Any) -> Trace | str:
+    """Of self-attention without a cache. No function or method is followed but PyTorch's."""
+    body = body_of(module)
+    table, parameters = body.__globals__[INTERFACES], list(inspect.signature(body).parameters.values())[2:]
+    options = {
+        each.name: argument(each.name)
+        for each in parameters
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        and (each.default is each.empty or "position" in each.name or "mask" in each.name)
+    }
+
+    def opaque(value: Any) -> bool:
+        home = getattr(value, "__module__", None) or "torch"
+        return value is table or (callable(value) and home.partition(".")[0] not in ("torch", "math"))
+
+    return trace_forward(module, HIDDEN, **options, opaque=opaque, allow_effects=True)
+
+
+def calls_of(module: Any) -> Calls:
+    found = trace_attention(module)
+    if isinstance(found, str):
+        return Calls((), globals_read(body_of(module).__code__), None, -1)
+    calls = [each for each in found.steps if is_op(each, "call")]
+    ways = [{each.args[0] for each in walk(way) if _projects(each)} for way in outcomes(found.result)]
+    inputs = dict.fromkeys(each.args[0] for each in calls if _projects(each))
+    written = (each.args[0] for each in found.steps if each.op.endswith("_"))
+    if any(map(_projects, walk(tuple(written)))):  # autograd forbids that for a fusion's results
+        inputs = {}
+    helpers = frozenset(each.args[0].args[0] for each in calls if is_op(each.args[0], "global"))
+    attending = [each for each in calls if is_op(each.args[0], "get_interface")]
+    weights = {_weights_at(way) for way in outcomes(found.result)}
+    return Calls(
+        tuple(name_of(child) for child in inputs if all(child in way for way in ways)),
+        helpers,
+        attending[0] if attending else None,
+        weights.pop() if len(weights) == 1 and len(attending) == len(ways) else -1,
+    )
+
+
+def _projects(each: Expr) -> bool:
+    return is_op(each, "call") and bool(name_of(each.args[0])) and each.args[1:] == (HIDDEN,) and not each.options
+
+
+def _weights_at(result: Any) -> int | None:
+    both, output, weights = argument("both"), argument("output"), argument("weights")
+
+    def named(each: Expr) -> Any:
+        if is_op(each, "call") and is_op(each.args[0], "get_interface"):
+            return both
+        return output if each == apply("getitem", both, 0) else weights if each == apply("getitem", both, 1) else each
+
+    result = rewritten(result, named)
+    places = [index for index, each in enumerate(result) if each == weights] if type(result) is tuple else []
+    others = tuple(each for each in result if each != weights) if places else result
+    if len(places) > 1 or any(each in (weights, both) for each in walk(others)):
+        return -1
+    return places[0] if places else None
