@@ -6,25 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright._models.experts_gates import Gate, gate_of
+from tilewright._models.experts_gates import Gate
 from tilewright._models.experts_interface import (
-    activated,
     activations_of,
     around_own_gate,
     bias_of,
     flag,
-    keeps_the_interface,
     unknown_flag,
     weight_names,
     weights_of,
     why_not_implementation,
 )
-from tilewright._models.experts_loop import check_loop
 from tilewright._models.fallback import or_stock
 from tilewright._models.projections import unusable_weight
 from tilewright._models.quantized_weight import PackedWeight
 from tilewright._models.swapping import Forward, Role, Settings
-from tilewright._models.tracing import argument, trace
 from tilewright._ops.experts import lora_moe_swiglu, moe_swiglu
 from tilewright._ops.experts.gating import SWIGLU, Gating
 from tilewright._ops.experts.reference import LowRank
@@ -114,23 +110,3 @@ class Experts(Role):
 def _is_expert_parallel(module: Any) -> bool:
     """Older releases of transformers mark only that it is parallel in some way."""
     return bool(getattr(module, "_is_expert_parallel", getattr(module, "_is_hooked", False)))
-
-
-def looks_like_experts(module: Any) -> bool:
-    """Whether it has the two stacks of weights that transformers' interface names."""
-    return all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in ("down_proj", weight_names(module)[0]))
-
-
-def recognise(module: Any) -> Experts | str | None:
-    if not looks_like_experts(module):
-        return None
-    chooses, loop = keeps_the_interface(module), check_loop(module)
-    if isinstance(loop, str) and not chooses:
-        return loop
-    assumes, why_not_eager = ((), loop) if isinstance(loop, str) else (loop, "")
-    found, gate = trace(activated, module, gate_up := argument("x")), None
-    if not isinstance(found, str) and (gate := gate_of(found.result, gate_up)):
-        assumes = tuple(
-            dict.fromkeys((*assumes, *(each for each in found.assumptions if each.holder is not activated.__globals__)))
-        )
-    return Experts(gate, chooses, why_not_eager, assumes=assumes)

@@ -71,6 +71,11 @@ def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if flag(module, "has_gate") else "up_proj", "down_proj"
 
 
+def looks_like_experts(module: Any) -> bool:
+    """Whether it has the two stacks of weights that transformers' interface names."""
+    return all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in ("down_proj", weight_names(module)[0]))
+
+
 def bias_of(module: Any, name: str) -> Tensor | None:
     return getattr(module, f"{name}_bias") if flag(module, "has_bias") else None
 

@@ -3,7 +3,6 @@
 The role is the block's that holds the experts, since wrappers that come after `patch` would have none.
 """
 
-import dis
 import functools
 import inspect
 from dataclasses import dataclass
@@ -14,13 +13,13 @@ import torch
 from torch import Tensor
 
 from tilewright._models.assumptions import changed
-from tilewright._models.experts import Experts, looks_like_experts
+from tilewright._models.experts import Experts
 from tilewright._models.experts_interface import weight_names
 from tilewright._models.fallback import or_stock
 from tilewright._models.lora import is_idle, why_not_scale, would_unmerge
 from tilewright._models.observers import forward_origin, origin, unobserved
 from tilewright._models.settling import child_of, settled
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, stock_class, with_body
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, with_body
 from tilewright._ops.experts.reference import LowRank
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -55,17 +54,6 @@ class ExpertsBlock(Role):
             return written(block, *args, **kwargs)
 
         return with_body(stock, body)
-
-
-def holds_experts(module: Any) -> bool:
-    """Whether it has experts as a child, and a `forward` that can take a `StandIn` for `self`."""
-    experts = unwrap(child_of(module, "experts"))[1]
-    if experts is None or not looks_like_experts(experts):
-        return False
-    code = getattr(inspect.unwrap(stock_class(module).forward), "__code__", None)
-    if code is None or "experts" not in code.co_names or "super" in code.co_names:
-        return False
-    return all(step.opname not in ("STORE_ATTR", "DELETE_ATTR") for step in dis.get_instructions(code))
 
 
 def _is_wrapper(module: Any) -> bool:

@@ -6,21 +6,14 @@ A gated MLP without biases makes zeros of zeros, so only the chosen experts need
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilewright._models.experts import Experts, looks_like_experts
-from tilewright._models.experts_gates import gate_of
+from tilewright._models.experts import Experts
 from tilewright._models.experts_lora import acting_experts, run_adapted, unwrap, why_not_adapted
-from tilewright._models.expressions import Expr, apply, hole, match
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import collects_nothing
-from tilewright._models.settling import child_of
 from tilewright._models.swapping import Forward, Role, Settings, active_role
-from tilewright._models.tracing import argument, trace, trace_forward
 from tilewright._runtime import scope
-
-_X = argument("x")
 
 
 @dataclass(frozen=True)
@@ -79,43 +72,3 @@ def _sparsely(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     routed = run_adapted(block.experts, rows, ids.reshape(-1, 1), rows.new_ones((rows.shape[0], 1)))
     shared = block.shared_expert(x)
     return (shared + routed.unflatten(0, ids.shape).sum(1)).to(shared.dtype), logits
-
-
-def _densely(block: Any, x: Any) -> Any:
-    x = x.reshape(-1, block.hidden_dim)
-    scores, logits = block.router(x)
-    routed = block.experts(x.repeat(scores.shape[1], 1) * scores.transpose(0, 1).reshape(-1, 1))
-    shared = block.shared_expert(x)
-    return shared.add_(routed.reshape(scores.shape[1], -1, routed.shape[-1]).sum(dim=0)), logits
-
-
-def _scores_of_the_top() -> tuple[Expr, Expr]:
-    top = apply("topk", logits := hole("logits"), Expr("attribute", ("router", "top_k")), dim=1)
-    values, ids = apply("getitem", top, 0), apply("getitem", top, 1)
-    masked = apply("scatter_", apply("full_like", logits, -torch.inf), 1, ids, values)
-    return apply("to", apply("sigmoid", apply("float", masked)), apply("getattr", masked, "dtype")), logits
-
-
-def _batched_experts(module: Any) -> BatchedExperts | None:
-    if not looks_like_experts(module) or isinstance(found := trace_forward(module, _X), str):
-        return None
-    first, second, width = (Expr("attribute", (name,)) for name in ("gate_up_proj", "down_proj", "hidden_size"))
-    parts = match(apply("view", apply("bmm", hole("hidden"), second), -1, width), found.result)
-    gate = parts and gate_of(
-        parts["hidden"], apply("bmm", apply("view", _X, apply("size", first, 0), -1, width), first)
-    )
-    return BatchedExperts(gate, assumes=found.assumptions) if gate else None
-
-
-def recognise(module: Any) -> Role | str | None:
-    if any(child_of(module, name) is None for name in ("experts", "router", "shared_expert")):
-        return _batched_experts(module)
-    ours, theirs = trace(_densely, module, _X), trace_forward(module, _X)
-    if isinstance(ours, str) or isinstance(theirs, str) or match(ours.result, theirs.result) is None:
-        return None
-    router = trace(lambda block, x: block.router.forward(x), module, _X)
-    if isinstance(router, str) or match(_scores_of_the_top(), router.result) is None:
-        return "it runs every expert on every token, since its router is not one that we know"
-    if _batched_experts(unwrap(module.experts)[1]) is None:
-        return "it runs every expert on every token, since its experts are not ones that we know"
-    return ScaledInputsBlock(assumes=(*theirs.assumptions, *router.assumptions))

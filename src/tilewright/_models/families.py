@@ -4,11 +4,11 @@ import inspect
 
 from torch import nn
 
-from tilewright._models import attention, experts_roles, head
+from tilewright._models import attention, head
 from tilewright._models.lora_role import LoRALinear
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.quantized_bnb import FourBitLinear
-from tilewright._models.recognition import UNKNOWN, layers, mlps, norms
+from tilewright._models.recognition import UNKNOWN, experts, layers, mlps, norms
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.torch_modules import Linear, TorchNorm
 
@@ -55,7 +55,14 @@ _ROLES = {
     ("torch.nn.modules.normalization", "LayerNorm.forward"): TorchNorm("layer_norm"),
     ("torch.nn.modules.normalization", "GroupNorm.forward"): TorchNorm("group_norm"),
 }
-_RECOGNISERS = (attention.recognise, norms.recognise, mlps.recognise, layers.recognise)
+_RECOGNISERS = (
+    experts.recognise,
+    attention.recognise,
+    norms.recognise,
+    mlps.recognise,
+    layers.recognise,
+    experts.recognise_holder,
+)
 # Users expect a word about modules with such names.
 _EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "CausalLM", "LMHeadModel", "Generation")
 
@@ -66,7 +73,7 @@ def role_of(module: nn.Module) -> Role | str | None:
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]
-    if found := head.recognise(module) or experts_roles.recognise(module):
+    if found := head.recognise(module):
         return found
     if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
         return "PEFT's own code runs this kind of adapter"

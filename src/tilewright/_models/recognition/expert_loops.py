@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from tilewright._models.assumptions import Assumption
-from tilewright._models.experts_gates import without_casts
 from tilewright._models.experts_interface import activated, flag, weight_names
 from tilewright._models.expressions import Expr, apply, hole, is_op, match, rewritten, walk
+from tilewright._models.recognition.expert_gates import without_casts
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
 
 _X, _IDS, _WEIGHTS = _ARGUMENTS = argument("x"), argument("ids"), argument("weights")
