@@ -104,6 +104,7 @@ def test_a_failure_of_ours_fails_the_command_and_loses_no_other_figure(bench, mo
         "1b,grpo,b4",
         "1b,grpo,dpo",
         "1b,n8",
+        "qwen3-vl,ragged",
     ],
 )
 def test_a_bad_job_is_refused(bench, job):
@@ -124,3 +125,33 @@ def test_only_compilations_after_the_tenth_step_count():
             meter.end()
     assert set(meter.figures([1] * meter.steps, 0.0)["compiled_late"]) == {"tw_rope_rotate"}
     assert len(meter.compiled_late) <= 2  # a kernel that spills is compiled again
+
+
+def test_an_image_job_trains_the_tower_too(bench, monkeypatch):
+    config = training_jobs.IMAGE_SHAPES["qwen3-vl"][0]
+    tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "deepstack_visual_indexes": [0]}
+    small = {
+        "text_config": config["text_config"] | SIZES | {"num_hidden_layers": 1},
+        "vision_config": config["vision_config"] | tower | {"out_hidden_size": 64, "patch_size": 4},
+        "image_token_id": 200,
+    }
+    monkeypatch.setitem(training_jobs.IMAGE_SHAPES, "qwen3-vl", (config | small, (2, 16)))
+    monkeypatch.setattr(training_jobs, "IMAGE_PATCHES", (4, 6))
+    train, moved = training_contenders._train, []
+
+    def watched(name, job, model, meter):
+        before = (weight := model.model.visual.patch_embed.proj.weight).clone()
+        figures = train(name, job, model, meter)
+        moved.append((weight - before).abs().mean() > 5e-6)  # half a step of AdamW
+        return figures
+
+    monkeypatch.setattr(training_contenders, "_train", watched)
+    status, result = bench("--dtype", "float32", "--train", "qwen3-vl")
+    theirs, ours = (figures["last_loss"] for figures in result["jobs"]["qwen3-vl"].values())
+    assert (status, moved, ours) == (0, [True, True], pytest.approx(theirs, rel=1e-4))
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("oss", 4.45), ("gemma4", 4.63), ("qwen3-vl", 2.13)])
+def test_a_shape_has_its_models_size(shape, billions):
+    model = training_contenders.random_model(training_jobs.parse_job(shape).config, "meta", torch.bfloat16)
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import itertools
 import os
+import types
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ _UNSLOTH_ENVIRONMENT = {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_AUTO_INSTALL
 
 
 def takes(name: str, job: Job) -> bool:
+    if name.startswith("unsloth") and job.images:
+        return False
     if name == "unsloth-trainer":  # its padding-free mode, which only its trainer reaches
         return job.lora and job.varied and not job.dpo
     return job.lora and not job.grpo if name == "unsloth" else not (name in ("liger", "compile") and job.trl)
@@ -82,6 +85,8 @@ def _model(name: str, job: Job, device: str, folder: Path) -> tuple[Any, Any]:
         model = _bitsandbytes_model(job, device, folder)
     else:
         model = random_model(job.config, device, job.dtype)
+        if name == "liger" and job.images:
+            _more_of_liger(model, patches)
         if job.nf4:
             tw.quantize_model(model, "nf4")
     if job.ckpt and not job.trl:  # a trainer does this itself
@@ -93,6 +98,15 @@ def _model(name: str, job: Job, device: str, folder: Path) -> tuple[Any, Any]:
     return model, lora_config(job.rank, job.dropout)
 
 
+def _more_of_liger(model: Any, patches: Any) -> None:
+    """Liger's patch of Qwen3-VL leaves the MLPs and the tower's norms, though it has kernels for both."""
+    for layer in model.get_decoder().layers:
+        layer.mlp.forward = types.MethodType(patches.LigerSwiGLUMLP.forward, layer.mlp)
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.LayerNorm):
+            vars(norm).update(variance_epsilon=norm.eps, forward=types.MethodType(patches.LigerLayerNorm.forward, norm))
+
+
 def lora_config(rank: int, dropout: float = 0.0) -> Any:
     adapters = {"r": rank, "lora_alpha": rank, "lora_dropout": dropout, "target_modules": "all-linear"}
     return importlib.import_module("peft").LoraConfig(**adapters)
@@ -101,7 +115,7 @@ def lora_config(rank: int, dropout: float = 0.0) -> Any:
 def _inputs(job: Job, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     ids, mask, labels = batch["input_ids"], batch["attention_mask"].bool(), batch["labels"]
     if not job.flat:
-        return batch if job.varied else {"input_ids": ids, "labels": labels}
+        return {name: x for name, x in batch.items() if job.varied or name != "attention_mask"}
     padded = {"input_ids": ids, "labels": labels, "position_ids": mask.cumsum(1) - 1}
     return {name: x[mask].unsqueeze(0) for name, x in padded.items()}
 

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,41 @@ _QWEN3_MOE = _QWEN3_1_7B | {
     "output_router_logits": True,
     "tie_word_embeddings": False,
 }
+# Four of the 24 layers of gpt-oss-20b. The config's defaults give the rest.
+_OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 4, "num_local_experts": 32}
+# The language model of Gemma 4 E2B. Every fifth layer is global, with heads of 512.
+_GEMMA4_E2B = _GEMMA3_1B | {
+    "model_type": "gemma4_text",
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "num_attention_heads": 8,
+    "global_head_dim": 512,
+    "layer_types": 7 * [*4 * ["sliding_attention"], "full_attention"],
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+}
+_QWEN3_VL_2B = {
+    "model_type": "qwen3_vl",
+    "text_config": _QWEN3_1_7B
+    | {
+        "model_type": "qwen3_vl_text",
+        "use_cache": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_heads": 16,
+        "out_hidden_size": 2048,
+        "patch_size": 16,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+    "image_token_id": 151655,
+    "tie_word_embeddings": True,
+}
 _TINY = SMOLLM2 | {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -84,8 +119,13 @@ SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
     "gemma3": (_GEMMA3_1B, (4, 2048)),
     "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
     "qwen3-30b-a3b": (_QWEN3_MOE | {"num_hidden_layers": 48}, (1, 2048)),
+    "oss": (_OSS, (2, 2048)),
+    "gemma4": (_GEMMA4_E2B, (4, 2048)),
     "tiny": (_TINY, (2, 16)),
 }
+# Only training jobs take these. Each row has an image, and here is its height and width in patches.
+IMAGE_SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {"qwen3-vl": (_QWEN3_VL_2B, (4, 2048))}
+IMAGE_PATCHES = (48, 64)
 _ALIASES = {"1b": "llama", "8b": "llama-8b"}
 _FLAGS = ("lora", "ragged", "short", "flat", "ckpt", "nf4", "packed", "float32", "sft", "dpo", "grpo")
 Numbers = dict[str, tuple[str, Callable[[str], Any]]]  # for each field, its option's pattern and its type
@@ -97,11 +137,11 @@ _NUMBERS: Numbers = {
 }
 GROUP = 8  # GRPO's replies to a prompt, as in TRL by default
 SYNTAX = (
-    "a shape (1b is llama, 8b is llama-8b) and options, with commas between: lora, rN (its rank; 16), dropoutP, ragged "
-    "(16 padded rows of new lengths, half of each a prompt), short (two of about 300 tokens), flat (those rows joined "
-    "into one), bN (rows), ckpt, nf4 (QLoRA on bitsandbytes' base), packed (our base is quantize_model's instead), "
-    "float32, sft, dpo or grpo (through TRL's trainer; DPO has 8 ragged rows, and GRPO samples 32 rows, 8 to a prompt "
-    "of 64 to 128 tokens), nN (the tokens of GRPO's replies; 256)"
+    "a shape (1b is llama, 8b is llama-8b, and qwen3-vl has an image in each row) and options, with commas between: "
+    "lora, rN (its rank; 16), dropoutP, ragged (16 padded rows of new lengths, half of each a prompt), short (two of "
+    "about 300 tokens), flat (those rows joined into one), bN (rows), ckpt, nf4 (QLoRA on bitsandbytes' base), packed "
+    "(our base is quantize_model's instead), float32, sft, dpo or grpo (through TRL's trainer; DPO has 8 ragged rows, "
+    "and GRPO samples 32 rows, 8 to a prompt of 64 to 128 tokens), nN (the tokens of GRPO's replies; 256)"
 )
 _LONGEST = 2048
 LONGEST_BATCH = 16384  # Unsloth rescales the positions of a model whose config has fewer than it is asked for
@@ -131,7 +171,11 @@ class Job:
     def config(self) -> dict[str, Any]:
         # transformers' router loss cannot run on a cached step.
         cache = {"output_router_logits": False} if self.grpo else {"use_cache": False}
-        return SHAPES[self.shape][0] | cache | {"max_position_embeddings": LONGEST_BATCH}
+        return (SHAPES | IMAGE_SHAPES)[self.shape][0] | cache | {"max_position_embeddings": LONGEST_BATCH}
+
+    @property
+    def images(self) -> bool:
+        return self.shape in IMAGE_SHAPES
 
     @property
     def dtype(self) -> torch.dtype:
@@ -147,7 +191,7 @@ class Job:
 
     def lengths(self) -> Iterator[list[int]]:
         """Of each step's rows; the same in every process."""
-        rng, (_, length) = random.Random(0), SHAPES[self.shape][1]
+        rng, (_, length) = random.Random(0), (SHAPES | IMAGE_SHAPES)[self.shape][1]
         middle = 5.6 if self.short else 6.3
         while True:
             if self.varied:
@@ -158,19 +202,37 @@ class Job:
     def batches(self) -> Iterator[dict[str, Tensor]]:
         """Padded on the right, on the host."""
         generator = torch.Generator().manual_seed(1)
+        plain_tokens = self.config["image_token_id" if self.images else "vocab_size"]
         for lengths in map(torch.tensor, self.lengths()):
             at = torch.arange(int(lengths.max()))
-            ids = torch.randint(self.config["vocab_size"], (len(lengths), len(at)), generator=generator)
+            ids = torch.randint(plain_tokens, (len(lengths), len(at)), generator=generator)
             mask = at < lengths[:, None]
             labels = ids.masked_fill(~mask | (at < lengths[:, None] // 2), -100) if self.varied else ids
-            yield {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+            batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+            yield batch | self._images(ids, generator) if self.images else batch
+
+    def _images(self, ids: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+        """As Qwen's processor gives them: two frames of each patch, and a token without a label for four patches."""
+        (height, width), rows = IMAGE_PATCHES, len(ids)
+        is_image = torch.zeros_like(ids, dtype=torch.bool)
+        is_image[:, 4 : 4 + height * width // 4] = True
+        values = 2 * 3 * self.config["vision_config"]["patch_size"] ** 2
+        return {
+            "input_ids": ids.masked_fill(is_image, self.config["image_token_id"]),
+            "labels": ids.masked_fill(is_image, -100),
+            "mm_token_type_ids": is_image.long(),
+            "pixel_values": torch.randn(rows * height * width, values, generator=generator),
+            "image_grid_thw": torch.tensor(rows * [[1, height, width]]),
+        }
 
 
-def parse_options(text: str, flags: Sequence[str], numbers: Numbers, syntax: str) -> tuple[str, dict[str, Any]]:
+def parse_options(
+    text: str, flags: Sequence[str], numbers: Numbers, syntax: str, shapes: Collection[str] = SHAPES
+) -> tuple[str, dict[str, Any]]:
     """A job's shape, and the fields that its options set."""
     shape, *options = text.split(",")
-    if (shape := _ALIASES.get(shape, shape)) not in SHAPES:
-        raise UsageError(f"job {text}: the shape must be one of {', '.join([*_ALIASES, *SHAPES])}")
+    if (shape := _ALIASES.get(shape, shape)) not in shapes:
+        raise UsageError(f"job {text}: the shape must be one of {', '.join([*_ALIASES, *shapes])}")
     fields: dict[str, Any] = {}
     for option in options:
         found = {name: kind(m[1]) for name, (form, kind) in numbers.items() if (m := re.fullmatch(form, option))}
@@ -181,7 +243,7 @@ def parse_options(text: str, flags: Sequence[str], numbers: Numbers, syntax: str
 
 
 def parse_job(text: str, dtype: str = "bfloat16") -> Job:
-    shape, fields = parse_options(text, _FLAGS, _NUMBERS, SYNTAX)
+    shape, fields = parse_options(text, _FLAGS, _NUMBERS, SYNTAX, SHAPES | IMAGE_SHAPES)
     job = Job(text, shape, **{"float32": dtype == "float32"} | fields)
     if not job.lora and fields.keys() & {"rank", "dropout", "nf4"}:
         raise UsageError(f"job {text}: a rank, dropout and nf4 go with lora")
@@ -193,5 +255,8 @@ def parse_job(text: str, dtype: str = "bfloat16") -> Job:
         raise UsageError(f"job {text}: grpo takes a multiple of {GROUP} rows, and no sft, dpo, ragged, short or flat")
     if "reply" in fields and not job.grpo:
         raise UsageError(f"job {text}: a reply's length goes with grpo")
-    rows = 32 if job.grpo else 2 if job.short else 8 if job.dpo else 16 if job.ragged else SHAPES[shape][1][0]
+    if job.images and (job.varied or job.flat or job.trl or job.nf4):
+        raise UsageError(f"job {text}: a shape with images takes no ragged, short, flat, nf4, sft, dpo or grpo")
+    usual = (SHAPES | IMAGE_SHAPES)[shape][1][0]
+    rows = 32 if job.grpo else 2 if job.short else 8 if job.dpo else 16 if job.ragged else usual
     return dataclasses.replace(job, rows=job.rows or rows)

@@ -40,9 +40,10 @@ def import_transformers() -> ModuleType:
 
 def random_model(shape: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
     transformers = import_transformers()
+    auto = transformers.AutoModelForImageTextToText if "vision_config" in shape else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**shape), dtype=dtype)
+        return auto.from_config(transformers.AutoConfig.for_model(**shape), dtype=dtype)
 
 
 @dataclass
