@@ -5,10 +5,11 @@ EVIDENCE := src/tilewright/_evidence
 ISAS ?= $(if $(filter x86_64,$(shell uname -m)),avx2,neon)
 # The demo runs where it is built, so it skips the instruction sets that it would not use, unless one is asked for.
 DEMO_ISAS := $(if $(TILEWRIGHT_CPU_ISA),all,native)
+OLDEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 # pip is told not to compile every module that it installs, so Python has to keep the bytecode of those that run.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test ratchet budget tritons emulate sanitize sanitize-gpu neon evidence support plot
+.PHONY: demo test ratchet budget tritons models model-structures emulate sanitize sanitize-gpu neon evidence support plot
 
 demo: .venv-demo/installed-$(DEMO_ISAS)
 	.venv-demo/bin/tilewright demo $(ARGS)
@@ -39,6 +40,21 @@ tritons: .venv/installed
 			PYTHONPATH=build/triton/$$version .venv/bin/tilewright budget $(ARGS); \
 		fi; \
 	done
+
+# Every model type and the trained models, under the oldest and the newest transformers. A failure stops nothing else.
+models: .venv/installed
+	rm -rf build/models
+	.venv/bin/python -m pip install --quiet --no-compile --target build/models/oldest "transformers==$(OLDEST_TRANSFORMERS)"
+	.venv/bin/python -m pip install --quiet --no-compile --target build/models/newest transformers
+	@status=0; for age in oldest newest; do \
+		export PYTHONPATH=build/models/$$age PYTEST_DISABLE_PLUGIN_AUTOLOAD=1; \
+		.venv/bin/pytest -q tests/models/test_real_models.py || status=1; \
+		.venv/bin/python gates/sweep.py --record build/models/$$age.json $(ARGS) || status=1; \
+	done; \
+	.venv/bin/python gates/sweep.py --recorded build/models/oldest.json build/models/newest.json --write docs/models.md && exit $$status
+
+model-structures: .venv/installed
+	.venv/bin/python gates/sweep.py --check docs/models.md $(ARGS)
 
 emulate: .venv/installed
 	.venv/bin/python -m emulator $(ARGS)

@@ -63,7 +63,8 @@ def load(paths: Sequence[Path]) -> dict[str, Sweep]:
         for name, entry in entries.items():
             if not entry.pop("whole"):
                 raise output.UsageError(f"{path} holds only some types; record a sweep of all")
-            sweeps.setdefault(entry.pop("transformers"), {})[name] = Outcome(**entry)
+            sweep = sweeps.setdefault(entry.pop("transformers"), {})
+            sweep[name] = Outcome(**entry)
     return {version: sweeps[version] for version in sorted(sweeps, key=Version)}
 
 
