@@ -46,7 +46,7 @@ class Census(TorchFunctionMode):
             self.counts[_COUNTED[name]] += 1
         elif name == "pow" and isinstance(args[-1], float) and args[-1] == -0.5:
             self.counts["norms"] += 1
-        elif name == "softmax" and result.ndim > 3 and result.shape[-1] > 4:  # not a router's
+        elif name == "softmax" and result.ndim > 2 and result.shape[-1] > 6:  # not a router's
             self.counts["attention"] += 1
         if isinstance(result, Tensor) and result.requires_grad:
             self._functions.add((name, result.ndim))

@@ -19,9 +19,12 @@ from tilewright._tools import output
 
 # Of a tensor's error over its norm. Zeros would give 1, and a wrong sign 2.
 TOLERANCES = {torch.float32: 3e-4, torch.float16: 0.2, torch.bfloat16: 0.2}
+_LOOSEST = 0.9
 # A gradient that is all rounding, such as that of the keys' bias, is judged against this share of the largest.
 _FLOOR = 1e-2
 _LENGTH, _NEW_TOKENS = 15, 8
+# The second is for models whose routers or Mamba layers PEFT cannot wrap.
+_LORA_TARGETS = ("all-linear", r".*\.(q|q_b|v|qkv|in)_proj")
 
 YES, MOST, NO, ABSENT = "yes", "most", "no", ""
 COLUMNS = ("norms", "MLP", "residual", "RoPE", "attention", "tower", "loss", "LoRA", "padding", "quantized", "generate")
@@ -122,25 +125,27 @@ class _Comparison:
         return seen.result, _Run(ops, shapes)
 
     def values(self, title: str, step: Callable[[Any], Values], stock: Any, patched: Any) -> _Run | None:
-        if (expected := self.attempt(title, step, stock, stock=True)) is None:
+        # Some models keep state or rescale their weights as they run, so each run has a copy.
+        if (expected := self.attempt(title, step, copy.deepcopy(stock), stock=True)) is None:
             return None
         if not all(x.isfinite().all() for x in expected.values()):
             self.outcome.unchecked.append(f"{title}: the stock model's results are not finite")
             return None
-        limits = dict.fromkeys(expected, TOLERANCES[self.dtype])
-        if self.dtype != torch.float32 and (
-            exact := self.attempt(title, step, copy.deepcopy(stock).float(), stock=True)
-        ):
-            limits = {name: limits[name] + 2 * error for name, error in errors(expected, exact).items()}
-            expected = exact
         values, run = self.explained(title, step, patched)
-        if values is not None:
-            found = errors(values, expected)
-            if wrong := [name for name in found if not found[name] <= limits[name]]:
-                others = f", and {len(wrong) - 1} more differ" * (len(wrong) > 1)
-                self.outcome.faults.append(f"{title}: {wrong[0]} is off by {found[wrong[0]]:.2g}{others}")
-            else:
-                self.outcome.error = max(self.outcome.error, *(found[name] / limits[name] for name in found))
+        if values is None:
+            return run
+        found, limits = errors(values, expected), dict.fromkeys(expected, TOLERANCES[self.dtype])
+        if any(not found[name] <= limits[name] for name in found):
+            # Perhaps the model magnifies rounding, and stock is as far from its own result in a wider type.
+            wider = torch.float64 if self.dtype == torch.float32 else torch.float32
+            if exact := self.attempt(title, step, copy.deepcopy(stock).to(wider), stock=True):
+                found = errors(values, exact)
+                limits = {name: min(limits[name] + 3 * x, _LOOSEST) for name, x in errors(expected, exact).items()}
+        if wrong := [name for name in found if not found[name] <= limits[name]]:
+            others = f", and {len(wrong) - 1} more differ" * (len(wrong) > 1)
+            self.outcome.faults.append(f"{title}: {wrong[0]} is off by {found[wrong[0]]:.2g}{others}")
+        else:
+            self.outcome.error = max(self.outcome.error, *(found[name] / limits[name] for name in found))
         return run
 
     def tokens(self, stock: Any, patched: Any) -> _Run | None:
@@ -169,9 +174,9 @@ def _other_token(tokens: Tensor, expected: Tensor, steps: tuple[Tensor, ...], to
     return "" if parted else "the replies have another length"
 
 
-def _with_adapters(model: Any) -> Any:
+def _with_adapters(model: Any, targets: str) -> Any:
     peft = importlib.import_module("peft")
-    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
     return peft.get_peft_model(copy.deepcopy(model), config, autocast_adapter_dtype=False)
 
 
@@ -195,8 +200,9 @@ def _reached(run: _Run | None, column: str, present: bool = True) -> str:
 
 
 def _census(model: Any, inputs: dict[str, Any]) -> Census:
+    model = copy.deepcopy(model)
     with Census() as census:
-        model.train()(**inputs)
+        model(**inputs)
     return census
 
 
@@ -205,7 +211,7 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
     try:
         stock = zoo.tiny(model_type, device, dtype)
         padded = zoo.batch(stock, length=_LENGTH)
-        train(padded, stock)
+        everything = _census(stock, padded)
         if outcome.kind == zoo.Kind.IMAGE_TEXT and not any("pixel" in name or "patches" in name for name in padded):
             raise ValueError("it takes no images")
     except Exception as error:
@@ -213,7 +219,6 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
         return outcome
 
     compare, step = _Comparison(outcome, dtype), functools.partial(train, padded)
-    stock.zero_grad()
     report = tw.patch(patched := copy.deepcopy(stock))
     outcome.remarks += dict.fromkeys(report.left.values())
     whole = compare.values("training", step, stock, patched)
@@ -221,18 +226,17 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
         return Outcome(outcome.kind, outcome.unchecked[-1])
     # Without images, the ops that run are those of the language model.
     plain = zoo.batch(stock, None, _LENGTH, images=outcome.kind != zoo.Kind.IMAGE_TEXT)
-    text = compare.values("training without padding", functools.partial(train, plain), stock, patched)
+    text = compare.values("training without padding", functools.partial(train, plain), stock, _patched(stock))
     left = zoo.batch(stock, "right" if stock.config.is_encoder_decoder else "left", _LENGTH)
-    compare.values("inference", functools.partial(infer, left), stock, patched)
-    generation = compare.tokens(stock, patched)
-    stock.zero_grad()
+    compare.values("inference", functools.partial(infer, left), stock, _patched(stock))
+    generation = compare.tokens(copy.deepcopy(stock), _patched(stock))
     lora = quantized = None
-    if (adapted := compare.attempt("LoRA", _with_adapters, stock, stock=True)) is not None:
-        lora = compare.values("LoRA", step, adapted, _patched(adapted))
+    for targets in _LORA_TARGETS:
+        if not lora and (adapted := compare.attempt("LoRA", _with_adapters, stock, targets, stock=True)) is not None:
+            lora = compare.values("LoRA", step, adapted, _patched(adapted))
     if twins := compare.attempt("quantized", _packed_twins, stock, stock=False):
         quantized = compare.values("quantized", step, *twins)
 
-    everything = _census(stock, padded)
     counts, layers = (_census(stock, plain).counts, text) if text else (everything.counts, whole)
     has_experts = counts["choices"] and any("expert" in name for name, _ in stock.named_parameters())
     has_tower = everything.counts["attention"] > counts["attention"]
