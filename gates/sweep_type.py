@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from tilewright._tools import output
 
 # Of a tensor's error over its norm. Zeros would give 1, and a wrong sign 2.
 TOLERANCES = {torch.float32: 3e-4, torch.float16: 0.2, torch.bfloat16: 0.2}
-_LOOSEST = 0.9
+_LOOSEST = 0.9  # a tensor that would need a wider limit cannot be judged
 # A gradient that is all rounding, such as that of the keys' bias, is judged against this share of the largest.
 _FLOOR = 1e-2
 _LENGTH, _NEW_TOKENS = 15, 8
@@ -139,13 +140,15 @@ class _Comparison:
             # Perhaps the model magnifies rounding, and stock is as far from its own result in a wider type.
             wider = torch.float64 if self.dtype == torch.float32 else torch.float32
             if exact := self.attempt(title, step, copy.deepcopy(stock).to(wider), stock=True):
-                found = errors(values, exact)
-                limits = {name: min(limits[name] + 3 * x, _LOOSEST) for name, x in errors(expected, exact).items()}
+                limits = {name: limits[name] + 3 * error for name, error in errors(expected, exact).items()}
+                if noisy := {name for name, limit in limits.items() if limit > _LOOSEST}:
+                    self.outcome.unchecked.append(f"{title}: {len(noisy)} of stock's results are mostly rounding")
+                found = {name: x for name, x in errors(values, exact).items() if name not in noisy or math.isnan(x)}
         if wrong := [name for name in found if not found[name] <= limits[name]]:
             others = f", and {len(wrong) - 1} more differ" * (len(wrong) > 1)
             self.outcome.faults.append(f"{title}: {wrong[0]} is off by {found[wrong[0]]:.2g}{others}")
         else:
-            self.outcome.error = max(self.outcome.error, *(found[name] / limits[name] for name in found))
+            self.outcome.error = max([self.outcome.error, *(found[name] / limits[name] for name in found)])
         return run
 
     def tokens(self, stock: Any, patched: Any) -> _Run | None:

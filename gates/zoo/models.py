@@ -29,6 +29,10 @@ def tiny(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float3
                 weight.add_(0.2 * torch.randn(weight.shape))
             else:
                 weight.copy_(0.1 * torch.randn(weight.shape))
+        for module in model.modules():
+            # Where training sets the scores' scale, as in Gemma 4, norms of one would saturate the softmax.
+            if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+                module.q_norm.weight.mul_(module.q_norm.weight.numel() ** -0.5)
         for name, buffer in model.named_buffers():
             if name.endswith("_bias") and buffer.is_floating_point() and not buffer.any():
                 buffer.add_(0.05 * torch.randn(buffer.shape))
