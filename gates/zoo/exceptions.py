@@ -30,7 +30,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
         "index_topk": 2,
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
     },
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "initializer_range": 1.0}
     | {"num_hidden_layers": 3, "layer_types": [*_ALTERNATING, "full_attention"]},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": HEAD + HEAD // 2},
