@@ -205,13 +205,6 @@ def test_saves_nothing_quadratic(native):
     assert max(saved) == q.numel()
 
 
-def test_a_head_over_256_takes_the_reference_and_says_so():
-    q = torch.randn(1, 1, 3, 264)
-    seen = tw.explain(tw.attention, q, q, q)
-    assert (seen.backend, "256" in seen.calls[0].reason) == ("reference", True)
-    torch.testing.assert_close(seen.result, F.scaled_dot_product_attention(q, q, q))
-
-
 def test_the_vendor_refuses_what_it_lacks():
     q = torch.randn(1, 2, 5, 8)
     with tw.use_backend("vendor"):

@@ -18,8 +18,8 @@ PAGED_ATTENTION = Op("paged_attention", __name__, reference.paged_attention, mat
 
 
 def _unsupported(q: Tensor, v: Tensor, queries: int, keys: int) -> str:
-    if not (0 < q.shape[-1] <= 256 and 0 < v.shape[-1] <= 256):
-        return "the kernels take head sizes from 1 to 256"
+    if not (0 < q.shape[-1] <= 512 and 0 < v.shape[-1] <= 512):
+        return "the kernels take head sizes from 1 to 512"
     return "the kernels take fewer than 2^29 tokens" if queries >= 2**29 or keys >= 2**29 else ""
 
 

@@ -57,12 +57,13 @@ def packed(
     head_dim: int,
     k_lengths: Sequence[int] | None = None,
     padding: int = 0,
+    v_head_dim: int = 0,
     **options: Any,
 ) -> Maker:
     def arguments(make: Inputs) -> Arguments:
         keys, cu_q = k_lengths or lengths, _bounds(make, lengths)
         q = make.randn(sum(lengths) + padding, heads[0], head_dim)
-        k, v = (make.randn(sum(keys) + padding, heads[1], head_dim) for _ in "kv")
+        k, v = (make.randn(sum(keys) + padding, heads[1], size) for size in (head_dim, v_head_dim or head_dim))
         cu_k = _bounds(make, keys) if k_lengths else cu_q
         return call(q, k, v, cu_q, cu_k, max(lengths, default=0), max(keys, default=0), **_made(make, options))
 

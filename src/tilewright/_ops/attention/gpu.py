@@ -1,7 +1,7 @@
 """Launches attention's Triton kernels."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,21 @@ from tilewright._ops.attention.gpu_backward import tw_attention_backward_dkdv, t
 from tilewright._ops.attention.gpu_forward import tw_attention_combine, tw_attention_forward
 from tilewright._ops.attention.gpu_plans import PackedSequences, find_extents, plan_tiles
 from tilewright._ops.attention.gpu_sinks import sum_sink_gradients
+from tilewright._ops.attention.gpu_stored import tw_attention_backward_dkdv_stored, tw_attention_backward_dq_stored
 from tilewright._ops.attention.gpu_tiles import tile_order, with_strides
 from tilewright._ops.attention.primitives import AttentionParams
-from tilewright._ops.attention.tuning import FLOAT8_PAGES, AttentionTiling, Kernel, is_aligned, suits_hopper, tiling_for
+from tilewright._ops.attention.tuning import (
+    FLOAT8_PAGES,
+    AttentionTiling,
+    Kernel,
+    ProductTiling,
+    StoredTiling,
+    is_aligned,
+    store_bytes,
+    stored_tiling_for,
+    suits_hopper,
+    tiling_for,
+)
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 from tilewright._runtime.targets import Target, target_of
 
@@ -90,10 +102,13 @@ def _launcher(
     align: int,
     plain: bool,
     page_size: int = 0,
+    span: int = 0,
 ) -> Launcher:
     constants = {"BLOCK": tiling.block, "STEP": tiling.step, "CHUNK": tiling.chunk, "D": head_dim, "DV": v_head_dim}
     if kernel is tw_attention_forward:
         constants["PAGE"] = page_size
+    elif kernel is tw_attention_backward_dq:
+        constants["SPAN"] = span
     if tiling.chunk and target.vendor == "nvidia":
         constants["maxnreg"] = 255  # or ptxas spills a few values to fit one more program
     return launcher(kernel, **constants, ALIGN=align, PLAIN=plain, num_warps=tiling.warps, num_stages=tiling.stages)
@@ -143,18 +158,23 @@ def _portable_forward(
     splits = min(resident // programs, seen // _SHORTEST_SPLIT, 32) if typical_rows <= 256 else 1
     partials = None
     if splits > 1:
-        partials = lse.new_empty((programs, splits, tiling.block, max(16, next_power_of_2(v_head_dim)) + 4))
+        partials = lse.new_empty(
+            (programs, splits, tiling.block, max(16, next_power_of_2(min(v_head_dim, tiling.values))) + 4)
+        )
     extents = find_extents(mask) if mask is not None and min(queries, keys) >= _FEWEST_SKIPPED else None
 
-    (*qkv, strided_out), align = with_strides(q, k, v, out)
     paging = (page_table, kv_lens, 0 if page_table is None else page_table.stride(0), pages)
-    common = (strided_out, lse, residue, sinks, partials, plan, *order, group, queries)
     limits = (*params.limits(queries, keys), params.drop_below)
-    launch = _launcher(tw_attention_forward, target, tiling, head_dim, v_head_dim, align, plain, page_size)
-    launch((programs, max(splits, 1)), *qkv, score_mods, extents, *paging, *limits, keys, *common)
-    if partials is not None:
-        combine = launcher(tw_attention_combine, BLOCK=tiling.block, DV=v_head_dim, ALIGN=align, num_warps=8)
-        combine((programs,), splits, *common)
+    for first in range(0, v_head_dim, tiling.values):
+        width = min(tiling.values, v_head_dim - first)
+        values, result = (v, out) if width == v_head_dim else (x.narrow(3, first, width) for x in (v, out))
+        (*qkv, strided_out), align = with_strides(q, k, values, result)
+        common = (strided_out, lse, residue, sinks, partials, plan, *order, group, queries)
+        launch = _launcher(tw_attention_forward, target, tiling, head_dim, width, align, plain, page_size)
+        launch((programs, max(splits, 1)), *qkv, score_mods, extents, *paging, *limits, keys, *common)
+        if partials is not None:
+            combine = launcher(tw_attention_combine, BLOCK=tiling.block, DV=width, ALIGN=align, num_warps=8)
+            combine((programs,), splits, *common)
 
 
 def attention_forward(
@@ -243,49 +263,135 @@ def attention_backward(
 
         gpu_hopper.backward(q, k, v, sinks, cu_q, cu_k, dout, dlse, out, lse, dq, dk, dv, dsinks, params)
         return
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q.shape, v.shape
-    target, group, row_bytes = target_of(q), heads // kv_heads, (head_dim + v_head_dim) * q.itemsize
     mask = _with_aligned_rows(mask)
     score_mods, plain = _score_mods(q, mask, slopes, seed, params)
     (*inputs, strided_out, strided_dq, strided_dk, strided_dv), align = with_strides(q, k, v, dout, out, dq, dk, dv)
+    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     offsets, deltas = torch.empty_like(lse), torch.empty_like(lse)
     limits = (*params.limits(queries, keys), params.drop_below)
-    common = (*inputs, score_mods, offsets, residue, deltas, *limits, group, queries, keys)
-    skipping_mask = mask if min(queries, keys) >= _FEWEST_SKIPPED else None
-    if cu_q is not None:
-        packed_q, packed_k = PackedSequences(cu_q, queries, params.max_q), PackedSequences(cu_k, keys, params.max_k)
-
     # The saved output is rounded to 16 bits, and with few queries or keys that error neither averages out nor is small
     # beside the gradients. The kernel then does without it.
     short = q.itemsize == 2 and min(params.max_q, params.max_k) <= _SHORT
-    tiling = tiling_for(target, "dq", max(head_dim, v_head_dim), q.itemsize, plain and not short)
-    plan = None if cu_q is None else plan_tiles(packed_q, packed_k, group, tiling.block, dq)
-    blocks = ceil_div(queries * group, tiling.block) if plan is None else plan.shape[0]
-    order = tile_order(batch, kv_heads, blocks, params.max_k * row_bytes)
-    extents = None if skipping_mask is None else find_extents(skipping_mask)
-    saved_out, grid = None if short else strided_out, (batch * kv_heads * blocks,)
-    launch = _launcher(tw_attention_backward_dq, target, tiling, head_dim, v_head_dim, align, plain)
-    launch(
-        grid,
-        *common,
-        extents,
-        plan,
-        *order,
-        saved_out,
-        lse,
-        dlse,
-        strided_dq,
-        dscores,
-        dslopes,
-        None if dslopes is None else sinks,
+    call = _Backward(
+        params,
+        (*inputs, score_mods, offsets, residue, deltas, *limits, group, queries, keys),
+        (None if short else strided_out, lse, dlse, strided_dq, dscores, dslopes, None if dslopes is None else sinks),
+        (strided_dq, strided_dk, strided_dv),
+        None if cu_q is None else PackedSequences(cu_q, queries, params.max_q),
+        None if cu_q is None else PackedSequences(cu_k, keys, params.max_k),
+        align,
+        plain,
     )
+    if stored := stored_tiling_for(target_of(q), max(q.shape[3], v.shape[3]), q.itemsize, plain):
+        _backward_by_storing(call, stored, shares_keys=dslopes is None)
+    else:
+        _backward_by_recomputing(call, mask if min(queries, keys) >= _FEWEST_SKIPPED else None, short)
     if sinks is not None and dsinks is not None:
         sum_sink_gradients(dsinks, sinks, lse, residue, deltas)
 
-    tiling = tiling_for(target, "dkdv", max(head_dim, v_head_dim), q.itemsize, plain)
-    plan = None if cu_q is None else plan_tiles(packed_k, packed_q, 1, tiling.block, dk, dv)
-    blocks = ceil_div(keys, tiling.block) if plan is None else plan.shape[0]
-    order = tile_order(batch, kv_heads, blocks, params.max_q * group * row_bytes)
+
+class _Backward(NamedTuple):
+    """A call of the portable backward, as its kernels take it."""
+
+    params: AttentionParams
+    common: tuple[Any, ...]  # the first arguments of the dQ and dK/dV kernels, which begin with q, k, v and dout
+    per_query: tuple[Any, ...]  # the dQ kernel's, from `out` to `sinks`
+    gradients: tuple[Any, ...]  # of q, k and v, with strides
+    packed_q: PackedSequences | None
+    packed_k: PackedSequences | None
+    align: int
+    plain: bool
+
+    def query_tiles(self, group: int, block: int) -> tuple[Tensor | None, int]:
+        """The plan, and the number of tiles in a head."""
+        dq = self.gradients[0][0]
+        if self.packed_q is None or self.packed_k is None:
+            return None, ceil_div(dq.shape[2] * group, block)
+        plan = plan_tiles(self.packed_q, self.packed_k, group, block, dq)
+        return plan, plan.shape[0]
+
+    def key_tiles(self, block: int) -> tuple[Tensor | None, int]:
+        dk, dv = self.gradients[1][0], self.gradients[2][0]
+        if self.packed_q is None or self.packed_k is None:
+            return None, ceil_div(dk.shape[2], block)
+        plan = plan_tiles(self.packed_k, self.packed_q, 1, block, dk, dv)
+        return plan, plan.shape[0]
+
+
+def _backward_by_recomputing(call: _Backward, skipping_mask: Tensor | None, short: bool) -> None:
+    (dq, *_), strided_dk, strided_dv = call.gradients
+    (batch, heads, _, head_dim), (_, kv_heads, _, v_head_dim) = dq.shape, strided_dv[0].shape
+    target, group, row_bytes = target_of(dq), heads // kv_heads, (head_dim + v_head_dim) * dq.itemsize
+    sizes = (head_dim, v_head_dim, call.align, call.plain)
+
+    tiling = tiling_for(target, "dq", max(head_dim, v_head_dim), dq.itemsize, call.plain and not short)
+    plan, blocks = call.query_tiles(group, tiling.block)
+    order = tile_order(batch, kv_heads, blocks, call.params.max_k * row_bytes)
+    extents, no_store = None if skipping_mask is None else find_extents(skipping_mask), (None, None, 0, 0)
+    launch = _launcher(tw_attention_backward_dq, target, tiling, *sizes)
+    launch((batch * kv_heads * blocks,), *call.common, extents, plan, *order, *call.per_query, *no_store)
+
+    tiling = tiling_for(target, "dkdv", max(head_dim, v_head_dim), dq.itemsize, call.plain)
+    plan, blocks = call.key_tiles(tiling.block)
+    order = tile_order(batch, kv_heads, blocks, call.params.max_q * group * row_bytes)
     extents = None if skipping_mask is None else find_extents(skipping_mask.mT)
-    launch = _launcher(tw_attention_backward_dkdv, target, tiling, head_dim, v_head_dim, align, plain)
-    launch((batch * kv_heads * blocks,), *common, extents, plan, *order, strided_dk, strided_dv)
+    launch = _launcher(tw_attention_backward_dkdv, target, tiling, *sizes)
+    launch((batch * kv_heads * blocks,), *call.common, extents, plan, *order, strided_dk, strided_dv)
+
+
+def _product_launcher(kernel: Any, tiling: ProductTiling, **constants: Any) -> Launcher:
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    return launcher(kernel, COLUMNS=tiling.columns, STEP=tiling.step, **constants, **options)
+
+
+def _backward_by_storing(call: _Backward, tiling: StoredTiling, shares_keys: bool) -> None:
+    """With `shares_keys`, several programs may score one block of queries."""
+    (q, k, _, dout), (dq, dk, dv), params = call.common[:4], call.gradients, call.params
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = dq[0].shape, dv[0].shape
+    target, group, all_heads, size = target_of(q[0]), heads // kv_heads, batch * kv_heads, q[0].itemsize
+    block, span, row_bytes = tiling.scores.block, tiling.span, (head_dim + v_head_dim) * size
+    (plan, blocks), (key_plan, key_blocks) = call.query_tiles(group, block), call.key_tiles(tiling.keys)
+    if not blocks:
+        return
+
+    band = params.window_left + params.window_right + ceil_div(block, group) + 1
+    spans = max(min(ceil_div(min(params.max_k, keys), span), ceil_div(band, span) + 1), 1)
+    room = store_bytes(q[0]) // (2 * all_heads * block * spans * span * size)
+    passes = ceil_div(blocks, max(room, 1))
+    most_blocks = ceil_div(blocks, passes)
+    weights, dproducts = q[0].new_empty((2, all_heads * most_blocks * block, spans * span))
+    carried = [torch.empty_like(x[0], dtype=torch.float32) if passes > 1 else None for x in (dk, dv)]
+
+    shared = {"BLOCK": block, "SPAN": span, "D": head_dim, "ALIGN": call.align}
+    score = _launcher(
+        tw_attention_backward_dq, target, tiling.scores, head_dim, v_head_dim, call.align, call.plain, 0, span
+    )
+    for_queries = _product_launcher(tw_attention_backward_dq_stored, tiling.dq, **shared)
+    for_keys = _product_launcher(
+        tw_attention_backward_dkdv_stored, tiling.dkdv, KEYS=tiling.keys, GROUP=group, DV=v_head_dim, **shared
+    )
+    q_parts = ceil_div(head_dim, tiling.dq.columns)
+    k_parts = ceil_div(head_dim, tiling.dkdv.columns) + ceil_div(v_head_dim, tiling.dkdv.columns)
+    for first in range(0, blocks, most_blocks):
+        count = min(most_blocks, blocks - first)
+        rows, order = (
+            None if plan is None else plan[first:],
+            tile_order(batch, kv_heads, count, params.max_k * row_bytes),
+        )
+        splits = max(min(2 * target.cores // (all_heads * count), spans), 1) if shares_keys else 1
+        score(
+            (all_heads * count, splits),
+            *call.common,
+            None,
+            rows,
+            *order,
+            *call.per_query,
+            weights,
+            dproducts,
+            first,
+            spans,
+        )
+        stored = (weights, dproducts, first, count, spans, *params.limits(queries, keys), queries, keys, params.scale)
+        for_queries((all_heads * count * q_parts,), *stored, rows, *order, group, k, dq)
+        order = tile_order(batch, kv_heads, key_blocks, 0)
+        for_keys((all_heads * key_blocks * k_parts,), *stored, key_plan, *order, q, dout, dk, dv, *carried)

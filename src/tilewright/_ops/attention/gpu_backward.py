@@ -2,6 +2,7 @@
 
 Each element has one writer, so the bits never depend on the order in which programs run. The first kernel leaves two
 numbers for each query: `offsets`, its LSE ready to subtract, and `deltas`, the weighted mean of its weights' gradient.
+For wide heads it stores its weights and their gradient in place of dq: see gpu_stored.py.
 """
 
 from typing import NamedTuple
@@ -22,9 +23,11 @@ from tilewright._ops.attention.gpu_scores import (
     score,
     sequence_fields,
 )
+from tilewright._ops.attention.gpu_stored import Store, locate_in_pass, stored_column, stored_row
 from tilewright._ops.attention.gpu_tiles import (
     LoadedRows,
     TileOrder,
+    load_columns,
     load_operand,
     load_rows,
     locate,
@@ -113,8 +116,11 @@ def _dq_step(
     statistics: _RowStatistics,
     scoring: Scoring,
     dscore_rows: tl.tensor,
-    first: tl.tensor,
+    store: Store,
+    stored_rows: tl.tensor,
+    step: tl.tensor,
     STEP: tl.constexpr,
+    SPAN: tl.constexpr,
     CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -124,10 +130,10 @@ def _dq_step(
 ) -> tuple[tl.tensor, ...]:
     dq, dscore_distance, dscore, weight_distance = state
     head, query = operands.head, operands.query
-    key = first + tl.arange(0, STEP)
+    key = step * STEP + tl.arange(0, STEP)
     inside = key < scoring.k_length
     products, dweights, k_data = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, EDGE)
-    weights, _, dscores, dproducts = _differentiate(
+    weights, surviving, dscores, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE
     )
     if dscore_rows is not None:
@@ -137,10 +143,16 @@ def _dq_step(
         dscore_distance += tl.sum(dscores * apart, 1)
         dscore += tl.sum(dscores, 1)
         weight_distance += tl.sum(weights * apart, 1)
-    return dot(dproducts, k_data, dq), dscore_distance, dscore, weight_distance
+    if store is None:
+        dq = dot(dproducts, k_data, dq)
+    else:
+        at = stored_rows[:, None] + (stored_column(store, step, STEP, SPAN) + tl.arange(0, STEP))[None, :]
+        tl.store(store.weights + at, surviving)
+        tl.store(store.dproducts + at, dproducts)
+    return dq, dscore_distance, dscore, weight_distance
 
 
-@triton.jit(do_not_specialize=SIZES + LIMITS)
+@triton.jit(do_not_specialize=[*SIZES, *LIMITS, "first_block", "spans"])
 def tw_attention_backward_dq(
     q: tl.tuple,
     k: tl.tuple,
@@ -170,8 +182,13 @@ def tw_attention_backward_dq(
     dscores: tl.tensor,
     dslopes: tl.tensor,
     sinks: tl.tensor,
+    weights: tl.tensor,
+    dproducts: tl.tensor,
+    first_block: tl.tensor,
+    spans: tl.tensor,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    SPAN: tl.constexpr,
     CHUNK: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -179,7 +196,11 @@ def tw_attention_backward_dq(
     PLAIN: tl.constexpr,
 ) -> None:
     order = TileOrder(kv_heads, all_heads, blocks, section)
-    tile = locate(tl.program_id(0), plan, order, queries, keys, BLOCK, True)
+    store = None if weights is None else Store(weights, dproducts, first_block, blocks, spans)
+    if store is None:
+        tile = locate(tl.program_id(0), plan, order, queries, keys, BLOCK, True)
+    else:
+        tile = locate_in_pass(tl.program_id(0), plan, order, store, queries, keys, BLOCK)
     head, query, last = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
     limits, heads = (window_left, window_right, bottom_right, drop_below), kv_heads * group
@@ -189,7 +210,14 @@ def tw_attention_backward_dq(
         tile.first // group, last, scoring.lower, scoring.upper, tile.other_length
     )
     begin, end = clip_to_mask(begin, end, extents, tile.batch, head, query, inside)
-    first, stop, unmasked_first, unmasked_stop = step_range(begin, end, unmasked_begin, unmasked_end, STEP)
+    own_begin, own_end, leads = begin, end, inside
+    if store is not None:  # the programs on the grid's second axis share the spans, and the first leads
+        seen = tl.where(end > begin, tl.cdiv(end, SPAN) - begin // SPAN, 0)
+        share = tl.cdiv(seen, tl.num_programs(1))
+        own_begin = (begin // SPAN + tl.program_id(1) * share) * SPAN
+        own_end = tl.minimum(own_begin + share * SPAN, (begin // SPAN + seen) * SPAN)
+        leads = inside & (tl.program_id(1) == 0)
+    first, stop, unmasked_first, unmasked_stop = step_range(own_begin, own_end, unmasked_begin, unmasked_end, STEP)
 
     q_tile = load_operand(rows_at(q, tile.batch, head, token, ALIGN), inside, D, True)
     dout_tile = load_operand(rows_at(dout, tile.batch, head, token, ALIGN), inside, DV, True)
@@ -200,7 +228,13 @@ def tw_attention_backward_dq(
     offset = tl.where(fully_masked, 0.0, offset * LOG2_E if PLAIN else offset)
     residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
     operands = _DqOperands(q_tile, dout_tile, k, v, tile.head, head[:, None], query[:, None])
-    if out is not None:
+    if out is not None and store is not None:
+        out_rows, terms = rows_at(out, tile.batch, head, token, ALIGN), tl.zeros((BLOCK, CHUNK), tl.float32)
+        for column in range(0, DV, CHUNK):
+            douts = load_columns(dout_tile.pointers, inside, column, CHUNK, DV).to(tl.float32)
+            terms += douts * load_columns(out_rows, inside, column, CHUNK, DV).to(tl.float32)
+        delta = tl.sum(terms, 1)
+    elif out is not None:
         out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
         delta = tl.sum(dout_tile.data.to(tl.float32) * out_tile.to(tl.float32), 1)
     else:  # from the weights themselves
@@ -214,27 +248,62 @@ def tw_attention_backward_dq(
             )
             delta += tl.sum(shares, 1)
     delta = tl.where(fully_masked, 0.0, delta - lse_gradient)
-    tl.store(deltas + at, delta, inside)
-    tl.store(offsets + at, offset, inside)
+    tl.store(deltas + at, delta, leads)
+    tl.store(offsets + at, offset, leads)
 
     statistics = _RowStatistics(offset[:, None], residue, delta[:, None])
+    stored_rows = None
+    if store is not None:
+        row = stored_row(store, tile, tile.start, kv_heads, group, BLOCK) + tile.first + tl.arange(0, BLOCK)
+        stored_rows = row * (spans * SPAN)
     rows = None if dscores is None else dscores + at[:, None] * keys
     zeros = tl.zeros((BLOCK,), tl.float32)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), zeros, zeros, zeros)
     skipped = 0
-    if PLAIN:
+    if PLAIN and store is None:
         for step in range(unmasked_first, unmasked_stop):
             state = _dq_step(
-                state, operands, statistics, scoring, rows, step * STEP, STEP, CHUNK, D, DV, ALIGN, PLAIN, False
+                state,
+                operands,
+                statistics,
+                scoring,
+                rows,
+                store,
+                stored_rows,
+                step,
+                STEP,
+                SPAN,
+                CHUNK,
+                D,
+                DV,
+                ALIGN,
+                PLAIN,
+                False,
             )
         skipped = unmasked_stop - unmasked_first
     for i in range(first, stop - skipped):
         step = tl.where(i < unmasked_first, i, i + skipped)
         state = _dq_step(
-            state, operands, statistics, scoring, rows, step * STEP, STEP, CHUNK, D, DV, ALIGN, PLAIN, True
+            state,
+            operands,
+            statistics,
+            scoring,
+            rows,
+            store,
+            stored_rows,
+            step,
+            STEP,
+            SPAN,
+            CHUNK,
+            D,
+            DV,
+            ALIGN,
+            PLAIN,
+            True,
         )
     dq_acc, dscore_distance, dscore, weight_distance = state
-    store_rows(rows_at(dq, tile.batch, head, token, ALIGN), dq_acc * scoring.scale, inside, D)
+    if store is None:
+        store_rows(rows_at(dq, tile.batch, head, token, ALIGN), dq_acc * scoring.scale, inside, D)
     if dslopes is not None:
         # The scores' gradients and the sink's should add up to the LSE's. What they miss by is the rounding of the
         # saved output, which long distances would magnify, so it is taken out again.

@@ -1,4 +1,4 @@
-"""Launches attention's Hopper kernels: 16-bit heads of up to 128, with a band and a soft cap, padded or packed."""
+"""Launches attention's Hopper kernels: 16-bit keys of up to 192 and values of up to 128, padded or packed."""
 
 import functools
 from typing import Any, NamedTuple
@@ -40,20 +40,34 @@ class _TileGrid(NamedTuple):
 
 
 # By padded head size.
-_FORWARD = {64: HopperAttentionTiling(step=128, stages=3), 128: HopperAttentionTiling(step=128, stages=2)}
-_DQ = {64: HopperAttentionTiling(step=128, stages=3), 128: HopperAttentionTiling(step=128, stages=2)}
-_DKDV = {64: HopperAttentionTiling(step=128, stages=3), 128: HopperAttentionTiling(step=64, stages=2)}
+_FORWARD = {
+    64: HopperAttentionTiling(step=128, stages=3),
+    128: HopperAttentionTiling(step=128, stages=2),
+    192: HopperAttentionTiling(step=64, stages=3),
+}
+_DQ = {
+    64: HopperAttentionTiling(step=128, stages=3),
+    128: HopperAttentionTiling(step=128, stages=2),
+    192: HopperAttentionTiling(step=64, stages=2),
+}
+_DKDV = {
+    64: HopperAttentionTiling(step=128, stages=3),
+    128: HopperAttentionTiling(step=64, stages=2),
+    192: HopperAttentionTiling(step=32, stages=3),
+}
 _SOFTCAP = HopperAttentionTiling(step=64, stages=4)  # backward with a soft cap holds its derivative too
+_MAIN = 128  # the columns before a head's `Tail`
 
 _layout = functools.cache(NVMMASharedLayout)
 
 
 def _describe(tensors: tuple[Tensor, ...], rows: int, head_dim: int, packed: bool) -> list[Descriptor]:
-    """Descriptors that move `rows` rows of one head.
+    """Descriptors that move `rows` rows of one head, without its tail.
 
     A packed tensor gets two leading axes that move its rows so that any sequence ends at PACKED_END, where TMA checks
     bounds. The second steps a row at a time; PACKED_END steps of the first wrap around to minus that many rows.
     """
+    head_dim = min(head_dim, _MAIN)
     if not packed:
         return [Descriptor(x, x.shape, x.stride(), [1, 1, rows, head_dim], _layout(128, 16, 4)) for x in tensors]
     descriptors: list[Descriptor] = []
@@ -62,6 +76,16 @@ def _describe(tensors: tuple[Tensor, ...], rows: int, head_dim: int, packed: boo
         shape, strides = (0x7FFF0000, 0x7FFF0000, heads, end, size), (2**64 // end - row, row, head, row, 1)
         descriptors.append(Descriptor(x, shape, strides, [1, 1, 1, rows, head_dim], _layout(128, 16, 5)))
     return descriptors
+
+
+def _describe_tails(
+    own: Tensor, other: Tensor, step: int, head_dim: int, packed: bool, *gradient: Tensor
+) -> list[Descriptor | None]:
+    """For q and k, whichever the tiles divide first, and for that one's gradient."""
+    if head_dim <= _MAIN:
+        return [None] * (2 + len(gradient))
+    sides = ((own, HALF.value), (other, step), *((x, HALF.value) for x in gradient))
+    return [_describe((x[..., _MAIN:],), rows, head_dim - _MAIN, packed)[0] for x, rows in sides]
 
 
 def _launch(
@@ -112,7 +136,7 @@ def _key_tiles(
 
 
 def _padded_head_dim(q: Tensor, v: Tensor) -> int:
-    return 64 if max(q.shape[3], v.shape[3]) <= 64 else 128
+    return ceil_div(max(q.shape[3], v.shape[3]), 64) * 64
 
 
 def forward(
@@ -132,7 +156,7 @@ def forward(
     k_desc, v_desc = _describe((k, v), tiling.step, head_dim, packed)
     tiles = _query_tiles(q, k, cu_q, cu_k, params, out, lse)
     counter = lse.new_zeros(1, dtype=torch.int32)
-    operands = (q_desc, k_desc, v_desc, out_desc, lse, sinks)
+    operands = (q_desc, k_desc, v_desc, out_desc, *_describe_tails(q, k, tiling.step, head_dim, packed), lse, sinks)
     _launch(tw_attention_forward_hopper, tiling, operands, counter, tiles, params)
 
 
@@ -166,16 +190,18 @@ def backward(
         offsets, deltas = statistics.view(2, -1, heads, query_blocks * BLOCK.value)
         sum_sink_gradients(dsinks, sinks, offsets, None, deltas, base_2=True)
 
-    tiling = _SOFTCAP if params.softcap else _DQ[head_dim]
+    tiling = _SOFTCAP if params.softcap and head_dim <= _MAIN else _DQ[head_dim]
     q_desc, dout_desc, dq_desc = _describe((q, dout, dq), HALF.value, head_dim, packed)
     k_desc, v_desc = _describe((k, v), tiling.step, head_dim, packed)
-    dq_operands = (q_desc, dout_desc, k_desc, v_desc, dq_desc, statistics)
+    tails = _describe_tails(q, k, tiling.step, head_dim, packed, dq)
+    dq_operands = (q_desc, dout_desc, k_desc, v_desc, dq_desc, *tails, statistics)
     _launch(tw_attention_backward_dq_hopper, tiling, dq_operands, counters, tiles, params)
 
     tiling = _SOFTCAP if params.softcap and head_dim == 64 else _DKDV[head_dim]
     k_desc, v_desc, dk_desc, dv_desc = _describe((k, v, dk, dv), HALF.value, head_dim, packed)
     q_desc, dout_desc = _describe((q, dout), tiling.step, head_dim, packed)
     statistics_desc = Descriptor(statistics, list(statistics.shape), [1], [tiling.step], _layout(0, 32, 1))
-    dkdv_operands = (k_desc, v_desc, q_desc, dout_desc, dk_desc, dv_desc, statistics_desc, query_blocks)
+    tails = _describe_tails(k, q, tiling.step, head_dim, packed, dk)
+    dkdv_operands = (k_desc, v_desc, q_desc, dout_desc, dk_desc, dv_desc, *tails, statistics_desc, query_blocks)
     tiles = _key_tiles(q, k, cu_q, cu_k, params, dk, dv)
     _launch(tw_attention_backward_dkdv_hopper, tiling, dkdv_operands, counters[4:], tiles, params)

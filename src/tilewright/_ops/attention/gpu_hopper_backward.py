@@ -17,8 +17,11 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     AttentionScheduler,
     Scaling,
     StatisticsLoad,
+    Tail,
     TileWork,
     accumulator_layout,
+    add_tail_product,
+    allocate_tail,
     allocate_tile_index,
     allocate_tiles,
     apply_band_mask,
@@ -28,6 +31,7 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     find_work,
     next_tile,
     producer,
+    staged_tail,
     start_product,
     statistics_row,
     store_half,
@@ -88,11 +92,23 @@ def _recompute_weights(
 
 
 @gluon.jit
+def _add_to_tail(acc: gl.tensor, dproducts: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    left = as_left_operand(dproducts, right)
+    return warpgroup_mma_wait(0, [warpgroup_mma(left, right, acc, is_async=True), left])[0]
+
+
+@gluon.jit
 def _dq_consumer(
-    scheduler: AttentionScheduler, own: Ring, rings: gl.tuple, scaling: Scaling, results: gl.tuple, half: gl.constexpr
+    scheduler: AttentionScheduler,
+    own: Ring,
+    rings: gl.tuple,
+    tail: Tail,
+    scaling: Scaling,
+    results: gl.tuple,
+    half: gl.constexpr,
 ) -> None:
     keys, values = rings
-    dq, staging, statistics = results
+    dq, staging, dq_tail, tail_staging, statistics = results
     STEP: gl.constexpr = keys.buffers.shape[1]
     HEAD_DIM: gl.constexpr = keys.buffers.shape[2]
     q, dout = own.buffers.index(half), own.buffers.index(2 + half)
@@ -106,9 +122,10 @@ def _dq_consumer(
         at += half * HALF + gl.arange(0, HALF, gl.SliceLayout(1, accumulator_layout(STEP)))
         offset, delta = gl.load(at)[:, None], gl.load(at + tile_count(scheduler) * BLOCK)[:, None]
         dq_acc = zero_accumulator(HEAD_DIM)
+        tail_acc = None if tail is None else zero_accumulator(tail.own.shape[2])
         for step in range(work.first, work.stop):
             k = acquire(keys, turn)
-            products = start_product(q, k)
+            products = add_tail_product(start_product(q, k), tail, half, keys, turn)
             dweights = start_product(dout, acquire(values, turn))
             _weights, capped_weights = _recompute_weights(
                 warpgroup_mma_wait(1, [products]), offset, scaling, work, half, step
@@ -116,12 +133,17 @@ def _dq_consumer(
             dproducts = capped_weights * (warpgroup_mma_wait(0, [dweights]) - delta)
             release(values, turn)
             left = as_left_operand(dproducts, k)
-            dq_acc = warpgroup_mma_wait(0, [warpgroup_mma(left, k, dq_acc, is_async=True), left])[0]
+            pending = warpgroup_mma(left, k, dq_acc, is_async=True)
+            if tail is not None:
+                tail_acc = _add_to_tail(tail_acc, dproducts, staged_tail(tail, keys, turn))
+            dq_acc = warpgroup_mma_wait(0, [pending, left])[0]
             release(keys, turn)
             turn += 1
         release(own, tiles)
         await_stores()
         store_half(dq, tile, half, dq_acc * scaling.scale, staging.index(half))
+        if tail is not None:
+            store_half(dq_tail, tile, half, tail_acc * scaling.scale, tail_staging.index(half))
         tiles += 1
         index = next_tile(scheduler, own, tiles)
     await_stores()
@@ -134,6 +156,9 @@ def tw_attention_backward_dq_hopper(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     dq: tma.tensor_descriptor,
+    q_tail: tma.tensor_descriptor,
+    k_tail: tma.tensor_descriptor,
+    dq_tail: tma.tensor_descriptor,
     statistics: gl.tensor,
     scale: gl.tensor,
     softcap: gl.tensor,
@@ -155,13 +180,18 @@ def tw_attention_backward_dq_hopper(
     scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
     own = make_ring(allocate_tiles(q, 4), 1)
     rings = (make_ring(allocate_tiles(k, STAGES), STAGES), make_ring(allocate_tiles(v, STAGES), STAGES))
-    scaling, results = Scaling(scale, softcap), (dq, allocate_tiles(dq, 2), statistics)
+    if q_tail is None:
+        tail: gl.constexpr = None
+        tail_staging: gl.constexpr = None
+    else:
+        tail, tail_staging = allocate_tail(q_tail, k_tail, STAGES), allocate_tiles(dq_tail, 2)
+    scaling, results = Scaling(scale, softcap), (dq, allocate_tiles(dq, 2), dq_tail, tail_staging, statistics)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_dq_consumer, (scheduler, own, rings, scaling, results, 0)),
-            (_dq_consumer, (scheduler, own, rings, scaling, results, 1)),
-            (producer, (scheduler, (q, dout), own, (k, v), rings, None)),
+            (_dq_consumer, (scheduler, own, rings, tail, scaling, results, 0)),
+            (_dq_consumer, (scheduler, own, rings, tail, scaling, results, 1)),
+            (producer, (scheduler, (q, dout), own, (k, v), rings, tail, None)),
         ],
         [4, 1],
         [240, 24],
@@ -170,11 +200,17 @@ def tw_attention_backward_dq_hopper(
 
 @gluon.jit
 def _dkdv_consumer(
-    scheduler: AttentionScheduler, own: Ring, rings: gl.tuple, scaling: Scaling, results: gl.tuple, half: gl.constexpr
+    scheduler: AttentionScheduler,
+    own: Ring,
+    rings: gl.tuple,
+    tail: Tail,
+    scaling: Scaling,
+    results: gl.tuple,
+    half: gl.constexpr,
 ) -> None:
     """The tiles here are transposed: a row is a key."""
     queries, douts = rings
-    dk, dv, staging, offsets, deltas = results
+    dk, dv, staging, dk_tail, tail_staging, offsets, deltas = results
     STEP: gl.constexpr = queries.buffers.shape[1]
     HEAD_DIM: gl.constexpr = queries.buffers.shape[2]
     columns: gl.constexpr = gl.SliceLayout(0, accumulator_layout(STEP))
@@ -186,11 +222,12 @@ def _dkdv_consumer(
         first, stop = work.first, work.stop
         dk_acc = zero_accumulator(HEAD_DIM)
         dv_acc = zero_accumulator(HEAD_DIM)
+        tail_acc = None if tail is None else zero_accumulator(tail.own.shape[2])
         step = first
         for _ in range((stop - first) * scheduler.group):
             stage = stage_of(queries, turn)[0]
             q = acquire(queries, turn)
-            products = start_product(k, q)
+            products = add_tail_product(start_product(k, q), tail, half, queries, turn)
             dout = acquire(douts, turn)
             dweights = start_product(v, dout)
             offset = offsets.index(stage).load(columns)[None, :]
@@ -202,6 +239,8 @@ def _dkdv_consumer(
             v_left, k_left = as_left_operand(weights, dout), as_left_operand(dproducts, q)
             pending_v = warpgroup_mma(v_left, dout, dv_acc, is_async=True)
             pending_k = warpgroup_mma(k_left, q, dk_acc, is_async=True)
+            if tail is not None:
+                tail_acc = _add_to_tail(tail_acc, dproducts, staged_tail(tail, queries, turn))
             dv_acc, dk_acc, v_left, k_left = warpgroup_mma_wait(0, [pending_v, pending_k, v_left, k_left])
             release(douts, turn)
             release(queries, turn)
@@ -210,6 +249,8 @@ def _dkdv_consumer(
         await_stores()
         store_half(dk, work.tile, half, dk_acc * scaling.scale, staging.index(half))
         store_half(dv, work.tile, half, dv_acc, staging.index(2 + half))
+        if tail is not None:
+            store_half(dk_tail, work.tile, half, tail_acc * scaling.scale, tail_staging.index(half))
         tiles += 1
         index = next_tile(scheduler, own, tiles)
     await_stores()
@@ -223,6 +264,9 @@ def tw_attention_backward_dkdv_hopper(
     dout: tma.tensor_descriptor,
     dk: tma.tensor_descriptor,
     dv: tma.tensor_descriptor,
+    k_tail: tma.tensor_descriptor,
+    q_tail: tma.tensor_descriptor,
+    dk_tail: tma.tensor_descriptor,
     statistics: tma.tensor_descriptor,
     query_blocks: gl.tensor,
     scale: gl.tensor,
@@ -247,14 +291,19 @@ def tw_attention_backward_dkdv_hopper(
     rings = (make_ring(allocate_tiles(q, STAGES), STAGES), make_ring(allocate_tiles(dout, STAGES), STAGES))
     offsets = gl.allocate_shared_memory(gl.float32, [STAGES, statistics.block_shape[0]], statistics.layout)
     deltas = gl.allocate_shared_memory(gl.float32, [STAGES, statistics.block_shape[0]], statistics.layout)
-    scaling, results = Scaling(scale, softcap), (dk, dv, allocate_tiles(dk, 4), offsets, deltas)
+    if k_tail is None:
+        tail: gl.constexpr = None
+        tail_staging: gl.constexpr = None
+    else:
+        tail, tail_staging = allocate_tail(k_tail, q_tail, STAGES), allocate_tiles(dk_tail, 2)
+    scaling, results = Scaling(scale, softcap), (dk, dv, allocate_tiles(dk, 4), dk_tail, tail_staging, offsets, deltas)
     statistics_load = StatisticsLoad(statistics, (offsets, deltas), query_blocks)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_dkdv_consumer, (scheduler, own, rings, scaling, results, 0)),
-            (_dkdv_consumer, (scheduler, own, rings, scaling, results, 1)),
-            (producer, (scheduler, (k, v), own, (q, dout), rings, statistics_load)),
+            (_dkdv_consumer, (scheduler, own, rings, tail, scaling, results, 0)),
+            (_dkdv_consumer, (scheduler, own, rings, tail, scaling, results, 1)),
+            (producer, (scheduler, (k, v), own, (q, dout), rings, tail, statistics_load)),
         ],
         [4, 1],
         [240, 24],

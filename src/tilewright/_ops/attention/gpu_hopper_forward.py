@@ -10,8 +10,11 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     HALF,
     AttentionScheduler,
     Scaling,
+    Tail,
     TileWork,
     accumulator_layout,
+    add_tail_product,
+    allocate_tail,
     allocate_tile_index,
     allocate_tiles,
     apply_band_mask,
@@ -59,7 +62,13 @@ def _online_softmax(
 
 @gluon.jit
 def _consumer(
-    scheduler: AttentionScheduler, own: Ring, rings: gl.tuple, scaling: Scaling, results: gl.tuple, half: gl.constexpr
+    scheduler: AttentionScheduler,
+    own: Ring,
+    rings: gl.tuple,
+    tail: Tail,
+    scaling: Scaling,
+    results: gl.tuple,
+    half: gl.constexpr,
 ) -> None:
     keys, values = rings
     out, staging, lse, sinks = results
@@ -78,7 +87,7 @@ def _consumer(
         sink = None if sinks is None else gl.load(sinks + tile.head)
         k = acquire(keys, turn)
         pingpong_wait(half)
-        products = start_product(q, k)
+        products = add_tail_product(start_product(q, k), tail, half, keys, turn)
         pingpong_arrive(half)
         products = warpgroup_mma_wait(0, [products])
         release(keys, turn)
@@ -90,7 +99,7 @@ def _consumer(
         for step in range(first + 1, stop):
             k = acquire(keys, turn + 1)
             pingpong_wait(half)
-            pending = start_product(q, k)
+            pending = add_tail_product(start_product(q, k), tail, half, keys, turn + 1)
             acc *= gl.convert_layout(rescale, out_rows, assert_trivial=True)[:, None]
             pending_acc = warpgroup_mma(left, acquire(values, turn), acc, is_async=True)
             pingpong_arrive(half)
@@ -138,6 +147,8 @@ def tw_attention_forward_hopper(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
+    q_tail: tma.tensor_descriptor,
+    k_tail: tma.tensor_descriptor,
     lse: gl.tensor,
     sinks: gl.tensor,
     scale: gl.tensor,
@@ -160,13 +171,17 @@ def tw_attention_forward_hopper(
     scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
     own = make_ring(allocate_tiles(q, 2), 1)
     rings = (make_ring(allocate_tiles(k, STAGES), STAGES), make_ring(allocate_tiles(v, STAGES), STAGES))
+    if q_tail is None:
+        tail: gl.constexpr = None
+    else:
+        tail = allocate_tail(q_tail, k_tail, STAGES)
     scaling, results = Scaling(scale, softcap), (out, allocate_tiles(out, 2), lse, sinks)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_consumer, (scheduler, own, rings, scaling, results, 0)),
-            (_consumer, (scheduler, own, rings, scaling, results, 1)),
-            (producer, (scheduler, (q,), own, (k, v), rings, None)),
+            (_consumer, (scheduler, own, rings, tail, scaling, results, 0)),
+            (_consumer, (scheduler, own, rings, tail, scaling, results, 1)),
+            (producer, (scheduler, (q,), own, (k, v), rings, tail, None)),
         ],
         [4, 1],
         [232, 40],

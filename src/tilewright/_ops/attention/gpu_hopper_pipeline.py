@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
 from tilewright._kernels.hopper.gluon import as_box, synchronize, tma_load, tma_store
-from tilewright._kernels.hopper.ring import Ring, await_empty
+from tilewright._kernels.hopper.ring import Ring, await_empty, stage_of
 from tilewright._ops.attention.gpu_scores import LOG2_E
 from tilewright._ops.attention.gpu_tiles import TileOrder, WorkTile, locate, step_range, visible_range
 
@@ -60,6 +60,15 @@ class StatisticsLoad(NamedTuple):
     query_blocks: gl.tensor
 
 
+class Tail(NamedTuple):
+    """The columns of q and k after the first 128. A tile's sides are powers of two, so these go apart."""
+
+    own_source: tma.tensor_descriptor
+    own: gl.shared_memory_descriptor  # for each half
+    source: tma.tensor_descriptor
+    buffers: gl.shared_memory_descriptor  # staged with the first ring
+
+
 class _SequenceHead(NamedTuple):
     """The rows of one head of one sequence."""
 
@@ -78,6 +87,11 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 def allocate_tiles(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = [COUNT, like.block_shape[-2], like.block_shape[-1]]
     return gl.allocate_shared_memory(like.dtype, shape, gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def allocate_tail(own_source: tma.tensor_descriptor, source: tma.tensor_descriptor, STAGES: gl.constexpr) -> Tail:
+    return Tail(own_source, allocate_tiles(own_source, 2), source, allocate_tiles(source, STAGES))
 
 
 @gluon.jit
@@ -176,20 +190,25 @@ def producer(
     own: Ring,
     sources: gl.tuple,
     rings: gl.tuple,
+    tail: Tail,
     statistics: StatisticsLoad,
 ) -> None:
-    """The warp that issues the loads. `statistics` is None unless the tiles are of keys."""
+    """The warp that issues the loads. `tail` may be None, and `statistics` is unless the tiles are of keys."""
     OWNS_KEYS: gl.constexpr = statistics is not None
     STEP: gl.constexpr = sources[0].block_shape[-2]
+    OWN_TAIL: gl.constexpr = 0 if tail is None else tail.own_source.block_type.nbytes
+    TAIL: gl.constexpr = 0 if tail is None else tail.source.block_type.nbytes
     index, tiles, turn = gl.program_id(0), 0, 0
     while index < tile_count(scheduler):
         work = find_work(scheduler, index, STEP, OWNS_KEYS)
         tile = work.tile
         _publish_tile_index(scheduler, own, tiles, index)
-        mbarrier.expect(own.full.index(0), 2 * len(own_sources) * own_sources[0].block_type.nbytes)
+        mbarrier.expect(own.full.index(0), 2 * (len(own_sources) * own_sources[0].block_type.nbytes + OWN_TAIL))
         for i in gl.static_range(2 * len(own_sources)):
             sequence, row = _SequenceHead(tile.batch, tile.head, tile.start, tile.length), tile.first + i % 2 * HALF
             _load(own_sources[i // 2], sequence, row, own.full.index(0), own.buffers.index(i))
+            if tail is not None and i < 2:
+                _load(tail.own_source, sequence, row, own.full.index(0), tail.own.index(i))
 
         first_head = tile.head * scheduler.group if OWNS_KEYS else tile.head // scheduler.group
         for head in range(first_head, first_head + (scheduler.group if OWNS_KEYS else 1)):
@@ -197,9 +216,11 @@ def producer(
                 for i in gl.static_range(2):
                     stage = await_empty(rings[i], turn)
                     filled = rings[i].full.index(stage)
-                    mbarrier.expect(filled, sources[i].block_type.nbytes + OWNS_KEYS * 4 * STEP)
+                    mbarrier.expect(filled, sources[i].block_type.nbytes + (1 - i) * TAIL + OWNS_KEYS * 4 * STEP)
                     sequence = _SequenceHead(tile.batch, head, tile.other_start, tile.other_length)
                     _load(sources[i], sequence, step * STEP, filled, rings[i].buffers.index(stage))
+                    if tail is not None and i == 0:
+                        _load(tail.source, sequence, step * STEP, filled, tail.buffers.index(stage))
                     if OWNS_KEYS:
                         heads, blocks = scheduler.order.heads * scheduler.group, statistics.query_blocks
                         at = statistics_row(tile, heads, head, tile.other_start, blocks) + step * STEP
@@ -222,6 +243,20 @@ def start_product(rows: gl.shared_memory_descriptor, columns: gl.shared_memory_d
     """Starts `rows` times the transpose of `columns`."""
     unused = zero_accumulator(columns.shape[0])
     return warpgroup_mma(rows, columns.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def staged_tail(tail: Tail, ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    return tail.buffers.index(stage_of(ring, turn)[0])
+
+
+@gluon.jit
+def add_tail_product(pending: gl.tensor, tail: Tail, half: gl.constexpr, ring: Ring, turn: gl.tensor) -> gl.tensor:
+    """Continues a product of queries and keys over their tails, if they have any."""
+    if tail is not None:
+        columns = staged_tail(tail, ring, turn).permute((1, 0))
+        pending = warpgroup_mma(tail.own.index(half), columns, pending, is_async=True)
+    return pending
 
 
 @gluon.jit

@@ -156,3 +156,21 @@ def load_operand(rows: tl.tensor, inside: tl.tensor, HEAD_DIM: tl.constexpr, EDG
 def store_rows(rows: tl.tensor, values: tl.tensor, inside: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
     column = tl.arange(0, padded(HEAD_DIM))[None, :]
     tl.store(rows[:, None] + column, values, inside[:, None] & (column < HEAD_DIM))
+
+
+@triton.jit
+def load_columns(
+    rows: tl.tensor, inside: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """Part of these rows, from a column that is a multiple of COLUMNS, padded with zeros."""
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    shown = inside[:, None] & (column < HEAD_DIM) if HEAD_DIM % COLUMNS else inside[:, None]
+    return tl.load(rows[:, None] + column, shown, 0.0)
+
+
+@triton.jit
+def store_columns(
+    rows: tl.tensor, values: tl.tensor, inside: tl.tensor, first: tl.tensor, HEAD_DIM: tl.constexpr
+) -> None:
+    column = first + tl.arange(0, values.shape[1])[None, :]
+    tl.store(rows[:, None] + column, values, inside[:, None] & (column < HEAD_DIM))

@@ -18,7 +18,9 @@ def suits_hopper(q: Tensor, v: Tensor, sequences: int, keys: int) -> bool:
     return (
         batch * heads * queries * head_dim * keys >= HOPPER_FROM
         and q.dtype != torch.float32
-        and all(size <= 128 and size % 8 == 0 for size in (head_dim, v.shape[3]))
+        and head_dim <= 192
+        and v.shape[3] <= 128
+        and head_dim % 8 == v.shape[3] % 8 == 0
         and 0 < 96 * sequences <= batch * queries < 2**28 // heads
     )
 
@@ -39,6 +41,29 @@ class AttentionTiling(NamedTuple):
     warps: int
     stages: int
     chunk: int = 0  # columns of a head multiplied at a time; 0 for all
+    values: int = 512  # the most columns of v that one launch of the forward takes
+
+
+class ProductTiling(NamedTuple):
+    """How a gradient is divided where it is a product with stored weights."""
+
+    columns: int
+    step: int  # rows of the other side at a time
+    warps: int
+    stages: int
+
+
+class StoredTiling(NamedTuple):
+    """The three kernels of the backward for wide heads."""
+
+    scores: AttentionTiling
+    dq: ProductTiling  # on the scores' blocks
+    dkdv: ProductTiling
+    keys: int  # that a program of dK and dV owns
+
+    @property
+    def span(self) -> int:
+        return max(self.scores.step, self.dq.step, self.keys)
 
 
 Kernel = Literal["forward", "decode", "dq", "dkdv"]
@@ -50,11 +75,13 @@ _HALF = {
             64: AttentionTiling(block=64, step=64, warps=4, stages=3),
             128: AttentionTiling(block=128, step=64, warps=8, stages=3),
             256: AttentionTiling(block=64, step=32, warps=8, stages=2),
+            512: AttentionTiling(block=128, step=32, warps=8, stages=2, values=256),
         },
         "decode": {
             64: AttentionTiling(block=16, step=128, warps=4, stages=3),
             128: AttentionTiling(block=16, step=128, warps=4, stages=3),
             256: AttentionTiling(block=16, step=64, warps=4, stages=3),
+            512: AttentionTiling(block=16, step=32, warps=4, stages=3),
         },
         "dq": {
             64: AttentionTiling(block=64, step=64, warps=4, stages=3),
@@ -72,11 +99,13 @@ _HALF = {
             64: AttentionTiling(block=64, step=64, warps=4, stages=2),
             128: AttentionTiling(block=64, step=32, warps=4, stages=2),
             256: AttentionTiling(block=32, step=16, warps=4, stages=1),
+            512: AttentionTiling(block=64, step=32, warps=8, stages=2, chunk=64, values=256),
         },
         "decode": {
             64: AttentionTiling(block=16, step=64, warps=4, stages=2),
             128: AttentionTiling(block=16, step=32, warps=4, stages=2),
             256: AttentionTiling(block=16, step=16, warps=4, stages=2),
+            512: AttentionTiling(block=16, step=32, warps=4, stages=2, chunk=128),
         },
         "dq": {
             64: AttentionTiling(block=64, step=32, warps=4, stages=2),
@@ -94,11 +123,13 @@ _HALF = {
             64: AttentionTiling(block=64, step=32, warps=4, stages=1),
             128: AttentionTiling(block=64, step=16, warps=8, stages=1),
             256: AttentionTiling(block=16, step=16, warps=4, stages=1, chunk=64),
+            512: AttentionTiling(block=16, step=16, warps=4, stages=1, chunk=64, values=256),
         },
         "decode": {
             64: AttentionTiling(block=16, step=64, warps=4, stages=1),
             128: AttentionTiling(block=16, step=32, warps=4, stages=1),
             256: AttentionTiling(block=16, step=16, warps=4, stages=1, chunk=64),
+            512: AttentionTiling(block=16, step=16, warps=4, stages=1, chunk=64, values=256),
         },
         "dq": {
             64: AttentionTiling(block=64, step=16, warps=4, stages=1),
@@ -116,11 +147,13 @@ _HALF = {
             64: AttentionTiling(block=128, step=64, warps=4, stages=1),
             128: AttentionTiling(block=128, step=32, warps=4, stages=1),
             256: AttentionTiling(block=64, step=16, warps=4, stages=1),
+            512: AttentionTiling(block=64, step=32, warps=4, stages=1, chunk=64, values=256),
         },
         "decode": {
             64: AttentionTiling(block=16, step=32, warps=4, stages=1),
             128: AttentionTiling(block=16, step=32, warps=4, stages=1),
             256: AttentionTiling(block=16, step=32, warps=4, stages=1),
+            512: AttentionTiling(block=16, step=32, warps=4, stages=1, chunk=64),
         },
         "dq": {
             64: AttentionTiling(block=64, step=64, warps=4, stages=1),
@@ -138,7 +171,35 @@ _FLOAT32 = {
     64: AttentionTiling(block=32, step=32, warps=8, stages=1, chunk=16),
     128: AttentionTiling(block=32, step=32, warps=8, stages=1, chunk=16),
     256: AttentionTiling(block=16, step=16, warps=8, stages=1, chunk=16),
+    512: AttentionTiling(block=16, step=16, warps=8, stages=1, chunk=16, values=256),
 }
+_STORED = {
+    "sm90": StoredTiling(
+        scores=AttentionTiling(block=128, step=128, warps=8, stages=4, chunk=64),
+        dq=ProductTiling(columns=256, step=64, warps=8, stages=4),
+        dkdv=ProductTiling(columns=128, step=64, warps=8, stages=4),
+        keys=128,
+    ),
+    "nvidia": StoredTiling(
+        scores=AttentionTiling(block=128, step=64, warps=8, stages=3, chunk=32),
+        dq=ProductTiling(columns=128, step=32, warps=8, stages=3),
+        dkdv=ProductTiling(columns=128, step=32, warps=8, stages=3),
+        keys=128,
+    ),
+    "amd": StoredTiling(
+        scores=AttentionTiling(block=64, step=64, warps=4, stages=1, chunk=32),
+        dq=ProductTiling(columns=128, step=32, warps=4, stages=1),
+        dkdv=ProductTiling(columns=128, step=32, warps=4, stages=1),
+        keys=64,
+    ),
+}
+_STORED_FLOAT32 = StoredTiling(
+    scores=_FLOAT32[64],
+    dq=ProductTiling(columns=128, step=16, warps=8, stages=1),
+    dkdv=ProductTiling(columns=128, step=16, warps=8, stages=1),
+    keys=32,
+)
+_STORED_FROM = {"default": 257}  # the head size
 # For plain decoding from float8 pages, by target and head size. Looking up the pages takes two of the stages.
 FLOAT8_PAGES = {("sm90", 128): AttentionTiling(block=16, step=32, warps=2, stages=5)}
 
@@ -150,4 +211,24 @@ def tiling_for(target: Target, kernel: Kernel, head_dim: int, item_size: int, pl
     if item_size == 4:
         return _FLOAT32[padded]._replace(block=16) if kernel == "decode" else _FLOAT32[padded]
     tiling = target.pick(_HALF)[kernel][padded]
-    return tiling if plain else tiling._replace(step=max(16, tiling.step // 2))
+    return tiling if plain else _with_shorter_steps(tiling)
+
+
+def _with_shorter_steps(tiling: AttentionTiling) -> AttentionTiling:
+    return tiling._replace(step=max(16, tiling.step // 2))
+
+
+def store_bytes(q: Tensor) -> int:
+    """How much a pass of the backward for wide heads may store."""
+    return max(256 << 20, 2 * q.numel() * q.itemsize)
+
+
+@functools.cache
+def stored_tiling_for(target: Target, head_dim: int, item_size: int, plain: bool) -> StoredTiling | None:
+    """None for heads whose backward stores no weights."""
+    if head_dim < target.pick(_STORED_FROM):
+        return None
+    if item_size == 4:
+        return _STORED_FLOAT32
+    tiling = target.pick(_STORED)
+    return tiling if plain else tiling._replace(scores=_with_shorter_steps(tiling.scores))
