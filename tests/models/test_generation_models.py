@@ -179,7 +179,7 @@ def test_layers_that_were_moved(native, order):
 def test_a_factor_that_is_no_number(native, family, path, name):
     stock, patched = eval_twins(family, native.device)
     for model in (stock, patched):
-        factor = None if name == "scaling" else torch.linspace(1, 2, 64, device=native.device)
+        factor = torch.tensor(0.3) if name == "scaling" else torch.linspace(1, 2, 64, device=native.device)
         setattr(model.get_submodule(path), name, factor)
     assert "generate calls the model's forward" in str(tw.patch(patched))
     generate_alike(stock, patched, prompts(native.device), FORWARD, **LOGITS)

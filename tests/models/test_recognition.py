@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, twins
 from torch import nn
 from transformers.models.gemma import modeling_gemma
+from transformers.models.llama import modeling_llama
 
 import tilewright as tw
 from tilewright._models.tracing import argument, trace_forward
@@ -28,12 +29,12 @@ def defined(source, **names):
     return names["forward"]
 
 
-def rewrite(module, old="", new=""):
+def rewrite(module, old="", new="", **names):
     """Give the module a class of another name, whose `forward` is a copy of its own with one edit."""
     source = inspect.getsource(inspect.unwrap(type(module).forward))
     source = source[source.index("    def forward") :]
     assert old in source
-    module.__class__ = type("Thing", (nn.Module,), {"forward": defined(source.replace(old, new, 1))})
+    module.__class__ = type("Thing", (nn.Module,), {"forward": defined(source.replace(old, new, 1), **names)})
 
 
 def thing(source, names=None, **attributes):
@@ -240,6 +241,31 @@ def test_layers_that_call_their_parts_in_other_ways(native, family):
     seen = tw.explain(loss_and_gradients, patched, inputs := zoo.batch(stock))
     assert "add_rms_norm" in {call.op for call in seen.calls}
     assert_close_to(seen.result, loss_and_gradients(stock, inputs), 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_llamas"),
+    [
+        ("", "", True),
+        ("scaling=self.scaling", "scaling=self.scaling * 3", True),
+        ("scaling=self.scaling", "scaling=-self.scaling", False),
+        ("cos, sin)", "cos, -sin)", False),
+        ("cos, sin)", "sin, cos)", False),
+        ("self.v_proj(hidden_states)", "self.v_proj(-hidden_states)", False),
+        ("self.v_proj(hidden_states)", "self.k_proj(hidden_states)", True),
+        ("self.o_proj(attn_output)", "self.o_proj(attn_output if attention_mask is None else -attn_output)", False),
+        ("scaling=self.scaling", "scaling=self.scaling, is_causal=False", False),
+    ],
+)
+def test_the_decoding_step_stands_in_only_for_an_attention_that_it_equals(old, new, is_llamas):
+    stock, ids = tiny().eval(), batch()["input_ids"]
+    names = ("ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb", "eager_attention_forward")
+    rewrite(stock.model.layers[1].self_attn, old, new, **{name: getattr(modeling_llama, name) for name in names})
+    tw.patch(patched := copy.deepcopy(stock))
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    seen = tw.explain(patched.generate, ids, **options)
+    assert ("called the model's forward" not in str(seen)) is is_llamas
+    assert_close_to(*({"logits": torch.stack(each.logits)} for each in (seen.result, stock.generate(ids, **options))))
 
 
 def evaluated(expr, module, x):

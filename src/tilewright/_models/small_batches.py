@@ -16,9 +16,8 @@ from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.lora import is_lora
 from tilewright._models.masks import Packing
 from tilewright._models.quantized_bnb import FourBit
-from tilewright._models.sdpa import why_stock
 from tilewright._models.settling import settled
-from tilewright._models.whole_layer import LayerPlan, plan_layer, read_layer, read_mlp, why_not_attention
+from tilewright._models.whole_layer import Attending, LayerPlan, plan_layer, read_attention, read_layer, read_mlp
 from tilewright._runtime import scope
 from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.torch_internals import children_of, transforms_active
@@ -30,12 +29,8 @@ _graphs: weakref.WeakKeyDictionary[Any, Graphs] = weakref.WeakKeyDictionary()
 
 
 @settled
-def _plan(layer: Any) -> LayerPlan | str:
-    """Or why there is none, which is empty for a layer with no adapters."""
-    if not any(map(is_lora, layer.modules())):
-        return ""
-    plan = plan_layer(layer)
-    return plan if isinstance(plan, str) or plan.mlp else "it has an MLP that a graph does not hold"
+def _has_adapters(layer: Any) -> bool:
+    return any(map(is_lora, layer.modules()))
 
 
 def runs_graphs(x: Tensor) -> bool:
@@ -51,16 +46,18 @@ def as_graph(layer: Any, role: Any, x: Tensor, options: dict[str, Any]) -> Tenso
 
     A recomputation must choose as its forward did, and a pass without gradients as one with them.
     """
-    if not (x.ndim == 3 and 0 < (tokens := x.shape[0] * x.shape[1]) <= _MOST_TOKENS and (plan := _plan(layer))):
+    if not (x.ndim == 3 and 0 < (tokens := x.shape[0] * x.shape[1]) <= _MOST_TOKENS and _has_adapters(layer)):
         return None
     if getattr(options.get("cache", options.get("past_key_values")), "is_the_steps", False):
         return None  # generate's prompts, which a note would only confuse with its steps
     attention, mask = children_of(layer).get(role.attention), options.get("attention_mask")
-    if isinstance(plan, str):
-        return _declined(plan)
-    if why := _why_not_attention(plan, attention, x, options) or _why_not_now(x, options.get("position_embeddings")):
+    if isinstance(plan := plan_layer(layer), str) or not plan.mlp:
+        return _declined(plan if isinstance(plan, str) else "it has an MLP that a graph does not hold")
+    if isinstance(attending := _attending(plan, attention, x, options), str):
+        return _declined(attending)
+    if why := _why_not_now(x, options.get("position_embeddings")):
         return _declined(why)
-    whole = read_layer(plan, layer, role, read_mlp(plan, layer), None if mask is None else mask.window, x.dtype)
+    whole = read_layer(plan, layer, attending, read_mlp(plan, layer), None if mask is None else mask.window, x.dtype)
     if whole is None or not all(_fits_a_graph(base_of(each), x) for each in whole.projections):
         return _declined("a norm has another dtype, or a projection or a dropout must be called")
     work = _MOST_WORK * (2 if getattr(layer, "gradient_checkpointing", False) else 1)  # it is recomputed anyway
@@ -87,13 +84,20 @@ def _declined(why: str) -> Any:
     scope.note(f"a layer with adapters did not run as a graph, since {why}")
 
 
-def _why_not_attention(plan: LayerPlan, attention: Any, x: Tensor, options: dict[str, Any]) -> str:
+def _attending(plan: LayerPlan, attention: Any, x: Tensor, options: dict[str, Any]) -> Attending | str:
     mask = options.get("attention_mask")
     if options.get("cache") is not None or options.get("past_key_values") is not None:
         return "the call has a cache" + "; pass use_cache=False" * torch.is_grad_enabled()  # not while it generates
-    if not (isinstance(mask, Packing) or (mask is None and attention.is_causal and options.get("is_causal") is None)):
+    if not (isinstance(mask, Packing) or (mask is None and _is_causal(attention, options))):
         return "the attention has a dense mask, or is not causal"
-    return why_not_attention(plan, attention, _NEEDED) or why_stock(x, options)
+    found = read_attention(plan, attention, _NEEDED, x, options)
+    return found if isinstance(found, str) or found.is_llamas else "the attention has a cap, sinks or another rotation"
+
+
+def _is_causal(attention: Any, options: dict[str, Any]) -> bool:
+    """Without a mask. An eager attention never is."""
+    by_itself = attention.config._attn_implementation == "sdpa" and getattr(attention, "is_causal", False)
+    return by_itself and options.get("is_causal") is None
 
 
 def _why_not_now(x: Tensor, tables: Any) -> str:

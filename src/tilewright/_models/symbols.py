@@ -4,6 +4,7 @@ import dis
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -101,7 +102,7 @@ class Symbol:
 
     def __iter__(self) -> Iterator["Symbol"]:
         caller = sys._getframe(1)  # only its instruction tells how many values are expected
-        instruction = next(each for each in dis.get_instructions(caller.f_code) if each.offset == caller.f_lasti)
+        instruction = _instructions(caller.f_code)[caller.f_lasti]
         if instruction.opname == "UNPACK_SEQUENCE":
             return iter([self[index] for index in range(instruction.argval)])
         if instruction.opname in ("LIST_EXTEND", "CALL_FUNCTION_EX"):
@@ -124,6 +125,11 @@ class Symbol:
 
     def __exit__(self, *exception: Any) -> None:
         self._run.step("exit", self)
+
+
+@functools.lru_cache(64)
+def _instructions(code: types.CodeType) -> dict[int, dis.Instruction]:
+    return {each.offset: each for each in dis.get_instructions(code)}
 
 
 def value_of(number: Any) -> Any:

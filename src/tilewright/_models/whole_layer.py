@@ -4,76 +4,108 @@ These run none of the modules' code. So everything inside the layer must be unob
 whole, and each value that its work depends on is read for every use.
 """
 
-import inspect
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewright._fused.layer import FeedForward, Layer, SelfAttention
+from tilewright._fused.reference import NormParameters
 from tilewright._models.assumptions import changed
-from tilewright._models.attention import Attention, has_stock_rotary
+from tilewright._models.attention import Attention, why_not_ours
 from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import fusable
 from tilewright._models.observers import collects_nothing, forward_origin, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
-from tilewright._models.sdpa import is_stock_sdpa
-from tilewright._models.settling import child_of
+from tilewright._models.recognition.attention_calls import body_of, file_of
+from tilewright._models.recognition.rotations import Rotation
+from tilewright._models.recognition.whole_attention import Parts, WholeAttention, whole_attention
+from tilewright._models.rotary import helper_of, is_llamas
+from tilewright._models.settling import child_of, settled
 from tilewright._models.swapping import Forward, active_role
-from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp
-
-_ATTENTION_NAMES = frozenset(
-    "ALL_ATTENTION_FUNCTIONS _attn_implementation apply_rotary_pos_emb attention_dropout config contiguous "  # noqa: SIM905
-    "eager_attention_forward get_interface getattr head_dim k_norm k_proj layer_idx num_attention_heads "
-    "num_key_value_heads o_proj q_norm q_proj qkv_proj reshape scaling shape sliding_window training transpose update "
-    "use_rope v_proj view".split()
-)
+from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, parameter_of
 
 
 class LayerPlan(NamedTuple):
-    modeling: Any
     inputs: tuple[Reader, ...]
     output: tuple[Reader, ...]
     mlp: MLPPlan | None  # None unless it is a gated MLP of ours
-    norms: dict[str, Any]  # the role of each child of the layer or of its attention that is a norm
+    norms: dict[str, Any]  # the role of each child of the layer that is a norm
+    head_norms: dict[str, Any]  # and of its attention
+    attention: Any = None  # a `WholeAttention`, which rests on values and so is not settled
 
 
 def plan_layer(layer: Any) -> LayerPlan | str:
-    """Or why there is none. It follows from the layer's structure."""
+    """Or why there is none."""
+    attention = child_of(layer, layer._tilewright_role.attention)
+    if active_role(attention, Attention) is None:
+        return "it has an attention that is not ours"
+    whole = whole_attention(attention)
+    if isinstance(whole, str):
+        return whole
+    plan = _planner(whole.parts)(layer)
+    return plan if isinstance(plan, str) else plan._replace(attention=whole)
+
+
+@functools.cache
+def _planner(parts: Parts) -> Callable[[Any], LayerPlan | str]:
+    return settled(functools.partial(_plan, parts))
+
+
+def _plan(parts: Parts, layer: Any) -> LayerPlan | str:
     role = layer._tilewright_role
-    if (
-        role.mlp_result == "first"
-        or not role.attention_pair
-        or {"attention_mask", "position_embeddings"} & set(role.dropped)
-    ):
-        return "it calls its attention or its MLP in another way"
     attention, mlp = child_of(layer, role.attention), child_of(layer, role.mlp)
-    attends, gates = active_role(attention, Attention), active_role(mlp, GatedMLP)
-    if attends is None or mlp is None or is_managed_by_fsdp(layer):
-        return "it is sharded, or has an attention that is not ours"
-    body = inspect.unwrap(type(attention).forward)
-    names = set(body.__code__.co_names)
+    if mlp is None or is_managed_by_fsdp(layer):
+        return "it is sharded, or its MLP is no module"
+    gates = active_role(mlp, GatedMLP)
+    keeps_back = {"attention_mask", "position_embeddings"}.intersection(role.dropped)
+    if keeps_back or not role.attention_pair or (gates and role.mlp_result == "first"):
+        return "it calls its attention or its MLP in another way"
     norms = {name: fusable(child_of(layer, name)) for name in (role.norm, role.mlp_norm)}
     norms |= {name: norm for name in (role.after_attention, role.after_mlp) if (norm := fusable(child_of(layer, name)))}
-    norms |= {name: fusable(child_of(attention, name)) for name in names & {"q_norm", "k_norm"}}
-    inputs, output = readers_of(attention, attends.inputs), readers_of(attention, ["o_proj"])
-    if not (names <= _ATTENTION_NAMES and attends.rotary and unobserved(mlp) and all(norms.values())):
+    head_norms = {name: fusable(child_of(attention, name)) for name in (parts.q_norm, parts.k_norm) if name}
+    if not (unobserved(mlp) and all(norms.values()) and all(head_norms.values())):
         return "a part of it is hooked, wrapped or not one that we know"
+    inputs, output = readers_of(attention, parts.inputs), readers_of(attention, [parts.output])
     inner = gates and gates.plan(mlp)
     if not (inputs and output) or (gates and not (inner and inner.inputs and inner.down)):
         return "a projection or the activation is hooked, wrapped or not one that we know"
-    return LayerPlan(inspect.getmodule(body), inputs, output, inner, norms)
+    return LayerPlan(inputs, output, inner, norms, head_norms)
 
 
-def why_not_attention(plan: LayerPlan, attention: Any, needed: frozenset[str]) -> str:
-    """At this call. `needed` are the names that must not be in `skip`."""
+class Attending(NamedTuple):
+    whole: WholeAttention
+    rotation: Rotation | None  # its form tells how the tables are laid out
+
+    @property
+    def is_llamas(self) -> bool:
+        """A graph holds no other."""
+        plain = self.whole.softcap is None and not self.whole.sinks
+        return plain and (self.rotation is None or is_llamas(self.rotation))
+
+
+def read_attention(plan: LayerPlan, attention: Any, needed: frozenset[str], x: Tensor, options: Any) -> Attending | str:
+    """At a call on `x`'s device with these keywords; or why not. `needed` are the names that must not be in `skip`."""
     if skipped := needed & vars(attention)["_tilewright"].skip:
         return f"{min(skipped)} is named in skip"
-    if attention.training and attention.attention_dropout:
+    whole = plan.attention
+    if attention.training and whole.dropout:
         return "the attention has dropout"
     if not collects_nothing(attention):
         return "the attention is hooked or wrapped"
-    function = plan.modeling.ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, None)
-    return "" if is_stock_sdpa(function) and has_stock_rotary(plan.modeling) else "the attention is not ours"
+    rotation = helper_of(file_of(body_of(attention)), whole.rotary).rotation() if whole.rotary else None
+    if whole.rotary and not (rotation and _takes_heads_and_tables(rotation)):
+        return f"{whole.rotary} is wrapped, replaced or no rotation that we know"
+    return why_not_ours(attention, x, options) or Attending(whole, rotation)
+
+
+def _takes_heads_and_tables(rotation: Rotation) -> bool:
+    """Whether `helper(q, k, cos, sin)` turns (B, H, S, D) by (B, S, R), and leaves each feature in its place."""
+    form, axis = rotation.form, rotation.form.table.axis
+    in_order = (*rotation.heads, form.cos, form.sin) == rotation.parameters[:4]
+    return in_order and rotation.defaults.get(axis, axis) == 1 and not (form.sorts or rotation.tests_for_none)
 
 
 def branch_step(layer: Any, name: str) -> Forward | None:
@@ -96,18 +128,15 @@ def read_mlp(plan: LayerPlan, layer: Any) -> FeedForward | None:
     return FeedForward(tuple(first), down[0], inner.activation) if first and down else None
 
 
-def read_layer(plan: LayerPlan, layer: Any, role: Any, mlp: Any, window: Any, dtype: torch.dtype) -> Layer | None:
+def read_layer(
+    plan: LayerPlan, layer: Any, attending: Attending, mlp: Any, window: Any, dtype: torch.dtype
+) -> Layer | None:
     """None if there is no `mlp`, a projection or a dropout must be called, or a norm is not in `dtype`."""
-    attention, norms = children_of(layer)[role.attention], {}
-    if changed(role.assumes, layer):
+    role, (whole, rotation) = layer._tilewright_role, attending
+    attention = children_of(layer)[role.attention]
+    norms, head_norms = _read_norms(plan.norms, layer, dtype), _read_norms(plan.head_norms, attention, dtype)
+    if norms is None or head_norms is None or changed(role.assumes, layer):
         return None
-    for name, norm in plan.norms.items():
-        owner = attention if name in ("q_norm", "k_norm") else layer
-        norms[name] = parameters = norm.parameters(children_of(owner)[name])
-        if norm.assumes and changed(norm.assumes, children_of(owner)[name]):
-            return None
-        if parameters.weight.dtype is not dtype or parameters.weight.ndim != 1:  # stock would promote or broadcast
-            return None
     steps: list[Any] = []
     for name in (role.after_attention, role.after_mlp):
         step = None if branch_step(layer, name) is None else norms.get(name) or getattr(layer, name)
@@ -117,8 +146,19 @@ def read_layer(plan: LayerPlan, layer: Any, role: Any, mlp: Any, window: Any, dt
     inputs, output = read_projections(attention, plan.inputs), read_projections(attention, plan.output)
     if not (inputs and output and mlp):
         return None
-    state = vars(attention)
-    heads = attention.head_dim, state.get("num_key_value_heads", 0), norms.get("q_norm"), norms.get("k_norm")
-    scores = bool(state.get("use_rope", True)), attention.scaling, window
-    attends = SelfAttention(tuple(inputs), output[0], *heads, *scores)
+    heads = whole.head_dim, whole.kv_heads, head_norms.get(whole.parts.q_norm), head_norms.get(whole.parts.k_norm)
+    scores = rotation is not None, whole.scale, window, rotation is not None and rotation.form.interleaved
+    sinks = parameter_of(attention, whole.sinks) if whole.sinks else None
+    attends = SelfAttention(tuple(inputs), output[0], *heads, *scores, whole.softcap, sinks)
     return Layer(norms[role.norm], attends, steps[0], norms[role.mlp_norm], mlp, steps[1])
+
+
+def _read_norms(roles: dict[str, Any], owner: Any, dtype: torch.dtype) -> dict[str, NormParameters] | None:
+    found = {}
+    for name, role in roles.items():
+        found[name] = parameters = role.parameters(norm := children_of(owner)[name])
+        if parameters.weight.dtype is not dtype or parameters.weight.ndim != 1:  # stock would promote or broadcast
+            return None
+        if role.assumes and changed(role.assumes, norm):
+            return None
+    return found

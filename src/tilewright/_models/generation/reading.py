@@ -27,10 +27,9 @@ from tilewright._models.padding_obstacles import MASK_FUNCTIONS, has_stock_masks
 from tilewright._models.projections import reading_inside
 from tilewright._models.quantized_bnb import FourBit
 from tilewright._models.quantized_weight import is_matrix
-from tilewright._models.sdpa import why_stock
-from tilewright._models.settling import child_of, settled
+from tilewright._models.settling import child_of
 from tilewright._models.swapping import active_role
-from tilewright._models.whole_layer import plan_layer, read_layer, read_mlp, why_not_attention
+from tilewright._models.whole_layer import plan_layer, read_attention, read_layer, read_mlp
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import (
@@ -69,8 +68,6 @@ _SCALED_EMBEDDING_NAMES = frozenset(("super", "forward", "embed_scale", "to", "w
 _EMBEDDING = "torch.nn.modules.sparse.Embedding.forward"
 _UNKNOWN = "is hooked, wrapped or not one that we know"
 
-_settled_layer = settled(plan_layer)
-
 
 class _DeclinedError(Exception):
     """Says why."""
@@ -96,8 +93,7 @@ def read_decoder(model: Any) -> Decoder | str:
         return "a parameter is not contiguous"
     if devices.pop().type not in ("cpu", "cuda"):
         return "the model is on no CPU or GPU"
-    softcap = getattr(model.config, "attn_logit_softcapping", None)
-    return why_stock(tensors[0], {"softcap": softcap}) or why_unfit(decoder) or _aliased(decoder)
+    return why_unfit(decoder) or _aliased(decoder)
 
 
 def _aliased(record: Any) -> Any:
@@ -217,25 +213,30 @@ def _prepared(projection: Projection, dtype: torch.dtype, stream_dtype: torch.dt
 def _layer(layer: Any, number: int, window: Any, stream_dtype: torch.dtype, dtype: torch.dtype) -> Layer:
     if (role := active_role(layer, DecoderLayer)) is None or not collects_nothing(layer):
         raise _DeclinedError(f"the layer {_UNKNOWN}")
-    if isinstance(plan := _settled_layer(layer), str):
+    if isinstance(plan := plan_layer(layer), str):
         raise _DeclinedError(plan)
-    if why := why_not_attention(plan, attention := layer.self_attn, _NEEDED):
-        raise _DeclinedError(why)
+    attention, like = (
+        children_of(layer)[role.attention],
+        parameter_of(children_of(layer)[role.norm], plan.norms[role.norm].weight_name),
+    )
+    if isinstance(attending := read_attention(plan, attention, _NEEDED, like, {}), str):
+        raise _DeclinedError(attending)
+    if not attending.is_llamas:
+        raise _DeclinedError("the attention has a cap, sinks or another rotation")
     if not attention.is_causal:
         raise _DeclinedError("the attention is not causal")
     if attention.layer_idx != number:  # as after pruning. The prompts would fill another layer's cache
         raise _DeclinedError(f"self_attn.layer_idx is {attention.layer_idx}; set it to {number}")
-    scale = _number(attention.scaling, "self_attn.scaling")
     prepared = functools.partial(_prepared, dtype=dtype, stream_dtype=stream_dtype)
     mlp: Any = read_mlp(plan, layer) if plan.mlp else _mixture(layer.mlp, dtype, stream_dtype)
-    if (whole := read_layer(plan, layer, role, mlp, window, stream_dtype)) is None:
+    if (whole := read_layer(plan, layer, attending, mlp, window, stream_dtype)) is None:
         raise _DeclinedError("a norm has another dtype, or a projection or a dropout must be called")
     if plan.mlp:
         mlp = mlp._replace(inputs=tuple(map(prepared, mlp.inputs)), output=prepared(mlp.output))
     attends = whole.attention
     inputs = tuple(map(prepared, attends.inputs))
     kv_heads = attends.kv_heads if len(inputs) == 1 else outputs_of(inputs[1]) // attends.head_dim
-    attends = attends._replace(inputs=inputs, output=prepared(attends.output), kv_heads=kv_heads, scale=scale)
+    attends = attends._replace(inputs=inputs, output=prepared(attends.output), kv_heads=kv_heads)
     return whole._replace(attention=attends, mlp=mlp)
 
 
