@@ -13,7 +13,8 @@ def dense(pattern, batch_size, length):
     """The mask that an exact pattern stands for, or the most that another allows."""
     position = torch.arange(length)
     distance = position[:, None] - position
-    mask = ((distance >= 0) & (distance <= (pattern.window or (length,))[0])).expand(batch_size, length, length)
+    left, right = pattern.window or (length, length)
+    mask = ((distance >= (0 if pattern.causal else -right)) & (distance <= left)).expand(batch_size, length, length)
     if pattern.keys is not None:
         mask = mask & pattern.keys[:, 0]
     if pattern.boundaries is not None:
@@ -22,16 +23,28 @@ def dense(pattern, batch_size, length):
         owner = torch.bucketize(torch.arange(batch_size * length), pattern.boundaries, right=True).view(-1, length)
         assert (owner[1:, 0] != owner[:-1, -1]).all()
         mask = mask & (owner[:, :, None] == owner[:, None, :])
+    if (spans := pattern.spans) is not None:
+        every = torch.arange(batch_size * length)
+        queries, keys = (torch.bucketize(every, each, right=True).view(-1, length) for each in spans[:2])
+        assert torch.equal(queries[:, :, None] == keys[:, None, :], mask)
+        assert (spans.max_seqlen_q, spans.max_seqlen_k) == tuple(each.diff().max() for each in spans[:2])
     return mask
 
 
-@settings(max_examples=300)
-@given(st.integers(0, 2**32), st.integers(0, 9), st.sets(st.sampled_from(["pad", "pack", "flip", "share"])))
-def test_a_pattern_never_differs_from_its_mask(seed, left, features):
+@settings(max_examples=500)
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from([0, 1, 3, 6, 7, 7, 7]),
+    st.sampled_from([0, 0, 2, 7, 7]),
+    st.sets(st.sampled_from(["pad", "ends", "pack", "flip", "share", "additive", "by keys"])),
+)
+def test_a_pattern_never_differs_from_its_mask(seed, left, right, features):
     torch.manual_seed(seed)
-    mask = torch.ones(3, 8, 8, dtype=torch.bool).tril().triu(-left)
+    mask = torch.ones(3, 8, 8, dtype=torch.bool).tril(right).triu(-left)
     if "pad" in features:
         mask &= torch.rand(3, 1, 8) < 0.7
+    if "ends" in features:
+        mask &= (torch.arange(8) >= torch.randint(3, (3, 1, 1))) & (torch.arange(8) < torch.randint(2, 9, (3, 1, 1)))
     if "pack" in features:
         owner = (torch.rand(3, 8) < 0.3).cumsum(1)
         mask &= owner[:, :, None] == owner[:, None, :]
@@ -39,11 +52,23 @@ def test_a_pattern_never_differs_from_its_mask(seed, left, features):
         mask.view(-1)[torch.randint(mask.numel(), ())] ^= True
     if "share" in features:
         mask = mask[:1].expand(3, -1, -1)
-    pattern = masks._read(mask)
-    assert (pattern is None) == bool(mask.triu(1).any())
-    if pattern is not None:
+    given_mask = torch.where(mask, 0.0, torch.finfo().min) if "additive" in features else mask
+    pattern = masks._read_any(given_mask, 8, True, "by keys" in features)
+    irregular = "flip" in features or ("pack" in features and bool(features & {"pad", "ends"}))
+    if pattern is None:
+        assert irregular
+        assert mask.triu(1).any()
+    else:
         assert torch.equal(dense(pattern, 3, 8) & (pattern.exact | mask), mask)
-        assert pattern.exact or "flip" in features or {"pad", "pack"} <= features
+        assert pattern.exact or irregular
+        assert pattern.blind == (not mask.any(2).all())
+
+
+def test_a_bias_has_no_pattern():
+    mask = torch.zeros(1, 8, 8)
+    assert masks._read_any(mask, 8, True, True).exact
+    mask[0, 3, 5] = -1e4
+    assert masks._read_any(mask, 8, True, True) is None
 
 
 @pytest.mark.parametrize("layout", ["plain", "left padding", "right padding", "packed", "with holes"])

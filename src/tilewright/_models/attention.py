@@ -27,13 +27,14 @@ from tilewright._models.recognition.attention_calls import (
     takes_a_stand_in,
 )
 from tilewright._models.recognition.eager_attention import Eager, signature_of
-from tilewright._models.rotary import Helper, helper_of, is_llamas
+from tilewright._models.rotary import Helper, helper_of, helpers_of, is_llamas
 from tilewright._models.sdpa import in_place_of_sdpa, is_stock_sdpa, why_stock
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, settings_of, with_globals
 from tilewright._runtime.targets import lacks_matrix_units
 from tilewright._runtime.torch_internals import any_autocast, children_of, version_of
 
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
+_EAGER_NOTE = "Eager attention is ours, except where the caller, a hook or output_attentions takes its weights."
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Attention(Role):
     eager: EagerCall | None = None
     why_eager_stays: str = "ours replaces 'sdpa'"
     why_rotary_stays: str = ""
+    viewed: tuple[str, ...] = ()  # helpers whose results it needs in their own layout
 
     def ops(self, module: Any) -> tuple[str, ...]:
         rotation = ("rope",) if self.rotary else ()
@@ -67,6 +69,10 @@ class Attention(Role):
             parts.append(f"attention stays {_implementation(module)!r}: {why}")
         return "; ".join(filter(None, parts))
 
+    def note(self, module: Any, settings: Settings) -> str:
+        stands_in = "attention" not in settings.skip and _implementation(module) == "eager"
+        return _EAGER_NOTE if stands_in and not self._why_attention_stays(module) else ""
+
     def _why_attention_stays(self, module: Any) -> str:
         names = body_of(module).__code__.co_names
         if "getattr" in names and "get_interface" not in names:
@@ -79,10 +85,10 @@ class Attention(Role):
         body = inspect.unwrap(stock)
         modeling, code = file_of(body), body.__code__
         # The copies hold a snapshot of the file's names, and people do replace its functions later.
-        helpers = _helpers(body, globals_read(code))
+        helpers = helpers_of(body, globals_read(code))
         rotations = {way: {each.name: each.stock for each in helpers} for way in ("stock", "narrow", "wide")}
         for each in helpers:
-            if not isinstance(each.read(), str) or _is_named_like_a_rotation(each):
+            if each.name not in self.viewed and (not each.why_it_stays() or _is_named_like_a_rotation(each)):
                 rotations["narrow"][each.name], rotations["wide"][each.name] = each.narrow, each.wide
         ours, theirs = ({INTERFACES: _Interfaces(modeling, choice, self.eager)} for choice in (True, False))
         if {"split", "tolist"} <= _attributes_read(code) and body.__globals__.get("torch") is torch:
@@ -130,17 +136,17 @@ def recognise(module: nn.Module) -> Attention | None:
     if not (inspect.isfunction(body) and INTERFACES in body.__globals__ and INTERFACES in globals_read(body.__code__)):
         return None
     calls = calls_of(module)
-    rotations = {each: each.read() for each in _helpers(body, calls.helpers)}
-    unknown = [
-        f"{each.name} stays: {why}"
-        for each, why in rotations.items()
-        if isinstance(why, str) and _is_named_like_a_rotation(each)
-    ]
+    whys = {
+        each: "its results are viewed in another shape" if each.name in calls.viewed else each.why_it_stays()
+        for each in helpers_of(body, calls.helpers)
+    }
+    unknown = [f"{each.name} stays: {why}" for each, why in whys.items() if why and _is_named_like_a_rotation(each)]
     children, eager = children_of(module), _eager_call(module, calls)
     projections = tuple(name for name in calls.inputs if _is_projection(children.get(name)))
     return Attention(
         inputs=projections if takes_a_stand_in(body.__code__) else (),
-        rotary=not all(isinstance(each, str) for each in rotations.values()),
+        rotary=not all(whys.values()),
+        viewed=calls.viewed,
         eager=None if isinstance(eager, str) else eager,
         why_eager_stays=eager if isinstance(eager, str) else "",
         why_rotary_stays="; ".join(unknown),
@@ -242,15 +248,6 @@ def _implementation(module: Any) -> Any:
 
 def _attributes_read(code: Any) -> set[str]:
     return set(code.co_names).union(*(_attributes_read(each) for each in code.co_consts if inspect.iscode(each)))
-
-
-def _helpers(body: Any, names: frozenset[str]) -> list[Helper]:
-    found = {name: body.__globals__.get(name) for name in sorted(names)}
-    return [
-        helper_of(file_of(body), name)
-        for name, each in found.items()
-        if inspect.isfunction(each) or isinstance(each, nn.Module)
-    ]
 
 
 def _is_named_like_a_rotation(helper: Helper) -> bool:

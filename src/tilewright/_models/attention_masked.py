@@ -45,11 +45,14 @@ def read_mask(module: Any, mask: Any, q: Tensor, k: Tensor) -> Pattern | None:
     return pattern_of(mask, q, k, id(module_behind(module)), bool(getattr(module, "is_causal", True)))
 
 
-def attend_masked(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -> Tensor:
+def attend_masked(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`dtype` is the one that the mask is rounded to, if it is used as it is."""
     pattern = read_mask(module, mask, q, k)
     # Under an additive mask, a query that sees no key takes the mean of all the values, unless a sink takes it all.
     if pattern is None or (pattern.blind and mask.is_floating_point() and scores.get("sinks") is None):
-        return attend(q, k, v, mask, False, scores)
+        return attend(q, k, v, mask if dtype is None else mask.to(dtype), False, scores)
     if pattern.boundaries is not None:
         spans = Spans(pattern.boundaries, pattern.boundaries, pattern.longest, pattern.longest)
         return attend_in_spans(q, k, v, spans, is_causal=pattern.causal, window=pattern.window, **scores)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from tilewright._models.assumptions import changed
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import origin
+from tilewright._models.recognition.attention_calls import file_of, globals_read
 from tilewright._models.recognition.rotations import FLOAT32, Form, Rotation, Table, rotation_of
+from tilewright._models.swapping import with_names
 from tilewright._ops.rope import rope
 from tilewright._runtime import scope
 
@@ -21,6 +24,7 @@ class Helper:
     def __init__(self, modeling: Any, name: str) -> None:
         self.modeling, self.name = modeling, name
         self._known: tuple[Any, Rotation | None] = None, None  # the last function that was a rotation
+        self._around: tuple[Any, Any, Any] = None, None, None  # or that called one, and its wide and narrow copies
 
     def read(self) -> Rotation | str:
         """Traces it again, unless it is still the rotation that it was."""
@@ -32,6 +36,19 @@ class Helper:
         if not isinstance(rotation, str):
             self._known = found, rotation
         return rotation
+
+    def why_it_stays(self) -> str:
+        """Empty if it is a rotation, or calls one, as for each axis of an image: it then runs around ours."""
+        why, function = self.read(), getattr(self.modeling, self.name, None)
+        if not isinstance(why, str):
+            return ""
+        plain = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
+        inner = helpers_of(function, globals_read(function.__code__)) if plain else []
+        if all(isinstance(each.read(), str) for each in inner):
+            return why
+        copies = (with_names(function, {each.name: getattr(each, way) for each in inner}) for way in ("wide", "narrow"))
+        self._around = (function, *copies)
+        return ""
 
     def rotation(self) -> Rotation | None:
         """What it computes now, if that is what `read` found."""
@@ -45,19 +62,30 @@ class Helper:
 
     def wide(self, *args: Any, **kwargs: Any) -> Any:
         """The results have stock's dtypes."""
-        return self._call(_rotate_and_promote, args, kwargs)
+        return self._call(True, args, kwargs)
 
     def narrow(self, *args: Any, **kwargs: Any) -> Any:
         """They keep their arguments'."""
-        return self._call(_rotate, args, kwargs)
+        return self._call(False, args, kwargs)
 
-    def _call(self, ours: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, promotes: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (rotation := self.rotation()) is None:
-            if self._known[1] is not None:
+            function, wide, narrow = self._around
+            if function is getattr(self.modeling, self.name):
+                return (wide if promotes else narrow)(*args, **kwargs)
+            if self._known[1] is not None or function is not None:
                 scope.note(f"stock code ran, since {self.name} or a helper of it is wrapped or replaced")
         elif (given := _bound(rotation, args, kwargs)) is not None:
+            ours = _rotate_and_promote if promotes else _rotate
             return or_stock(lambda: ours(rotation, given), lambda: self.stock(*args, **kwargs))
         return self.stock(*args, **kwargs)
+
+
+def helpers_of(function: Any, names: frozenset[str]) -> list[Helper]:
+    """The functions among these of its globals."""
+    found = {name: function.__globals__.get(name) for name in sorted(names)}
+    kinds = (types.FunctionType, nn.Module)
+    return [helper_of(file_of(function), name) for name, each in found.items() if isinstance(each, kinds)]
 
 
 @functools.cache

@@ -63,10 +63,10 @@ def _attend(
             raise ValueError("attention: a position bias cannot be applied to packed sequences")
         return attend_packed(query, key, value, mask, scores), None
     if mask is not None and position_bias is None:
-        return attend_masked(module, query, key, value, _as_autocast_would(mask), scores), None
+        return attend_masked(module, query, key, value, mask, scores, _autocast_dtype(mask)), None
     if mask is not None:
         mask = _biased(module, query, key, mask, position_bias)
-        return attend(query, key, value, _as_autocast_would(mask), False, scores), None
+        return attend(query, key, value, mask.to(_autocast_dtype(mask)), False, scores), None
 
     length, causal = query.shape[2], False
     if length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
@@ -75,14 +75,15 @@ def _attend(
             key, value = key[:, :, :length], value[:, :, :length]
             position_bias = None if position_bias is None else position_bias[:, :, :, :length]
     if position_bias is not None:
-        return attend(query, key, value, _as_autocast_would(position_bias), causal, scores), None
+        return attend(query, key, value, position_bias.to(_autocast_dtype(position_bias)), causal, scores), None
     if not causal and (piece := attend_to_piece(query, key, value, scores)) is not None:
         return piece, None
     return attend(query, key, value, None, causal, scores), None
 
 
-def _as_autocast_would(mask: Tensor) -> Tensor:
-    return mask.to(product_dtype(mask)) if mask.is_floating_point() else mask
+def _autocast_dtype(mask: Tensor) -> torch.dtype:
+    """In which SDPA gets the mask."""
+    return product_dtype(mask) if mask.is_floating_point() else mask.dtype
 
 
 def _biased(module: Any, q: Tensor, k: Tensor, mask: Tensor, bias: Tensor) -> Tensor:

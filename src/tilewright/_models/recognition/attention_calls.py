@@ -18,6 +18,7 @@ HIDDEN = argument("hidden state")
 class Calls(NamedTuple):
     inputs: tuple[str, ...]  # the children that get the hidden state as it came, on every way through the code
     helpers: frozenset[str]  # the functions of its file
+    viewed: tuple[str, ...]  # those whose results it calls `view` on, which depends on their layout
     attention: Expr | None  # the call of the function from the table
     weights_at: int | None  # where the result has that call's weights; None if nowhere, and -1 if they are used
 
@@ -77,7 +78,7 @@ def trace_attention(module: Any) -> Trace | str:
 def calls_of(module: Any) -> Calls:
     found = trace_attention(module)
     if isinstance(found, str):
-        return Calls((), globals_read(body_of(module).__code__), None, -1)
+        return Calls((), globals_read(body_of(module).__code__), (), None, -1)
     calls = [each for each in found.steps if is_op(each, "call")]
     ways = [{each.args[0] for each in walk(way) if _projects(each)} for way in outcomes(found.result)]
     inputs = dict.fromkeys(each.args[0] for each in calls if _projects(each))
@@ -90,6 +91,7 @@ def calls_of(module: Any) -> Calls:
     return Calls(
         tuple(name_of(child) for child in inputs if all(child in way for way in ways)),
         helpers,
+        tuple(sorted({_viewed_helper(each.args[0]) for each in found.steps if each.op == "view"} - {""})),
         attending[0] if attending else None,
         weights.pop() if len(weights) == 1 and len(attending) == len(ways) else -1,
     )
@@ -97,6 +99,12 @@ def calls_of(module: Any) -> Calls:
 
 def _projects(each: Expr) -> bool:
     return is_op(each, "call") and bool(name_of(each.args[0])) and each.args[1:] == (HIDDEN,) and not each.options
+
+
+def _viewed_helper(value: Any) -> str:
+    while is_op(value, "getitem", "transpose", "permute", "to", "squeeze", "unsqueeze", "mul", "div"):
+        value = value.args[0]
+    return value.args[0].args[0] if is_op(value, "call") and is_op(value.args[0], "global") else ""
 
 
 def _weights_at(result: Any) -> int | None:

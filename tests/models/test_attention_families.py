@@ -1,0 +1,255 @@
+"""Attention of each kind that the families have: latent, bidirectional, cross, biased, eager and split by image."""
+
+import copy
+import inspect
+import sys
+import types
+
+import pytest
+import torch
+import zoo
+from tiny_models import assert_close_to, ops_called
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.llama import modeling_llama
+
+import tilewright as tw
+from tilewright._models import masks
+from tilewright._models.attention_pieces import MarkingTorch
+from tilewright._models.sdpa import in_place_of_sdpa
+
+LONG = masks.SHORTEST + 4
+
+
+def twins(kind, device="cpu", patch=None, **config):
+    if kind not in zoo.kinds():
+        pytest.skip(f"this transformers has no {kind}")
+    stock = zoo.tiny(kind, device, torch.float32, **config)
+    tw.patch(patched := copy.deepcopy(stock), **{"padding": "keep"} | (patch or {}))
+    return stock, patched
+
+
+def gradients(model, inputs):
+    """In one tensor, since some are zero but for rounding, as a key's bias is."""
+    model.zero_grad()
+    (loss := zoo.loss_of(model(**inputs))).backward()
+    found = {name: each.grad.flatten() for name, each in model.named_parameters() if each.grad is not None}
+    own = {name: each for name, each in found.items() if name.endswith(("sinks", "relative_attention_bias.weight"))}
+    return {"loss": loss.detach(), "all": torch.cat(list(found.values()))} | own
+
+
+def compare(stock, patched, inputs):
+    """What `explain` saw of the patched model's step."""
+    seen = tw.explain(gradients, patched, inputs)
+    assert_close_to(seen.result, gradients(stock, inputs), 1e-4)
+    return seen
+
+
+def attention_ops(seen, native=None):
+    calls = [call for call in seen.calls if call.op in ("attention", "attention_varlen", "rope")]
+    assert native is None or {call.backend for call in calls} <= {native.backend, "vendor"}
+    return {call.op for call in calls}
+
+
+def varlen_on(device):
+    """On a GPU, float32 keeps to the op that can hand it to PyTorch's kernel."""
+    return {"attention_varlen" if device == "cpu" else "attention"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rotates"),
+    [(kind, True) for kind in ("deepseek_v3", "gemma4_text", "cohere", "glm4", "llama4_text", "gpt_oss", "granite_swa")]
+    + [(kind, False) for kind in ("vit", "siglip", "whisper", "t5", "nllb-moe")],
+)
+def test_a_family_attends_on_our_kernels(native, kind, rotates):
+    stock, patched = twins(kind, native.device)
+    seen = compare(stock, patched, zoo.batch(stock))
+    assert attention_ops(seen, native) == {"attention", *["rope"] * rotates}
+    assert not [note for note in seen.notes if "attention stayed" in note or "rope" in note]
+
+
+@pytest.mark.parametrize("side", ["left", "right", "holes"])
+@pytest.mark.parametrize("kind", ["bert", "modernbert", "t5"])
+def test_an_encoders_padding_is_skipped_and_its_padded_rows_are_stocks(native, monkeypatch, kind, side):
+    stock, patched = twins(kind, native.device, max_position_embeddings=LONG)
+    inputs = zoo.batch(stock, None, LONG)
+    inputs["attention_mask"] = mask = torch.ones_like(inputs["input_ids"])
+    # ModernBERT's local layers leave each row a key: what one with none gets differs between PyTorch's own kernels.
+    hidden = 2 if kind == "modernbert" else 100
+    mask[0, {"left": slice(hidden), "right": slice(-hidden, None), "holes": slice(1, None, 3)}[side]] = 0
+    patterns = []
+    monkeypatch.setattr(
+        masks, "_read_any", lambda *args, read=masks._read_any: patterns.append(read(*args)) or patterns[-1]
+    )
+    seen = compare(stock, patched, inputs)
+    assert patterns
+    assert all(each.exact for each in patterns)
+    assert any(each.window and each.window[1] for each in patterns) == (kind == "modernbert")
+    if kind != "t5" and side != "holes":
+        assert attention_ops(seen, native) >= varlen_on(native.device)
+    with torch.no_grad():
+        ours, theirs = (model(**inputs, output_hidden_states=True) for model in (patched.eval(), stock.eval()))
+    name = "encoder_hidden_states" if kind == "t5" else "hidden_states"
+    assert_close_to({"last": ours[name][-1]}, {"last": theirs[name][-1]}, 1e-4)
+
+
+@pytest.mark.parametrize("queries", [512, 200])
+def test_keys_are_skipped_in_half_precision(native, queries):
+    """Large enough on a GPU for the Hopper kernels."""
+    batch, heads = (16, 16) if native.device == "cuda" else (3, 1)
+    q, k, v = (
+        torch.randn(batch, length, heads, 64, device=native.device).bfloat16().transpose(1, 2).requires_grad_()
+        for length in (queries, 512, 512)
+    )
+    position, (starts, ends) = torch.arange(512), (torch.randint(*each, (batch, 1)) for each in [(0, 99), (99, 513)])
+    mask = ((position >= starts) & (position < ends)).to(native.device)[:, None, None].repeat(1, 1, queries, 1)
+    module, weights = types.SimpleNamespace(is_causal=False), torch.randn(batch, queries, heads, 64).to(native.device)
+
+    def results(function, *operands):
+        out = function(module, *operands, mask)[0].float()
+        return dict(enumerate((out, *torch.autograd.grad(out, (q, k, v), weights))))
+
+    seen = tw.explain(results, lambda *args: in_place_of_sdpa(sdpa_attention_forward, *args), q, k, v)
+    assert attention_ops(seen, native) == {"attention_varlen"}
+    assert_close_to(seen.result, results(sdpa_attention_forward, q.float(), k.float(), v.float()), 2e-2)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_towers_images_share_one_call(native, kind):
+    stock, patched = twins(kind, native.device)
+    inputs = zoo.batch(stock)
+    compare(stock, patched, inputs)
+    tower = patched.model.visual
+    calls = list(tw.explain(tower, inputs["pixel_values"], inputs["image_grid_thw"]).calls)
+    assert {call.op for call in calls if "attention" in call.op or call.op == "rope"} == {
+        "rope",
+        *varlen_on(native.device),
+    }
+
+
+@pytest.mark.parametrize("change", ["scale", "order", "write"])
+def test_a_piece_that_asks_for_something_else_is_computed_alone(change):
+    def attend(split, function):
+        torch.manual_seed(0)
+        qs, ks, vs = (split(torch.randn(1, 2, 12, 8), [4, 4, 4], dim=2) for _ in range(3))
+        results = []
+        for index, (q, k, v) in enumerate(zip(qs, ks, vs[::-1] if change == "order" else vs, strict=True)):
+            if change == "write":
+                k.mul_(2)
+            results.append(function(None, q, k, v, None, is_causal=False, scaling=1.0 + index * (change == "scale"))[0])
+        return torch.cat(results, 1)
+
+    ours = attend(
+        MarkingTorch().split, lambda *args, **kwargs: in_place_of_sdpa(sdpa_attention_forward, *args, **kwargs)
+    )
+    torch.testing.assert_close(ours, attend(torch.split, sdpa_attention_forward))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
+def test_long_eager_batches_with_rows_that_see_no_key(native, kind, side):
+    stock, patched = twins(kind, native.device, attn_implementation="eager", max_position_embeddings=LONG)
+    inputs = zoo.batch(stock, None, LONG)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    inputs["attention_mask"][0, slice(40) if side == "left" else slice(-40, None)] = 0
+    assert "attention" in attention_ops(compare(stock, patched, inputs), native)  # the padding has labels too
+
+
+@pytest.fixture
+def capped():
+    stock, patched = twins("gemma2", attn_implementation="eager")
+    return stock, patched, zoo.batch(stock)
+
+
+@pytest.mark.parametrize("way", ["call", "config", "hook", "caller"])
+def test_whoever_looks_gets_the_attention_weights(capped, way):
+    def weights(model):
+        attention, seen = model.model.layers[0].self_attn, []
+        if way == "call":
+            return model(**inputs, output_attentions=True).attentions[0]
+        if way == "config":
+            model.config.output_attentions = True
+            return model(**inputs).attentions[0]
+        if way == "hook":
+            attention.register_forward_hook(lambda module, args, output: seen.append(output[1]))
+            model(**inputs)
+            return seen[0]
+        x = model.model.embed_tokens(inputs["input_ids"])
+        tables = model.model.rotary_emb(x, torch.arange(x.shape[1])[None])
+        assert ("attention" in ops_called(lambda: attention(x, tables)[0])) == (model is patched)
+        _, found = attention(x, tables)
+        return found
+
+    stock, patched, inputs = capped
+    torch.testing.assert_close(weights(patched), weights(stock))
+
+
+def test_a_checkpoint_recomputes_eager_attention_as_it_computed_it(capped):
+    stock, patched, inputs = capped
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    assert "attention" in attention_ops(compare(stock, patched, inputs))
+    assert "attention" not in attention_ops(compare(stock, patched, inputs | {"output_attentions": True}))
+
+
+def test_compiled_sinks_have_no_graph_break():
+    stock, patched = twins("granite_swa", num_hidden_layers=2)
+    inputs, graphs = zoo.batch(stock) | {"use_cache": False}, []
+    patched.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_close_to(gradients(patched, inputs), gradients(stock, inputs), 1e-4)
+    assert "tilewright.attention" in graphs[0].code
+
+
+def rewritten(module, monkeypatch, names, old, new):
+    """A copy of these functions or classes with one change, in a file of its own, as remote code is."""
+    source = "\n".join(inspect.getsource(inspect.unwrap(getattr(module, name))) for name in names)
+    assert old in source
+    remote = types.ModuleType("remote_code")
+    monkeypatch.setitem(sys.modules, remote.__name__, remote)
+    vars(remote).update({name: each for name, each in vars(module).items() if not name.startswith("__")})
+    exec(source.replace(old, new), vars(remote))
+    return remote
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_ours"),
+    [
+        ("key_states", "repeated", True),
+        ("attn_weights + attention_mask", "attn_weights - attention_mask", False),
+        ("attn_weights * softcap", "attn_weights * scaling", False),
+        ("dim=-1", "dim=-2", False),
+        ("training=module.training", "training=True", False),
+        ("hidden_states[:, :, None, :, :]", "hidden_states.flip(1)[:, :, None, :, :]", False),
+    ],
+)
+def test_a_copy_of_an_eager_attention_is_known_by_what_it_does(monkeypatch, old, new, is_ours):
+    names = ("repeat_kv", "eager_attention_forward", "Gemma2Attention")
+    remote, stock = (
+        rewritten(modeling_gemma2, monkeypatch, names, old, new),
+        zoo.tiny("gemma2", attn_implementation="eager"),
+    )
+    for layer in stock.model.layers:
+        layer.self_attn.__class__ = remote.Gemma2Attention
+    report = tw.patch(patched := copy.deepcopy(stock), padding="keep")
+    assert ("attention stays" not in report.replaced["model.layers.0.self_attn"]) == is_ours
+    assert ("attention" in attention_ops(compare(stock, patched, zoo.batch(stock)))) == is_ours
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("self.k_proj(hidden_states)", "self.k_proj(2 * hidden_states)"),
+        ("self.v_proj(hidden_states)", "(self.v_proj(hidden_states).mul_(2) + self.q_proj.weight.mean())"),
+        ("input_shape = hidden_states", "self.calls = 1; input_shape = hidden_states"),
+        (
+            "cos, sin = position_embeddings",
+            "cos, sin = position_embeddings; value_states = value_states * hidden_states.mean()",
+        ),
+    ],
+)
+def test_a_forward_that_differs_from_llamas_runs_as_written(monkeypatch, old, new):
+    remote, stock = rewritten(modeling_llama, monkeypatch, ["LlamaAttention"], old, new), zoo.tiny("llama")
+    for layer in stock.model.layers:
+        layer.self_attn.__class__ = remote.LlamaAttention
+    tw.patch(patched := copy.deepcopy(stock), padding="keep")
+    assert attention_ops(compare(stock, patched, zoo.batch(stock))) == {"rope", "attention"}
+    assert hasattr(patched.model.layers[0].self_attn, "calls") == ("self.calls" in new)
