@@ -234,7 +234,9 @@ def test_a_saved_model_is_recognised_again_where_it_is_loaded(monkeypatch):
         assert_close_to(loss_and_gradients(model, inputs), loss_and_gradients(stock, inputs), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "glm4", "lfm2", "jamba", "qwen3_next", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "glm4", "lfm2", "jamba", "qwen3_next", "qwen2_5_vl", "gemma4_text", "llama4_text"]
+)
 def test_layers_that_call_their_parts_in_other_ways(native, family):
     stock = zoo.tiny(family, native.device)
     tw.patch(patched := copy.deepcopy(stock))

@@ -13,7 +13,7 @@ from tilewright._fused.norm import norm_and_project
 from tilewright._fused.reference import NormParameters
 from tilewright._models.assumptions import changed
 from tilewright._models.attention import Attention
-from tilewright._models.mlp import GatedMLP, MLPPlan
+from tilewright._models.mlp import GatedMLP, MLPPlan, activated_times
 from tilewright._models.norm import Norm, fusable
 from tilewright._models.observers import keywords_unseen, unobserved
 from tilewright._models.projections import Reader, any_adapted, read_projections, readers_of
@@ -27,6 +27,20 @@ from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import submodule_of
 
 _UNFUSED = "that needs plain norms and linear layers with no hook or wrapper, and no float16 residual"
+
+
+class LayerInput(NamedTuple):
+    """`h + norm(projection(activation(gate(h)) * argument))`, as in Gemma 4. All but the last name children."""
+
+    gate: str
+    activation: str
+    projection: str
+    norm: str
+    argument: str
+
+    def add(self, layer: Any, h: Tensor, given: Tensor) -> Tensor:
+        gate, activation, projection, norm = (submodule_of(layer, name) for name in self[:4])
+        return h + norm(projection(activated_times(activation, gate(h), given)))
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,9 @@ class DecoderLayer(Role):
     dropped: tuple[str, ...] = ()  # the layer's arguments that do not go on to the attention
     attention_pair: bool = True  # the attention returns its weights too
     mlp_result: str = ""  # "first" or "first of a tuple", where the MLP returns more than its result
+    reshapes: bool = False  # the MLP's result, to the hidden state's shape
+    layer_input: LayerInput | None = None  # a last branch
+    factor: str = ""  # of the layer's result, in its dtype
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("add_rms_norm",)
@@ -58,7 +75,7 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            x = options.pop(order[0])
+            x, extra = options.pop(order[0]), self.layer_input and options[self.layer_input.argument]
             if OTHER_KEYWORDS in self.dropped:
                 options = {name: options[name] for name in passed}
             elif self.dropped:
@@ -70,9 +87,12 @@ class DecoderLayer(Role):
                 attended = after(attended)
             norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, self.mlp)
             after = branch_step(layer, self.after_mlp)
-            if self.mlp_result:
-                after = functools.partial(self._after_the_first, after)
-            return _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, after)
+            if self.mlp_result or self.reshapes:
+                after = functools.partial(self._update, after, stream)
+            result = _settled_feed_forward(norm, mlp).run(norm, mlp, attended, stream, after)
+            if self.layer_input:
+                result = self.layer_input.add(layer, result, extra)
+            return (result * getattr(layer, self.factor)).to(result.dtype) if self.factor else result
 
         return with_body(stock, forward)
 
@@ -85,9 +105,12 @@ class DecoderLayer(Role):
             attended = attention(normed, **extra, **options)
         return stream, attended[0] if self.attention_pair else attended
 
-    def _after_the_first(self, after: Forward | None, results: Any) -> Tensor:
-        first = results[0] if self.mlp_result == "first" or isinstance(results, tuple) else results
-        return first if after is None else after(first)
+    def _update(self, after: Forward | None, stream: Tensor, result: Any) -> Tensor:
+        if self.mlp_result == "first" or (self.mlp_result and isinstance(result, tuple)):
+            result = result[0]
+        if self.reshapes:
+            result = result.view(stream.shape)
+        return result if after is None else after(result)
 
 
 def _norm_parameters(role: Norm | None, norm: Any, stream: Tensor) -> NormParameters | None:
@@ -105,6 +128,7 @@ class AttentionPlan(NamedTuple):
     norm: Norm | None
     inputs: tuple[Reader, ...]
     adapted: bool
+    attention_is_ours: bool
 
 
 def _before_attention(norm: Any, attention: Any, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -122,7 +146,8 @@ def _before_attention(norm: Any, attention: Any, x: Tensor) -> tuple[Tensor, Ten
         inputs = read_projections(attention, plan.inputs) if parameters else []
         if parameters and inputs and (fused := norm_and_project(x, None, parameters, inputs)):
             return fused.stream, fused.normed, {"tilewright_projected": fused.projected}
-        scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
+        if plan.attention_is_ours:
+            scope.note(f"a norm was not fused with the attention's projections: {_UNFUSED}")
     return x, norm(x), {}
 
 
@@ -171,7 +196,7 @@ def _plan_attention(norm: Any, attention: Any) -> AttentionPlan:
     role = active_role(attention, Attention)
     takes_projected = role is not None and keywords_unseen(attention)
     inputs = readers_of(attention, role.inputs) if takes_projected else ()
-    return AttentionPlan(fusable(norm), inputs, any_adapted(inputs))
+    return AttentionPlan(fusable(norm), inputs, any_adapted(inputs), bool(role and role.inputs))
 
 
 def _plan_feed_forward(norm: Any, mlp: Any) -> FeedForwardPlan:

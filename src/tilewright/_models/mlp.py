@@ -158,12 +158,18 @@ class _Activated:
     gate: Tensor
 
     def __mul__(self, up: Tensor) -> Tensor:
-        def stock(gate: Tensor, up: Tensor) -> Tensor:
-            return self.activation(gate) * up
-
-        kernel = activation_of(self.activation)
-        if kernel is None or getattr(up, "dtype", None) is not self.gate.dtype:
-            return stock(self.gate, up)
-        return or_stock(_FUNCTIONS[kernel], stock, self.gate, up)
+        return activated_times(self.activation, self.gate, up)
 
     __rmul__ = __mul__
+
+
+def activated_times(activation: nn.Module, gate: Tensor, up: Any) -> Tensor:
+    """`activation(gate) * up`, in one kernel where nobody could tell."""
+
+    def stock(gate: Tensor, up: Any) -> Tensor:
+        return activation(gate) * up
+
+    kernel = activation_of(activation)
+    if kernel is None or not unobserved(activation) or getattr(up, "dtype", None) is not gate.dtype:
+        return stock(gate, up)
+    return or_stock(_FUNCTIONS[kernel], stock, gate, up)

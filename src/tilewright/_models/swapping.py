@@ -38,9 +38,6 @@ class Role:
     keywords: ClassVar[tuple[str, ...]] = ()  # that users may give our `forward`, and the stock one must not get
     assumes: tuple[Assumption, ...] = field(default=(), kw_only=True, repr=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"assumes": ()}  # a copy's module is recognised again
-
     def build(self, stock: Forward) -> Forward:
         """The new `forward`, given the stock one. It runs only while the module is patched."""
         raise NotImplementedError
@@ -55,10 +52,6 @@ class Role:
 
     def skipped(self, module: Any, settings: Settings) -> bool:
         return settings.skip.issuperset(self.ops(module))
-
-    def expected_names(self) -> frozenset[str] | None:
-        """For a role that rewrites the stock `forward`: every name that one may use. Any other means new behaviour."""
-        return None
 
     def describe(self, module: Any, settings: Settings) -> str:
         return ", ".join(op for op in self.ops(module) if op not in settings.skip)
@@ -78,11 +71,9 @@ class Role:
             return f"another library has replaced its forward{advice}"
         if is_parametrized(module) and settings_of(module) is None:
             return "it is parametrized"  # removing a parametrization would take off our class in place of its own
-        expected, stock = self.expected_names(), without_wrappers(stock_class(module).forward)
+        stock = without_wrappers(stock_class(module).forward)
         if stock is None or not all(_wrapped_cell(wrapper) is not None for wrapper in _wrappers(stock)):
             return "another library has wrapped its class's forward"
-        if expected is not None and (unknown := set(inspect.unwrap(stock).__code__.co_names) - expected):
-            return f"its forward differs from the one we know (it uses {', '.join(sorted(unknown))})"
         return "named in skip" if self.skipped(module, settings) else ""
 
 
@@ -131,11 +122,11 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
         return base.forward(self, *args, **{name: value for name, value in kwargs.items() if name not in role.keywords})
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _restore, (base, role), self.__getstate__()
+        return _restore, (base,), self.__getstate__()
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
-        _recognise_again(self, role)
+        _recognise_again(self)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members = {"forward": functools.update_wrapper(with_own_code(forward), known)}
@@ -146,22 +137,28 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
     return kind
 
 
-def _restore(stock: Any, role: Role) -> Any:
-    """Models that were saved whole name this function, the roles and `Settings`."""
+@dataclass(frozen=True)
+class _Loading(Role):
+    """Of a copy, until it has its state."""
+
+    def build(self, stock: Forward) -> Forward:
+        return stock
+
+
+def _restore(stock: Any, role: Role | None = None) -> Any:
+    """Models that were saved whole name this function and `Settings`. Older ones name their roles too."""
     known = without_wrappers(stock.forward)
-    return object.__new__(stock if known is None else _subclass(stock, role, known))
+    return object.__new__(stock if known is None else _subclass(stock, _Loading(), known))
 
 
-def _recognise_again(module: nn.Module, role: Role) -> None:
+def _recognise_again(module: nn.Module) -> None:
     """The model may have been saved under a transformers whose code does something else."""
     from tilewright._models.families import role_of  # which imports every role
 
-    if (settings := settings_of(module)) is not None:
-        found = role_of(module)
-        if not isinstance(found, Role):
-            swap_out(module)
-        elif found != role:
-            swap_in(module, patched_class(module, found), settings)
+    settings = settings_of(module)
+    swap_out(module)
+    if settings is not None and isinstance(role := role_of(module), Role):
+        swap_in(module, patched_class(module, role), settings)
 
 
 def is_suspended(kind: Any) -> bool:

@@ -59,6 +59,8 @@ def _plan(parts: Parts, layer: Any) -> LayerPlan | str:
     attention, mlp = child_of(layer, role.attention), child_of(layer, role.mlp)
     if mlp is None or is_managed_by_fsdp(layer):
         return "it is sharded, or its MLP is no module"
+    if role.layer_input or role.factor or role.reshapes:
+        return "it does more than Llama's"
     gates = active_role(mlp, GatedMLP)
     keeps_back = {"attention_mask", "position_embeddings"}.intersection(role.dropped)
     if keeps_back or not role.attention_pair or (gates and role.mlp_result == "first"):

@@ -8,7 +8,7 @@ import inspect
 from typing import Any
 
 from tilewright._models.assumptions import is_plain
-from tilewright._models.expressions import Expr, is_op
+from tilewright._models.expressions import Expr, apply, hole, is_op
 from tilewright._models.swapping import stock_class
 from tilewright._models.tracing import Trace
 
@@ -24,6 +24,11 @@ def parameters_of(module: Any) -> list[inspect.Parameter]:
 def why_unknown(found: Trace) -> str:
     helpers = [each.path[-1] for each in found.assumptions if not is_plain(each.value)]
     return f"its forward, with {', '.join(helpers)}, is not one that we know" if helpers else UNKNOWN
+
+
+def child_call(name: str, x: Any) -> Expr:
+    """A pattern, with a hole of that name for the child."""
+    return apply("call", hole(name), x)
 
 
 def calls_in(found: Trace) -> list[Expr]:

@@ -1,16 +1,15 @@
 """Which decoder layer a module is."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from tilewright._models.expressions import Expr, apply, hole, is_op, match, name_of, outcomes, replaced, walk
-from tilewright._models.layer import DecoderLayer
+from tilewright._models.layer import DecoderLayer, LayerInput
 from tilewright._models.norm import Norm
-from tilewright._models.recognition import UNKNOWN, calls_in, norms, parameters_of, why_unknown
+from tilewright._models.recognition import UNKNOWN, calls_in, child_call, norms, parameters_of, why_unknown
 from tilewright._models.swapping import Role
 from tilewright._models.tracing import OTHER_KEYWORDS, Trace, argument, trace_forward
 from tilewright._runtime.torch_internals import children_of
@@ -62,7 +61,7 @@ def _read(found: Trace, names: list[str], missing: tuple[str, ...]) -> DecoderLa
         return None
 
     ways = outcomes(found.result)
-    role, *others = (_read_sums(replaced(each, attention, _ATTENDED)) for each in ways)
+    role, *others = (_read_whole(replaced(each, attention, _ATTENDED)) for each in ways)
     if role is None or len(calls) != sum(is_op(each, "call") for way in ways for each in walk(way)):
         return None  # a child is called twice
     if others:
@@ -81,27 +80,44 @@ def _read(found: Trace, names: list[str], missing: tuple[str, ...]) -> DecoderLa
     )
 
 
+def _read_whole(result: Any) -> DecoderLayer | None:
+    h, factor, layer_input = hole("h"), "", None
+    if parts := match(apply("mul_", h, hole("factor")), result):
+        result, factor = parts["h"], name_of(parts["factor"])
+        if not factor:
+            return None
+    gated = apply("mul", child_call("activation", child_call("gate", h)), Expr("input", (hole("argument"),)))
+    if parts := match(apply("add", h, child_call("norm", child_call("projection", gated))), result):
+        result = parts["h"]
+        layer_input = LayerInput(*(name_of(parts[part]) for part in LayerInput._fields[:4]), parts["argument"])
+        if not all(layer_input) or argument(layer_input.argument) in (_X, _ATTENDED):
+            return None
+    return (role := _read_sums(result)) and replace(role, layer_input=layer_input, factor=factor)
+
+
 def _read_sums(result: Any) -> DecoderLayer | None:
     """From `h = x + after(attention's result)`, then `h + after(mlp(norm(h)))`."""
-    for attention_pair, attended in _branches(_ATTENDED, "after_attention"):
-        stream = apply("add", _X, attended)
-        mlp = apply("call", hole("mlp"), apply("call", hole("mlp_norm"), stream))
-        for mlp_pair, fed in _branches(mlp, "after_mlp"):
-            if (parts := match(apply("add", stream, fed), result)) and all(map(name_of, parts.values())):
-                names: dict[str, Any] = {part: name_of(value) for part, value in parts.items()}
-                return DecoderLayer(**names, attention_pair=attention_pair, mlp_result="first" * mlp_pair)
+    for attention_pair, mlp_result, reshapes in itertools.product((True, False), ("", "first"), (False, True)):
+        for attended in _branches(apply("getitem", _ATTENDED, 0) if attention_pair else _ATTENDED, "after_attention"):
+            fed = child_call("mlp", child_call("mlp_norm", stream := apply("add", _X, attended)))
+            fed = apply("getitem", fed, 0) if mlp_result else fed
+            fed = apply("view", fed, apply("getattr", stream, "shape")) if reshapes else fed
+            for update in _branches(fed, "after_mlp"):
+                if (parts := match(apply("add", stream, update), result)) and all(map(name_of, parts.values())):
+                    names: dict[str, Any] = {part: name_of(value) for part, value in parts.items()}
+                    return DecoderLayer(
+                        **names, attention_pair=attention_pair, mlp_result=mlp_result, reshapes=reshapes
+                    )
     return None
 
 
-def _branches(result: Expr, after: str) -> Iterator[tuple[bool, Expr]]:
-    """What a layer may add to its stream, given a child's result; and whether that is a pair."""
-    for is_pair, each in ((True, apply("getitem", result, 0)), (False, result)):
-        for branch in (each, apply("call", hole(after), each), apply("mul", each, hole(after))):
-            yield is_pair, branch
+def _branches(result: Expr, after: str) -> tuple[Expr, ...]:
+    """What a layer may add to its stream, given a child's result."""
+    return result, child_call(after, result), apply("mul", result, hole(after))
 
 
 def _normalises_after(found: Trace) -> bool:
     """As OLMo 2 does, where no norm stands before a projection."""
-    stream = apply("add", _X, apply("call", hole("first"), apply("getitem", hole("attended"), 0)))
-    fed = apply("call", hole("second"), apply("call", hole("mlp"), stream))
+    stream = apply("add", _X, child_call("first", apply("getitem", hole("attended"), 0)))
+    fed = child_call("second", child_call("mlp", stream))
     return match(apply("add", stream, fed), found.result) is not None

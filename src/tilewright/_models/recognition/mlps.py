@@ -1,14 +1,14 @@
 """Which gated MLP a module is."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from tilewright._models.assumptions import Assumption
 from tilewright._models.expressions import Expr, apply, hole, is_op, match, name_of, replaced, rewritten, walk
 from tilewright._models.mlp import Gate, GatedMLP, activation_of
-from tilewright._models.recognition import calls_in, parameters_of, why_unknown
+from tilewright._models.recognition import calls_in, child_call, parameters_of, why_unknown
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
 from tilewright._ops import gated
@@ -46,20 +46,16 @@ def recognise(module: nn.Module) -> Role | str | None:
     return why_unknown(found) if activates or any(is_op(each, "silu", "gelu") for each in found.steps) else None
 
 
-def _call(name: str, x: Any) -> Expr:
-    return apply("call", hole(name), x)
-
-
 def _whole(module: nn.Module, found: Trace) -> GatedMLP | None:
-    halves = apply("chunk", _call("both", _X), 2, -1)
+    halves = apply("chunk", child_call("both", _X), 2, -1)
     layouts = {
-        ("first", "second"): (_call("first", _X), _call("second", _X)),
+        ("first", "second"): (child_call("first", _X), child_call("second", _X)),
         ("both",): (apply("getitem", halves, 0), apply("getitem", halves, 1)),
     }
     for inputs, (gate, up) in layouts.items():
-        for kernel, activation in [(None, _call("activation", _GATE)), *_ACTIVATIONS]:
+        for kernel, activation in [(None, child_call("activation", _GATE)), *_ACTIVATIONS]:
             activated = replaced(activation, _GATE, gate)
-            if (parts := match(_call("output", apply("mul", activated, up)), found.result)) is None:
+            if (parts := match(child_call("output", apply("mul", activated, up)), found.result)) is None:
                 continue
             names = {part: name_of(value) for part, value in parts.items()}
             if not children_of(module).keys() >= set(names.values()) or len(calls_in(found)) != len(
