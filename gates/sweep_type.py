@@ -24,6 +24,7 @@ _LOOSEST = 0.9  # a tensor that would need a wider limit cannot be judged
 # A gradient that is all rounding, such as that of the keys' bias, is judged against this share of the largest.
 _FLOOR = 1e-2
 _LENGTH, _NEW_TOKENS = 15, 8
+_LONG = 263  # from 256 tokens on, a dense mask is read, and becomes a window or the rows' lengths
 # The second is for models whose routers or Mamba layers PEFT cannot wrap.
 _LORA_TARGETS = ("all-linear", r".*\.(q|q_b|v|qkv|in)_proj")
 
@@ -189,8 +190,8 @@ def _packed_twins(model: Any) -> tuple[Any, Any]:
     return dense, _patched(packed)
 
 
-def _patched(model: Any) -> Any:
-    tw.patch(twin := copy.deepcopy(model))
+def _patched(model: Any, **options: Any) -> Any:
+    tw.patch(twin := copy.deepcopy(model), **options)
     return twin
 
 
@@ -230,6 +231,8 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
     # Without images, the ops that run are those of the language model.
     plain = zoo.batch(stock, None, _LENGTH, images=outcome.kind != zoo.Kind.IMAGE_TEXT)
     text = compare.values("training without padding", functools.partial(train, plain), stock, _patched(stock))
+    if long := compare.attempt("long rows", zoo.batch, copy.deepcopy(stock), length=_LONG, stock=True):
+        compare.values("long rows", functools.partial(train, long), stock, _patched(stock, padding="keep"))
     left = zoo.batch(stock, "right" if stock.config.is_encoder_decoder else "left", _LENGTH)
     compare.values("inference", functools.partial(infer, left), stock, _patched(stock))
     generation = compare.tokens(copy.deepcopy(stock), _patched(stock))

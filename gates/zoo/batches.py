@@ -13,7 +13,7 @@ from zoo.sizes import FIRST_PLAIN_TOKEN, VOCABULARY
 Batch = dict[str, Any]
 _PADDING = 4
 _PLACEHOLDERS = ("image_token_id", "image_token_index", "image_patch_id")
-_TOKENS_AN_IMAGE = (4, 16, 1, 2, 8, 5, 17, 3, 6, 9, 15, 20, 24, 32, 36, 64)
+_TOKENS_AN_IMAGE = (4, 16, 1, 2, 8, 5, 17, 3, 6, 9, 15, 20, 24, 32, 36, 64, 145)
 
 
 def batch(model: Any, padding: str | None = "right", length: int = 14, *, images: bool = True) -> Batch:

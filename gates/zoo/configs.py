@@ -32,7 +32,7 @@ _SIZES = {
     r"topk_group|first_k_dense_replace|num_dense_layers|max_window_layers|n_groups|resampler_depth|num_res_blocks": 1,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|attention_window(_size)?|local_radius": 6,
     r"index_topk|(mamba_)?chunk_size|(ssm_)?state_size|mamba_d_state|mamba_dt_rank|time_step_rank|laurel_rank": 8,
-    r"(original_)?max_position_embeddings|n_positions|max_seq_len|max_target_positions": 128,
+    r"(original_)?max_position_embeddings|n_positions|max_seq_len|max_target_positions": 320,
     r"max_source_positions|num_mel_bins|num_position_embeddings|num_patches": 16,
     r"num_query_tokens|latent_query_num|resampler_n_latents|mm_tokens_per_image|pos_emb_(height|width)": 4,
     r"patch_size": PATCH,

@@ -10,8 +10,8 @@ _HYBRID = ["linear_attention", "full_attention"]
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
 _THREE_AXES = {"rope_parameters": {"mrope_section": [3, 3, 2]}}
 _POOLED = {"pooling_kernel_size": 2}
-_MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 _OMNI = {"vision_start_token_id": 30, "text_config": _THREE_AXES}
+_IMAGE_CODES = {"<image>": 30} | {f"IMGIMG{chr(65 + i // 10)}{chr(65 + i % 10)}Z": 10 + i for i in range(16)}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD}
 
 EXCEPTIONS: dict[str, dict[str, Any]] = {
@@ -19,11 +19,18 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "blip-2": {"image_token_index": 30},
     "blt": {"encoder_hash_byte_group_vocab": 32, "use_cache": False},
+    "chameleon": {
+        "vocabulary_map": _IMAGE_CODES,
+        "image_token_id": 30,
+        "vq_config": {"channel_multiplier": [1, 1, 1], "num_embeddings": 16},
+    },
     "cohere_compass_text": {
         "layer_types": _ALTERNATING,
         "rope_parameters": dict.fromkeys(_ALTERNATING, _ROPE | {"mrope_section": [3, 3, 2]}),
     },
     "dbrx": {"attn_config": {"rope_theta": 100.0}},
+    "deepseek_ocr2_sam_vision_model": {"downsample_channels": [32, WIDTH]},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v4": {
         "num_key_value_heads": 1,
         "o_groups": 2,
@@ -63,8 +70,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "mistral4": {"qk_nope_head_dim": HEAD // 2},
     "mllama_text_model": {"cross_attention_layers": [1], "num_hidden_layers": 3},
     "mllama_vision_model": {"vision_output_dim": 2 * WIDTH, "num_global_layers": 1},
-    "molmo2": _MOLMO,
-    "molmo3": _MOLMO,
+    "molmo2": {"adapter_config": {"vision_feature_layer": [1, 0]}},
     "muse_glimmer": {"out_hidden_size": _MERGED},
     "muse_spark": {"out_hidden_size": _MERGED, "audio_config": {"hidden_sizes": [8] * 4, "num_hidden_layers": 4}},
     "paddleocr_vl_text": _THREE_AXES,

@@ -36,6 +36,13 @@ def layouts(config: Any, accepted: set[str]) -> Iterator[Images]:
             yield Images(grid | {"pixel_values": torch.randn(40, *shape)}, 1.5)
         # Where each line of an image ends in a token, the counts are not in proportion to the areas.
         yield Images({"image_grid_thw": torch.tensor(2 * [[1, 4, 4]]), "pixel_values": torch.randn(32, frames * area)})
+    elif "image_token_pooling" in accepted:
+        pooling = {
+            "image_token_pooling": torch.arange(16).view(4, 4).repeat(2, 1),
+            "image_num_crops": torch.ones(2).long(),
+        }
+        grids = torch.tensor(2 * [[2, 2, 0, 0]])
+        yield Images(pooling | {"pixel_values": torch.randn(2, 16, area), "image_grids": grids})
     elif "image_position_ids" in accepted:
         places = torch.cartesian_prod(torch.arange(4), torch.arange(6)).flip(1).repeat(2, 1, 1)
         places[0] = torch.cat([torch.cartesian_prod(torch.arange(4), torch.arange(4)).flip(1), torch.full((8, 2), -1)])

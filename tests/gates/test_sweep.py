@@ -20,7 +20,7 @@ EVERYTHING = dict.fromkeys(COLUMNS, "yes")
 def outcome_with(monkeypatch, change, model_type="llama", dtype=torch.float32, **options):
     """`change` is given each model that the gate patches."""
     patch = tw.patch
-    monkeypatch.setattr(tw, "patch", lambda model: (patch(model, **options), change(model))[0])
+    monkeypatch.setattr(tw, "patch", lambda model, **given: (patch(model, **given | options), change(model))[0])
     return sweep_type(model_type, "cpu", dtype)
 
 
@@ -47,7 +47,7 @@ def test_one_wrong_gradient_is_caught(monkeypatch, factor, dtype):
             weight.register_hook(lambda gradient: factor * gradient)
 
     outcome = outcome_with(monkeypatch, spoil, dtype=dtype)
-    assert titles(outcome) == {"training", "training without padding", "quantized"}
+    assert titles(outcome) == {"training", "training without padding", "long rows", "quantized"}
     assert "the gradient of model.layers.0.input_layernorm.weight is off by" in outcome.faults[0]
 
 
@@ -63,7 +63,7 @@ def test_a_wrong_sign_is_caught_wherever_it_matters(monkeypatch, model_type, nam
         (module,) = [module for path, module in model.named_modules() if path.endswith(name)]
         module.register_forward_hook(lambda module, args, result: -result)
 
-    everywhere = {"training", "training without padding", "inference", "generating", "LoRA", "quantized"}
+    everywhere = {"training", "training without padding", "long rows", "inference", "generating", "LoRA", "quantized"}
     assert titles(outcome_with(monkeypatch, spoil, model_type)) == everywhere - unaffected
 
 
