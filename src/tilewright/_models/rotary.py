@@ -24,6 +24,7 @@ class Helper:
     def __init__(self, modeling: Any, name: str) -> None:
         self.modeling, self.name = modeling, name
         self._known: tuple[Any, Rotation | None] = None, None  # the last function that was a rotation
+        self._is_llamas = False
         self._around: tuple[Any, Any, Any] = None, None, None  # or that called one, and its wide and narrow copies
 
     def read(self) -> Rotation | str:
@@ -34,7 +35,7 @@ class Helper:
         function = _written(found)
         rotation = rotation_of(function) if inspect.isfunction(function) else "it is no Python function"
         if not isinstance(rotation, str):
-            self._known = found, rotation
+            self._known, self._is_llamas = (found, rotation), is_llamas(rotation)
         return rotation
 
     def why_it_stays(self) -> str:
@@ -75,6 +76,8 @@ class Helper:
                 return (wide if promotes else narrow)(*args, **kwargs)
             if self._known[1] is not None or function is not None:
                 scope.note(f"stock code ran, since {self.name} or a helper of it is wrapped or replaced")
+        elif self._is_llamas and len(args) == 4 and not kwargs and _suit_rope(*args, rotation.form.partial):
+            return or_stock(rope, self.stock, *args)  # the usual call, with the least host time
         elif (given := _bound(rotation, args, kwargs)) is not None:
             ours = _rotate_and_promote if promotes else _rotate
             return or_stock(lambda: ours(rotation, given), lambda: self.stock(*args, **kwargs))
@@ -102,13 +105,20 @@ def _written(function: Any) -> Any:
 
 def is_llamas(rotation: Rotation | str | None) -> bool:
     """Whether `helper(q, k, cos, sin)` is `rope(q, k, cos, sin)`, where the four have one dtype."""
-    if not isinstance(rotation, Rotation) or len(rotation.parameters) < 4:
+    if not isinstance(rotation, Rotation) or not len(rotation.parameters) - len(rotation.defaults) <= 4 <= len(
+        rotation.parameters
+    ):
         return False
     (q, k, cos, sin, *_), form = rotation.parameters, rotation.form
     plain = form == Form(cos, sin, Table(form.table.axis), interleaved=False, partial=form.partial)
     axis = rotation.defaults.get(form.table.axis) if isinstance(form.table.axis, str) else form.table.axis
     keeps_dtypes = not any(FLOAT32 in each for each in rotation.dtypes)
     return plain and axis == 1 and rotation.heads == (q, k) and keeps_dtypes and not rotation.tests_for_none
+
+
+def _suit_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, partial: bool) -> bool:
+    alike = q.dtype is k.dtype is cos.dtype is sin.dtype and q.ndim == 4 and cos.ndim == 3
+    return alike and (partial or cos.shape[2] == q.shape[3])
 
 
 def _bound(rotation: Rotation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
