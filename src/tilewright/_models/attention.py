@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewright._models.attention_eager import in_place_of_eager, recognised, why_weights_are_seen
+from tilewright._models.attention_eager import recognised, why_weights_are_seen
 from tilewright._models.attention_masked import why_not_on
 from tilewright._models.attention_pieces import MarkingTorch
+from tilewright._models.attention_stand_ins import Called, EagerCall, Interfaces, Projected, writes_to
 from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.expressions import is_op
 from tilewright._models.fallback import or_stock
@@ -28,22 +29,13 @@ from tilewright._models.recognition.attention_calls import (
 )
 from tilewright._models.recognition.eager_attention import Eager, signature_of
 from tilewright._models.rotary import Helper, helper_of, helpers_of, is_llamas
-from tilewright._models.sdpa import in_place_of_sdpa, is_stock_sdpa, why_stock
+from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, settings_of, with_globals
 from tilewright._runtime.targets import lacks_matrix_units
-from tilewright._runtime.torch_internals import any_autocast, children_of, version_of
+from tilewright._runtime.torch_internals import any_autocast, children_of
 
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
 _EAGER_NOTE = "Eager attention is ours, except where the caller, a hook or output_attentions takes its weights."
-
-
-@dataclass(frozen=True)
-class EagerCall:
-    """How a `forward` calls an eager attention that ours stands in for."""
-
-    name: str  # in its file
-    unset: tuple[str, ...]  # the arguments that are None
-    weights_at: int | None  # where the `forward` returns the attention weights, if it does
 
 
 @dataclass(frozen=True)
@@ -90,7 +82,7 @@ class Attention(Role):
         for each in helpers:
             if each.name not in self.viewed and (not each.why_it_stays() or _is_named_like_a_rotation(each)):
                 rotations["narrow"][each.name], rotations["wide"][each.name] = each.narrow, each.wide
-        ours, theirs = ({INTERFACES: _Interfaces(modeling, choice, self.eager)} for choice in (True, False))
+        ours, theirs = ({INTERFACES: Interfaces(modeling, choice, self.eager)} for choice in (True, False))
         if {"split", "tolist"} <= _attributes_read(code) and body.__globals__.get("torch") is torch:
             ours["torch"] = MarkingTorch()
         with_ours = {key: with_globals(stock, **names, **ours) for key, names in rotations.items()}
@@ -108,11 +100,11 @@ class Attention(Role):
                 if self.rotary and len(args) <= 1 and any_autocast() and self._narrowed_again(module, hidden, kwargs):
                     rotation, parts = "narrow", _narrow_head_norms(module)
             if tilewright_projected is not None:  # the layer computed these together with its norm
-                children, version = children_of(module), _version(hidden)
+                children, version = children_of(module), writes_to(hidden)
                 for name, result in zip(self.inputs, tilewright_projected, strict=True):
-                    parts[name] = _Projected(children[name], hidden, version, result)
+                    parts[name] = Projected(children[name], hidden, version, result)
             if _is_unpatched_lora(output := children_of(module).get("o_proj")) and "lora" not in skip:
-                parts["o_proj"] = _Called(output, functools.partial(call_lora, output, type(output).__call__))
+                parts["o_proj"] = Called(output, functools.partial(call_lora, output, type(output).__call__))
             written = (with_theirs if "attention" in skip else with_ours)[rotation]
             return written(StandIn(module, **parts) if parts and stands_in else module, *args, **kwargs)
 
@@ -173,73 +165,6 @@ def why_not_ours(module: Any, x: Tensor, options: dict[str, Any]) -> str:
 def has_stock_rotary(modeling: Any, name: str = "apply_rotary_pos_emb") -> bool:
     """Whether this helper of a patched attention's file is Llama's rotation now, or the same on a part of each head."""
     return is_llamas(helper_of(modeling, name).rotation())
-
-
-class _Interfaces:
-    """Stands in for the table of attention functions that a modeling file has at the time of the call."""
-
-    def __init__(self, modeling: Any, ours: bool, eager: EagerCall | None) -> None:
-        self._modeling, self._ours, self._eager = modeling, ours, eager
-
-    def get_interface(self, name: str, default: Forward) -> Forward:
-        function = self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
-        if self._ours and self._eager and function is default and name == "eager":
-            helper = getattr(default, "__self__", None)
-            if type(helper) is Helper and helper.name == self._eager.name:
-                return functools.partial(
-                    in_place_of_eager, getattr(self._modeling, helper.name), self._eager.weights_at
-                )
-        return self._replaced(function)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._replaced(self._modeling.ALL_ATTENTION_FUNCTIONS.get(name, default))
-
-    def __getitem__(self, name: str) -> Forward:
-        return self._replaced(self._modeling.ALL_ATTENTION_FUNCTIONS[name])
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._modeling.ALL_ATTENTION_FUNCTIONS
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._modeling.ALL_ATTENTION_FUNCTIONS, name)
-
-    def _replaced(self, function: Any) -> Any:
-        return functools.partial(in_place_of_sdpa, function) if self._ours and is_stock_sdpa(function) else function
-
-
-class _Called:
-    """A child, with something else in the place of its call."""
-
-    def __init__(self, child: Any, call: Forward) -> None:
-        self._child, self._call = child, call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._child(*args, **kwargs) if kwargs or len(args) != 1 else self._call(*args)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._child, name)
-
-
-class _Projected:
-    """A child whose first call on `hidden` has been made already."""
-
-    __slots__ = ("_child", "_hidden", "_result", "_version")
-
-    def __init__(self, child: Any, hidden: Any, version: int | None, result: Tensor) -> None:
-        self._child, self._hidden, self._version, self._result = child, hidden, version, result
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or args[0] is not self._hidden or _version(self._hidden) != self._version:
-            return self._child(*args, **kwargs)
-        self._hidden = object()
-        return self._result
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._child, name)
-
-
-def _version(x: Tensor) -> int | None:
-    return None if x.is_inference() else version_of(x)
 
 
 def _implementation(module: Any) -> Any:
@@ -303,5 +228,5 @@ def _narrow_head_norms(module: Any) -> dict[str, Any]:
     for name in ("q_norm", "k_norm"):
         norm: Any = getattr(module, name, None)
         if role := bypassable(norm):
-            parts[name] = _Called(norm, functools.partial(or_stock, functools.partial(role.normalize, norm), norm))
+            parts[name] = Called(norm, functools.partial(or_stock, functools.partial(role.normalize, norm), norm))
     return parts
