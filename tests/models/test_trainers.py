@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import transformers
+import zoo
 from tiny_models import assert_close_to, batch, ops_called, tiny, twins, with_lora, word_tokenizer
 
 import tilewright as tw
@@ -72,6 +73,28 @@ def test_training_with_accumulation(kind, arguments, tolerance, tmp_path):
     assert ("linear_cross_entropy" in ops) == ("label_smoothing_factor" not in arguments)
     assert ("clip_grad_norm_" in ops) == (kind is Trainer)
     assert_close_to(results, expected, tolerance)
+
+
+@pytest.mark.parametrize("kind", ["t5", "whisper", "gemma3"])
+@pytest.mark.parametrize("mixin", [False, True])
+def test_encoder_decoders_and_image_text_models_train_and_evaluate_as_stock(kind, mixin, tmp_path):
+    stock, found = zoo.tiny(kind), []
+    tw.patch(patched := copy.deepcopy(stock))
+    batches = [zoo.batch(stock, length=length) for length in (14, 17, 20)]  # with unlike numbers of labels
+    arguments = ARGUMENTS | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "max_steps": 2}
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, **arguments, remove_unused_columns=False)
+    options = {"train_dataset": batches, "eval_dataset": batches, "data_collator": lambda rows: dict(rows[0])}
+    base = transformers.Seq2SeqTrainer if stock.config.is_encoder_decoder else transformers.Trainer
+    for model, ours in ((stock, False), (patched, mixin)):
+        run = (type("Ours", (TrainerMixin, base), {}) if ours else base)(model, arguments, **options)
+        results, ops = outcome(run)
+        evaluated = tw.explain(run.evaluate)
+        weights = torch.cat([each.flatten() for each in model.parameters()])
+        logged = {name: results[name] for name in ("loss", "grad_norm")}
+        found.append(logged | {"weights": weights, "eval_loss": torch.tensor(evaluated.result["eval_loss"])})
+    assert_close_to(found[1], found[0], 2e-4)
+    assert "linear_cross_entropy" in ops
+    assert ("linear_cross_entropy" in {call.op for call in evaluated.calls}) == mixin
 
 
 def test_accumulation_weighs_tokens_and_not_micro_batches(tmp_path):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import zoo
 from generating import OURS, which_ran
 from tiny_models import assert_close_to, batch, tiny, twins, with_lora, word_tokenizer
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -140,6 +141,21 @@ def test_the_fused_head_gives_trls_values_and_gradients(family):
     assert "linear_logprobs" in {call.op for call in seen.calls}
     assert seen.result.is_top1.dtype == torch.bool and found[0]["is_top1"].sum() >= 6
     assert_close_to(found[1], found[0], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["cohere", "hyperclovax", "muse_glimmer", "qwen3_vl"])
+def test_the_fused_head_has_the_models_own_scale_and_cap(kind):
+    if kind not in zoo.kinds():
+        pytest.skip(f"this transformers has no {kind}")
+    model = zoo.tiny(kind, DEVICE)
+    inputs = zoo.batch(model)
+    expected = model(**inputs).loss
+    tw.patch(model)
+    trl.trainer.utils.add_fused_lm_head(model)
+    adopt_fused_head(model)
+    seen = tw.explain(model, **inputs, fused_lm_head=True)
+    assert "linear_logprobs" in {call.op for call in seen.calls}
+    torch.testing.assert_close(seen.result.loss, expected, rtol=1e-4, atol=0)
 
 
 def test_what_we_do_not_serve_is_left_to_trl():

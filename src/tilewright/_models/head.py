@@ -23,6 +23,7 @@ from tilewright._models.head_stand_ins import (
     Expected,
     LossFunction,
     deferring,
+    for_the_compiler,
     keeping_logits,
     mentions,
     needs_an_instance,
@@ -93,7 +94,9 @@ class CausalLM(Role):
     def build(self, stock: Forward) -> Forward:
         order, path = list(inspect.signature(stock).parameters)[1:], self.head.split(".")
         labels_at, has_loss_function = order.index("labels"), mentions(stock, "loss_function")
-        takes_shifted = has_loss_function and "decoder_input_ids" not in order
+        decoder_only = "decoder_input_ids" not in order
+        takes_shifted = has_loss_function and decoder_only
+        compiled = for_the_compiler(stock)
 
         def forward(model: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
             settings = model.__dict__["_tilewright"]
@@ -116,9 +119,11 @@ class CausalLM(Role):
                     reading = read_call(model, self.head, dict(zip(order, args, strict=False)) | kwargs)
                     why, traced, only_loss = _by_the_forward(reading), reading.traced, reading.only_loss
                 if not why:
-                    expected = Expected(labels, kwargs) if kind == NEXT_TOKEN and takes_shifted else None
+                    kind = stock_loss_of(model) if only_loss and not kind else kind  # which a helper calls
+                    expected = Expected(labels, kwargs) if kind == NEXT_TOKEN and decoder_only else None
                     with _for_loss(model, expected if only_loss else None):
-                        output = stock(deferring(model, stock, path, expected, full, traced), *args, **kwargs)
+                        run = compiled if torch.compiler.is_compiling() else stock
+                        output = run(deferring(model, stock, path, expected, full, traced), *args, **kwargs)
                     return without_logits(output)
                 scope.note(f"the full logits were computed, since {why}")
             ours = keeping_logits(model, path) | (
@@ -142,9 +147,7 @@ def recognise(module: Any) -> CausalLM | None:
     path = next((name for name, each in module.named_modules() if each is head), "")
     if not path:
         return None
-    reading = read_training(module, path)
-    compiles = reading.traced and not (reading.why_logits or needs_an_instance(stock_class(module).forward))
-    return CausalLM(path, compiles)
+    return CausalLM(path, read_training(module, path).compiles and not needs_an_instance(stock_class(module).forward))
 
 
 def _head_of(module: Any) -> Any:

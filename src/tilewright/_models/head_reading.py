@@ -1,9 +1,10 @@
 """What a model's `forward` does around its head, by tracing. Numbers are read from the model on each call."""
 
+import dis
 import functools
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -41,6 +42,7 @@ class Reading(NamedTuple):
 
     traced: bool = False
     why_logits: str = ""  # how the forward needs the full logits
+    compiles: bool = False  # the compiler can follow deferred logits through it
     only_loss: bool = False  # all that it takes from a token's hidden state is that token's loss
     plain: tuple[str, tuple[tuple[Any, ...], ...]] | None = None  # the backbone's name, and the steps after the head
     assumptions: tuple[Assumption, ...] = ()
@@ -116,9 +118,16 @@ def _read(model: Any, head: _Path, call: _Call) -> Reading:
     if (flow := _follow(model, head, (), given, set())) is None:
         return Reading()
     numbers = [each.args for each in walk(flow.trace.steps) if each.op == "attribute" and _number(model, each)]
-    why = flow.why or ("" if flow.losses else f"takes no cross-entropy of {'.'.join(head)}")
-    facts = _has_only_loss(model, flow, given), _plain(model, flow, given)
+    why = flow.why or ("" if flow.losses else f"does not itself take a cross-entropy of {'.'.join(head)}")
+    compiles = not (why or flow.hides_loss_module) and (not flow.makes_loss_module or _names_loss_class(model))
+    facts = compiles, _has_only_loss(model, flow, given), _plain(model, flow, given)
     return Reading(True, why, *facts, flow.assumptions, tuple(numbers))
+
+
+def _names_loss_class(model: Any) -> bool:
+    """Whether its `forward` finds that class as a global, where another can be put."""
+    code = dis.get_instructions(inspect.unwrap(stock_class(model).forward))
+    return {each.opname for each in code if each.argval == "CrossEntropyLoss"} == {"LOAD_GLOBAL"}
 
 
 class _Flow:
@@ -128,16 +137,20 @@ class _Flow:
         self.module, self.head, self.trace, self.assumptions = module, head, found, found.assumptions
         self.steps = list(dict.fromkeys(found.steps))
         self.logits = set(logits)
+        self.capped: set[Expr] = set()
         self.heads: list[Expr] = []
         self.losses: list[Expr] = []
         self.helpers: set[str] = set()  # that were not followed, and get logits or make the head's input
         self.why, self.complete = "", True
+        self.makes_loss_module = self.hides_loss_module = False  # here, and in a child
         for step in self.steps:
             callee = step.args[0] if step.op == "call" else None
             if is_op(callee, "attribute") and callee.args and callee.args == head[: len(callee.args)]:
                 self._enter(step)
             elif any(map(self.holds_logits, _operands(step))):
                 self._use(step)
+            elif Expr("attribute") in _operands(step):  # the module itself
+                self.helpers.add(_helper(step))
 
     def holds_logits(self, value: Any) -> bool:
         if is_op(value, "getattr"):
@@ -164,6 +177,7 @@ class _Flow:
         args = tuple(given.pop(place) for place in range(len(call.args) - 1))
         if (inner := _follow(_at(self.module, path), head, args, given, logits)) is not None:
             self.why, self.losses = self.why or inner.why, self.losses + inner.losses
+            self.hides_loss_module |= inner.makes_loss_module or inner.hides_loss_module
             self.assumptions += tuple(
                 each if each.holder is not None else Assumption(None, path + each.path, each.value, each.plain)
                 for each in inner.assumptions
@@ -171,62 +185,80 @@ class _Flow:
         return inner
 
     def _use(self, step: Expr) -> None:
-        op, direct = step.op.removesuffix("_"), [each for each in step.args if self.holds_logits(each)]
-        others = [each for each in step.args if not self.holds_logits(each)]
-        if op in QUERIES or (op == "add" and not direct) or _makes_record(self.module, step):
+        direct = [each for each in step.args if self.holds_logits(each)]
+        if step.op in QUERIES or (step.op == "add" and not direct) or _makes_record(self.module, step):
             return
+        callee = step.args[0] if step.op == "call" else None
         if self._is_loss(step):
             self.losses.append(step)
-            return
-        notable = len(direct) == 1 and (op in STEPS or op == "getitem") and (op == "add" or op not in _SCALES[:2])
-        if op in ("mul", "div") and len(direct) == 1 and (op == "mul" or direct[0] == step.args[0]):
-            notable = not is_op(others[0], "attribute") or bool(_number(self.module, others[0]))
-        elif op == "add" and notable:
-            notable = step.op == "add" and _number(self.module, others[0]) is None
-        elif (
-            op == "call"
-            and is_op(step.args[0], "attribute")
-            and isinstance(_at(self.module, step.args[0].args), nn.Module)
-        ):
-            inner = self._inside(step, ())
-            if inner is not None and not inner.holds_logits(inner.trace.result):
-                return
-            notable = inner is not None
-        if notable:
+            self.makes_loss_module |= is_op(callee, "call")
+        elif len(direct) == 1 and self._is_notable(step, direct[0]):
             self.logits.add(step)
+            if step.op.startswith("tanh") or direct[0] in self.capped:
+                self.capped.add(step)
+        elif is_op(callee, "attribute") and isinstance(_at(self.module, callee.args), nn.Module):
+            if (inner := self._inside(step, ())) is None:
+                self.complete = False
+            elif inner.holds_logits(inner.trace.result):
+                self.logits.add(step)
         else:
             self.helpers.add(_helper(step))
             self.why = self.why or f"uses them in {_helper(step) or step.op}"
 
+    def _is_notable(self, step: Expr, logits: Expr) -> bool:
+        """Whether deferred logits stay so, as far as a trace can tell."""
+        op, other = step.op.removesuffix("_"), next((each for each in step.args if each != logits), None)
+        if op in ("mul", "div", "add") and any(each.op == "input" for each in walk(other)):
+            return is_op(other, "to") and not any(each.op == "input" for each in walk(other.args[0]))
+        if op in ("mul", "div"):
+            is_number = not is_op(other, "attribute") or bool(_number(self.module, other))
+            return is_number and (op == "mul" or step.args[0] == logits)
+        if op == "add":
+            return step.op == op and logits not in self.capped and _number(self.module, other) is None
+        return (op in STEPS or op == "getitem") and not (op == "tanh" and logits in self.capped)
+
     def _is_loss(self, step: Expr) -> bool:
         if step.op != "call":
-            return step.op == "cross_entropy"
+            return step.op == "cross_entropy" and not _has_class_weights(step, 2)
         callee = step.args[0]
         if is_op(callee, "attribute"):
             return type(_at(self.module, callee.args)) is nn.CrossEntropyLoss
-        return callee == _LOSS or (is_op(callee, "call") and callee.args[0] == Expr("global", ("CrossEntropyLoss",)))
+        made = is_op(callee, "call") and callee.args[0] == Expr("global", ("CrossEntropyLoss",))
+        return callee == _LOSS or (made and not _has_class_weights(callee, 1))
+
+
+def _has_class_weights(step: Expr, place: int) -> bool:
+    return step.option("weight", *step.args[place : place + 1]) is not None
 
 
 def _follow(
     module: Any, head: _Path, args: tuple[Any, ...], options: dict[str, Any], logits: set[Expr]
 ) -> _Flow | None:
     """Helpers are looked into only if they matter, since many cannot be traced."""
-    followed, flow, config = {"forward"}, None, type(getattr(module, "config", None))
+    config = type(getattr(module, "config", None))
 
-    def opaque(value: Any) -> bool:
-        name = getattr(value, "__name__", "")
-        return inspect.isfunction(value) and name not in followed and getattr(config, name, None) is not value
+    def run(skipped: Callable[[str], bool]) -> _Flow | None:
+        def opaque(value: Any) -> bool:
+            name = value.__name__ if inspect.isfunction(value) else "forward"
+            if name == "forward" or getattr(config, name, None) is value:
+                return False
+            return skipped(name) or origin(value).startswith("transformers.loss.")
 
-    while isinstance(
-        found := trace_forward(module, *args, opaque=opaque, allow_effects=True, allow_errors=True, **options), Trace
-    ):
-        if all(is_op(each, "raise") for each in outcomes(found.result)):
+        found = trace_forward(module, *args, opaque=opaque, allow_effects=True, allow_errors=True, **options)
+        if isinstance(found, str) or not _results(found):
             return None
         flow = _Flow(module, head, found, logits)
-        if flow.helpers - {""} <= followed:
-            return flow if flow.complete else None
-        followed |= flow.helpers
-    return flow if flow is not None and flow.complete and not flow.why else None
+        return flow if flow.complete else None
+
+    first = run(lambda name: True)
+    if first is None or not any(first.helpers):
+        return first
+    others = {_helper(step) for step in first.steps} - first.helpers
+    return run(others.__contains__) or (first if first.losses and not first.why else None)
+
+
+def _results(found: Trace) -> list[Any]:
+    return [each for each in outcomes(found.result) if not is_op(each, "raise")]
 
 
 def _helper(step: Any) -> str:
@@ -301,7 +333,7 @@ def _keeps_tokens(module: Any, step: Any) -> bool:
 def _has_only_loss(model: Any, flow: _Flow, given: dict[str, Any]) -> bool:
     """Whichever way it branches."""
     chains = [_chain_of_loss(flow, loss, given) for loss in flow.losses]
-    results = [each for each in outcomes(flow.trace.result) if not is_op(each, "raise")]
+    results = _results(flow.trace)
     if flow.why or not all(chains) or any(set(flow.losses).isdisjoint(walk(each)) for each in results):
         return False
     backbones = {chain.backbone for chain in chains if chain}
@@ -347,7 +379,7 @@ def _root(value: Any, is_field: Any) -> Any:
 
 
 def _plain(model: Any, flow: _Flow, given: dict[str, Any]) -> Any:
-    results = [each for each in outcomes(flow.trace.result) if not is_op(each, "raise")]
+    results = _results(flow.trace)
     if flow.why or flow.trace.effects or not all(_makes_record(model, each) for each in results):
         return None
     ways = {_plain_way(model, _chain(flow, each.option("logits")), given) for each in results}

@@ -12,7 +12,7 @@ from tilewright._models.head_layer import parts_of
 from tilewright._models.head_logits import Deferred, HeadCall, deferred, real
 from tilewright._models.head_loss import fused_loss
 from tilewright._models.observers import origin
-from tilewright._models.swapping import StandIn
+from tilewright._models.swapping import Forward, StandIn, with_globals
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.linear_cross_entropy.counted import Counted
 from tilewright._runtime.registry import PLAIN_TYPES
@@ -148,6 +148,19 @@ def stand_in(module: Any, forward: Any, **replacements: Any) -> Any:
     if not needs_an_instance(forward):
         return _Self(module, **replacements)
     return module if torch.compiler.is_compiling() else _Instance(module, **replacements)
+
+
+class _CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """The compiler has a rule of its own for that very class, which takes only tensors."""
+
+
+def for_the_compiler(forward: Forward) -> Forward:
+    named = getattr(inspect.unwrap(forward), "__globals__", {}).get("CrossEntropyLoss") is torch.nn.CrossEntropyLoss
+    return (
+        with_globals(forward, CrossEntropyLoss=_CrossEntropyLoss)
+        if named and mentions(forward, "CrossEntropyLoss")
+        else forward
+    )
 
 
 class _Child(StandIn):
