@@ -117,6 +117,8 @@ def test_generated_tokens_are_stocks(kind):
 def test_compiles_with_no_graph_break(kind):
     stock, patched = twins_of(kind)
     tw.patch(patched, skip=["linear", "layer_norm", "attention"])
+    for model in (stock, patched):
+        model.base_model.eval()  # in training, BART's layers branch on a random number
     torch.compiler.reset()
     patched.compile(fullgraph=True, backend="eager")
     seen, ours, _ = compare(stock, patched, zoo.batch(stock, padding=None) | {"use_cache": False})

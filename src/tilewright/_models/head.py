@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tilewright._models import padding, training_wrappers
 from tilewright._models.callers import caller_reads_logits
 from tilewright._models.head_layer import why_logits
-from tilewright._models.head_reading import read_call, read_training
+from tilewright._models.head_reading import forget, read_call, read_training
 from tilewright._models.head_stand_ins import (
     NEXT_TOKEN,
     Expected,
@@ -147,6 +147,7 @@ def recognise(module: Any) -> CausalLM | None:
     path = next((name for name, each in module.named_modules() if each is head), "")
     if not path:
         return None
+    forget(module)
     return CausalLM(path, read_training(module, path).compiles and not needs_an_instance(stock_class(module).forward))
 
 

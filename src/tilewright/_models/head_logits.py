@@ -165,7 +165,8 @@ class _Tensor(Deferred, Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ == "__get__" and function.__self__.__name__ in PROPERTIES and not args[0].call.values:
+        name = getattr(function.__self__, "__name__", "") if function.__name__ == "__get__" else ""
+        if name in PROPERTIES and not args[0].call.values:
             return function(args[0].call.recipes[args[0].number].blank())
         return _dispatch(function, args, kwargs or {})
 
@@ -191,7 +192,7 @@ class _Link(torch.autograd.Function):
         call, recipe, needed = ctx.call, ctx.call.recipes[ctx.number], ctx.needs_input_grad[2:]
         own = [each.detach().requires_grad_() for each in (recipe.rows, recipe.bias) if each is not None]
         with torch.enable_grad(), call.autocast():
-            logits = recipe._replace(bias=own[1] if own[1:] else None).finish(call.layer(own[0]))
+            logits = recipe.but(bias=own[1] if own[1:] else None).finish(call.layer(own[0]))
         inputs = [each for each, wanted in zip((*own, *call.layer.parameters()), needed, strict=True) if wanted]
         gradients = iter(torch.autograd.grad(logits, inputs, dlogits, allow_unused=True))
         return None, None, *(next(gradients) if wanted else None for wanted in needed)

@@ -6,6 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -25,7 +26,6 @@ _LOSS, _BALANCE = Expr("global", ("loss_function",)), Expr("global", ("load_bala
 _LOSS_PARAMETERS = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
 _DECODING = ("input_ids", "attention_mask", "position_ids", "cache", "past_key_values")
 _OF_OUTPUTS = ("output_", "return_dict", "logits_to_keep")
-_MOST_READINGS = 8
 
 
 class Head(NamedTuple):
@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     numbers: tuple[_Path, ...] = ()  # that the trace took for other than None
 
 
-_readings: dict[tuple[Any, ...], list[Reading]] = {}
+_readings: WeakKeyDictionary[nn.Module, dict[tuple[str, _Call], Reading]] = WeakKeyDictionary()
 
 
 def read_call(model: Any, head: str, arguments: dict[str, Any]) -> Reading:
@@ -57,13 +57,16 @@ def read_call(model: Any, head: str, arguments: dict[str, Any]) -> Reading:
     if type(given.get("logits_to_keep")) is int and not given["logits_to_keep"]:
         del given["logits_to_keep"]
     call = tuple((name, value if type(value) is bool else None) for name, value in given.items())
-    known = _readings.setdefault((type(model), head, call), [])
-    for each in known:
-        if not changed(each.assumptions, model) and all(_at(model, path) is not None for path in each.numbers):
-            return each
-    reading = _read(model, tuple(head.split(".")), call)
-    known[:] = [*known[-_MOST_READINGS:], reading]
-    return reading
+    known = _readings.setdefault(model, {})
+    found = known.get((head, call))
+    if found is None or changed(found.assumptions, model) or any(_at(model, path) is None for path in found.numbers):
+        found = known[head, call] = _read(model, tuple(head.split(".")), call)
+    return found
+
+
+def forget(model: Any) -> None:
+    """A trace that failed has no assumptions, and so is not tried again until this."""
+    _readings.pop(model, None)
 
 
 def read_training(model: Any, head: str) -> Reading:

@@ -40,6 +40,10 @@ class Recipe(NamedTuple):
     bias: Tensor | None = None
     scaling: Scaling = Scaling()
 
+    def but(self, **changes: Any) -> "Recipe":
+        """`_replace`, whose result PyTorch 2.11's compiler cannot carry over a graph break."""
+        return Recipe(*[changes.get(name, value) for name, value in zip(Recipe._fields, self, strict=True)])
+
     def blank(self) -> Tensor:
         """With the logits' shape, dtype and device, and the memory of one."""
         return self.rows.new_empty((), dtype=self.dtype).expand(*self.rows.shape[:-1], self.classes)
@@ -57,7 +61,7 @@ class Recipe(NamedTuple):
 def _scaled(method: str) -> Callable[..., Recipe | None]:
     def step(recipe: Recipe, *args: Any, **options: Any) -> Recipe | None:
         scaling = None if options or len(args) > 1 else recipe.scaling.after(method, *args)
-        return None if scaling is None else recipe._replace(scaling=scaling)
+        return None if scaling is None else recipe.but(scaling=scaling)
 
     return step
 
@@ -73,7 +77,7 @@ def _add(recipe: Recipe, *args: Any, **options: Any) -> Recipe | None:
     dtype, bias = torch.promote_types(recipe.dtype, bias.dtype), bias.reshape(-1)
     if scaling.multiplier != scaling.divisor:
         bias = bias.to(torch.promote_types(dtype, torch.float32)) * (scaling.divisor / scaling.multiplier)
-    return recipe._replace(dtype=dtype, bias=bias if recipe.bias is None else recipe.bias + bias)
+    return recipe.but(dtype=dtype, bias=bias if recipe.bias is None else recipe.bias + bias)
 
 
 def _to(recipe: Recipe, *args: Any, **options: Any) -> Recipe | None:
@@ -82,19 +86,19 @@ def _to(recipe: Recipe, *args: Any, **options: Any) -> Recipe | None:
         return None
     if moved.dtype == recipe.dtype:
         return recipe
-    return recipe._replace(dtype=moved.dtype) if moved.dtype in (torch.float32, recipe.rows.dtype) else None
+    return recipe.but(dtype=moved.dtype) if moved.dtype in (torch.float32, recipe.rows.dtype) else None
 
 
 def _reshape(recipe: Recipe, *shape: Any, **options: Any) -> Recipe | None:
     shape = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
     if options or not shape or shape[-1] != recipe.classes:
         return None
-    return recipe._replace(rows=recipe.rows.reshape(*shape[:-1], recipe.rows.shape[-1]))
+    return recipe.but(rows=recipe.rows.reshape(*shape[:-1], recipe.rows.shape[-1]))
 
 
 def _flatten(recipe: Recipe, start_dim: int = 0, end_dim: int = -1) -> Recipe | None:
     keeps_classes = end_dim not in (-1, recipe.rows.ndim - 1)
-    return recipe._replace(rows=recipe.rows.flatten(start_dim, end_dim)) if keeps_classes else None
+    return recipe.but(rows=recipe.rows.flatten(start_dim, end_dim)) if keeps_classes else None
 
 
 def _index(recipe: Recipe, key: Any) -> Recipe | None:
@@ -109,7 +113,7 @@ def _index(recipe: Recipe, key: Any) -> Recipe | None:
         else:
             return None
     if axes < recipe.rows.ndim and (not has_ellipsis or key[-1] is ...):
-        return recipe._replace(rows=recipe.rows[key])
+        return recipe.but(rows=recipe.rows[key])
     last = key[-1]
     if type(last) is not slice or last.start not in (None, 0) or last.step is not None:
         return None
@@ -117,7 +121,7 @@ def _index(recipe: Recipe, key: Any) -> Recipe | None:
         return None
     classes = recipe.classes if last.stop is None else min(last.stop, recipe.classes)
     bias = None if recipe.bias is None else recipe.bias[:classes]
-    return recipe._replace(rows=recipe.rows[(*key[:-1], slice(None))], classes=classes, bias=bias)
+    return recipe.but(rows=recipe.rows[(*key[:-1], slice(None))], classes=classes, bias=bias)
 
 
 STEPS: dict[str, Callable[..., Recipe | None]] = {
