@@ -237,11 +237,16 @@ def test_a_llama4_whose_other_experts_count_is_left_alone(child, old, new):
     assert_alike(stock, patched_copy(stock)[0], None, torch.randn(1, 9, stock.hidden_dim))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
-def test_a_block_is_saved_whole_and_compiles(family):
-    stock = block_of(tiny(family))
+@pytest.mark.parametrize(
+    ("family", "op"), [("gpt_oss", "moe_swiglu"), ("llama4_text", "moe_swiglu"), ("nemotron_h", "grouped_matmul")]
+)
+def test_they_are_saved_whole_and_compile(family, op):
+    model = tiny(family, implementation="batched_mm")
+    stock = block_of(model) if family == "llama4_text" else experts_of(model)[1]
     torch.save(patched_copy(stock)[0], file := io.BytesIO())
     file.seek(0)
     compiled = torch.load(file, weights_only=False)
-    compiled.compile(fullgraph=True, backend="aot_eager")
-    assert_alike(stock, compiled, "moe_swiglu", torch.randn(1, 9, stock.experts.hidden_size))
+    compiled.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_alike(
+        stock, compiled, op, *([torch.randn(1, 9, stock.hidden_dim)] if family == "llama4_text" else routing(stock))
+    )
