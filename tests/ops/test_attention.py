@@ -102,7 +102,7 @@ def test_any_band_in_triton(where, lengths, window, align):
 
 @pytest.mark.parametrize("where", TRITON, ids=str)
 def test_a_masks_extent_hides_nothing_visible(where, monkeypatch):
-    monkeypatch.setattr("tilewright._ops.attention.gpu._FEWEST_SKIPPED", 0)
+    monkeypatch.setattr("tilewright._ops.attention.gpu_portable._FEWEST_SKIPPED", 0)
 
     def mask(make):
         visible = torch.zeros(2, 40, 100, dtype=torch.bool, device=where.device)

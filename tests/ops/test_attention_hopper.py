@@ -16,13 +16,14 @@ pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 @pytest.fixture(autouse=True)
 def reaches_the_hopper_kernels(monkeypatch):
-    from tilewright._ops.attention import gpu, tuning
+    from tilewright._ops.attention import gpu_portable, gpu_portable_backward, tuning
 
-    def portable(*arguments):
+    def portable(*arguments, **options):
         raise AssertionError("the call took a portable kernel")
 
     monkeypatch.setattr(tuning, "HOPPER_FROM", 1)
-    monkeypatch.setattr(gpu, "_launcher", portable)
+    monkeypatch.setattr(gpu_portable, "forward", portable)
+    monkeypatch.setattr(gpu_portable_backward, "backward", portable)
 
 
 def projected(make):
@@ -39,6 +40,8 @@ def projected(make):
         cases.dense(1, (4, 1), (1000, 650), 96, 128, window=(300, 17), causal_align="bottom_right", return_lse=True),
         cases.dense(2, (8, 2), (700, 700), 64, is_causal=True),
         cases.dense(1, (2, 2), (500, 500), 128, is_causal=True, softcap=5.0),
+        cases.dense(1, (2, 2), (700, 900), 192, 128, is_causal=True),
+        cases.dense(2, (4, 2), (700, 500), 64, is_causal=True, causal_align="bottom_right", sinks=cases.sinks(4)),
     ],
 )
 @pytest.mark.parametrize("dtype", HALVES)
@@ -52,6 +55,12 @@ def test_packed(dtype):
         (300, 0, 1, 699, 500), (4, 2), 128, (300, 20, 257, 0, 130), 5, is_causal=True, return_lse=True
     )
     GPUS[0].check("attention_varlen", arguments, dtype)
+
+
+def test_packed_latent_heads_with_sinks():
+    lengths, options = (300, 0, 1, 699), {"sinks": cases.sinks(4, torch.float32), "return_lse": True}
+    arguments = cases.packed(lengths, (4, 2), 176, (300, 20, 257, 0), 5, 96, is_causal=True, **options)
+    GPUS[0].check("attention_varlen", arguments, torch.bfloat16)
 
 
 def test_nan_stays_in_its_own_sequence():

@@ -1,6 +1,7 @@
 """Heads over 256, whose backward on a GPU stores its weights, and latent attention's keys of 192 with values of 128."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from places import TRITON, Place
 
 import tilewright as tw
 from tilewright._ops.attention import cases
+from tilewright._runtime import targets
 
 CPU = Place("cpu", "cpu", "cpu")
 on_triton = pytest.mark.parametrize("where", TRITON, ids=str)
@@ -24,7 +26,7 @@ def small_store(monkeypatch):
         fresh = new_empty(*args, **kwargs)
         return fresh.fill_(math.nan) if fresh.is_floating_point() else fresh
 
-    monkeypatch.setattr("tilewright._ops.attention.gpu.store_bytes", lambda q: 1)
+    monkeypatch.setattr("tilewright._ops.attention.gpu_portable_backward.store_bytes", lambda q: 1)
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
@@ -64,3 +66,19 @@ def test_a_head_over_512_takes_the_reference_and_says_so():
     seen = tw.explain(tw.attention, q, q, q)
     assert (seen.backend, "512" in seen.calls[0].reason) == ("reference", True)
     torch.testing.assert_close(seen.result, torch.nn.functional.scaled_dot_product_attention(q, q, q))
+
+
+@on_triton
+def test_dk_and_dv_in_a_launch_each(where, monkeypatch):
+    monkeypatch.setattr("tilewright._ops.attention.gpu_portable_backward.stores_weights", lambda *arguments: False)
+    with targets.use_target(targets.TARGETS["sm90"]) if where.device == "cpu" else nullcontext():
+        where.check(
+            "attention_varlen", cases.packed((140, 30), (2, 1), 136, None, 2, 16, is_causal=True), torch.bfloat16
+        )
+
+
+@pytest.mark.parametrize("head_dim", [128, 256, 512])
+@pytest.mark.parametrize("queries", [2, 20])
+def test_float32_sums_over_a_wide_head_are_accurate_on_every_seed(head_dim, queries):
+    for seed in range(10):
+        CPU.check("attention", cases.dense(1, (2, 1), (queries, 40), head_dim, return_lse=True), seed=seed)

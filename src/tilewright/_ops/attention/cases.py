@@ -133,6 +133,11 @@ def _bias(*shape: int) -> Callable[[Inputs], Tensor]:
     return lambda make: make.tensor(make.noise(*shape).masked_fill_(make.noise(*shape) > 1, -math.inf))
 
 
+def _position_bias(heads: int, queries: int, keys: int) -> Callable[[Inputs], Tensor]:
+    """As T5 has it, with the heads last in memory."""
+    return lambda make: make.randn(1, queries, keys, heads).permute(0, 3, 1, 2)
+
+
 def _slopes(*shape: int, grad: bool = True) -> Callable[[Inputs], Tensor]:
     return lambda make: make.tensor(make.noise(*shape).abs() / 8, dtype=torch.float32, grad=grad)
 
@@ -157,15 +162,38 @@ def _causal_benchmarks(device: Any, batch: int, heads: int, length: int, head_di
     arguments = dense(batch, (heads, heads), (length, length), head_dim, is_causal=True)
     if device == "cpu":
         return _benchmarks(name, device, arguments, pairs, head_dim, backend="cpu")
-    own = _benchmarks(f"{name} own kernel", device, arguments, pairs, head_dim, backend="triton", hot=True, **_NOT_FLEX)
-    return own + _benchmarks(name, device, arguments, pairs, head_dim, **_NOT_FLEX)
+    own = _benchmarks(
+        f"{name} own kernel", device, arguments, pairs, head_dim, backend="triton", hot=True, **_FUSED_SDPA
+    )
+    return own + _benchmarks(name, device, arguments, pairs, head_dim, **_FUSED_SDPA)
 
 
 _LONG = functools.partial(dense, 1, (16, 16), (4096, 4096), 128, is_causal=True)
 _DOCUMENTS = (3000, 517, 1200, 4096, 64, 2011, 900, 2500, 333, 1763)
 _FLEX = Peer("flex", peers.flex)
-_NOT_FLEX: dict[str, Any] = {"without": ("flex", "compile")}
-_ONLY_FLEX: dict[str, Any] = {"without": ("flash-2", "cudnn", "compile")}
+_PEERS = [
+    Peer("flash-2", functools.partial(peers.sdpa, "FLASH_ATTENTION")),
+    Peer("cudnn", functools.partial(peers.sdpa, "CUDNN_ATTENTION")),
+    Peer("efficient", peers.efficient),
+    Peer("no sinks", peers.without_sinks),
+    _FLEX,
+]
+
+
+def _beside(*names: str) -> dict[str, Any]:
+    """The settings of a row that is timed beside eager PyTorch and these peers alone."""
+    return {"without": ("compile", *(peer.name for peer in _PEERS if peer.name not in names))}
+
+
+def _wide_benchmarks(heads: tuple[int, int], length: int, sizes: tuple[int, int], *beside: str) -> list[Benchmark]:
+    """Two causal sequences. `sizes` are the keys' and the values' head sizes."""
+    arguments, pairs = dense(2, heads, (length, length), *sizes, is_causal=True), heads[0] * length**2
+    name = f"causal 2x{heads[0]}/{heads[1]}x{length}x{'/'.join(map(str, dict.fromkeys(sizes)))}"
+    return _benchmarks(name, "cuda", arguments, pairs, sum(sizes) // 2, **_beside(*beside))
+
+
+_FUSED_SDPA, _ONLY_FLEX = _beside("flash-2", "cudnn"), _beside("flex")
+_GPT_OSS = functools.partial(dense, 2, (64, 8), (2048, 2048), 64, is_causal=True, sinks=sinks(64))
 _BOTTOM_RIGHT: dict[str, Any] = {"is_causal": True, "causal_align": "bottom_right"}
 
 _AT_THE_LIMIT = (
@@ -210,6 +238,29 @@ SUITES = {
             Case("misaligned", _misaligned, FLOAT32),
             Case("head size 256", dense(1, (1, 1), (35, 35), 256, is_causal=True), BFLOAT16),
             Case("head size 256, longer", dense(1, (1, 1), (80, 80), 256, is_causal=True), BFLOAT16, "large"),
+            Case("head size 512", dense(1, (2, 1), (70, 70), 512, is_causal=True), BFLOAT16),
+            Case(
+                "wide, every option",
+                dense(
+                    1,
+                    (2, 1),
+                    (20, 40),
+                    264,
+                    24,
+                    attn_mask=_bias(20, 40),
+                    softcap=9.0,
+                    alibi_slopes=_slopes(2),
+                    sinks=sinks(2),
+                ),
+                FLOAT32 + FLOAT16,
+            ),
+            Case("latent", dense(1, (2, 2), (150, 150), 192, 128, is_causal=True), BFLOAT16, "large"),
+            Case(
+                "shared bias",
+                dense(3, (2, 2), (70, 277), 64, attn_mask=_position_bias(2, 70, 277), scale=1.0),
+                BFLOAT16,
+                "large",
+            ),
             Case("short, head size 128", dense(2, (2, 1), (3, 90), 128), FLOAT16, "large"),
             Case("no keys", dense(1, (2, 2), (20, 0), 64, return_lse=True), BFLOAT16),
             Case("sinks, no keys", dense(1, (2, 2), (20, 0), 64, sinks=sinks(2), return_lse=True), BFLOAT16),
@@ -230,14 +281,22 @@ SUITES = {
                 "window 1024 of 1x16x4096x128", "cuda", _LONG(window=(1023, 0)), 16 * 3584 * 1024, 128, **_ONLY_FLEX
             ),
             *_benchmarks("soft cap 1x16x4096x128", "cuda", _LONG(softcap=50.0), 16 * 4096 * 2048, 128, **_ONLY_FLEX),
+            *_benchmarks("sinks 2x64/8x2048x64", "cuda", _GPT_OSS(), 64 * 2048**2, 64, **_beside("no sinks")),
+            *_benchmarks(
+                "sinks, window 128 of 2x64/8x2048x64",
+                "cuda",
+                _GPT_OSS(window=(127, 0)),
+                128 * 1984 * 128,
+                64,
+                **_beside("no sinks"),
+            ),
+            *_wide_benchmarks((16, 16), 4096, (192, 128), "cudnn"),
+            *_wide_benchmarks((16, 8), 4096, (256, 256), "flash-2", "cudnn"),
+            *_wide_benchmarks((16, 2), 4096, (512, 512), "efficient"),
             *_causal_benchmarks("cpu", 1, 16, 1024, 128),
         ],
         eager=peers.eager,
-        peers=[
-            Peer("flash-2", functools.partial(peers.sdpa, "FLASH_ATTENTION")),
-            Peer("cudnn", functools.partial(peers.sdpa, "CUDNN_ATTENTION")),
-            _FLEX,
-        ],
+        peers=_PEERS,
         compare=rounded_intermediates,
     ),
     "attention_varlen": Suite(
@@ -261,6 +320,8 @@ SUITES = {
                 FLOAT32,
                 adapter=seeded,
             ),
+            Case("cross, head size 72", packed((70, 130), (2, 2), 72, (200, 90)), BFLOAT16, "large"),
+            Case("head size 512", packed((150, 0, 70), (4, 1), 512, padding=2, is_causal=True), BFLOAT16, "large"),
             Case("no sequences", packed((), (2, 1), 64, padding=20), BFLOAT16),
             Case("946 tokens", packed((500, 444), (2, 1), 64, padding=2, is_causal=True), BFLOAT16, "large"),
             Case("over 2 GiB", packed((8192,) * 64, (32, 32), 128, is_causal=True), BFLOAT16, "huge"),
@@ -299,6 +360,8 @@ SUITES = {
             Case("E4M3 odd heads", paged((50, 23), 7, (3, 1), 40, (4, 2), cache=_E4M3), FLOAT32 + BFLOAT16),
             Case("E4M3 prefill", paged((300, 200), 16, (4, 1), 128, (70, 1), cache=_E4M3), BFLOAT16, "large"),
             Case("long E5M2 cache", paged((4000, 130), 1, (8, 2), 256, cache=_E5M2), BFLOAT16, "large"),
+            Case("head size 512", paged((600, 9), 16, (4, 1), 512), BFLOAT16),
+            Case("E4M3 prefill, head size 512", paged((90, 9), 16, (4, 1), 512, (20, 1), _E4M3), BFLOAT16, "large"),
             Case("no requests", paged((), 16, (4, 2), 64), BFLOAT16),
             Case("long", paged((4000, 130, 2049), 1, (8, 2), 128), BFLOAT16, "large"),
             Case("over 2 GiB", paged((32768,) * 64, 16, (32, 8), 128), BFLOAT16, "huge"),

@@ -14,7 +14,7 @@ struct Gradients {
 };
 
 constexpr Index kBackwardRows = 128;
-constexpr Index kShort = 64;  // _SHORT in gpu.py
+constexpr Index kShort = 64;  // _SHORT in gpu_portable_backward.py
 
 // `rows` starts at a multiple of kBackwardRows, and `keys` at one of kKeys.
 struct BackwardTask {
@@ -116,10 +116,10 @@ template <class F> struct Backward {
 
   // Fills `scores` and `dweights` for the panel at row `first`, and `count` of the packed keys after `skipped`.
   void multiply_panel(Index first, Index rows, Index skipped, Index count) {
-    multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, count, rows, dim_steps,
-                {scores.data(), kPanel}, false);
-    multiply<F>({v_rows[skipped], v_rows.pitch, 1}, {dout_columns[0] + first, dout_columns.pitch}, count, rows,
-                v_dim_steps, {dweights.data(), kPanel}, false);
+    multiply_heads<F>(problem, {k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, count, rows,
+                      dim_steps, scores.data());
+    multiply_heads<F>(problem, {v_rows[skipped], v_rows.pitch, 1}, {dout_columns[0] + first, dout_columns.pitch}, count,
+                      rows, v_dim_steps, dweights.data());
   }
 
   // The weights of one vector of rows, and the gradient of their products. `skipped` keys of the block come first.

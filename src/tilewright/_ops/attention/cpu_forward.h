@@ -97,8 +97,8 @@ template <class F> struct Forward {
         values = v_columns.of(v_rows, block.size(), problem.v_head_dim);
       }
       const Index skipped = keys.begin - block.begin;
-      multiply<F>({k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch}, keys.size(),
-                  panel.size(), dim_steps, {scores.data(), kPanel}, false);
+      multiply_heads<F>(problem, {k_rows[skipped], k_rows.pitch, 1}, {q_columns[0] + first, q_columns.pitch},
+                        keys.size(), panel.size(), dim_steps, scores.data());
       for (Index lane = first; lane < first + panel.size(); lane += kLanes) online_softmax(unit.sequence, lane, keys);
       multiply<F>(values.after(steps_for<F>(skipped)), {weights.data(), kPanel}, problem.v_head_dim, panel.size(),
                   steps_for<F>(keys.size()), {out_columns[0] + first, out_columns.pitch}, true);

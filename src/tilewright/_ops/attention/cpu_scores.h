@@ -138,6 +138,18 @@ template <Index kRows> class Scorer {
   alignas(64) uint32_t word_[kRows];
 };
 
+// The products of `keys` rows with a panel's columns, over a head's `steps`. One chain of additions over a wide head
+// would show in a float32 result, so there it is summed in runs.
+template <class F>
+void multiply_heads(const Problem& problem, LeftOperand<F> rows, MatrixView<F> columns, Index keys, Index panel,
+                    Index steps, float* products) {
+  const Index run = problem.q.dtype == DType::f32 ? 32 : steps;
+  for (Index first = 0; first < steps; first += run) {
+    multiply<F>(rows.after(first), {columns.data + first * columns.pitch, columns.pitch}, keys, panel,
+                std::min(run, steps - first), {products, kPanel}, first > 0);
+  }
+}
+
 // Calls step(i) for each key and stores its results as the right operand of a product that sums over the keys.
 template <class F, class Step> TW_INLINE void store_column(F* column, Index keys, Step step) {
   Index i = 0;

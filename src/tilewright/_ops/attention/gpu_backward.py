@@ -115,7 +115,7 @@ def _dq_step(
     operands: _DqOperands,
     statistics: _RowStatistics,
     scoring: Scoring,
-    dscore_rows: tl.tensor,
+    dscore_rows: tl.tuple,
     store: Store,
     stored_rows: tl.tensor,
     step: tl.tensor,
@@ -131,13 +131,13 @@ def _dq_step(
     dq, dscore_distance, dscore, weight_distance = state
     head, query = operands.head, operands.query
     key = step * STEP + tl.arange(0, STEP)
-    inside = key < scoring.k_length
     products, dweights, k_data = _multiply(operands, scoring, key, CHUNK, D, DV, ALIGN, EDGE)
     weights, surviving, dscores, dproducts = _differentiate(
         products, dweights, statistics, scoring, head, query, key[None, :], PLAIN, EDGE
     )
     if dscore_rows is not None:
-        tl.store(dscore_rows + key[None, :], dscores, (query < scoring.q_length) & inside[None, :])
+        rows, keys = dscore_rows
+        tl.store(rows + key[None, :], dscores, (query < scoring.q_length) & (key < keys)[None, :])
     if scoring.slopes is not None:
         apart = distance(scoring, query, key[None, :])
         dscore_distance += tl.sum(dscores * apart, 1)
@@ -179,7 +179,7 @@ def tw_attention_backward_dq(
     lse: tl.tensor,
     dlse: tl.tensor,
     dq: tl.tuple,
-    dscores: tl.tensor,
+    dscores: tl.tuple,
     dslopes: tl.tensor,
     sinks: tl.tensor,
     weights: tl.tensor,
@@ -228,11 +228,11 @@ def tw_attention_backward_dq(
     offset = tl.where(fully_masked, 0.0, offset * LOG2_E if PLAIN else offset)
     residue = 0.0 if residues is None else tl.load(residues + at, inside, 0.0)[:, None]
     operands = _DqOperands(q_tile, dout_tile, k, v, tile.head, head[:, None], query[:, None])
-    if out is not None and store is not None:
-        out_rows, terms = rows_at(out, tile.batch, head, token, ALIGN), tl.zeros((BLOCK, CHUNK), tl.float32)
-        for column in range(0, DV, CHUNK):
-            douts = load_columns(dout_tile.pointers, inside, column, CHUNK, DV).to(tl.float32)
-            terms += douts * load_columns(out_rows, inside, column, CHUNK, DV).to(tl.float32)
+    if out is not None and DV > 128:
+        out_rows, terms = rows_at(out, tile.batch, head, token, ALIGN), tl.zeros((BLOCK, 64), tl.float32)
+        for column in range(0, DV, 64):
+            douts = load_columns(dout_tile.pointers, inside, column, 64, DV).to(tl.float32)
+            terms += douts * load_columns(out_rows, inside, column, 64, DV).to(tl.float32)
         delta = tl.sum(terms, 1)
     elif out is not None:
         out_tile = load_rows(rows_at(out, tile.batch, head, token, ALIGN), inside, DV)
@@ -256,7 +256,7 @@ def tw_attention_backward_dq(
     if store is not None:
         row = stored_row(store, tile, tile.start, kv_heads, group, BLOCK) + tile.first + tl.arange(0, BLOCK)
         stored_rows = row * (spans * SPAN)
-    rows = None if dscores is None else dscores + at[:, None] * keys
+    rows = None if dscores is None else (dscores[0] + at[:, None] * dscores[1], dscores[1])
     zeros = tl.zeros((BLOCK,), tl.float32)
     state = (tl.zeros((BLOCK, padded(D)), tl.float32), zeros, zeros, zeros)
     skipped = 0
@@ -419,5 +419,7 @@ def tw_attention_backward_dkdv(
         query = tl.where(step < unmasked_first, step, step + skipped) * STEP
         state = _dkdv_step(state, operands, sources, scoring, head, query, STEP, CHUNK, D, DV, ALIGN, PLAIN, True)
     dk_acc, dv_acc = state
-    store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), dk_acc * scoring.scale, inside, D)
-    store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), dv_acc, inside, DV)
+    if dk is not None:  # the compiler drops all that only a gradient of None needs
+        store_rows(rows_at(dk, tile.batch, tile.head, token, ALIGN), dk_acc * scoring.scale, inside, D)
+    if dv is not None:
+        store_rows(rows_at(dv, tile.batch, tile.head, token, ALIGN), dv_acc, inside, DV)

@@ -24,7 +24,7 @@ from tilewright._ops.attention.gpu_scores import (
     sees_any_key,
     sequence_fields,
 )
-from tilewright._ops.attention.gpu_sinks import join_sink
+from tilewright._ops.attention.gpu_sinks import start_from_sink
 from tilewright._ops.attention.gpu_tiles import (
     TileOrder,
     WorkTile,
@@ -112,7 +112,6 @@ def _finish(
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
-    sinks: tl.tensor,
     tile: WorkTile,
     group: tl.tensor,
     heads: tl.tensor,
@@ -124,12 +123,9 @@ def _finish(
     acc, row_max, row_sum = state
     head, query, _ = own_rows(tile, group, BLOCK)
     inside, token = query < tile.length, tile.start + query
-    rescale = 1.0
-    if sinks is not None:
-        rescale, row_max, row_sum = join_sink(row_max, row_sum, tl.load(sinks + head).to(tl.float32))
     fully_masked = (row_sum == 0.0) & (row_max == float("-inf"))
     row_sum = tl.where(fully_masked, 1.0, tl.where(row_sum == 0.0, float("nan"), row_sum))
-    store_rows(rows_at(out, tile.batch, head, token, ALIGN), acc * (rescale / row_sum)[:, None], inside, DV)
+    store_rows(rows_at(out, tile.batch, head, token, ALIGN), acc * (1.0 / row_sum)[:, None], inside, DV)
     at = (tile.batch.to(tl.int64) * heads + head) * queries + token
     row_lse = row_max + tl.log(row_sum)
     tl.store(lse + at, row_lse, inside)
@@ -156,6 +152,7 @@ def tw_attention_forward(
     k: tl.tuple,
     v: tl.tuple,
     score_mods: tl.tuple,
+    sinks: tl.tensor,
     extents: tl.tuple,
     page_table: tl.tensor,
     kv_lens: tl.tensor,
@@ -169,7 +166,6 @@ def tw_attention_forward(
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
-    sinks: tl.tensor,
     partials: tl.tensor,
     plan: tl.tensor,
     kv_heads: tl.tensor,
@@ -212,8 +208,10 @@ def tw_attention_forward(
 
     q_tile = load_operand(rows_at(q, tile.batch, head, tile.start + query, ALIGN), query < tile.length, D, True)
     operands = (q_tile, k, v, tile.head, head, query)
-    row_max = tl.full((BLOCK,), float("-inf"), tl.float32)
-    state = (tl.zeros((BLOCK, padded(DV)), tl.float32), row_max, tl.zeros((BLOCK,), tl.float32))
+    row_max, row_sum = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    if sinks is not None:
+        row_max, row_sum = start_from_sink(tl.load(sinks + head, tl.program_id(1) == 0, float("-inf")), PLAIN)
+    state = (tl.zeros((BLOCK, padded(DV)), tl.float32), row_max, row_sum)
     skipped = 0
     if PLAIN and BLOCK > 16:
         for step in range(unmasked_first, unmasked_stop):
@@ -243,7 +241,7 @@ def tw_attention_forward(
             invalid |= tl.max(((page < 0) | (page >= pages)).to(tl.int32)) != 0
         row_sum = tl.where(invalid, float("nan"), row_sum)
     if partials is None:
-        _finish((acc, row_max, row_sum), out, lse, residue, sinks, tile, group, heads, queries, BLOCK, DV, ALIGN)
+        _finish((acc, row_max, row_sum), out, lse, residue, tile, group, heads, queries, BLOCK, DV, ALIGN)
     else:
         rows = _partial_rows(partials, tl.program_id(1), tl.num_programs(1), BLOCK, DV)
         store_rows(rows, acc, query < tile.length, padded(DV))
@@ -251,13 +249,12 @@ def tw_attention_forward(
         tl.store(rows + padded(DV) + 1, row_sum)
 
 
-@triton.jit(do_not_specialize=[*_QUERY_SIZES, "splits"], do_not_specialize_on_alignment=["sinks"])
+@triton.jit(do_not_specialize=[*_QUERY_SIZES, "splits"])
 def tw_attention_combine(
     splits: tl.tensor,
     out: tl.tuple,
     lse: tl.tensor,
     residue: tl.tensor,
-    sinks: tl.tensor,
     partials: tl.tensor,
     plan: tl.tensor,
     kv_heads: tl.tensor,
@@ -284,4 +281,4 @@ def tw_attention_combine(
         rescale, share = tl.exp(row_max - base), tl.exp(split_max - base)
         acc = acc * rescale[:, None] + load_rows(rows, inside, padded(DV)) * share[:, None]
         row_sum, row_max = row_sum * rescale + tl.load(rows + padded(DV) + 1) * share, new_max
-    _finish((acc, row_max, row_sum), out, lse, residue, sinks, tile, group, kv_heads * group, queries, BLOCK, DV, ALIGN)
+    _finish((acc, row_max, row_sum), out, lse, residue, tile, group, kv_heads * group, queries, BLOCK, DV, ALIGN)

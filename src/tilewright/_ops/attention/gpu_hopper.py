@@ -27,6 +27,7 @@ from tilewright._runtime.targets import target_of
 class HopperAttentionTiling(NamedTuple):
     step: int  # rows of the other side in each stage of a ring
     stages: int
+    own_stages: int = 1  # with 2, the next tile loads while this one ends
 
 
 class _TileGrid(NamedTuple):
@@ -41,17 +42,17 @@ class _TileGrid(NamedTuple):
 
 # By padded head size.
 _FORWARD = {
-    64: HopperAttentionTiling(step=128, stages=3),
-    128: HopperAttentionTiling(step=128, stages=2),
+    64: HopperAttentionTiling(step=128, stages=3, own_stages=2),
+    128: HopperAttentionTiling(step=128, stages=2, own_stages=2),
     192: HopperAttentionTiling(step=64, stages=3),
 }
 _DQ = {
-    64: HopperAttentionTiling(step=128, stages=3),
+    64: HopperAttentionTiling(step=128, stages=3, own_stages=2),
     128: HopperAttentionTiling(step=128, stages=2),
     192: HopperAttentionTiling(step=64, stages=2),
 }
 _DKDV = {
-    64: HopperAttentionTiling(step=128, stages=3),
+    64: HopperAttentionTiling(step=128, stages=3, own_stages=2),
     128: HopperAttentionTiling(step=64, stages=2),
     192: HopperAttentionTiling(step=32, stages=3),
 }
@@ -97,7 +98,7 @@ def _launch(
     params: AttentionParams,
 ) -> None:
     plan, order, group, length, other_length = tiles
-    launch = launcher(kernel, STAGES=tiling.stages, num_warps=4, maxnreg=168)
+    launch = launcher(kernel, STAGES=tiling.stages, OWN_STAGES=tiling.own_stages, num_warps=4, maxnreg=168)
     grid = (min(order.all_heads * order.blocks, target_of(counter).cores),)
     scheduler = (counter, plan, *order, group, length, other_length, *params.limits(length, other_length))
     launch(grid, *operands, params.scale, params.softcap or None, *scheduler)

@@ -30,6 +30,7 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     await_stores,
     find_work,
     next_tile,
+    own_buffer,
     producer,
     staged_tail,
     start_product,
@@ -111,12 +112,12 @@ def _dq_consumer(
     dq, staging, dq_tail, tail_staging, statistics = results
     STEP: gl.constexpr = keys.buffers.shape[1]
     HEAD_DIM: gl.constexpr = keys.buffers.shape[2]
-    q, dout = own.buffers.index(half), own.buffers.index(2 + half)
     tiles, turn = 0, 0
     index = next_tile(scheduler, own, tiles)
     while index < tile_count(scheduler):
         work = find_work(scheduler, index, STEP, False)
         tile = work.tile
+        q, dout = own_buffer(own, tiles, half), own_buffer(own, tiles, 2 + half)
         order = scheduler.order
         at = statistics + statistics_row(tile, order.heads, tile.head, tile.start, order.blocks) + tile.first
         at += half * HALF + gl.arange(0, HALF, gl.SliceLayout(1, accumulator_layout(STEP)))
@@ -139,7 +140,7 @@ def _dq_consumer(
             dq_acc = warpgroup_mma_wait(0, [pending, left])[0]
             release(keys, turn)
             turn += 1
-        release(own, tiles)
+        release(own, tiles, OPAQUE=False)
         await_stores()
         store_half(dq, tile, half, dq_acc * scaling.scale, staging.index(half))
         if tail is not None:
@@ -175,10 +176,13 @@ def tw_attention_backward_dq_hopper(
     window_right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
+    OWN_STAGES: gl.constexpr,
 ) -> None:
     order, limits = TileOrder(heads, all_heads, blocks, section), (window_left, window_right, bottom_right)
-    scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
-    own = make_ring(allocate_tiles(q, 4), 1)
+    scheduler = AttentionScheduler(
+        counter, plan, order, group, length, other_length, limits, allocate_tile_index(OWN_STAGES)
+    )
+    own = make_ring(allocate_tiles(q, 4 * OWN_STAGES), OWN_STAGES)
     rings = (make_ring(allocate_tiles(k, STAGES), STAGES), make_ring(allocate_tiles(v, STAGES), STAGES))
     if q_tail is None:
         tail: gl.constexpr = None
@@ -214,12 +218,12 @@ def _dkdv_consumer(
     STEP: gl.constexpr = queries.buffers.shape[1]
     HEAD_DIM: gl.constexpr = queries.buffers.shape[2]
     columns: gl.constexpr = gl.SliceLayout(0, accumulator_layout(STEP))
-    k, v = own.buffers.index(half), own.buffers.index(2 + half)
     tiles, turn = 0, 0
     index = next_tile(scheduler, own, tiles)
     while index < tile_count(scheduler):
         work = find_work(scheduler, index, STEP, True)
         first, stop = work.first, work.stop
+        k, v = own_buffer(own, tiles, half), own_buffer(own, tiles, 2 + half)
         dk_acc = zero_accumulator(HEAD_DIM)
         dv_acc = zero_accumulator(HEAD_DIM)
         tail_acc = None if tail is None else zero_accumulator(tail.own.shape[2])
@@ -245,7 +249,7 @@ def _dkdv_consumer(
             release(douts, turn)
             release(queries, turn)
             step, turn = gl.where(step + 1 == stop, first, step + 1), turn + 1
-        release(own, tiles)
+        release(own, tiles, OPAQUE=False)
         await_stores()
         store_half(dk, work.tile, half, dk_acc * scaling.scale, staging.index(half))
         store_half(dv, work.tile, half, dv_acc, staging.index(2 + half))
@@ -284,10 +288,13 @@ def tw_attention_backward_dkdv_hopper(
     window_right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
+    OWN_STAGES: gl.constexpr,
 ) -> None:
     order, limits = TileOrder(heads, all_heads, blocks, section), (window_left, window_right, bottom_right)
-    scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
-    own = make_ring(allocate_tiles(k, 4), 1)
+    scheduler = AttentionScheduler(
+        counter, plan, order, group, length, other_length, limits, allocate_tile_index(OWN_STAGES)
+    )
+    own = make_ring(allocate_tiles(k, 4 * OWN_STAGES), OWN_STAGES)
     rings = (make_ring(allocate_tiles(q, STAGES), STAGES), make_ring(allocate_tiles(dout, STAGES), STAGES))
     offsets = gl.allocate_shared_memory(gl.float32, [STAGES, statistics.block_shape[0]], statistics.layout)
     deltas = gl.allocate_shared_memory(gl.float32, [STAGES, statistics.block_shape[0]], statistics.layout)

@@ -23,13 +23,15 @@ from tilewright._ops.attention.gpu_hopper_pipeline import (
     await_stores,
     find_work,
     next_tile,
+    own_buffer,
     producer,
     start_product,
     store_half,
     tile_count,
     zero_accumulator,
 )
-from tilewright._ops.attention.gpu_scores import LN_2, LOG2_E
+from tilewright._ops.attention.gpu_scores import LN_2
+from tilewright._ops.attention.gpu_sinks import start_from_sink
 from tilewright._ops.attention.gpu_tiles import TileOrder
 
 SIZES = [
@@ -76,7 +78,6 @@ def _consumer(
     HEAD_DIM: gl.constexpr = keys.buffers.shape[2]
     rows: gl.constexpr = gl.SliceLayout(1, accumulator_layout(STEP))
     out_rows: gl.constexpr = gl.SliceLayout(1, accumulator_layout(HEAD_DIM))
-    q = own.buffers.index(half)
     if half == 1:
         pingpong_arrive(half)
     tiles, turn = 0, 0
@@ -84,6 +85,7 @@ def _consumer(
     while index < tile_count(scheduler):
         work = find_work(scheduler, index, STEP, False)
         tile, first, stop = work.tile, work.first, work.stop
+        q = own_buffer(own, tiles, half)
         sink = None if sinks is None else gl.load(sinks + tile.head)
         k = acquire(keys, turn)
         pingpong_wait(half)
@@ -92,6 +94,9 @@ def _consumer(
         products = warpgroup_mma_wait(0, [products])
         release(keys, turn)
         running = (gl.full([HALF], float("-inf"), gl.float32, rows), gl.zeros([HALF], gl.float32, rows))
+        if sinks is not None:
+            sink_max, sink_sum = start_from_sink(sink, True)
+            running = (running[1] + sink_max, running[1] + sink_sum)
         weights, rescale, running = _online_softmax(products, running, scaling, work, half, first)
         left = as_left_operand(weights, values.buffers)
         acc = zero_accumulator(HEAD_DIM)
@@ -112,24 +117,17 @@ def _consumer(
             left = as_left_operand(weights, values.buffers)
             turn += 1
 
-        release(own, tiles)
+        release(own, tiles, OPAQUE=False)
         acc *= gl.convert_layout(rescale, out_rows, assert_trivial=True)[:, None]
         pending_acc = warpgroup_mma(left, acquire(values, turn), acc, is_async=True)
         row_max, row_sum = running
-        keys_share = 1.0
-        if sinks is not None:
-            sink_log2 = sink.to(gl.float32) * LOG2_E
-            new_max = gl.maximum(row_max, sink_log2)
-            base = gl.where(new_max == float("-inf"), 0.0, new_max)
-            keys_share = gl.exp2(row_max - base)
-            row_max, row_sum = new_max, row_sum * keys_share + gl.exp2(sink_log2 - base)
         query = tile.first + half * HALF + gl.arange(0, HALF, rows)
         fully_masked = gl.maximum(query + work.lower, 0) >= gl.minimum(query + work.upper + 1, tile.other_length)
         # A row that sees a key and sums to 0 has only scores of -inf.
         row_sum = gl.where(row_sum != 0.0, row_sum, gl.where(fully_masked, 1.0, float("nan")))
         at = (tile.batch * scheduler.order.heads + tile.head).to(gl.int64) * scheduler.length + tile.start
         gl.store(lse + at + query, (row_max + gl.log2(row_sum)) * LN_2, query < tile.length)
-        inverse = gl.convert_layout(keys_share / row_sum, out_rows, assert_trivial=True)
+        inverse = gl.convert_layout(1.0 / row_sum, out_rows, assert_trivial=True)
         await_stores()
         acc = warpgroup_mma_wait(0, [pending_acc, left])[0]
         release(values, turn)
@@ -166,10 +164,13 @@ def tw_attention_forward_hopper(
     window_right: gl.tensor,
     bottom_right: gl.tensor,
     STAGES: gl.constexpr,
+    OWN_STAGES: gl.constexpr,
 ) -> None:
     order, limits = TileOrder(heads, all_heads, blocks, section), (window_left, window_right, bottom_right)
-    scheduler = AttentionScheduler(counter, plan, order, group, length, other_length, limits, allocate_tile_index())
-    own = make_ring(allocate_tiles(q, 2), 1)
+    scheduler = AttentionScheduler(
+        counter, plan, order, group, length, other_length, limits, allocate_tile_index(OWN_STAGES)
+    )
+    own = make_ring(allocate_tiles(q, 2 * OWN_STAGES), OWN_STAGES)
     rings = (make_ring(allocate_tiles(k, STAGES), STAGES), make_ring(allocate_tiles(v, STAGES), STAGES))
     if q_tail is None:
         tail: gl.constexpr = None

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
 from tilewright._kernels.hopper.gluon import as_box, synchronize, tma_load, tma_store
-from tilewright._kernels.hopper.ring import Ring, await_empty, stage_of
+from tilewright._kernels.hopper.ring import Ring, await_empty, await_full, stage_of
 from tilewright._ops.attention.gpu_scores import LOG2_E
 from tilewright._ops.attention.gpu_tiles import TileOrder, WorkTile, locate, step_range, visible_range
 
@@ -32,7 +32,7 @@ class AttentionScheduler(NamedTuple):
     length: gl.tensor
     other_length: gl.tensor
     limits: gl.tuple  # `AttentionParams.limits`
-    tile_index: gl.shared_memory_descriptor  # the number of the tile whose own rows are in shared memory
+    tile_index: gl.shared_memory_descriptor  # the number of the tile in each stage of the ring of own rows
 
 
 class TileWork(NamedTuple):
@@ -95,8 +95,8 @@ def allocate_tail(own_source: tma.tensor_descriptor, source: tma.tensor_descript
 
 
 @gluon.jit
-def allocate_tile_index() -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def allocate_tile_index(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -166,15 +166,25 @@ def tile_count(scheduler: AttentionScheduler) -> gl.tensor:
 @gluon.jit
 def next_tile(scheduler: AttentionScheduler, own: Ring, turn: gl.tensor) -> gl.tensor:
     """Waits for the next tile's own rows and returns its number, which is past the last when none is left."""
-    mbarrier.wait(own.full.index(0), turn & 1)
-    return gl.max(scheduler.tile_index.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    stage = await_full(own, turn, False)
+    return gl.max(scheduler.tile_index.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
-def _publish_tile_index(scheduler: AttentionScheduler, own: Ring, turn: gl.tensor, index: gl.tensor) -> None:
-    mbarrier.wait(own.empty.index(0), turn & 1 ^ 1)
-    scheduler.tile_index.store(gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [1], [0])) + index)
+def _publish_tile_index(
+    scheduler: AttentionScheduler, own: Ring, turn: gl.tensor, index: gl.tensor
+) -> gl.shared_memory_descriptor:
+    """Returns the barrier that tells the consumers."""
+    stage = await_empty(own, turn, False)
+    scheduler.tile_index.index(stage).store(gl.full([1], 0, gl.int32, gl.BlockedLayout([1], [32], [1], [0])) + index)
     synchronize()
+    return own.full.index(stage)
+
+
+@gluon.jit
+def own_buffer(own: Ring, turn: gl.tensor, i: gl.constexpr) -> gl.shared_memory_descriptor:
+    """A stage has two halves of each tensor that the tile owns."""
+    return own.buffers.index(stage_of(own, turn, False)[0] * (own.buffers.shape[0] // own.full.shape[0]) + i)
 
 
 @gluon.jit
@@ -196,19 +206,20 @@ def producer(
     """The warp that issues the loads. `tail` may be None, and `statistics` is unless the tiles are of keys."""
     OWNS_KEYS: gl.constexpr = statistics is not None
     STEP: gl.constexpr = sources[0].block_shape[-2]
+    gl.static_assert(tail is None or own.full.shape[0] == 1)
     OWN_TAIL: gl.constexpr = 0 if tail is None else tail.own_source.block_type.nbytes
     TAIL: gl.constexpr = 0 if tail is None else tail.source.block_type.nbytes
     index, tiles, turn = gl.program_id(0), 0, 0
     while index < tile_count(scheduler):
         work = find_work(scheduler, index, STEP, OWNS_KEYS)
         tile = work.tile
-        _publish_tile_index(scheduler, own, tiles, index)
-        mbarrier.expect(own.full.index(0), 2 * (len(own_sources) * own_sources[0].block_type.nbytes + OWN_TAIL))
+        loaded = _publish_tile_index(scheduler, own, tiles, index)
+        mbarrier.expect(loaded, 2 * (len(own_sources) * own_sources[0].block_type.nbytes + OWN_TAIL))
         for i in gl.static_range(2 * len(own_sources)):
             sequence, row = _SequenceHead(tile.batch, tile.head, tile.start, tile.length), tile.first + i % 2 * HALF
-            _load(own_sources[i // 2], sequence, row, own.full.index(0), own.buffers.index(i))
+            _load(own_sources[i // 2], sequence, row, loaded, own_buffer(own, tiles, i))
             if tail is not None and i < 2:
-                _load(tail.own_source, sequence, row, own.full.index(0), tail.own.index(i))
+                _load(tail.own_source, sequence, row, loaded, tail.own.index(i))
 
         first_head = tile.head * scheduler.group if OWNS_KEYS else tile.head // scheduler.group
         for head in range(first_head, first_head + (scheduler.group if OWNS_KEYS else 1)):
@@ -229,8 +240,7 @@ def producer(
                 turn += 1
         index = gl.num_programs(0) + gl.atomic_add(scheduler.counter, 1, sem="relaxed")
         tiles += 1
-    _publish_tile_index(scheduler, own, tiles, index)
-    mbarrier.arrive(own.full.index(0))
+    mbarrier.arrive(_publish_tile_index(scheduler, own, tiles, index))
 
 
 @gluon.jit

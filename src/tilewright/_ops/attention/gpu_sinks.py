@@ -1,6 +1,6 @@
 """Attention's sinks on a GPU. A sink is one more score in each row of a head, and has no value.
 
-It joins a row after the last key. The LSE then holds it, so the gradients of q, k and v need nothing more.
+A row's softmax starts from it. The LSE then holds it, so the gradients of q, k and v need nothing more.
 """
 
 import triton
@@ -14,12 +14,10 @@ from tilewright._runtime.targets import target_of
 
 
 @triton.jit
-def join_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A last step of the online softmax: the factor for the earlier steps, and the new maximum and sum."""
-    new_max = tl.maximum(row_max, sink)
-    base = tl.where(new_max == float("-inf"), 0.0, new_max)
-    rescale = tl.exp(row_max - base)
-    return rescale, new_max, row_sum * rescale + tl.exp(sink - base)
+def start_from_sink(sink: tl.tensor, BASE_2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The online softmax's maximum and sum, with the sink alone."""
+    row_max = sink.to(tl.float32) * (LOG2_E if BASE_2 else 1.0)
+    return row_max, tl.where(row_max == float("-inf"), 0.0, tl.where(row_max < float("inf"), 1.0, float("nan")))
 
 
 @triton.jit(do_not_specialize=["batch", "rows"], do_not_specialize_on_alignment=["sinks", "deltas"])

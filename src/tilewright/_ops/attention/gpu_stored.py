@@ -55,7 +55,9 @@ def locate_in_pass(
     """`order` and `plan` cover the pass alone."""
     tile = locate(index, plan, order, queries, keys, BLOCK, True)
     first = tile.first + (store.first_block * BLOCK if plan is None else 0)
-    return WorkTile(tile.batch, tile.head, tile.sequence, first, tile.start, tile.length, tile[6], tile[7])
+    return WorkTile(
+        tile.batch, tile.head, tile.sequence, first, tile.start, tile.length, tile.other_start, tile.other_length
+    )
 
 
 @triton.jit
@@ -212,6 +214,7 @@ def tw_attention_backward_dkdv_stored(
         Store(weights, dproducts, first_block, pass_blocks, spans),
         TileOrder(kv_heads, all_heads, blocks, section),
     )
+    tl.static_assert(BLOCK % STEP == 0)
     K_PARTS: tl.constexpr = (D + COLUMNS - 1) // COLUMNS
     PARTS: tl.constexpr = K_PARTS + (DV + COLUMNS - 1) // COLUMNS
     tile = locate(tl.program_id(0) // PARTS, plan, order, keys, queries, KEYS, False)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._ops.attention import reference
+from tilewright._ops.attention import attention, reference
 
 
 def eager(
@@ -70,6 +70,32 @@ def sdpa(backend: str) -> Callable[..., Any]:
             return eager(q, k, v, is_causal=is_causal)
 
     return attend
+
+
+def efficient() -> Callable[..., Any]:
+    """SDPA's only fused kernel for heads over 256. It has no grouped heads."""
+    attend = sdpa("EFFICIENT_ATTENTION")
+    return lambda q, k, v, **options: attend(
+        q, *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)), **options
+    )
+
+
+class _IgnoreSinks(torch.autograd.Function):
+    """Lets a benchmark ask for the sinks' gradient, which is then a stand-in that costs no kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, sinks: Tensor) -> Tensor:
+        ctx.stand_in = sinks.detach()
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
+        return dout, ctx.stand_in
+
+
+def without_sinks() -> Callable[..., Any]:
+    """The same call without its sinks, on whichever back end that takes."""
+    return lambda *arguments, sinks, **options: _IgnoreSinks.apply(attention(*arguments, **options), sinks)
 
 
 def flex() -> Callable[..., Any]:

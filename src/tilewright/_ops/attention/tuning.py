@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._ops.attention.primitives import AttentionParams
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target
 
@@ -25,6 +26,11 @@ def suits_hopper(q: Tensor, v: Tensor, sequences: int, keys: int) -> bool:
     )
 
 
+def is_narrow(params: AttentionParams, head_dim: int) -> bool:
+    """Whether shorter steps are faster, since much of a long one would lie outside the window."""
+    return head_dim <= 64 and params.window_left + params.window_right < 256
+
+
 def is_aligned(x: Tensor) -> bool:
     """Whether every row of a (B, H, S, D) tensor is dense, its own, and on a 16-byte boundary."""
     batch, head, token, column = x.stride()
@@ -34,7 +40,7 @@ def is_aligned(x: Tensor) -> bool:
 
 
 class AttentionTiling(NamedTuple):
-    """How a portable kernel divides the scores. The dK/dV kernel owns keys, and the others own queries."""
+    """How a portable kernel divides the scores. Those for dK and dV own keys, and the others own queries."""
 
     block: int  # rows that a program owns
     step: int  # rows of the other side that it takes at a time
@@ -66,7 +72,7 @@ class StoredTiling(NamedTuple):
         return max(self.scores.step, self.dq.step, self.keys)
 
 
-Kernel = Literal["forward", "decode", "dq", "dkdv"]
+Kernel = Literal["forward", "decode", "dq", "dkdv", "dk", "dv"]
 
 # By target, kernel and padded head size. Those for sm90 were timed; the rest only fit.
 _HALF = {
@@ -74,25 +80,26 @@ _HALF = {
         "forward": {
             64: AttentionTiling(block=64, step=64, warps=4, stages=3),
             128: AttentionTiling(block=128, step=64, warps=8, stages=3),
-            256: AttentionTiling(block=64, step=32, warps=8, stages=2),
+            256: AttentionTiling(block=128, step=64, warps=8, stages=2),
             512: AttentionTiling(block=128, step=32, warps=8, stages=2, values=256),
         },
         "decode": {
             64: AttentionTiling(block=16, step=128, warps=4, stages=3),
             128: AttentionTiling(block=16, step=128, warps=4, stages=3),
             256: AttentionTiling(block=16, step=64, warps=4, stages=3),
-            512: AttentionTiling(block=16, step=32, warps=4, stages=3),
+            512: AttentionTiling(block=16, step=32, warps=8, stages=3),
         },
         "dq": {
             64: AttentionTiling(block=64, step=64, warps=4, stages=3),
             128: AttentionTiling(block=64, step=64, warps=4, stages=2),
-            256: AttentionTiling(block=64, step=32, warps=8, stages=2),
+            256: AttentionTiling(block=128, step=32, warps=8, stages=3),
         },
         "dkdv": {
             64: AttentionTiling(block=64, step=32, warps=4, stages=4),
             128: AttentionTiling(block=64, step=32, warps=4, stages=3),
-            256: AttentionTiling(block=32, step=16, warps=8, stages=2),
         },
+        "dk": {256: AttentionTiling(block=128, step=32, warps=8, stages=3)},
+        "dv": {256: AttentionTiling(block=128, step=64, warps=8, stages=2)},
     },
     "nvidia": {
         "forward": {
@@ -199,7 +206,8 @@ _STORED_FLOAT32 = StoredTiling(
     dkdv=ProductTiling(columns=128, step=16, warps=8, stages=1),
     keys=32,
 )
-_STORED_FROM = {"default": 257}  # the head size
+# Where halving the step, as for all else that is not plain, is slower.
+_NOT_PLAIN = {("sm90", "dkdv", 64): AttentionTiling(block=64, step=32, warps=4, stages=3)}
 # For plain decoding from float8 pages, by target and head size. Looking up the pages takes two of the stages.
 FLOAT8_PAGES = {("sm90", 128): AttentionTiling(block=16, step=32, warps=2, stages=5)}
 
@@ -211,7 +219,14 @@ def tiling_for(target: Target, kernel: Kernel, head_dim: int, item_size: int, pl
     if item_size == 4:
         return _FLOAT32[padded]._replace(block=16) if kernel == "decode" else _FLOAT32[padded]
     tiling = target.pick(_HALF)[kernel][padded]
-    return tiling if plain else _with_shorter_steps(tiling)
+    return tiling if plain else _NOT_PLAIN.get((target.name, kernel, padded), _with_shorter_steps(tiling))
+
+
+@functools.cache
+def key_kernels(target: Target, head_dim: int, item_size: int) -> tuple[Kernel, ...]:
+    """The launches that give dK and dV: two, where a large tile has registers for only one of them."""
+    apart = item_size == 2 and next_power_of_2(head_dim) in target.pick(_HALF).get("dk", ())
+    return ("dk", "dv") if apart else ("dkdv",)
 
 
 def _with_shorter_steps(tiling: AttentionTiling) -> AttentionTiling:
@@ -223,11 +238,17 @@ def store_bytes(q: Tensor) -> int:
     return max(256 << 20, 2 * q.numel() * q.itemsize)
 
 
+def stores_weights(target: Target, head_dim: int, item_size: int, all_keys: int, skips: bool) -> bool:
+    """Whether the backward stores its weights. `all_keys` counts every head's, and `skips` is for a mask's extents.
+
+    Where dK and dV take a launch each, storing is faster if their tiles are too few to fill the GPU.
+    """
+    apart = len(key_kernels(target, head_dim, item_size)) > 1
+    return head_dim > 256 or (apart and not skips and all_keys < 256 * target.cores)
+
+
 @functools.cache
-def stored_tiling_for(target: Target, head_dim: int, item_size: int, plain: bool) -> StoredTiling | None:
-    """None for heads whose backward stores no weights."""
-    if head_dim < target.pick(_STORED_FROM):
-        return None
+def stored_tiling_for(target: Target, item_size: int, plain: bool) -> StoredTiling:
     if item_size == 4:
         return _STORED_FLOAT32
     tiling = target.pick(_STORED)

@@ -283,9 +283,12 @@ class PagedWrapper(Wrapper):
                 k.flatten(0, 1), _places(tensors["kv_bounds"].long() * page_size, len(k) * page_size)
             ).view(k.shape)
         q_bounds = None if decoding and q.shape[0] == table.shape[0] else tensors["q_bounds"]
-        result = tw.paged_attention(
-            q, k, v, table, tensors["kv_lens"], cu_seqlens_q=q_bounds, **variant.options(q, delivery.needs_lse)
-        )
+        sinks = None
+        if delivery.sinks is not None and not variant.alibi:  # whose shift of the LSE has to come first
+            checks.shaped(self._op, "sinks", delivery.sinks, q, q.shape[1:2])
+            sinks, delivery = delivery.sinks.detach().float(), dataclasses.replace(delivery, sinks=None)
+        options = variant.options(q, delivery.needs_lse)
+        result = tw.paged_attention(q, k, v, table, tensors["kv_lens"], cu_seqlens_q=q_bounds, sinks=sinks, **options)
         return delivery.of(_with_alibi_shift(result, variant, tensors, q), plan.out_dtype)
 
 
