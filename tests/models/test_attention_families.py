@@ -1,6 +1,8 @@
 """Attention of each kind that the families have: latent, bidirectional, cross, biased, eager and split by image."""
 
+import contextlib
 import copy
+import functools
 import inspect
 import sys
 import types
@@ -14,7 +16,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
 
 import tilewright as tw
-from tilewright._models import masks
+from tilewright._models import attention_vendor, masks
 from tilewright._models.attention_pieces import MarkingTorch
 from tilewright._models.sdpa import in_place_of_sdpa
 
@@ -51,9 +53,10 @@ def attention_ops(seen, native=None):
     return {call.op for call in calls}
 
 
-def varlen_on(device):
-    """On a GPU, float32 keeps to the op that can hand it to PyTorch's kernel."""
-    return {"attention_varlen" if device == "cpu" else "attention"}
+@pytest.fixture
+def unrouted(monkeypatch):
+    """On a GPU, these small calls would stay on PyTorch's kernel."""
+    monkeypatch.setattr(attention_vendor, "is_on_nvidia", lambda q: False)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +64,7 @@ def varlen_on(device):
     [(kind, True) for kind in ("deepseek_v3", "gemma4_text", "cohere", "glm4", "llama4_text", "gpt_oss", "granite_swa")]
     + [(kind, False) for kind in ("vit", "siglip", "whisper", "t5", "nllb-moe")],
 )
-def test_a_family_attends_on_our_kernels(native, kind, rotates):
+def test_a_family_attends_on_our_kernels(native, unrouted, kind, rotates):
     stock, patched = twins(kind, native.device)
     seen = compare(stock, patched, zoo.batch(stock))
     assert attention_ops(seen, native) == {"attention", *["rope"] * rotates}
@@ -70,7 +73,7 @@ def test_a_family_attends_on_our_kernels(native, kind, rotates):
 
 @pytest.mark.parametrize("side", ["left", "right", "holes"])
 @pytest.mark.parametrize("kind", ["bert", "modernbert", "t5"])
-def test_an_encoders_padding_is_skipped_and_its_padded_rows_are_stocks(native, monkeypatch, kind, side):
+def test_an_encoders_padding_is_skipped_and_its_padded_rows_are_stocks(native, unrouted, monkeypatch, kind, side):
     stock, patched = twins(kind, native.device, max_position_embeddings=LONG)
     inputs = zoo.batch(stock, None, LONG)
     inputs["attention_mask"] = mask = torch.ones_like(inputs["input_ids"])
@@ -86,7 +89,7 @@ def test_an_encoders_padding_is_skipped_and_its_padded_rows_are_stocks(native, m
     assert all(each.exact for each in patterns)
     assert any(each.window and each.window[1] for each in patterns) == (kind == "modernbert")
     if kind != "t5" and side != "holes":
-        assert attention_ops(seen, native) >= varlen_on(native.device)
+        assert attention_ops(seen, native) >= {"attention_varlen"}
     with torch.no_grad():
         ours, theirs = (model(**inputs, output_hidden_states=True) for model in (patched.eval(), stock.eval()))
     name = "encoder_hidden_states" if kind == "t5" else "hidden_states"
@@ -94,7 +97,7 @@ def test_an_encoders_padding_is_skipped_and_its_padded_rows_are_stocks(native, m
 
 
 @pytest.mark.parametrize("queries", [512, 200])
-def test_keys_are_skipped_in_half_precision(native, queries):
+def test_keys_are_skipped_in_half_precision(native, unrouted, queries):
     """Large enough on a GPU for the Hopper kernels."""
     batch, heads = (16, 16) if native.device == "cuda" else (3, 1)
     q, k, v = (
@@ -114,8 +117,45 @@ def test_keys_are_skipped_in_half_precision(native, queries):
     assert_close_to(seen.result, results(sdpa_attention_forward, q.float(), k.float(), v.float()), 2e-2)
 
 
+@pytest.mark.parametrize(
+    ("call", "is_ours"),
+    [
+        ({}, False),
+        ({"is_causal": True}, True),
+        ({"is_causal": True, "position_bias": torch.ones(1, 1, 512, 512).bfloat16()}, False),
+        ({"keys": 400}, False),
+        ({"keys": 200}, True),
+        ({"keys": 200, "dropout": 0.1}, False),
+        ({"keys": 200, "least_work": 2**30}, False),
+        ({"keys": 200, "dtype": torch.float32}, False),
+        ({"window": 8, "dtype": torch.float32}, True),
+        ({"pieces": 8}, False),
+        ({"pieces": 16}, True),
+        ({"keys": 400, "backend": "cpu"}, True),
+    ],
+)
+def test_on_an_nvidia_gpu_ours_must_skip_most_of_a_call_that_is_not_causal(monkeypatch, call, is_ours):
+    call, reads, layers = dict(call), [], [torch.nn.Identity() for _ in range(2)]
+    monkeypatch.setattr(attention_vendor, "is_on_nvidia", lambda q: True)
+    monkeypatch.setattr(attention_vendor, "LEAST_WORK", call.pop("least_work", 2**20))
+    monkeypatch.setattr(masks, "_read_any", lambda *args, read=masks._read_any: reads.append(1) or read(*args))
+    x, mask = torch.randn(1, 1, 512, 16).to(call.pop("dtype", torch.bfloat16)), None
+    if keys := call.pop("keys", None):
+        mask = (torch.arange(512) < keys).expand(1, 1, 512, 512)
+    if window := call.pop("window", None):
+        mask = torch.ones(1, 1, 512, 512, dtype=torch.bool).tril(window).triu(-window)
+    piece, backend = MarkingTorch().split(x, 512 // call.pop("pieces", 1), 2)[0], call.pop("backend", None)
+    for layer in layers:
+        layer.is_causal = False
+    with tw.use_backend(backend) if backend else contextlib.nullcontext():
+        attend = functools.partial(in_place_of_sdpa, sdpa_attention_forward)
+        seen = tw.explain(lambda: [attend(layer, piece, piece, piece, mask, **call) for layer in layers])
+    assert {each.backend for each in seen.calls} == {"cpu" if is_ours else "vendor"}
+    assert len(reads) <= 1
+
+
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
-def test_a_towers_images_share_one_call(native, kind):
+def test_a_towers_images_share_one_call(native, unrouted, kind):
     stock, patched = twins(kind, native.device)
     inputs = zoo.batch(stock)
     compare(stock, patched, inputs)
@@ -123,7 +163,7 @@ def test_a_towers_images_share_one_call(native, kind):
     calls = list(tw.explain(tower, inputs["pixel_values"], inputs["image_grid_thw"]).calls)
     assert {call.op for call in calls if "attention" in call.op or call.op == "rope"} == {
         "rope",
-        *varlen_on(native.device),
+        "attention_varlen",
     }
 
 

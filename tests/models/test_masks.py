@@ -54,13 +54,15 @@ def test_a_pattern_never_differs_from_its_mask(seed, left, right, features):
         mask = mask[:1].expand(3, -1, -1)
     given_mask = torch.where(mask, 0.0, torch.finfo().min) if "additive" in features else mask
     pattern = masks._read_any(given_mask, 8, True, "by keys" in features)
-    irregular = "flip" in features or ("pack" in features and bool(features & {"pad", "ends"}))
+    # A sequence's start is the token that sees none before it, which padding or a window with no left side hides.
+    irregular = "flip" in features or ("pack" in features and bool(features & {"pad", "ends"} or left == 0 < right))
     if pattern is None:
         assert irregular
         assert mask.triu(1).any()
     else:
         assert torch.equal(dense(pattern, 3, 8) & (pattern.exact | mask), mask)
         assert pattern.exact or irregular
+        assert mask.float().mean() <= pattern.share + 1e-6
         assert pattern.blind == (not mask.any(2).all())
 
 

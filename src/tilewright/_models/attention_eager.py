@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from tilewright._models.attention_masked import attend, attend_masked, attend_packed, steadily, why_not_on
+from tilewright._models.attention_vendor import may_choose
 from tilewright._models.masks import Packing
 from tilewright._models.observers import collects_nothing
 from tilewright._models.recognition.eager_attention import Eager, eager_of, signature_of
 from tilewright._models.swapping import Forward, has_only_device_hook, module_behind
 from tilewright._runtime import scope
+from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.torch_internals import has_global_forward_hooks, own_forward_hooks
 
 _BLIND_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.")
@@ -45,6 +47,8 @@ def in_place_of_eager(stock: Forward, weights_at: int | None, module: Any, *args
         why = f"{getattr(stock, '__name__', 'its function')} is left alone: {eager}"
     elif type(given.get(eager.mask)) is Packing:  # the backbone found that nobody asks for the weights
         return _attend(eager, module, given), None
+    elif _is_faster_as_it_is(eager, given[eager.query]):
+        why = "its products are faster than our kernels in float32 on this GPU"
     elif torch.compiler.is_compiling():
         why = why_not_on(given[eager.query]) or (
             "it has dropout" if module.training and given.get(eager.dropout) else ""
@@ -61,6 +65,10 @@ def in_place_of_eager(stock: Forward, weights_at: int | None, module: Any, *args
         return _attend(eager, module, given), weights
 
     return steadily(ours, lambda: stock(module, *args, **options))
+
+
+def _is_faster_as_it_is(eager: Eager, q: Tensor) -> bool:
+    return not (eager.sinks or eager.softcap) and may_choose(q) and product_dtype(q) is torch.float32
 
 
 def _attend(eager: Eager, module: Any, given: dict[str, Any]) -> Tensor:

@@ -10,7 +10,6 @@ from tilewright._models.masks import Packing, Pattern, Spans, pattern_of
 from tilewright._models.swapping import Forward, module_behind
 from tilewright._ops.attention import attention, attention_varlen
 from tilewright._ops.attention.vendor import steady
-from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import PLAIN_TYPES, is_dtensor
 from tilewright._runtime.targets import lacks_matrix_units
 
@@ -34,15 +33,11 @@ def steadily(ours: Forward, stock: Forward, /, *args: Any, **options: Any) -> An
         steady.on = False
 
 
-def suits_the_vendor(q: Tensor) -> bool:
-    """`attention` can hand float32 to PyTorch's kernel, which is the faster on a GPU. `attention_varlen` cannot."""
-    return q.is_cuda and product_dtype(q) is torch.float32
-
-
-def read_mask(module: Any, mask: Any, q: Tensor, k: Tensor) -> Pattern | None:
+def read_mask(module: Any, mask: Any, q: Tensor, k: Tensor, purpose: str = "attend") -> Pattern | None:
+    """A layer asks once a pass for each `purpose`."""
     if torch.compiler.is_compiling():
         return None
-    return pattern_of(mask, q, k, id(module_behind(module)), bool(getattr(module, "is_causal", True)))
+    return pattern_of(mask, q, k, (id(module_behind(module)), purpose), bool(getattr(module, "is_causal", True)))
 
 
 def attend_masked(
@@ -56,7 +51,7 @@ def attend_masked(
     if pattern.boundaries is not None:
         spans = Spans(pattern.boundaries, pattern.boundaries, pattern.longest, pattern.longest)
         return attend_in_spans(q, k, v, spans, is_causal=pattern.causal, window=pattern.window, **scores)
-    if pattern.spans is not None and not suits_the_vendor(q):
+    if pattern.spans is not None:
         return attend_in_spans(q, k, v, pattern.spans, **scores)
     return attend(q, k, v, pattern.keys if pattern.exact else mask, pattern.causal, scores | {"window": pattern.window})
 

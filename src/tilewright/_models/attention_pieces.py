@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._models.attention_masked import Scores, attend_in_spans, suits_the_vendor
+from tilewright._models.attention_masked import Scores, attend_in_spans
 from tilewright._models.masks import Spans
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import version_of
@@ -50,12 +50,17 @@ class MarkingTorch:
         return pieces
 
 
+def pieces_beside(q: Tensor) -> int:
+    """With itself."""
+    return len(getattr(q, _MARK).split.lengths) if hasattr(q, _MARK) else 1
+
+
 def attend_to_piece(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor | None:
     """Unmasked attention, if these are like pieces of three splits."""
     if torch.compiler.is_compiling() or not (hasattr(q, _MARK) and hasattr(k, _MARK) and hasattr(v, _MARK)):
         return None
     (queries, number), (keys, k_number), (values, v_number) = (getattr(x, _MARK) for x in (q, k, v))
-    if not number == k_number == v_number or suits_the_vendor(q):
+    if not number == k_number == v_number:
         return None
     # A write to any piece counts for its whole.
     versions = [None if x.is_inference() else version_of(x) for x in (q, k, v)]

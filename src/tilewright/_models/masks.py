@@ -5,6 +5,7 @@ only that must visit every tile. The pattern is read from the values, so it hold
 """
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -39,6 +40,7 @@ class Pattern:
     longest: int = 0
     causal: bool = True
     blind: bool = False  # some query sees no key
+    share: float = 1.0  # at most this much of the mask is visible
     spans: Spans | None = None  # the same as `keys`, where each row's are adjacent
 
 
@@ -62,7 +64,7 @@ class Packing:
 _seen = WeakIdKeyDictionary()  # a mask -> its version, its pattern, and the layers that have asked
 
 
-def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: int, causal: bool) -> Pattern | None:
+def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: Hashable, causal: bool) -> Pattern | None:
     """Read once for all the layers of a forward pass. On a GPU that synchronises, as making the mask did.
 
     `causal` is only what to look for first. An additive mask has a pattern if it holds 0 and its lowest values alone.
@@ -110,7 +112,7 @@ def _read_keys(mask: Tensor, queries: int) -> Pattern | None:
     firsts, lasts, counts, alikes = torch.stack((first, last, keys.sum(1), alike)).tolist()
     if not all(alikes):
         return None
-    pattern = Pattern(None, exact=True, causal=False, blind=not min(counts))
+    pattern = Pattern(None, exact=True, causal=False, blind=not min(counts), share=sum(counts) / len(counts) / length)
     if min(counts) == length:
         return pattern
     pattern = replace(pattern, keys=keys[:, None, None])
@@ -142,7 +144,8 @@ def _read(mask: Tensor) -> Pattern | None:
 
     def within(longest: int) -> Pattern:
         is_open = left >= longest - 1 and (not right or right >= longest - 1)
-        return Pattern(None if is_open else (left, right), causal=not right, blind=not all_see)
+        share = min(left + right + 1, longest) / length
+        return Pattern(None if is_open else (left, right), causal=not right, blind=not all_see, share=share)
 
     if banded:
         return replace(within(length), exact=True, keys=None if unpadded else keys.unsqueeze(1))

@@ -18,6 +18,7 @@ from tilewright._models.attention_masked import (
     why_not_on,
 )
 from tilewright._models.attention_pieces import attend_to_piece
+from tilewright._models.attention_vendor import goes_to_the_vendor
 from tilewright._models.masks import Packing
 from tilewright._models.observers import origin
 from tilewright._models.swapping import Forward
@@ -42,7 +43,20 @@ def in_place_of_sdpa(stock: Forward, module: Any, query: Tensor, *args: Any, **o
     if why := why_stock(query, options):
         scope.note(f"attention stayed with SDPA: {why}")
         return stock(module, query, *args, **options)
+    if len(args) in (2, 3) and _stays_with_the_vendor(module, query, args[0], mask, options):
+        return stock(module, query, *args, **options)
     return steadily(_attend, stock, module, query, *args, **options)
+
+
+def _stays_with_the_vendor(module: Any, q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> bool:
+    biased = options.get("position_bias") is not None
+    if not biased and _is_causal(module, options.get("is_causal")):
+        return False
+    return goes_to_the_vendor(module, q, k, mask, options.get("dropout", 0.0), biased)
+
+
+def _is_causal(module: Any, is_causal: bool | None) -> bool:
+    return getattr(module, "is_causal", True) if is_causal is None else is_causal
 
 
 def _attend(
@@ -69,7 +83,7 @@ def _attend(
         return attend(query, key, value, mask.to(_autocast_dtype(mask)), False, scores), None
 
     length, causal = query.shape[2], False
-    if length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    if length > 1 and _is_causal(module, is_causal):
         causal = True
         if key.shape[2] > length:  # the empty end of a static cache
             key, value = key[:, :, :length], value[:, :, :length]
