@@ -16,7 +16,7 @@ from tilewright._tools.training_trl import byte_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
-WITHOUT_A_STEP = {"gemma2", "olmo2", "gpt2"}
+WITHOUT_A_STEP = {"olmo2", "gpt2"}
 RETURNS_ALL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
 

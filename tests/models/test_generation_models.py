@@ -190,7 +190,7 @@ def test_the_report_says_when_the_step_will_not_run():
     hooked.register_forward_hook(lambda *args: None)
     deeper.model.layers.append(deeper.model.layers[0])
     deeper.config.num_hidden_layers += 1
-    for model, why in ((hooked, "hooked"), (deeper, "layer_types"), (empty, "not yet loaded")):
+    for model, why in ((hooked, "hooked"), (deeper, "cannot follow Qwen2Model"), (empty, "not yet loaded")):
         assert why in tw.patch(model).notes[-1]
 
 

@@ -73,8 +73,8 @@ def test_each_family(native, family):
     stock, patched = twins(family, native.device)
     inputs = padded(RIGHT + LEFT, native.device)
     if family == "gemma2":
-        assert "runs on the padding too" in str(tw.patch(patched))
-        check(stock, patched, inputs, 6 * 13, "the attention is not ours")
+        check(stock, patched, inputs, 6 * 13, 'the attention is "eager"; set that label to -100')
+        check(stock, patched, without_guesses(inputs), count(RIGHT + LEFT))
     else:
         check(stock, patched, inputs, count(RIGHT + LEFT) + 2)  # two last pads predict their rows' first tokens
 

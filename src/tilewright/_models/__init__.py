@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from tilewright._models import small_batches, swapping
+from tilewright._models import coverage, small_batches, swapping
 from tilewright._models.callers import logits_reader
 from tilewright._models.families import role_of
-from tilewright._models.generation import methods, stepper
-from tilewright._models.head import CausalLM
+from tilewright._models.generation import stepper
 from tilewright._models.report import PatchReport, check_model
 from tilewright._models.swapping import Settings
 from tilewright._runtime import checks
@@ -58,9 +57,7 @@ def patch(
     unpatch(model)
     for module, patched in changes:
         swapping.swap_in(module, patched, settings)
-    generating = [module for module, _ in changes if swapping.active_role(module, CausalLM)]
-    if "generate" not in skipped:
-        report.notes += dict.fromkeys(methods.note_on(module) for module in generating if hasattr(module, "generate"))
+    coverage.add_notes(report, model, settings)
     return report
 
 

@@ -4,48 +4,14 @@ import inspect
 
 from torch import nn
 
-from tilewright._models import attention, head
+from tilewright._models import attention, head, padding_backbone
 from tilewright._models.lora_role import LoRALinear
-from tilewright._models.padding_backbone import Backbone
 from tilewright._models.quantized_bnb import FourBitLinear
 from tilewright._models.recognition import UNKNOWN, experts, layers, mlps, norms
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.torch_modules import Linear, TorchNorm
 
-# The end of a class's name, and its role. None marks a module that we know to have nothing to gain.
-_Roles = dict[str, Role | None]
-
-_LLAMA: _Roles = {
-    "Model": Backbone(),
-}
-_GEMMA3 = {"TextModel" if suffix == "Model" else suffix: role for suffix, role in _LLAMA.items()}
-_GPT2: _Roles = {
-    "Model": Backbone("h", "ln_f"),
-}
-
-# transformers' name for the family, the prefix of its classes, and their roles.
-_FAMILIES = [
-    ("llama", "Llama", _LLAMA),
-    ("mistral", "Mistral", _LLAMA),
-    ("qwen2", "Qwen2", _LLAMA),
-    ("qwen3", "Qwen3", _LLAMA),
-    ("smollm3", "SmolLM3", _LLAMA),
-    ("gemma", "Gemma", _LLAMA),
-    ("gemma2", "Gemma2", _LLAMA),
-    ("gemma3", "Gemma3", _GEMMA3),
-    ("phi3", "Phi3", _LLAMA),
-    ("olmo2", "Olmo2", _LLAMA),
-    ("granite", "Granite", _LLAMA),
-    ("gpt2", "GPT2", _GPT2),
-    ("mixtral", "Mixtral", _LLAMA),
-    ("qwen3_moe", "Qwen3Moe", _LLAMA),
-]
-
-_ROLES = {
-    (f"transformers.models.{family}.modeling_{family}", f"{prefix}{suffix}.forward"): role
-    for family, prefix, roles in _FAMILIES
-    for suffix, role in roles.items()
-} | {
+_ROLES: dict[tuple[str, str], Role] = {
     ("transformers.pytorch_utils", "Conv1D.forward"): Linear(transposed=True),
     ("peft.tuners.lora.layer", "Linear.forward"): LoRALinear(),
     ("peft.tuners.lora.bnb", "Linear4bit.forward"): LoRALinear(),
@@ -56,6 +22,7 @@ _ROLES = {
     ("torch.nn.modules.normalization", "GroupNorm.forward"): TorchNorm("group_norm"),
 }
 _RECOGNISERS = (
+    padding_backbone.recognise,
     experts.recognise,
     attention.recognise,
     norms.recognise,

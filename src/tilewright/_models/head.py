@@ -115,13 +115,14 @@ class CausalLM(Role):
             full = _PLAIN not in settings.skip
             if skip_logits and _FUSED not in settings.skip:
                 why, traced, only_loss = why_logits(model, self.head, settings), self.compiles, False
+                arguments = dict(zip(order, args, strict=False)) | kwargs
                 if not (why or torch.compiler.is_compiling()):
-                    reading = read_call(model, self.head, dict(zip(order, args, strict=False)) | kwargs)
+                    reading = read_call(model, self.head, arguments)
                     why, traced, only_loss = _by_the_forward(reading), reading.traced, reading.only_loss
                 if not why:
                     kind = stock_loss_of(model) if only_loss and not kind else kind  # which a helper calls
                     expected = Expected(labels, kwargs) if kind == NEXT_TOKEN and decoder_only else None
-                    with _for_loss(model, expected if only_loss else None):
+                    with _for_loss(model, expected if only_loss else None, arguments):
                         run = compiled if torch.compiler.is_compiling() else stock
                         output = run(deferring(model, stock, path, expected, full, traced), *args, **kwargs)
                     return without_logits(output)
@@ -166,10 +167,10 @@ def _by_the_forward(reading: Any) -> str:
     return reading.why_logits and f"the model's forward {reading.why_logits}"
 
 
-def _for_loss(model: Any, expected: Expected | None) -> Any:
+def _for_loss(model: Any, expected: Expected | None, arguments: dict[str, Any]) -> Any:
     if expected is None:
         return contextlib.nullcontext()
-    return padding.for_loss(model, expected.shifted, expected.targets.ignore_index)
+    return padding.for_loss(model, expected.shifted, expected.targets.ignore_index, arguments)
 
 
 def _is_bypassed(model: Any) -> bool:

@@ -7,11 +7,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tilewright._models.padding_wrappers import path_to, why_not_handed_on
+from tilewright._models.recognition.backbones import CACHES
+from tilewright._models.recognition.tokenwise import at
 from tilewright._runtime import scope
 from tilewright._runtime.torch_internals import (
     graph_task,
@@ -30,6 +33,7 @@ class Loss(NamedTuple):
     model: nn.Module
     shift_labels: Tensor
     ignore_index: int
+    wants_cache: bool  # its caller asked for one, or gave one
 
 
 @dataclass(eq=False)
@@ -69,13 +73,17 @@ def dropping(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def for_loss(model: nn.Module, shift_labels: Tensor, ignore_index: int) -> Iterator[None]:
+def for_loss(model: nn.Module, shift_labels: Tensor, ignore_index: int, arguments: dict[str, Any]) -> Iterator[None]:
     """Around the `forward` of a language model that returns no logits. `shift_labels` is what each token predicts."""
     if torch.compiler.is_compiling():
         yield
         return
-    with scope.setting(_this_thread, "loss", Loss(model, shift_labels, ignore_index)):
+    with scope.setting(_this_thread, "loss", Loss(model, shift_labels, ignore_index, wants_cache(arguments))):
         yield
+
+
+def wants_cache(arguments: dict[str, Any]) -> bool:
+    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in CACHES)
 
 
 def is_dropping(backbone: nn.Module) -> bool:
@@ -89,7 +97,15 @@ def is_dropping(backbone: nn.Module) -> bool:
 
 def loss_of(backbone: nn.Module) -> Loss | None:
     loss = _this_thread.loss
-    if loss is None or backbone not in loss.model.children():
+    if loss is None or (path := path_to(backbone, loss.model)) is None:
         return None
     # A checkpoint of the whole backbone would recompute it outside `for_loss`, on other tokens.
-    return None if any(getattr(hook, "__module__", "") == _CHECKPOINT for hook in own_forward_hooks(backbone)) else loss
+    hooks = [hook for depth in range(len(path)) for hook in own_forward_hooks(at(loss.model, path[: depth + 1]))]
+    return None if any(getattr(hook, "__module__", "") == _CHECKPOINT for hook in hooks) else loss
+
+
+def why_more_is_read(model: nn.Module, backbone: nn.Module) -> str:
+    """Empty if the backbone's hidden states go to `model`'s own `forward` alone."""
+    path = path_to(backbone, model) or ()
+    whys = (why_not_handed_on(at(model, path[:depth]), path[depth]) for depth in range(1, len(path)))
+    return next(filter(None, whys), "")

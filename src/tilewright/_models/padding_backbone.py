@@ -1,40 +1,34 @@
 """Backbones, such as `LlamaModel`: the layers run on the real tokens only, end to end in one row.
 
 The stock `forward` runs as written, so the embeddings and the rotary tables come from the padded batch. It finds mask
-functions that give a `Packing`, layers that gather their inputs, and a last norm that scatters its result.
+functions that build nothing, layers that gather their inputs, and a last norm that scatters its result.
 """
 
-import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilewright._models import padding
 from tilewright._models.masks import Packing
-from tilewright._models.padding_layout import Layout, of_packed_rows, without_padding
-from tilewright._models.padding_obstacles import MASK_FUNCTIONS, why_by_config, why_padded
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, stock_class, with_body, with_globals
+from tilewright._models.padding_layout import Causal, Layout, of_packed_rows, read_dense, without_padding
+from tilewright._models.padding_obstacles import plan_for
+from tilewright._models.padding_plan import Input, Plan
+from tilewright._models.recognition import backbones
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, stock_class, with_body, with_names
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import functorch_active
 
-_NOTES = {
-    "auto": "In training without logits, the layers leave out masked tokens that predict no label.",
-    "drop": "In calls without a cache, the layers leave out masked tokens, and their hidden states are zeros.",
-}
-_CONSEQUENCES = (
-    'Their router logits, keys and values are zeros. To run on every token, use tw.patch(model, padding="keep").'
-)
-
 
 @dataclass(frozen=True)
 class Backbone(Role):
-    """The fields name the module's attributes."""
+    """The fields name the module's attributes. There may be no norm."""
 
     layers: str = "layers"
     norm: str = "norm"
@@ -45,34 +39,28 @@ class Backbone(Role):
     def skipped(self, module: Any, settings: Settings) -> bool:
         return False  # "drop" still gives zeros
 
-    def obstacle(self, module: Any, settings: Settings) -> str:
-        names = inspect.unwrap(stock_class(module).forward).__code__.co_names
-        missing = [name for name in (self.layers, self.norm, MASK_FUNCTIONS[0]) if name not in names]
-        return f"its forward does not use {missing[0]}" if missing else super().obstacle(module, settings)
-
     def describe(self, module: Any, settings: Settings) -> str:
-        why = why_by_config(module.config, settings)
-        return f"runs on the padding too, since {why}" if why else "attention_varlen, on the real tokens only"
-
-    def note(self, module: Any, settings: Settings) -> str:
-        return "" if why_by_config(module.config, settings) else f"{_NOTES[settings.padding]} {_CONSEQUENCES}"
+        return "attention_varlen, on the real tokens only"  # `patch` asks again once the layers are patched
 
     def build(self, stock: Forward) -> Forward:
         written = inspect.unwrap(stock)
-        modeling, order = inspect.getmodule(written), list(inspect.signature(written).parameters)[1:-1]
-        with_packings = with_globals(written, **dict(zip(MASK_FUNCTIONS, (_causal, _sliding), strict=True)))
+        order = list(inspect.signature(written).parameters)[1:]
 
-        def body(model: Any, *, attention_mask: Layout, **options: Any) -> Any:
-            layout, gathered = attention_mask, _Gathered(attention_mask)
-            layers = [functools.partial(gathered.run, layer) for layer in getattr(model, self.layers)]
-            norm = getattr(model, self.norm)
-            parts = {self.layers: layers, self.norm: lambda x: layout.scatter(norm(gathered.stream(x)))}
-            return with_packings(StandIn(model, **parts), attention_mask=layout.packing, **options)
+        run = functools.partial(_run_written, written)
+
+        def body(model: Any, *, attention_mask: _Call, **options: Any) -> Any:
+            call, layers = attention_mask, getattr(model, self.layers)
+            gathered = _Gathered(call.layout, call.plan)
+            parts: Any = {
+                self.layers: [_Part(each, gathered.run, (self.layers, str(i))) for i, each in enumerate(layers)]
+            }
+            if self.norm:
+                parts[self.norm] = _Part(getattr(model, self.norm), gathered.finish)
+            return run(model, parts, options | {"attention_mask": call.mask})
 
         def prompts(model: Any, **options: Any) -> Any:
-            # Older releases' `__call__` drops the cache of a checkpointed layer in training, with no gradients too.
-            layers = [layer.forward for layer in getattr(model, self.layers)]
-            return with_packings(StandIn(model, **{self.layers: layers}), **options)
+            layers = [_Part(each, _run_packed, options["attention_mask"]) for each in getattr(model, self.layers)]
+            return run(model, {self.layers: layers}, options)
 
         packed, packed_prompts = with_body(stock, body), with_body(stock, prompts)
 
@@ -83,22 +71,15 @@ class Backbone(Role):
             if mode == "keep" or (compiling and mode == "auto"):
                 return stock(model, *args, **kwargs)
             options = dict(zip(order, args, strict=False)) | kwargs if args else kwargs
-            tokens = _tokens_of_an_uncached_call(options) if len(options) == len(args) + len(kwargs) else None
-            if tokens is None:
+            tokens = _tokens_of(options) if len(options) == len(args) + len(kwargs) else None
+            if tokens is None or (padding.wants_cache(options) and (compiling or not _is_a_wrappers_cache(model))):
                 return stock(model, *args, **kwargs)
 
-            layout = "" if compiling else _layout(model, modeling, tokens, options)
-            if isinstance(layout, Layout):
-                changes = {
-                    "attention_mask": layout,
-                    "use_cache": _caches_by_default(model, options),
-                    "return_dict": True,
-                }
-                output = packed(model, **options | changes)
-                _scatter_collected(output, layout)
-            else:
-                if layout:
-                    scope.note(f"the layers ran on the padded batch, since {layout}")
+            call = "" if compiling else _call_of(model, tokens, options)
+            output = _run(packed, model, call) if isinstance(call, _Call) else call
+            if isinstance(output, str):
+                if output:
+                    scope.note(f"the layers ran on the padded batch, since {output}")
                 if mode == "auto" or not _is_per_token(options.get("attention_mask"), tokens):
                     return stock(model, *args, **kwargs)
                 output = stock(model, **options | {"return_dict": True})
@@ -109,40 +90,125 @@ class Backbone(Role):
         return forward
 
 
-def _causal(*, attention_mask: Packing, **unused: Any) -> Packing:
-    return attention_mask
+def recognise(module: nn.Module) -> Backbone | str | None:
+    parts = backbones.find_parts(module)
+    return Backbone(*parts) if isinstance(parts, tuple) else parts
 
 
-def _sliding(*, config: Any, attention_mask: Packing, **unused: Any) -> Packing:
-    if attention_mask.longest <= config.sliding_window:
-        return attention_mask
-    return dataclasses.replace(attention_mask, window=(config.sliding_window - 1, 0))
+def arguments_of_layers(backbone: Any, role: Backbone, **options: Any) -> list[dict[str, Any]]:
+    """The keywords that each layer would get, in a backbone that only calls them in turn. None of them runs."""
+    calls = []
+
+    def note(layer: nn.Module, *args: Any, **keywords: Any) -> Tensor:
+        calls.append(keywords)
+        return options["inputs_embeds"]
+
+    parts = {role.layers: [_Part(each, note) for each in getattr(backbone, role.layers)], role.norm: lambda x: x}
+    _run_written(inspect.unwrap(stock_class(backbone).forward), backbone, parts, options)
+    return calls
+
+
+def _run_written(written: Forward, backbone: Any, parts: dict[str, Any], options: dict[str, Any]) -> Any:
+    return with_names(written, _MASK_FUNCTIONS)(StandIn(backbone, **parts), **options)
+
+
+class _Call(NamedTuple):
+    """One call that runs on packed rows."""
+
+    layout: Layout
+    plan: Plan
+    mask: Any  # as the backbone's own code gets it
+    options: dict[str, Any]
+
+
+class _MisfitError(Exception):
+    """A layer's argument is not what the plan took it for."""
+
+
+def _run(packed: Forward, model: Any, call: _Call) -> Any:
+    """The output, or why there is none."""
+    try:
+        output = packed(model, **call.options | {"attention_mask": call, "return_dict": True})
+    except _MisfitError as misfit:
+        if any(call.options[name].get_seq_length() for name in backbones.CACHES if call.options.get(name) is not None):
+            raise RuntimeError(f'{misfit}, and its cache is half filled; patch with padding="keep"') from None
+        return str(misfit)
+    _scatter_collected(output, call.layout)
+    if not call.plan.ends_packed:
+        output["last_hidden_state"] = call.layout.scatter(call.layout.gather(output.last_hidden_state))
+    return output
+
+
+_MASK_FUNCTIONS = {
+    backbones.CAUSAL: lambda **unused: Causal(),
+    backbones.SLIDING: lambda *, config, **unused: Causal(config.sliding_window),
+}
+
+
+class _Part(StandIn):
+    """A child of the backbone, whose calls go through `run`."""
+
+    def __init__(self, module: nn.Module, run: Forward, *args: Any) -> None:
+        super().__init__(module)
+        self._run = functools.partial(run, module, *args)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._run(*args, **options)
+
+
+def _run_packed(layer: nn.Module, packing: Packing, *args: Any, **options: Any) -> Tensor:
+    def unmasked(value: Any) -> Any:
+        return value.over(packing) if type(value) is Causal else value
+
+    # Older releases' `__call__` drops the cache of a checkpointed layer in training, with no gradients too.
+    return layer.forward(*map(unmasked, args), **{name: unmasked(each) for name, each in options.items()})
 
 
 class _Gathered:
     """One call's inputs to the layers, each gathered once."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._started = layout, False
-        self._known: dict[int, Any] = {}
+    def __init__(self, layout: Layout, plan: Plan) -> None:
+        self._layout, self._plan = layout, plan
+        self._packed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._known: dict[int, tuple[Any, Any]] = {}  # each holds its key's object
 
-    def stream(self, hidden: Tensor) -> Tensor:
-        started, self._started = self._started, True
-        return hidden if started else self._layout.gather(hidden)
+    def run(self, layer: Forward, path: tuple[str, str], *args: Any, **options: Any) -> Tensor:
+        given: dict[Any, Any] = dict(enumerate(args)) | options
+        for key, kind in self._plan.inputs[path].items():
+            if (value := given.get(key)) is not None:
+                given[key] = self._stream(value) if kind is Input.STREAM else self._input(value, kind)
+        placed = [given.pop(place) for place in range(len(args))]
+        hidden = layer(*placed, **given)
+        if path in self._plan.scattered:
+            return self._layout.scatter(hidden)
+        self._packed[id(hidden)] = hidden
+        return hidden
 
-    def run(self, layer: Forward, hidden: Tensor, *args: Any, **options: Any) -> Any:
-        for name in ("position_ids", "position_embeddings"):
-            if (value := options.get(name)) is not None:
-                if id(value) not in self._known:  # the stock forward keeps each alive
-                    gather = self._layout.gather
-                    self._known[id(value)] = gather(value) if isinstance(value, Tensor) else tuple(map(gather, value))
-                options[name] = self._known[id(value)]
-        options |= {name: self._for_packed(options[name]) for name in ("cache", "past_key_values") if name in options}
-        return layer(self.stream(hidden), *map(self._for_packed, args), **options)
+    def finish(self, norm: Forward, hidden: Tensor) -> Tensor:
+        return self._layout.scatter(norm(self._stream(hidden)))
 
-    def _for_packed(self, argument: Any) -> Any:
-        is_cache = hasattr(argument, "get_seq_length")
-        return _PaddedCache(getattr(argument, "self_attention_cache", argument), self._layout) if is_cache else argument
+    def _stream(self, hidden: Tensor) -> Tensor:
+        return hidden if id(hidden) in self._packed else self._gather(hidden, 3)
+
+    def _input(self, value: Any, kind: Input) -> Any:
+        if id(value) not in self._known:
+            self._known[id(value)] = value, self._converted(value, kind)
+        return self._known[id(value)][1]
+
+    def _converted(self, value: Any, kind: Input) -> Any:
+        if kind is Input.MASK and type(value) is Causal:
+            return value.over(self._layout.packing)
+        if kind is Input.CACHE:
+            return _PaddedCache(getattr(value, "self_attention_cache", value), self._layout)
+        if kind is Input.TABLES and type(value) in (tuple, list):
+            return tuple(self._gather(each, 3) for each in value)
+        return self._gather(value, {Input.POSITIONS: 2, Input.FEATURES: 3}.get(kind))
+
+    def _gather(self, x: Any, ndim: int | None) -> Tensor:
+        batch, length = self._layout.batch, self._layout.length
+        if not (isinstance(x, Tensor) and x.ndim == ndim and x.shape[:2] in ((1, length), (batch, length))):
+            raise _MisfitError("a layer has an argument that is not laid out by tokens")
+        return self._layout.gather(x)
 
 
 @dataclass(frozen=True)
@@ -160,10 +226,13 @@ class _PaddedCache:
         return self.layout.scatter(heads.transpose(1, 2).flatten(2)).unflatten(2, (heads.shape[1], -1)).transpose(1, 2)
 
 
-def _tokens_of_an_uncached_call(options: dict[str, Any]) -> Tensor | None:
+def _is_a_wrappers_cache(model: Any) -> bool:
+    """Some image-text models make the cache that their config asks for."""
+    return (loss := padding.loss_of(model)) is not None and not loss.wants_cache
+
+
+def _tokens_of(options: dict[str, Any]) -> Tensor | None:
     """(B, S) ids or (B, S, H) embeddings."""
-    if options.get("use_cache") or options.get("cache") is not None or options.get("past_key_values") is not None:
-        return None
     ids, embeddings = options.get("input_ids"), options.get("inputs_embeds")
     tokens, ndim = (embeddings, 3) if ids is None else (ids, 2)
     return tokens if isinstance(tokens, Tensor) and tokens.ndim == ndim and tokens.numel() else None
@@ -185,35 +254,54 @@ def _predicting(loss: padding.Loss, mask: Tensor) -> Tensor:
     return (loss.shift_labels != loss.ignore_index).reshape(mask.shape)
 
 
-def _layout(model: Any, modeling: Any, tokens: Tensor, options: dict[str, Any]) -> Layout | str:
-    """Or why there is none; empty if none was to be expected."""
-    mask, positions, loss = options.get("attention_mask"), options.get("position_ids"), padding.loss_of(model)
-    batch, length = tokens.shape[:2]
-    if positions is not None and getattr(positions, "shape", None) not in ((1, length), (batch, length)):
+def _why_not_wanted(model: Any, options: dict[str, Any], loss: padding.Loss | None) -> str | None:
+    """None if nobody will read the masked tokens. Empty if nobody would expect them to be left out."""
+    if padding.is_dropping(model):
+        return None
+    if model.__dict__["_tilewright"].padding == "drop":
+        caches = loss is None and not model.training and _caches_by_default(model, options)
+        return "the call returns a cache; pass use_cache=False" if caches else None
+    if loss is None:
         return ""
-    if mask is None:
-        if positions is None or _caches_by_default(model, options):  # with a cache, stock does not look for restarts
-            return ""
-    elif not _is_per_token(mask, tokens):
-        return ""
-    elif not padding.is_dropping(model):
-        if model.__dict__["_tilewright"].padding == "drop":
-            if loss is None and not model.training and _caches_by_default(model, options):
-                return "the call returns a cache; pass use_cache=False"
-        elif loss is None:
-            return ""
-        elif _returns_hidden_states(model, options):
-            return "the call returns the hidden states of masked tokens"
+    if _returns_hidden_states(model, options):
+        return "the call returns the hidden states of masked tokens"
+    return padding.why_more_is_read(loss.model, model) or None
 
-    source: Any = positions if mask is None else mask
-    if type(source) not in PLAIN_TYPES or source.is_meta or functorch_active():
-        return "the mask's values cannot be read"
-    if why := why_padded(model, modeling, tokens, options):
-        return why
+
+def _call_of(model: Any, tokens: Tensor, options: dict[str, Any]) -> _Call | str:
+    """Or why the padding stays; empty if nothing else was to be expected."""
+    mask, positions, loss = options.get("attention_mask"), options.get("position_ids"), None
+    batch, length = tokens.shape[:2]
+    caches = padding.wants_cache(options) or _caches_by_default(model, options)
+    window = getattr(model.config, "sliding_window", None)
     if mask is None:
-        return of_packed_rows(source, batch, tokens.device)
-    needed = None if loss is None else _predicting(loss, mask)
-    return without_padding(mask, needed, getattr(model.config, "sliding_window", None), tokens.device)
+        if getattr(positions, "shape", None) not in ((1, length), (batch, length)) or caches:
+            return ""  # with a cache, stock does not look for restarts
+    elif not (_is_per_token(mask, tokens) or type(mask) is dict):
+        return ""
+    elif (why := _why_not_wanted(model, options, loss := padding.loss_of(model))) is not None:
+        return why
+
+    sources = [positions] if mask is None else list(mask.values()) if type(mask) is dict else [mask]
+    if any(each is None for each in sources):
+        return ""
+    if any(type(each) not in PLAIN_TYPES or each.is_meta for each in sources) or functorch_active():
+        return "the mask's values cannot be read"
+    options = {name: value for name, value in options.items() if name != "return_dict"} | {"use_cache": caches}
+    traced = options | {"attention_mask": dict.fromkeys(mask, Causal())} if type(mask) is dict else options
+    if isinstance(plan := plan_for(model, tokens, options, backbones.signature_of(traced)), str):
+        return plan
+    if mask is None:
+        layout = of_packed_rows(positions, batch, tokens.device) if plan.reads_positions else ""
+    else:
+        real = mask
+        if type(mask) is dict:  # as image-text models make them
+            if isinstance(read := read_dense(mask, window), str) or not _is_per_token(read[0], tokens):
+                return read if isinstance(read, str) else ""
+            real, mask = read
+        needed, eager = loss and _predicting(loss, real), model.config._attn_implementation == "eager"
+        layout = without_padding(real, needed, window, tokens.device, eager=eager)
+    return layout if isinstance(layout, str) else _Call(layout, plan, mask, options)
 
 
 def _returns_hidden_states(model: Any, options: dict[str, Any]) -> bool:
@@ -229,7 +317,7 @@ def _map_collected(output: Any, name: str, function: Callable[[Tensor], Tensor])
 def _scatter_collected(output: Any, layout: Layout) -> None:
     """transformers' hooks collected these from inside the layers."""
     _map_collected(output, "hidden_states", lambda x: x if x is output.last_hidden_state else layout.scatter(x))
-    _map_collected(output, "router_logits", layout.scatter_rows)
+    _map_collected(output, "router_logits", lambda x: layout.scatter_rows(x) if x.ndim == 2 else layout.scatter(x))
 
 
 def _unread(model: Any, mask: Tensor, compiling: bool) -> Tensor:

@@ -1,12 +1,28 @@
 """Which tokens of a (B, S) batch the layers run on. It is worked out on the host, from one copy of the mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._models.masks import Packing
+
+
+@dataclass(frozen=True)
+class Causal:
+    """What a backbone's own code holds in the place of a causal mask. Its layers get a `Packing`."""
+
+    window: int | None = None  # how many tokens each sees, itself included
+
+    def __getitem__(self, index: Any) -> "Causal":
+        return self  # the plan has checked that it takes everything
+
+    def over(self, packing: Packing) -> Packing:
+        if self.window is None or packing.longest <= self.window:
+            return packing
+        return replace(packing, window=(self.window - 1, 0))
 
 
 @dataclass(frozen=True)
@@ -36,7 +52,9 @@ class Layout:
         return self.scatter_rows(x.squeeze(0)).unflatten(0, (self.batch, self.length))
 
 
-def without_padding(mask: Tensor, needed: Tensor | None, window: int | None, device: torch.device) -> Layout | str:
+def without_padding(
+    mask: Tensor, needed: Tensor | None, window: int | None, device: torch.device, *, eager: bool = False
+) -> Layout | str:
     """The tokens that are unmasked or `needed`. Or why they would not get stock's values; empty if none is masked."""
     batch, length = mask.shape
     if needed is None:
@@ -59,10 +77,37 @@ def without_padding(mask: Tensor, needed: Tensor | None, window: int | None, dev
     if needed is not None and (loose := needed & ~real).any():
         if seen[loose].any():
             return "a masked token after a real one predicts a label; set that label to -100"
+        if eager:  # whose softmax spreads such a token over all the masked keys
+            return 'a pad predicts the first token of its row, and the attention is "eager"; set that label to -100'
         # These see no key, and attention gives them zeros, as it does for tokens after the last sequence.
         index = torch.cat((index, loose.flatten().nonzero().squeeze(1)))
     index, column = torch.stack((index, index % length)).to(device, non_blocking=True)
     return Layout(batch, length, packing_of(boundaries, device), index, column)
+
+
+def read_dense(masks: dict[str, Any], window: int | None) -> tuple[Tensor, dict[str, Causal]] | str:
+    """The (B, S) mask that these (B, 1, S, S) ones were made from, and what each adds. Empty if none hides a token."""
+    dense = [each for each in masks.values() if each is not None]
+    if len(dense) < len(masks) or not dense:
+        return ""
+    shape = getattr(dense[0], "shape", ())
+    if any(type(each) is not Tensor or each.shape != shape for each in dense) or shape[1:] != (1, *shape[-1:] * 2):
+        return ""
+    seen = [each[:, 0] if each.dtype is torch.bool else each[:, 0] == 0 for each in dense]
+    keys = seen[0].diagonal(0, 1, 2)
+    causal = keys.new_ones(shape[2:]).tril()
+    bands = {Causal(): causal, Causal(window): causal.triu(1 - (window or shape[2]))}
+    tests = [(each == band & keys.unsqueeze(1)).all() for each in seen for band in bands.values()]
+    tests += [
+        (each.masked_fill(each == 0, -torch.inf) <= torch.finfo(each.dtype).min).all()
+        for each in dense
+        if each.is_floating_point()
+    ]
+    results = iter(torch.stack(tests).tolist())
+    kinds = [[kind for kind in bands if next(results)] for _ in seen]
+    if not (all(kinds) and all(results)):
+        return "its masks are not plainly causal, as where an image's tokens see each other"
+    return keys, {name: kind[0] for name, kind in zip(masks, kinds, strict=True)}
 
 
 def of_packed_rows(position_ids: Tensor, batch: int, device: torch.device) -> Layout | str:

@@ -1,17 +1,19 @@
 """Why a backbone's layers must get the padded batch: they could not take a `Packing`, or someone would notice."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tilewright._models.attention import Attention, has_stock_rotary
+from tilewright._models.attention import Attention, why_not_ours
 from tilewright._models.observers import forward_origin, origin
-from tilewright._models.sdpa import is_stock_sdpa, why_stock
+from tilewright._models.padding_plan import Plan, plan_of
+from tilewright._models.recognition import backbones
+from tilewright._models.recognition.backbones import Signature
+from tilewright._models.recognition.tokenwise import Path, at, name_at
 from tilewright._models.settling import settled
-from tilewright._models.swapping import Settings, active_role, has_only_device_hook, stock_class
+from tilewright._models.swapping import active_role, has_only_device_hook, stock_class
 from tilewright._runtime.torch_internals import (
     children_of,
     has_backward_or_global_hooks,
@@ -19,24 +21,9 @@ from tilewright._runtime.torch_internals import (
     own_forward_hooks,
 )
 
-MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
-_MASKING = "transformers.masking_utils"
-# Where the modules come from that treat each token alike, wherever it is in the batch.
-_TOKENWISE = (
-    *(f"torch.nn.modules.{name}." for name in ("module", "container", "linear", "dropout", "activation")),
-    "torch.nn.modules.normalization.",
-    "torch.distributed.algorithms._checkpoint.",
-    "transformers.",
-    "peft.tuners.lora.",
-    "peft.tuners.ia3.",
-    "peft.utils.",
-    "bitsandbytes.",
-    "tilewright.",
-)
+# Where a class's `__call__` may come from, if it is to show nobody the tokens.
+_CALLS = ("torch.nn.modules.", "transformers.modeling_layers.")
 _BLIND_HOOKS = ("torch.distributed.fsdp.", "torch.distributed._composable.", "transformers.utils.output_capturing")
-_NOT_OURS = "the attention is not ours"
-
-_Path = tuple[str, ...]
 
 
 class _Survey(NamedTuple):
@@ -44,70 +31,70 @@ class _Survey(NamedTuple):
 
     unable: str
     watched: str
-    attentions: list[_Path]
-    hooked: list[_Path]  # a fingerprint counts hooks, and does not say whose they are
+    hooked: list[Path]  # a fingerprint counts hooks, and does not say whose they are
 
 
-def why_by_config(config: Any, settings: Settings) -> str:
+def why_by_structure(backbone: Any) -> str:
+    """Empty if a training call on padded text would run on packed rows."""
+    tokens = torch.empty(0, device=next(backbone.parameters()).device)
+    tokens = torch.empty(0, device="cpu") if tokens.is_meta else tokens
+    plan = plan_for(backbone, tokens, {}, backbones.text_call(backbone, use_cache=False))
+    return plan if isinstance(plan, str) else ""
+
+
+def plan_for(backbone: Any, tokens: Tensor, options: dict[str, Any], signature: Signature) -> Plan | str:
+    """Or why this call's layers cannot run on packed sequences."""
+    settings, config = backbone.__dict__["_tilewright"], backbone.config
     if settings.padding == "keep":
         return 'padding is "keep"'
-    if config._attn_implementation != "sdpa" or not settings.skip.isdisjoint(("attention", "attention_varlen")):
-        return _NOT_OURS
-    causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
-    return "" if causal else "the attention is not causal"
-
-
-def why_padded(backbone: Any, modeling: Any, tokens: Tensor, options: dict[str, Any]) -> str:
-    """Empty if this call's layers can run on packed sequences."""
-    settings, config = backbone.__dict__["_tilewright"], backbone.config
-    if why := why_by_config(config, settings):
-        return why
+    if not settings.skip.isdisjoint(("attention", "attention_varlen")):
+        return "the attention is not ours"
+    if not getattr(config, "is_causal", True) or options.get("is_causal") is False:
+        return "the attention is not causal"
     if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph is being captured"
-    if options.get("is_causal") is False or options.get("encoder_hidden_states") is not None:
-        return "the attention is not causal"
-    if not (is_stock_sdpa(modeling.ALL_ATTENTION_FUNCTIONS.get("sdpa")) and has_stock_masks(modeling)):
-        return "transformers' attention or mask functions are replaced"
-    softcap = getattr(config, "attn_logit_softcapping", None)
-    if why := why_stock(tokens, {"softcap": softcap} | options):
-        return why
-
     survey, strict = _surveyed(backbone), settings.padding == "auto"
     if why := survey.unable or (survey.watched if strict else ""):
         return why
-    for path in survey.attentions:
-        attention = vars(_at(backbone, path))
-        if "attention" in attention["_tilewright"].skip or not attention.get("is_causal"):
-            return _NOT_OURS
     for path in survey.hooked:
-        for hook in own_forward_hooks(_at(backbone, path)):
-            home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-            if home.startswith("peft."):
-                return "PEFT treats the rows differently"
-            if strict and not home.startswith(_BLIND_HOOKS):
-                return f"{_name(path)} has a hook"
-    if strict and hasattr(modeling, "rotate_half") and not has_stock_rotary(modeling):
-        return "apply_rotary_pos_emb or rotate_half is wrapped or replaced"
+        if why := why_hooked(at(backbone, path), name_at(path), strict):
+            return why
+    if isinstance(plan := plan_of(backbone, signature), str):
+        return plan
+    if why := _why_not_attentions(backbone, plan, tokens, options):
+        return why
+    return plan if backbones.has_stock_masks(backbone) else "transformers' mask functions are replaced"
+
+
+def why_hooked(module: nn.Module, name: str, strict: bool = True) -> str:
+    for hook in own_forward_hooks(module):
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if home.startswith("peft."):
+            return "PEFT treats the rows differently"
+        if strict and not home.startswith(_BLIND_HOOKS):
+            return f"{name} has a hook"
     return ""
 
 
-def has_stock_masks(modeling: Any) -> bool:
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+def _why_not_attentions(backbone: Any, plan: Plan, tokens: Tensor, options: dict[str, Any]) -> str:
+    asked = set()
+    for path, traced in plan.attentions:
+        attention = at(backbone, path)
+        state = vars(attention)
+        if not state.get("is_causal", True):
+            return "the attention is not causal"
+        if "forward" in state and not has_only_device_hook(attention):
+            return f"{name_at(path)} is wrapped"
+        # Under "sdpa", layers of one kind give one answer.
+        kind = type(attention), id(state.get("config")), id(state.get("_tilewright")), *traced
+        if kind not in asked or backbone.config._attn_implementation != "sdpa":
+            asked.add(kind)
+            if why := why_not_ours(attention, tokens, {"softcap": None} | options | dict.fromkeys(traced, True)):
+                return why
+    return ""
 
-    functions = {name: vars(modeling)[name] for name in MASK_FUNCTIONS if name in vars(modeling)}
-    functions["sdpa_mask"] = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
-    return all(origin(function) == f"{_MASKING}.{name}" for name, function in functions.items())
 
-
-def _at(module: nn.Module, path: _Path) -> Any:
-    return functools.reduce(lambda owner, name: children_of(owner)[name], path, module)
-
-
-def _name(path: _Path) -> str:
-    return ".".join(path) or "the backbone"
-
-
-def _tree(module: nn.Module | None, path: _Path, above: tuple[nn.Module, ...] = ()) -> Iterator[tuple[_Path, Any]]:
+def _tree(module: nn.Module | None, path: Path, above: tuple[nn.Module, ...] = ()) -> Iterator[tuple[Path, Any]]:
     if module is not None and module not in above:
         yield path, module
         for name, child in children_of(module).items():
@@ -115,38 +102,34 @@ def _tree(module: nn.Module | None, path: _Path, above: tuple[nn.Module, ...] = 
                 yield from _tree(child, (*path, name), (*above, module))
 
 
-def _is_tokenwise(module: Any) -> bool:
+def is_wrapped(module: Any) -> bool:
+    """Whether code that no trace follows stands around its `forward`."""
     kind = type(module)
     sharded = any(base.__name__ == "FSDPModule" for base in kind.__bases__)
     forward = origin(stock_class(module).forward) if sharded else forward_origin(module)
-    origins = forward, *(origin(getattr(kind, name)) for name in ("__call__", "_call_impl"))
-    return all(each.startswith(_TOKENWISE) for each in origins) and not _has_own_forward(module)
-
-
-def _has_own_forward(module: Any) -> bool:
-    return "forward" in vars(module) and not has_only_device_hook(module)
+    calls = all(origin(getattr(kind, name)).startswith(_CALLS) for name in ("__call__", "_call_impl"))
+    return not (forward and calls) or ("forward" in vars(module) and not has_only_device_hook(module))
 
 
 def _survey(backbone: Any) -> _Survey:
     """The embeddings and the rotary tables are left out: they get the padded batch either way."""
     role, children = backbone._tilewright_role, children_of(backbone)
-    if role.layers not in children or role.norm not in children:
-        return _Survey("its layers or its last norm are not modules", "", [], [])
-    inside = [entry for name in (role.layers, role.norm) for entry in _tree(children[name], (name,))]
-    modules = [((), backbone), *inside]
-    attentions = [path for path, each in inside if active_role(each, Attention) and not _has_own_forward(each)]
+    parts = [name for name in (role.layers, role.norm) if name]
+    if not all(name in children for name in parts):
+        return _Survey("its layers or its last norm are not modules", "", [])
+    modules = [((), backbone), *(entry for name in parts for entry in _tree(children[name], (name,)))]
+    attending = {path[1] for path, each in modules if len(path) > 1 and active_role(each, Attention)}
+    others = [name for name in children_of(children[role.layers]) if name not in attending]
 
-    unable = watched = ""
-    if len({path[1] for path in attentions}) < len(children_of(children[role.layers])):
-        unable = _NOT_OURS
+    unable, watched = f"{role.layers}.{others[0]} has no attention that is ours" if others else "", ""
     for path, module in reversed(modules):
         if is_compiled(module):
-            unable = f"{_name(path)} is compiled"
+            unable = f"{name_at(path)} is compiled"
         elif has_backward_or_global_hooks(module):
-            watched = f"{_name(path)} has a hook"
-        elif not _is_tokenwise(module):
-            watched = f"{_name(path)} is wrapped, or of a kind that we do not know"
-    return _Survey(unable, watched, attentions, [path for path, module in modules if own_forward_hooks(module)])
+            watched = f"{name_at(path)} has a hook"
+        elif is_wrapped(module):
+            watched = f"{name_at(path)} is wrapped"
+    return _Survey(unable, watched, [path for path, module in modules if own_forward_hooks(module)])
 
 
 _surveyed = settled(_survey)

@@ -21,6 +21,7 @@ from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import children_of, own_parameters, parameter_of, pytree
 
 HEAD = "lm_head"
+_SHORTEST_ROW = 5  # Gemma 3n mixes its four streams with layers whose weights it clamps in place
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _UNDER_ADAPTERS = ("base_layer", "original_module")
 
@@ -156,4 +157,6 @@ def _why_left(module: Any, name: str) -> str:
         return f"quantized or sharded already: a {type(weight).__name__} of {weight.dtype}"
     if not (is_layer or is_stack) or is_parametrized(module):
         return "no weight of a plain linear layer, nor a stack of experts that we know"
+    if is_layer and weight.shape[0 if _is_conv1d(module) else 1] < _SHORTEST_ROW:
+        return "its rows are too short to repay their scales"
     return "offloaded" if getattr(vars(module).get("_hf_hook"), "offload", False) else ""

@@ -32,7 +32,7 @@ class Helper:
         if (known := self.rotation()) is not None:
             return known
         found = getattr(self.modeling, self.name, None)
-        function = _written(found)
+        function = written_function(found)
         rotation = rotation_of(function) if inspect.isfunction(function) else "it is no Python function"
         if not isinstance(rotation, str):
             self._known, self._is_llamas = (found, rotation), is_llamas(rotation)
@@ -96,7 +96,7 @@ def helper_of(modeling: Any, name: str) -> Helper:
     return Helper(modeling, name)
 
 
-def _written(function: Any) -> Any:
+def written_function(function: Any) -> Any:
     """Where the `kernels` package is installed, transformers wraps a function in a module."""
     if isinstance(function, nn.Module) and origin(type(function).forward).startswith(("kernels.", "transformers.")):
         return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
@@ -158,7 +158,7 @@ def _rotate(rotation: Rotation, given: dict[str, Any]) -> Any:
             raise ValueError("rope: one table must be complex, and the heads must then have four axes")
         cos, sin = cos.real, cos.imag
     if form.per_pair or form.table.halved or form.table.repeated:
-        cos, sin = _for_each_feature(cos, form), _for_each_feature(sin, form)
+        cos, sin = for_each_feature(cos, form), for_each_feature(sin, form)
     if form.sorts:
         heads = [x.unflatten(-1, (-1, 2)).mT.flatten(-2) for x in heads]
     if not form.partial and cos.shape[-1:] != heads[0].shape[-1:]:
@@ -175,7 +175,7 @@ def _rotate(rotation: Rotation, given: dict[str, Any]) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _for_each_feature(table: Tensor, form: Form) -> Tensor:
+def for_each_feature(table: Tensor, form: Form) -> Tensor:
     if form.table.halved:
         table = table[..., : table.shape[-1] // 2]
     if form.table.repeated or (form.per_pair and form.interleaved and not form.sorts):

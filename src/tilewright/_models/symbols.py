@@ -73,6 +73,8 @@ class Symbol:
     def __getattr__(self, name: str) -> "Symbol":
         if name.startswith("__"):
             raise AttributeError(name)
+        if name == "keys" and _instructions((caller := sys._getframe(1)).f_code)[caller.f_lasti].opname == "DICT_MERGE":
+            return lambda: ["**"]  # so `f(**x)` has the option "**", which is `x["**"]`
         if name.endswith("_"):
             return functools.partial(self._change, name)
         return Symbol(self._run, Expr("getattr", (self._expr, name)))

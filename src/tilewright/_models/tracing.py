@@ -35,7 +35,7 @@ from tilewright._models.symbols import Run, Symbol, UntraceableError, value_of
 OTHER_KEYWORDS = "**"  # the option that stands for the keywords that a function passes on
 _MOST_WAYS = 32
 _BUILTINS = (
-    *(abs, all, any, enumerate, len, map, max, min, range, reversed, round, sorted, sum, zip),
+    *(abs, all, any, len, map, max, min, range, reversed, round, sorted, sum, zip),
     *(bool, dict, float, frozenset, int, list, set, slice, str, tuple),
     *(AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError),
 )
@@ -128,6 +128,7 @@ class _Tracer:
         self.run, self.opaque, self.module, self.tests_for_none = run, opaque, None, False
         self.builtins: dict[str, Any] = {each.__name__: each for each in _BUILTINS}
         self.builtins |= {"isinstance": self._isinstance, "getattr": self._getattr, "hasattr": self._hasattr}
+        self.builtins["enumerate"] = lambda values, start=0: enumerate((each for each in values), start)  # as a loop
         self.builtins |= {"super": self._super, "__import__": lambda *_: run.refuse("it imports a module")}
 
     def run_through(self, function: Any, args: Any, kwargs: dict[str, Any], any_keywords: bool) -> Trace:

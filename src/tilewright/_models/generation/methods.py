@@ -12,8 +12,7 @@ from tilewright._fused.graphs import drawing
 from tilewright._models.generation.cache import Cache
 from tilewright._models.generation.loop import run_loop
 from tilewright._models.generation.prompts import run_prompts
-from tilewright._models.generation.reading import read_decoder
-from tilewright._models.generation.request import Request, read_request, why_observed
+from tilewright._models.generation.request import Request, read_request, read_step, why_observed
 from tilewright._models.generation.rules import read_rules
 from tilewright._models.generation.their_loop import run_their_loop
 from tilewright._models.generation.warming import warm_up
@@ -33,7 +32,7 @@ def note_on(model: Any) -> str:
     """For the report of `patch`, once the model is patched."""
     if any(each.is_meta for each in model.parameters()):
         return "generate calls the model's forward for each token while weights are offloaded, or not yet loaded."
-    if isinstance(why := why_observed(model) or read_decoder(model), str):
+    if isinstance(why := why_observed(model) or read_step(model, {}), str):
         return f"generate calls the model's forward for each token, since {why}."
     return 'generate runs on the fused decoding step. To have it call the forward for each token, use skip="generate".'
 

@@ -1,6 +1,5 @@
 """Running the prompts through the model's own forward, into our cache."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from tilewright._models.generation.cache import Cache, Tokens
 from tilewright._models.generation.request import Request
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_layout import packing_of
-from tilewright._models.padding_obstacles import why_padded
+from tilewright._models.padding_obstacles import why_by_structure
 from tilewright._models.swapping import active_role
 from tilewright._runtime import scope
 
@@ -27,14 +26,16 @@ def run_prompts(request: Request, cache: Cache) -> Tensor | None:
 
 
 def _why_padded(request: Request) -> str:
-    backbone, mask = request.model.model, request.mask
+    backbone, mask = request.reading.backbone, request.mask
+    if request.reading.is_wrapped or request.reading.position_rows:
+        return "they may hold images"
     if request.past or request.options.get("inputs_embeds") is not None or request.config.prefill_chunk_size:
         return "they continue a cache, are embeddings, or run in chunks"
     if not mask[:, -1].all() or (mask[:, :-1] > mask[:, 1:]).any():
         return "not all of it is on the left"
     if active_role(backbone, Backbone) is None:
         return "the backbone is not patched"
-    return why_padded(backbone, inspect.getmodule(type(backbone)), torch.empty(0, device=request.device).long(), {})
+    return why_by_structure(backbone)
 
 
 class _Filling:

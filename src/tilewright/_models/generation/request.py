@@ -10,21 +10,12 @@ from tilewright._fused.decoding.dropout import with_seeds
 from tilewright._fused.decoding.records import Decoder
 from tilewright._fused.graphs import drawing
 from tilewright._models import training_wrappers
-from tilewright._models.generation.reading import read_decoder
-from tilewright._models.generation.rotary import why_no_tables
+from tilewright._models.generation.inputs import later_inputs
+from tilewright._models.generation.reading import Reading, read_model
+from tilewright._models.generation.rotary import why_no_tables, why_not_these
 from tilewright._models.generation.rules import stock_name
-from tilewright._models.observers import origin
 from tilewright._runtime.torch_internals import has_forward_hooks, is_call_intercepted
 
-_BYPASSED = (
-    "_prefill",
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_has_unfinished_sequences",
-)
-_KNOWN_OPTIONS = frozenset(
-    ("attention_mask", "position_ids", "inputs_embeds", "cache", "past_key_values", "use_cache", "logits_to_keep")
-)
 _ENDLESS = 2**30
 
 
@@ -32,7 +23,7 @@ class Request(NamedTuple):
     """A row's columns are those of a cache that was passed in, and then the new ones."""
 
     model: Any
-    decoder: Decoder
+    reading: Reading
     device: torch.device
     config: Any
     options: dict[str, Any]  # for the model's forward
@@ -45,6 +36,15 @@ class Request(NamedTuple):
     cache: Any  # transformers', if the caller will see it
     past: int  # columns that it holds
     skip: frozenset[str]  # as at the start: another thread may unpatch the model
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.reading.decoder
+
+    @property
+    def like(self) -> Tensor:
+        """An empty hidden state."""
+        return torch.empty(0, dtype=self.decoder.stream_dtype, device=self.device)
 
     @property
     def windows(self) -> list[int | None]:
@@ -67,14 +67,14 @@ def read_request(
     if why := _why_not_the_call(config, options) or why_observed(model):
         return why
     with training_wrappers.autocast_of(model):
-        decoder = read_decoder(model)
-    if isinstance(decoder, str):
-        return decoder
-    device = decoder.norm.weight.device
+        reading = read_step(model, options)
+    if isinstance(reading, str):
+        return reading
+    device = reading.decoder.norm.weight.device
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "a graph is being captured"
     with drawing(device):
-        decoder = with_seeds(decoder)
+        reading = reading._replace(decoder=with_seeds(reading.decoder))
 
     name = "cache" if "cache" in options else "past_key_values"
     cache = options.get(name)
@@ -83,14 +83,24 @@ def read_request(
     if isinstance(padding := _read_padding(input_ids, config, options, past), str):
         return padding
     mask, positions = padding
+    given = options["position_ids"]
+    reading = reading._replace(position_rows=tuple(given.shape[:-2]))
     limits = [each.max_length - input_ids.shape[1] for each in criteria if stock_name(each) == "MaxLengthCriteria"]
     most = max(1, math.ceil(min([*limits, _ENDLESS])))  # they may be floats or tensors
     inputs = input_ids, mask, positions, mask.sum(1), most
-    request = Request(model, decoder, device, config, options, *inputs, name, cache if seen else None, past, skip)
+    request = Request(model, reading, device, config, options, *inputs, name, cache if seen else None, past, skip)
 
     first, width = int(positions[:, -1].max()) + 1, mask.shape[1]
     why = _why_not_the_cache(request, cache) or _why_not_the_windows(request)
-    return why or why_no_tables(model.model, first, first + most - 2, range(width + 1, width + most)) or request
+    why = why or why_no_tables(reading, first, first + most - 2, range(width + 1, width + most))
+    return why or why_not_these(reading, given[..., -1:].to(device), request.like) or request
+
+
+def read_step(model: Any, options: dict[str, Any]) -> Reading | str:
+    """For the tokens after prompts with these `options`."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        return "the step serves no encoder-decoder"
+    return inputs if isinstance(inputs := later_inputs(model, options), str) else read_model(model, inputs)
 
 
 def _why_not_the_call(config: Any, options: dict[str, Any]) -> str:
@@ -100,16 +110,10 @@ def _why_not_the_call(config: Any, options: dict[str, Any]) -> str:
         return "use_cache is off"
     if torch.is_grad_enabled():  # someone has taken off generate's decorator
         return "gradients are on"
-    if isinstance(options.get("logits_to_keep"), Tensor):
-        return "logits_to_keep names positions"
-    unknown = [name for name in options.keys() - _KNOWN_OPTIONS if options[name] is not None]
-    return f"the call gives the model {min(unknown)}" if unknown else ""
+    return "logits_to_keep names positions" if isinstance(options.get("logits_to_keep"), Tensor) else ""
 
 
 def why_observed(model: Any) -> str:
-    for name in _BYPASSED:
-        if not origin(getattr(getattr(model, name), "__func__", None)).startswith("transformers."):
-            return f"the model's {name} is wrapped or replaced"
     observed = has_forward_hooks(model) or is_call_intercepted(model) or not training_wrappers.has_only_those(model)
     return "the model is hooked or wrapped" if observed else ""
 
@@ -125,13 +129,19 @@ def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past:
         return "the prompts are empty, or do not fit the attention mask and the cache"
     if past and config.prefill_chunk_size:
         return "the call continues a cache in chunks"
-    if positions is None or positions.ndim != 2 or positions.shape[1] != width or positions.is_floating_point():
+    if (
+        positions is None
+        or positions.ndim not in (2, 3)
+        or positions.shape[-1] != width
+        or positions.is_floating_point()
+    ):
         return "the positions are not one integer a token"
+    positions = positions[-1] if positions.ndim == 3 else positions  # text has the same on each axis of an image
     if len(positions) not in (1, batch):  # transformers may have repeated a single row
         return "the positions do not have a row for each prompt"
     positions = positions.cpu().long().expand(batch, -1)
-    if positions.min() < 0 or positions.max() > positions[:, -1].max():
-        return "the positions are negative, or do not end at their largest"
+    if positions[:, -1].min() < 0 or positions.max() > positions[:, -1].max():
+        return "the positions end below zero, or not at their largest"
     mask = mask.cpu().bool()
     return (mask, positions) if mask.any(1).all() else "every token of a prompt is masked"
 

@@ -87,8 +87,7 @@ class Stepper:
         request, cache, decoder = self._request, self._cache, self._request.decoder
         if not self._tables:
             positions = int(request.positions[:, -1].max()) + 1 + min(cache.room, request.most_tokens - 1)
-            like = torch.empty(0, dtype=decoder.stream_dtype, device=request.device)
-            self._tables = rotary.tables(request.model.model, len(decoder.layers), positions, like)
+            self._tables = rotary.tables(request.reading, positions, request.like)
         caches = [LayerCache(layer[0], layer[1], *pair) for layer, pair in zip(cache.layers, self._tables, strict=True)]
         bound = scope.explain(
             lambda: (bind_step(decoder, self.rows, caches, self.logits), self._bind_rest(self.rows, self.logits))

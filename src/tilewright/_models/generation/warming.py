@@ -52,8 +52,12 @@ def warm_up(request: Request) -> None:
 
 def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
     """Makes the launches of many calls, for the layers with these `numbers`, which `sample` has."""
-    like = torch.empty(0, dtype=sample.stream_dtype, device=request.device)
-    tables = rotary.tables(request.model.model, len(request.decoder.layers), 1, like)
+    like, reading, names = request.like, request.reading, request.reading.names
+    tables, given = (
+        rotary.tables(reading, 1, like),
+        rotary.given_to_layers(reading, rotary.first(1, reading, like), like),
+    )
+    layers, norm = getattr(reading.backbone, names.layers), getattr(reading.backbone, names.norm)
     tables = [tables[number] for number in numbers]
     gpus = [like.device.index] if like.is_cuda else []
     for rows, length in _PROMPTS:
@@ -63,13 +67,15 @@ def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
         )
         # A seed must give the first call what it gives the later ones.
         with training_wrappers.autocast_of(request.model), torch.random.fork_rng(gpus, enabled=has_dropout(sample)):
-            for number, layer, (cos, _) in zip(numbers, sample.layers, tables, strict=True):
+            for number, layer in zip(numbers, sample.layers, strict=True):
                 window = layer.attention.window
                 mask = dataclasses.replace(packing, window=window if window and length > window[0] + 1 else None)
-                turns = cos.new_zeros(2, 1, rows * length, 2 * cos.shape[1]).unbind()
+                turns = given[number] and tuple(
+                    each.new_zeros(1, rows * length, each.shape[2]) for each in given[number]
+                )
                 options = {"attention_mask": mask, "position_embeddings": turns, request.cache_name: _Unkept()}
-                request.model.model.layers[number].forward(x, **options)
-            request.model.lm_head(request.model.model.norm(x)[:, :rows])
+                layers[number].forward(x, **options)
+            reading.head(norm(x)[:, :rows])
     for count in _BATCHES:
         _step(sample, tables, count, like)
 

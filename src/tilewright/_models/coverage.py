@@ -1,0 +1,98 @@
+"""What the report of `patch` says of LoRA, packed weights, dropped padding and `generate` in the model at hand."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from tilewright._models import padding
+from tilewright._models.generation import methods
+from tilewright._models.head import CausalLM
+from tilewright._models.head_reading import read_call
+from tilewright._models.lora import is_lora
+from tilewright._models.padding_backbone import Backbone
+from tilewright._models.padding_obstacles import why_by_structure
+from tilewright._models.projections import reading_inside
+from tilewright._models.quantized import packed_weights, weights_to_quantize
+from tilewright._models.recognition.backbones import find_parts
+from tilewright._models.report import PatchReport
+from tilewright._models.swapping import Settings, active_role
+
+_PADDING = {
+    "auto": "In training without logits, the layers leave out masked tokens that predict no label.",
+    "drop": "In calls without a cache, the layers leave out masked tokens, and their hidden states are zeros.",
+}
+_CONSEQUENCES = (
+    'Their router logits, keys and values are zeros. To run on every token, use tw.patch(model, padding="keep").'
+)
+
+
+def add_notes(report: PatchReport, model: nn.Module, settings: Settings) -> None:
+    """Once the model is patched. Only transformers' models get them."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not any(isinstance(each, modeling.PreTrainedModel) for each in model.modules()):
+        return
+    notes = [_on_lora(report, model, settings), _on_packing(model), *_on_padding(report, model, settings)]
+    if "generate" not in settings.skip:
+        generating = [
+            each for each in model.modules() if isinstance(each, modeling.PreTrainedModel) and hasattr(each, "generate")
+        ]
+        notes += map(_on_generation, generating[:1])
+    report.notes += dict.fromkeys(filter(None, notes))
+
+
+def _on_lora(report: PatchReport, model: nn.Module, settings: Settings) -> str:
+    if "lora" in settings.skip:
+        return ""
+    if adapted := [
+        path for path, each in model.named_modules() if hasattr(each, "lora_A") and hasattr(each, "base_layer")
+    ]:
+        ours = sum(
+            is_lora(model.get_submodule(path)) and report.replaced.get(path, "").endswith(": lora_linear")
+            for path in adapted
+        )
+        return f"LoRA runs on lora_linear in {ours} of {len(adapted)} adapted layers."
+    linear = [each for each in model.modules() if isinstance(each, nn.Linear) or reading_inside(each)]
+    ours = sum(reading_inside(each) is not None for each in linear)
+    others = "; the others have a forward of their own" * (ours < len(linear))
+    return f"LoRA would run on lora_linear in {ours} of {len(linear)} linear layers{others}." if linear else ""
+
+
+def _on_packing(model: nn.Module) -> str:
+    sizes = {name: each.numel() for name, each in model.named_parameters()}
+    packed = list(packed_weights(model))
+    share = sum(sizes.get(name, 0) for name in packed or weights_to_quantize(model)) / max(1, sum(sizes.values()))
+    if packed:
+        return f"{share:.0%} of the parameters are packed."
+    return f"tw.quantize_model would pack {share:.0%} of the parameters."
+
+
+def _on_padding(report: PatchReport, model: nn.Module, settings: Settings) -> list[str]:
+    notes = []
+    for path, module in model.named_modules():
+        if active_role(module, Backbone) and path in report.replaced:
+            if why := why_by_structure(module) or (_why_read(model, module) if settings.padding == "auto" else ""):
+                report._replace(path, module, "runs on the padding too", "")
+            notes.append(
+                f"The layers run on the padding too, since {why}."
+                if why
+                else f"{_PADDING[settings.padding]} {_CONSEQUENCES}"
+            )
+    whys = (why for each in model.modules() if isinstance(why := find_parts(each), str))
+    return notes or [f"The layers run on the padding too, since {next(whys, 'they are in no causal backbone')}."]
+
+
+def _why_read(model: nn.Module, backbone: nn.Module) -> str:
+    """Why a training call needs the masked tokens' hidden states."""
+    for each in model.modules():
+        if (role := active_role(each, CausalLM)) and backbone in each.modules():
+            if not read_call(each, role.head, dict.fromkeys(("input_ids", "attention_mask", "labels"), ...)).only_loss:
+                return f"{type(each).__name__} may read more of the hidden states than a next-token loss does"
+            return padding.why_more_is_read(each, backbone)
+    return ""
+
+
+def _on_generation(model: Any) -> str:
+    if active_role(model, CausalLM) is None:
+        return "generate calls the model's forward for each token, since that forward is not patched."
+    return methods.note_on(model)

@@ -1,0 +1,123 @@
+"""The step serves the models whose structure is its own, whatever the family, and no others."""
+
+import copy
+
+import pytest
+import torch
+import zoo
+from generating import FORWARD, OURS, THEIRS, eval_twins, generate_alike, prompts
+from tiny_models import tiny, with_lora
+from transformers import LlamaForCausalLM
+
+import tilewright as tw
+
+LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 8, "min_new_tokens": 8}
+
+
+def twins_of(model_type, device="cpu", **config):
+    if model_type not in zoo.kinds():
+        pytest.skip("this transformers lacks it")
+    tw.patch(patched := copy.deepcopy(stock := zoo.tiny(model_type, device, **config).eval()))
+    return stock, patched, zoo.prompts(stock)
+
+
+# Interleaved and partial RoPE, sinks, a softmax after the top-k, and images with one or three positions a token.
+@pytest.mark.parametrize("model_type", ["glm4", "granite_swa", "granitemoe", "smolvlm", "qwen2_5_vl", "qwen3_vl"])
+def test_other_families_give_stocks_logits(native, model_type):
+    stock, patched, inputs = twins_of(model_type, native.device)
+    generate_alike(stock, patched, inputs, **LOGITS)
+    assert tw.patch(patched).notes[-1].startswith("generate runs on the fused")
+
+
+def test_a_chat_about_an_image_goes_on_from_its_cache():
+    stock, patched, inputs = twins_of("qwen2_vl")
+    generate_alike(stock, patched, inputs, THEIRS, num_beams=2, max_new_tokens=3)
+    results = []
+    for model, first in zip((patched, stock), generate_alike(stock, patched, inputs, **LOGITS), strict=True):
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 8), value=1)
+        name = "cache" if "cache" in first else "past_key_values"
+        results.append(
+            tw.explain(model.generate, first.sequences, attention_mask=mask, **{name: first[name]}, **LOGITS)
+        )
+    assert "decode_step" in {call.op for call in results[0].calls}, results[0].notes
+    torch.testing.assert_close(results[0].result.logits, results[1].result.logits, rtol=2e-4, atol=2e-4)
+
+
+def test_positions_that_differ_by_axis_at_the_end_of_a_prompt():
+    stock, patched, inputs = twins_of("qwen2_vl")
+    text = {name: inputs[name].clamp(min=0 if "mask" in name else 40) for name in ("input_ids", "attention_mask")}
+    positions = torch.arange(text["input_ids"].shape[1]).expand(4, 2, -1) + torch.arange(4).view(4, 1, 1)
+    generate_alike(stock, patched, text, FORWARD, "ends inside an image", position_ids=positions, **LOGITS)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "why"),
+    [
+        ("qwen2_moe", "the MLP does more than call its router and its experts"),
+        ("gpt_oss", "routes its tokens in a way"),
+        ("ministral3", "the attention does more"),
+        ("t5", "no encoder-decoder"),
+    ],
+)
+def test_the_report_says_why_not(model_type, why):
+    assert why in tw.patch(twins_of(model_type)[1]).notes[-1]
+
+
+def with_method(models, path, name, function):
+    """Gives a module of each model a subclass with that method, and patches the second again."""
+    tw.unpatch(models[1])
+    for module in (model.get_submodule(path) for model in models):
+        module.__class__ = type("Own", (type(module),), {name: function})
+    tw.patch(models[1])
+    return *models, prompts()
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_model_that_prepares_its_own_inputs(shift):
+    def prepare(self, input_ids, **kwargs):
+        tokens = input_ids.clamp(max=100) if shift else input_ids
+        return super(LlamaForCausalLM, self).prepare_inputs_for_generation(tokens, **kwargs)
+
+    models = with_method(eval_twins(), "", "prepare_inputs_for_generation", prepare)
+    generate_alike(*models, FORWARD if shift else OURS, **LOGITS)
+
+
+@pytest.mark.parametrize(
+    ("angles", "why"),
+    [
+        (lambda each: torch.cat((each, each), -1), ""),
+        (lambda each: each.repeat_interleave(2, -1), "different angles"),
+        (lambda each: torch.cat((each, each), -1) / each.amax(), "may mix tokens"),
+    ],
+)
+def test_a_rotary_module_of_the_users(angles, why):
+    def forward(self, x, position_ids):
+        turned = angles(position_ids[..., None] * self.inv_freq * 0.7 + 0.1)
+        return turned.cos(), turned.sin()
+
+    generate_alike(
+        *with_method(eval_twins(), "model.rotary_emb", "forward", forward), FORWARD if why else OURS, why, **LOGITS
+    )
+
+
+@pytest.mark.parametrize("scores", [lambda x: x.softmax(-1), lambda x: x.sigmoid()])
+def test_a_router_of_the_users(scores):
+    def forward(self, x):
+        logits = torch.nn.functional.linear(x, self.weight)
+        weights, chosen = scores(logits).topk(self.top_k)
+        return logits, weights, chosen
+
+    models = with_method(eval_twins("mixtral"), "model.layers.1.mlp.gate", "forward", forward)
+    generate_alike(*models, OURS if scores(torch.zeros(1)) == 1 else FORWARD, **LOGITS)
+
+
+def test_the_report_counts_adapters_and_packed_weights():
+    pytest.importorskip("peft")
+    notes = tw.patch(model := tiny()).notes
+    assert "LoRA would run on lora_linear in 15 of 15 linear layers." in notes
+    assert "tw.quantize_model would pack 71% of the parameters." in notes
+    tw.quantize_model(model, "int8")
+    assert "71% of the parameters are packed." in tw.patch(model).notes
+    model = with_lora(model, target_modules=["q_proj", "v_proj"])
+    model.get_decoder().layers[0].self_attn.q_proj.lora_A["default"].register_forward_hook(lambda *args: None)
+    assert "LoRA runs on lora_linear in 3 of 4 adapted layers." in tw.patch(model).notes
