@@ -123,6 +123,7 @@ def test_keys_are_skipped_in_half_precision(native, unrouted, queries):
         ({}, False),
         ({"is_causal": True}, True),
         ({"is_causal": True, "position_bias": torch.ones(1, 1, 512, 512).bfloat16()}, False),
+        ({"is_causal": True, "is_encoder_decoder": True}, False),
         ({"keys": 400}, False),
         ({"keys": 200}, True),
         ({"keys": 200, "dropout": 0.1}, False),
@@ -145,8 +146,9 @@ def test_on_an_nvidia_gpu_ours_must_skip_most_of_a_call_that_is_not_causal(monke
     if window := call.pop("window", None):
         mask = torch.ones(1, 1, 512, 512, dtype=torch.bool).tril(window).triu(-window)
     piece, backend = MarkingTorch().split(x, 512 // call.pop("pieces", 1), 2)[0], call.pop("backend", None)
+    config = types.SimpleNamespace(is_encoder_decoder=call.pop("is_encoder_decoder", False))
     for layer in layers:
-        layer.is_causal = False
+        layer.is_causal, layer.config = False, config
     with tw.use_backend(backend) if backend else contextlib.nullcontext():
         attend = functools.partial(in_place_of_sdpa, sdpa_attention_forward)
         seen = tw.explain(lambda: [attend(layer, piece, piece, piece, mask, **call) for layer in layers])

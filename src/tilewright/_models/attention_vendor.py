@@ -1,4 +1,4 @@
-"""When an encoder's or a cross attention's call stays on PyTorch's kernel.
+"""When a call of an encoder, a tower or an encoder-decoder stays on PyTorch's kernel.
 
 On an NVIDIA GPU that kernel is as fast as ours on the same work, and costs the host half as much. So ours must skip
 most of a large call, or spare many launches.
@@ -18,7 +18,7 @@ from tilewright._runtime.layout import product_dtype
 LEAST_WORK = 2**34  # batch × heads × queries × keys × head size; less takes an H100 no longer than its host
 FEWEST_PIECES = 16
 _WITH_DROPOUT, _IN_FLOAT32 = 2, 8  # how many times slower our kernels are for each pair that they visit
-_WHY = "PyTorch's fused attention is faster on a call that is not causal or has a bias, unless most of it is masked"
+_WHY = "PyTorch's fused attention is faster in encoders and their decoders, unless most of a large call is masked"
 
 
 def is_on_nvidia(q: Tensor) -> bool:
@@ -31,7 +31,7 @@ def may_choose(q: Tensor) -> bool:
 
 
 def goes_to_the_vendor(module: Any, q: Tensor, k: Tensor, mask: Any, dropout: float, biased: bool) -> bool:
-    """For a call that is not causal, or is `biased`. It does not depend on whether there are gradients."""
+    """It does not depend on whether there are gradients."""
     if not may_choose(q) or not q.ndim == k.ndim == 4 or q.shape[3] > 256:
         return False
     if not biased and _ours_gains(module, q, k, mask, dropout):

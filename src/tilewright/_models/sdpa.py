@@ -51,7 +51,10 @@ def in_place_of_sdpa(stock: Forward, module: Any, query: Tensor, *args: Any, **o
 def _stays_with_the_vendor(module: Any, q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> bool:
     biased = options.get("position_bias") is not None
     if not biased and _is_causal(module, options.get("is_causal")):
-        return False
+        # An encoder's decoder is as short of host time. For one token, cuDNN would plan each new length.
+        follows_an_encoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        if not follows_an_encoder or q.shape[2] == 1:
+            return False
     return goes_to_the_vendor(module, q, k, mask, options.get("dropout", 0.0), biased)
 
 
