@@ -1,9 +1,11 @@
 """A module is known by what its `forward` does: under any name, and only while it does exactly that."""
 
 import copy
+import functools
 import inspect
 import pickle
 import textwrap
+import types
 
 import pytest
 import torch
@@ -102,6 +104,7 @@ def test_copies_under_other_names_are_patched(native):
         ("layer", "position_embeddings=position_embeddings", "position_embeddings=position_embeddings[::-1]"),
         ("layer", "return hidden_states", "return hidden_states if attention_mask is not None else -hidden_states"),
         ("layer", "return hidden_states", "return hidden_states if kwargs.get('plain') else -hidden_states"),
+        ("layer", "return hidden_states", "return -hidden_states if use_cache is False else hidden_states"),
         ("layer", "return hidden_states", "return -hidden_states if self.training else hidden_states"),
         ("layer", "return hidden_states", "return -hidden_states if residual.shape[1] > 9 else hidden_states"),
     ],
@@ -146,6 +149,10 @@ def test_a_norm_returns_the_dtype_that_stock_does(family, x, weight):
         ("gelu_tanh_and_mul", "return self.c(self.gelu(self.a(x)) * self.b(x))"),
         ("silu_and_mul", "u, g = self.ab(x).chunk(2, dim=-1); return self.c(self.silu(g) * u)"),
         ("silu_and_mul", "return self.c(self.b(x).clamp(-self.k, self.k) * self.silu(self.a(x) * self.k)) * self.k"),
+        ("silu_and_mul", "u, g = self.ab(x).chunk(2, dim=-1); return self.c(torch.mul(self.silu(g), u))"),
+        ("silu_and_mul", "u, g = self.ab(x).chunk(2, dim=-1); return self.c(self.silu(g).mul(u))"),
+        ("silu_and_mul", "u, g = self.ab(x).chunk(2, dim=-1); return self.c(u.mul(self.silu(g)))"),
+        (None, "u, g = self.a(x), self.b(x); return self.c(u if self.silu.inplace else self.silu(g) * u.clamp(0))"),
         (None, "g, u = self.ab(x).chunk(2, dim=1); return self.c(F.silu(g) * u)"),
         (None, "y = self.silu(self.a(x)); return self.c(y * self.b(x)) * self.c(y)"),
     ],
@@ -183,6 +190,124 @@ def test_a_forward_with_an_effect_is_left_alone_and_tracing_has_none(effect, cap
     assert not tw.patch(norm).replaced
     assert not (seen or norm.seen or norm.count or hasattr(norm, "last") or capsys.readouterr().out)
     assert "calls" not in type(norm).forward.__globals__ and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "effect",
+    ["self.__class__.last = x", "Stats.last = x", "helper.last = x", "len(self.seen); self.seen.append(1)"],
+)
+def test_a_forward_that_keeps_something_elsewhere_is_left_alone(effect):
+    names = {"Stats": type("Stats", (), {}), "helper": lambda: None}
+    assert not tw.patch(a_norm(f"{effect}; return {RMS}", names, seen=[])).replaced
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "isinstance(self.w, nn.Parameter)",
+        "self.function == F.silu",
+        "self.kind in (nn.SiLU, nn.GELU)",
+        "self.function.__name__ == 'silu'",
+        "hasattr(self.kind, 'forward')",
+        "self.__class__.__name__ == 'Thing'",
+        "x.is_cpu is True",
+        "(training := self.training) is True",
+        "is_on(self.training)",
+        "'namespace' in str(self.config)",
+    ],
+)
+def test_a_stand_in_never_answers_for_itself(condition):
+    attributes = {"function": F.silu, "kind": nn.SiLU, "config": types.SimpleNamespace()}
+    norm = a_norm(f"y = {RMS}; return -y if {condition} else y", {"is_on": lambda flag: flag is True}, **attributes)
+    assert not ops_beside_stock(norm, torch.randn(3, 24))
+
+
+@pytest.mark.parametrize(
+    ("condition", "value"),
+    [
+        ("self.extra is not None", 0.5),
+        ("self.extra is not None", torch.ones(())),
+        ("self.extra", types.SimpleNamespace()),
+        ("getattr(self, 'extra', None) is not None", 3),
+        ("is_given(self.extra)", torch.ones(())),
+    ],
+)
+def test_an_attribute_that_becomes_none_later_is_noticed(condition, value):
+    names = {"is_given": lambda value: value is not None}
+    norm, x = a_norm(f"y = {RMS}; return y if {condition} else -y", names, extra=value), torch.randn(3, 24)
+    assert tw.patch(norm).replaced
+    before, norm.extra = norm(x), None
+    torch.testing.assert_close(norm(x), -before)
+
+
+def test_properties_are_traced_and_not_run():
+    def counted(self):
+        self.reads += 1
+        return 0.5
+
+    body, x = f"return {RMS.replace('0.5', 'self.eps')}", torch.randn(3, 24)
+    for getter in (property(counted), functools.cached_property(counted)):
+        type(norm := a_norm(body, reads=0)).eps = getter
+        getter.__set_name__(type(norm), "eps")
+        assert not tw.patch(norm).replaced and norm.reads == 0
+    norm = a_norm(body, {"__name__": __name__}, config=types.SimpleNamespace(eps=0.5))  # the compiler imports that
+    type(norm).eps = property(lambda self: self.config.eps)
+    assert ops_beside_stock(norm, x) == {"rms_norm"}
+    stock = type(norm).forward
+    tw.patch(norm)
+    compiled = torch.compile(norm, fullgraph=True, backend="eager")
+    for norm.config.eps in (0.5, 3.0):
+        for each in (norm, compiled):
+            torch.testing.assert_close(each(x), stock(norm, x))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for _ in range(60): x = x + self.b(self.silu(self.a(x)) * x)\n    return x if self.training else x.view(-1)",
+        "for _ in range(2000): x = self.a(x)\n    return self.silu(x) * x",
+        "while x.dim() < 4: x = x.unsqueeze(0)\n    return x",
+    ],
+)
+def test_a_long_forward_is_left_alone(body):
+    assert "" not in tw.patch(an_mlp(body, silu=nn.SiLU())).replaced
+
+
+def test_a_norm_that_runs_as_written_sees_its_own_globals():
+    norm, x = a_norm("return F.layer_norm(x, (24,), self.w, None, EPS)", {"EPS": 0.5}), torch.randn(3, 24)
+    stock = type(norm).forward
+    assert tw.patch(norm).replaced
+    stock.__globals__["EPS"] = 3.0
+    torch.testing.assert_close(norm(x), stock(norm, x))
+    norm = a_norm("global last; last = x; return F.layer_norm(x, (24,))")
+    names = type(norm).forward.__globals__
+    tw.patch(norm)
+    norm(x)
+    assert names["last"] is x
+
+
+def test_a_layer_that_takes_any_arguments_runs():
+    stock, inputs = tiny(num_hidden_layers=1), batch()
+    source = """
+        def forward(self, x, *args, attention_mask=None, position_embeddings=None, position_ids=None,
+                    past_key_values=None, cache=None, use_cache=None):
+            x = x + self.self_attn(self.input_layernorm(x), position_embeddings=position_embeddings,
+                                   attention_mask=attention_mask)[0]
+            return x + self.mlp(self.post_attention_layernorm(x))
+    """
+    stock.model.layers[0].__class__ = type("Thing", (nn.Module,), {"forward": defined(source)})
+    tw.patch(patched := copy.deepcopy(stock))
+    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs), 1e-4)
+
+
+def test_a_copy_may_begin_at_a_module_that_refers_to_its_owner():
+    (stock, patched), inputs = twins(num_hidden_layers=1), batch()
+    mlp = patched.model.layers[0].mlp
+    mlp.owners = [patched]
+    for copied in (copy.deepcopy(mlp), pickle.loads(pickle.dumps(mlp))):
+        seen = tw.explain(loss_and_gradients, copied.owners[0], inputs)
+        assert {"add_rms_norm", "linear_cross_entropy"} <= {call.op for call in seen.calls}
+        assert_close_to(seen.result, loss_and_gradients(stock, inputs), 1e-4)
 
 
 def test_a_helper_a_constant_or_a_flag_that_changes_later_is_noticed():

@@ -12,7 +12,13 @@ class Absent(enum.Enum):
     VALUE = enum.auto()
 
 
-_SCALARS = (type(None), bool, int, float, str, torch.dtype, types.EllipsisType, Absent)
+class Present(enum.Enum):
+    """As an assumption's value, anything but None."""
+
+    VALUE = enum.auto()
+
+
+_SCALARS = (type(None), bool, int, float, str, torch.dtype, types.EllipsisType, Absent, Present)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,8 @@ class Assumption:
             for name in self.path:
                 found = len(found) if name == "__len__" else getattr(found, name, Absent.VALUE)
         if self.plain:
+            if self.value is Present.VALUE:
+                return found is not None and found is not Absent.VALUE
             return type(found) is type(self.value) and found == self.value
         if isinstance(found, types.MethodType):
             found = found.__func__

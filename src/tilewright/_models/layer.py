@@ -20,7 +20,7 @@ from tilewright._models.projections import Reader, any_adapted, read_projections
 from tilewright._models.settling import settled
 from tilewright._models.small_batches import as_graph, runs_graphs
 from tilewright._models.swapping import Forward, Role, active_role, with_body
-from tilewright._models.tracing import OTHER_KEYWORDS
+from tilewright._models.tracer import OTHER_KEYWORDS
 from tilewright._models.whole_layer import branch_step
 from tilewright._ops.rms_norm import add_rms_norm, rms_norm
 from tilewright._runtime import scope
@@ -82,7 +82,14 @@ class DecoderLayer(Role):
                 options = {name: value for name, value in options.items() if name not in self.dropped}
             if runs_graphs(x) and (result := as_graph(layer, self, x, options)) is not None:
                 return result
-            stream, attended = self._attend(layer, x, options)
+            attention = submodule_of(layer, self.attention)
+            stream, normed, projected = _before_attention(submodule_of(layer, self.norm), attention, x)
+            if self.by_keyword:
+                attended = attention(hidden_states=normed, **projected, **options)
+            else:
+                attended = attention(normed, **projected, **options)
+            attended = attended[0] if self.attention_pair else attended
+            del normed, projected  # or they would live through the MLP
             if self.after_attention and (after := branch_step(layer, self.after_attention)) is not None:
                 attended = after(attended)
             norm, mlp = submodule_of(layer, self.mlp_norm), submodule_of(layer, self.mlp)
@@ -95,15 +102,6 @@ class DecoderLayer(Role):
             return (result * getattr(layer, self.factor)).to(result.dtype) if self.factor else result
 
         return with_body(stock, forward)
-
-    def _attend(self, layer: Any, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        attention = submodule_of(layer, self.attention)
-        stream, normed, extra = _before_attention(submodule_of(layer, self.norm), attention, x)
-        if self.by_keyword:
-            attended = attention(hidden_states=normed, **extra, **options)
-        else:
-            attended = attention(normed, **extra, **options)
-        return stream, attended[0] if self.attention_pair else attended
 
     def _update(self, after: Forward | None, stream: Tensor, result: Any) -> Tensor:
         if self.mlp_result == "first" or (self.mlp_result and isinstance(result, tuple)):
@@ -158,10 +156,6 @@ class FeedForwardPlan(NamedTuple):
     mlp_is_ours: bool
     mlp: MLPPlan | None
 
-    def mlp_plan(self, mlp: Any) -> MLPPlan | None:
-        plan = self.mlp
-        return None if plan and plan.role.assumes and changed(plan.role.assumes, mlp) else plan
-
     def run(self, norm: Any, mlp: Any, update: Tensor, stream: Tensor, after: Forward | None) -> Tensor:
         """`h + after(mlp(norm(h)))` for `h = stream + update`."""
         dtype = stream.dtype
@@ -169,7 +163,9 @@ class FeedForwardPlan(NamedTuple):
             update.dtype is dtype or torch.promote_types(update.dtype, dtype) is dtype
         )
         parameters = _norm_parameters(self.norm, norm, stream) if alike else None
-        inner, fused = self.mlp_plan(mlp), None
+        inner, fused = self.mlp, None
+        if inner and inner.role.assumes and changed(inner.role.assumes, mlp):
+            inner = None
         fusing = worth_fusing(stream, inner is None or inner.adapted)
         if parameters and fusing and inner and (inputs := read_projections(mlp, inner.inputs)):
             if after is None and (whole := inner.whole(mlp, update, stream, parameters, inputs)) is not None:
@@ -183,7 +179,8 @@ class FeedForwardPlan(NamedTuple):
                 scope.note(f"a norm was not fused with the MLP's projections: {_UNFUSED}")
             normed, stream = _add_and_normalize(norm, parameters, update, stream)
             if parameters is None:  # the norm was called
-                inner = _settled_feed_forward(norm, mlp).mlp_plan(mlp)
+                inner = _settled_feed_forward(norm, mlp).mlp
+                inner = None if inner and changed(inner.role.assumes, mlp) else inner
             projected, inner = inner.project(mlp, normed) if inner else ([], None)
 
         if inner and after is None:

@@ -160,7 +160,13 @@ class _Activated:
     def __mul__(self, up: Tensor) -> Tensor:
         return activated_times(self.activation, self.gate, up)
 
-    __rmul__ = __mul__
+    __rmul__ = mul = multiply = __mul__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Tensor:
+        """The other spellings of the product."""
+        first, second = args
+        return first * second if type(first) is cls else second * first
 
 
 def activated_times(activation: nn.Module, gate: Tensor, up: Any) -> Tensor:

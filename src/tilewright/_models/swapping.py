@@ -126,7 +126,8 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
-        _recognise_again(self)
+        if _has_its_state(self):
+            _recognise_again(self)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members = {"forward": functools.update_wrapper(with_own_code(forward), known)}
@@ -139,10 +140,24 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
 
 @dataclass(frozen=True)
 class _Loading(Role):
-    """Of a copy, until it has its state."""
+    """Of a copy, until it has its state; or until its first call, if a module inside it got its state later."""
 
     def build(self, stock: Forward) -> Forward:
-        return stock
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            kind = type(module)
+            _recognise_again(module)
+            return (stock if type(module) is kind else type(module).forward)(module, *args, **kwargs)
+
+        return forward
+
+
+def _has_its_state(module: nn.Module) -> bool:
+    """Not where the copy began at a module inside it, which refers back to it."""
+    try:
+        list(module.modules())
+    except AttributeError:
+        return False
+    return True
 
 
 def _restore(stock: Any, role: Role | None = None) -> Any:

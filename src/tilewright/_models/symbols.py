@@ -7,12 +7,15 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilewright._models.assumptions import Absent, Assumption
 from tilewright._models.expressions import Expr, apply, is_op
 
 _MOST_STEPS = 20_000
+MOST_WAYS = 32
+# Of an expression as a tree, which is how it is compared. It doubles with each residual connection.
+_MOST_NODES, _MOST_DEPTH = 200_000, 300
 _BINARY = {
     **{name: name for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")},
     "truediv": "div",
@@ -22,6 +25,11 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 class UntraceableError(BaseException):
     """Says why. It is no `Exception`, which the traced code might catch."""
+
+
+class _Extent(NamedTuple):
+    nodes: int
+    depth: int
 
 
 @dataclass
@@ -37,20 +45,39 @@ class Run:
     refusal: str = ""
     allow_errors: bool = False
     formatted: bool = False  # something unknown went into a string, which only an error's message may be
+    unknown_attributes: set[str] = field(default_factory=set)  # the names that were read from symbols
+    extents: dict[int, _Extent] = field(default_factory=dict)  # of the steps and their parts, by identity
 
     def step(self, op: str, /, *args: Any, **options: Any) -> "Symbol":
-        if len(self.steps) > _MOST_STEPS:
-            self.refuse("it is too long")
         self.steps.append(expr := apply(op, *args, **options))
+        nodes, depth = self._extent(expr)
+        if len(self.steps) > _MOST_STEPS or nodes > _MOST_NODES or depth > _MOST_DEPTH:
+            self.refuse("it is too long")
         return Symbol(self, expr)
+
+    def _extent(self, value: tuple[Any, ...]) -> _Extent:
+        if id(value) not in self.extents:
+            nodes, depth = 1, 0
+            for each in value:
+                if isinstance(each, tuple) and each:
+                    part = self._extent(each)
+                    nodes, depth = nodes + part.nodes, max(depth, part.depth)
+            self.extents[id(value)] = _Extent(nodes, depth + 1)
+        return self.extents[id(value)]
 
     def choose(self, condition: Expr) -> bool:
         if (known := self.decide(condition)) is not None:
             return known
         if condition not in self.conditions:
+            if len(self.conditions) >= MOST_WAYS:  # as in a `while` on a shape
+                self.refuse("it has too many branches")
             self.conditions.append(condition)
             self.choices += [True] * (len(self.conditions) - len(self.choices))
         return self.choices[self.conditions.index(condition)]
+
+    def unknown_text(self) -> str:
+        self.formatted = True
+        return ""
 
     def refuse(self, why: str) -> NoReturn:
         self.refusal = self.refusal or why
@@ -77,6 +104,7 @@ class Symbol:
             return lambda: ["**"]  # so `f(**x)` has the option "**", which is `x["**"]`
         if name.endswith("_"):
             return functools.partial(self._change, name)
+        self._run.unknown_attributes.add(name)
         return Symbol(self._run, Expr("getattr", (self._expr, name)))
 
     def _change(self, op: str, /, *args: Any, **options: Any) -> "Symbol":
@@ -97,10 +125,7 @@ class Symbol:
         return self._run.choose(self._expr) if self._value is Absent.VALUE else bool(value_of(self))
 
     def __format__(self, specification: str) -> str:
-        if self._value is Absent.VALUE and self._run.allow_errors:
-            self._run.formatted = True
-            return ""
-        return format(value_of(self), specification)
+        return self._run.unknown_text() if self._value is Absent.VALUE else format(value_of(self), specification)
 
     def __iter__(self) -> Iterator["Symbol"]:
         caller = sys._getframe(1)  # only its instruction tells how many values are expected

@@ -11,7 +11,8 @@ from tilewright._models.layer import DecoderLayer, LayerInput
 from tilewright._models.norm import Norm
 from tilewright._models.recognition import UNKNOWN, calls_in, child_call, norms, parameters_of, why_unknown
 from tilewright._models.swapping import Role
-from tilewright._models.tracing import OTHER_KEYWORDS, Trace, argument, trace_forward
+from tilewright._models.tracer import OTHER_KEYWORDS
+from tilewright._models.tracing import Trace, argument, trace_forward
 from tilewright._runtime.torch_internals import children_of
 
 _X, _ATTENDED = argument("hidden state"), argument("attention's result")
@@ -25,7 +26,9 @@ def recognise(module: nn.Module) -> Role | str | None:
     if sum(isinstance(each, Norm) and each.fuses for each in roles) < 2:
         return None
     _, *others = parameters_of(module) or [None]
-    names = [each.name for each in others if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    if any(each.kind is each.VAR_POSITIONAL for each in others):
+        return f"{UNKNOWN}: it takes any arguments"
+    names = [each.name for each in others if each.kind is not each.VAR_KEYWORD]
     if isinstance(found := _trace(module, names, ()), str):
         return f"{UNKNOWN}: {found}"
     if not any(is_op(each, "add", "sub") for each in found.steps):

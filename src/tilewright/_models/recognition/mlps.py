@@ -85,7 +85,8 @@ def _gate(module: nn.Module, found: Trace) -> Gate | None:
     if uses_super or not all(map(_is_usual, found.steps)):
         return None
     for name in dict.fromkeys(name_of(each.args[0]) for each in calls_in(found)):
-        if name and activation_of(getattr(module, name)) is not None:
+        inspected = any(each.holder is None and each.path[0] == name and each.path[1:] for each in found.assumptions)
+        if name and not inspected and activation_of(getattr(module, name)) is not None:
             child = Expr("attribute", (name,))
             product = apply("mul", apply("call", child, _GATE), hole("up"))
 

@@ -1,7 +1,9 @@
 """Which norm a module is."""
 
+import dis
 import functools
 import inspect
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilewright._models.assumptions import Assumption
+from tilewright._models.assumptions import Absent, Assumption
 from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, outcomes, rewritten
 from tilewright._models.norm import Norm
 from tilewright._models.recognition import parameters_of, why_unknown
@@ -45,13 +47,25 @@ def recognise(module: nn.Module) -> Role | str | None:
 
 def _functional(module: nn.Module) -> FunctionalNorm | None:
     body = inspect.unwrap(stock_class(module).forward)
-    names = {name: body.__globals__.get(name) for name in body.__code__.co_names}
-    alias = next((name for name, value in names.items() if value is F), None)
-    op = next((name for name in FUNCTIONAL_NORMS if name in names), None)
-    if alias is None or op is None:
+    if FUNCTIONAL_NORMS.keys().isdisjoint(body.__code__.co_names):
         return None
-    helpers = [Assumption(body.__globals__, (name,), value, False) for name, value in names.items() if callable(value)]
-    return FunctionalNorm(op, alias, assumes=tuple(helpers))
+    uses = list(_uses_of_globals(body.__code__))
+    names = {each.argval: body.__globals__.get(each.argval, Absent.VALUE) for each in uses}
+    alias = next((name for name, value in names.items() if value is F), None)
+    op = next(name for name in FUNCTIONAL_NORMS if name in body.__code__.co_names)
+    if alias is None or any(each.opname != "LOAD_GLOBAL" for each in uses):  # it will run on a copy of its globals
+        return None
+    kept = [name for name, value in names.items() if value is not Absent.VALUE and not inspect.ismodule(value)]
+    return FunctionalNorm(
+        op, alias, assumes=tuple(Assumption(body.__globals__, (each,), names[each], False) for each in kept)
+    )
+
+
+def _uses_of_globals(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from (each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _uses_of_globals(each)
 
 
 def _written_out(module: nn.Module, found: Trace) -> Norm | None:
@@ -62,7 +76,10 @@ def _written_out(module: nn.Module, found: Trace) -> Norm | None:
     names = {part: name_of(parts[part]) if part in parts else "" for part in ("weight", "bias", "eps")}
     if not all(_is_vector(module, names[part]) for part in ("weight", "bias") if part in parts):
         return None
-    eps, offset = getattr(module, names["eps"]) if names["eps"] else parts["eps"], parts.get("offset", 0.0)
+    eps, offset, assumes = parts["eps"], parts.get("offset", 0.0), found.assumptions
+    if is_op(eps, "attribute"):
+        eps = functools.reduce(getattr, path := eps.args, module)
+        assumes += () if names["eps"] else (Assumption(None, path, eps, True),)  # a config's
     if not all(type(each) in (int, float) for each in (eps, offset)):
         return None
 
@@ -73,7 +90,7 @@ def _written_out(module: nn.Module, found: Trace) -> Norm | None:
         return None
     constant_eps = 0.0 if names["eps"] else float(eps)
     options = promotes, narrows, names["weight"], constant_eps, centers, names["bias"]
-    return Norm(float(offset), names["eps"], *options, assumes=found.assumptions)
+    return Norm(float(offset), names["eps"], *options, assumes=assumes)
 
 
 def _is_vector(module: nn.Module, name: str) -> bool:

@@ -12,7 +12,8 @@ from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, m
 from tilewright._models.recognition import calls_in, parameters_of
 from tilewright._models.recognition.attention_calls import INTERFACES, body_of, file_of
 from tilewright._models.recognition.eager_attention import signature_of
-from tilewright._models.tracing import OTHER_KEYWORDS, Trace, argument, trace_forward
+from tilewright._models.tracer import OTHER_KEYWORDS
+from tilewright._models.tracing import Trace, argument, trace_forward
 
 _X, _COS, _SIN, _MASK, _CACHE = map(argument, ("hidden state", "cos", "sin", "attention_mask", "cache"))
 _SHAPE = apply("getattr", _X, "shape")
