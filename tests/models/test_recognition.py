@@ -124,6 +124,7 @@ def test_a_copy_that_differs_is_left_alone_and_reported(part, old, new):
         ("rms_norm", "return self.w * x * torch.pow(0.5 + torch.mean(x**2, -1, True), -0.5)"),
         ("rms_norm", "return (x.float() * (x.square().mean(-1, True) + 0.5).rsqrt() * (self.w + 2)).type_as(x)"),
         ("rms_norm", "return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.5)"),
+        ("rms_norm", "return x * torch.rsqrt(x.pow(2).mean(axis=[-1], keepdims=True) + 0.5)"),
         ("rms_norm", "return F.rms_norm(x, (24,), self.w, eps=0.5)"),
         ("layer_norm", "return F.layer_norm(x, (24,), self.w + 1, None, 0.5)"),
         ("layer_norm", "x = x - x.mean(-1, True); return x * (x.pow(2).mean(-1, True) + 0.5).rsqrt() * self.w"),
@@ -153,12 +154,13 @@ def test_a_norm_returns_the_dtype_that_stock_does(family, x, weight):
         ("silu_and_mul", "u, g = self.ab(x).chunk(2, dim=-1); return self.c(self.silu(g).mul(u))"),
         ("silu_and_mul", "u, g = self.ab(x).chunk(2, dim=-1); return self.c(u.mul(self.silu(g)))"),
         (None, "u, g = self.a(x), self.b(x); return self.c(u if self.silu.inplace else self.silu(g) * u.clamp(0))"),
+        (None, "g = self.a(x); return self.c(self.in_place(g) * g)"),
         (None, "g, u = self.ab(x).chunk(2, dim=1); return self.c(F.silu(g) * u)"),
         (None, "y = self.silu(self.a(x)); return self.c(y * self.b(x)) * self.c(y)"),
     ],
 )
 def test_other_spellings_of_an_mlp(native, op, body):
-    mlp = an_mlp(body, gelu=nn.GELU("tanh"), silu=nn.SiLU(), k=0.4)
+    mlp = an_mlp(body, gelu=nn.GELU("tanh"), silu=nn.SiLU(), in_place=nn.SiLU(inplace=True), k=0.4)
     mlp.c = nn.Linear(80, 24) if "dim=1" in body else mlp.c
     ops = ops_beside_stock(mlp.to(native.device), torch.randn(3, 6, 24, device=native.device))
     assert op in ops if op else not ops

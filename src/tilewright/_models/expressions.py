@@ -42,6 +42,7 @@ _PARAMETERS = {
     "topk": ("k", "dim"),
 }
 _SYNONYMS = {"concat": "cat", "concatenate": "cat", "clip": "clamp", "multiply": "mul", "type": "to"}
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _COMMUTATIVE = ("add", "mul")
 
@@ -65,7 +66,9 @@ def apply(op: str, /, *args: Any, **options: Any) -> Expr:
     elif 1 < len(args) <= 1 + len(_PARAMETERS.get(op, ())):
         args, options = args[:1], dict(zip(_PARAMETERS[op], args[1:], strict=False)) | options
     if op in _PARAMETERS:
-        options = {name: value for name, value in options.items() if value is not None}
+        options = {_NUMPY_NAMES.get(name, name): value for name, value in options.items() if value is not None}
+        if type(axes := options.get("dim")) in (tuple, list) and len(axes) == 1:
+            options["dim"] = axes[0]
     return Expr(op, args, tuple((name, frozen(options[name])) for name in sorted(options)))
 
 

@@ -87,6 +87,8 @@ def _gate(module: nn.Module, found: Trace) -> Gate | None:
     for name in dict.fromkeys(name_of(each.args[0]) for each in calls_in(found)):
         inspected = any(each.holder is None and each.path[0] == name and each.path[1:] for each in found.assumptions)
         if name and not inspected and activation_of(getattr(module, name)) is not None:
+            if getattr(getattr(module, name), "inplace", False):  # the code may read the gate again
+                continue
             child = Expr("attribute", (name,))
             product = apply("mul", apply("call", child, _GATE), hole("up"))
 
