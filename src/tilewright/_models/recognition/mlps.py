@@ -58,9 +58,7 @@ def _whole(module: nn.Module, found: Trace) -> GatedMLP | None:
             if (parts := match(child_call("output", apply("mul", activated, up)), found.result)) is None:
                 continue
             names = {part: name_of(value) for part, value in parts.items()}
-            if not children_of(module).keys() >= set(names.values()) or len(calls_in(found)) != len(
-                set(names.values())
-            ):
+            if not children_of(module).keys() >= set(names.values()) or len(calls_in(found)) != len(names):
                 return None
             child = names.get("activation", "")
             kernel, assumed = _activation(module, child) if child else Activation(kernel)
