@@ -15,6 +15,7 @@ import tilewright as tw
 
 EXPERTS_OPS = {"moe_swiglu", "lora_moe_swiglu", "grouped_matmul"}
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+LOOP = "    for expert_idx in expert_hit:"
 
 
 def tiny(family, device="cpu", implementation="eager"):
@@ -140,6 +141,13 @@ def test_a_copy_of_the_loop_is_patched():
         (".to(final_hidden_states.dtype)", ".half().to(final_hidden_states.dtype)"),
         ("current_state = hidden", "with torch.no_grad():\n            current_state = hidden"),
         ("    return final", "    final_hidden_states.data.mul_(2)\n    return final"),
+        ("return final_hidden_states", "return final_hidden_states.float()"),
+        ("in expert_hit:", "in [each for each in expert_hit][:3]:"),
+        (LOOP, f"    turns = 0\n{LOOP}\n        if (turns := turns + 1) > 3:\n            break"),
+        (
+            LOOP,
+            f"    seen = []\n{LOOP}\n        if len(seen) == 3:\n            break\n        seen.append(expert_idx)",
+        ),
     ],
 )
 def test_a_loop_that_differs_is_left_alone(old, new):
@@ -166,6 +174,52 @@ def test_a_gate_that_differs(old, new, op):
     assert_alike(stock, patched_copy(stock)[0], op, *routing(stock))
 
 
+def test_a_loop_that_asks_for_float32_keeps_it(native):
+    modeling = pytest.importorskip("transformers.models.openai_privacy_filter.modeling_openai_privacy_filter")
+    config = modeling.OpenAIPrivacyFilterConfig(hidden_size=32, intermediate_size=16, num_local_experts=4)
+    config._experts_implementation = "eager"
+    stock = modeling.OpenAIPrivacyFilterExperts(config).to(native.device)
+    for each in stock.parameters():
+        torch.nn.init.normal_(each, std=0.3)
+    patched, report = patched_copy(stock)
+    assert "multiplies in float32" in report.left[""]
+    assert_alike(stock, patched, None, *routing(stock, native.device))
+    config._experts_implementation = "batched_mm"
+    assert_alike(stock, patched_copy(stock)[0], "moe_swiglu", *routing(stock, native.device))
+
+
+def test_the_id_that_a_loop_skips_is_skipped(native):
+    stock = experts_of(tiny("mixtral", native.device))[1]
+    source = inspect.getsource(inspect.unwrap(type(stock).forward))
+    if "num_experts + 1" not in source:
+        rewrite(stock, "forward", "num_classes=self.num_experts", "num_classes=self.num_experts + 1")
+    x, ids, weights = routing(stock, native.device)
+    ids[::3, 1] = ids[4] = stock.num_experts
+    assert_alike(stock, patched_copy(stock)[0], "moe_swiglu", x, ids, weights)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "nemotron_h"])
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_a_hook_on_the_activation_sees_the_rows_that_it_would(family, implementation):
+    stock = experts_of(tiny(family, implementation=implementation))[1]
+    arguments, seen = routing(stock), ([], [])
+    for module, rows in zip((stock, patched_copy(stock)[0]), seen, strict=True):
+        module.act_fn.register_forward_hook(lambda _, args, output, rows=rows: rows.append(output))
+        explained = tw.explain(module, *arguments)
+    assert "hooked or wrapped" in str(explained)
+    torch.testing.assert_close(*seen)
+    assert "stock code" in tw.patch(stock).replaced[""]
+
+
+def test_a_block_may_read_its_adapted_experts():
+    stock = tiny("mixtral")
+    rewrite(block_of(stock), "forward", "return hidden_states", "return hidden_states / self.experts.num_experts")
+    stock, inputs = with_lora(stock, target_modules=[], target_parameters=BOTH), zoo.batch(stock)
+    seen = tw.explain(loss_and_gradients, patched_copy(stock)[0], inputs)
+    assert {call.op for call in seen.calls} & EXPERTS_OPS == {"lora_moe_swiglu"}
+    assert_close_to(seen.result, loss_and_gradients(stock, inputs), 2e-4)
+
+
 def test_a_limit_after_the_activation():
     stock = experts_of(tiny("step3p7"))[1]
     stock.limit = 0.25
@@ -182,7 +236,7 @@ def test_only_the_eager_implementation_runs_the_loop():
     assert_alike(stock, patched, "moe_swiglu", *arguments)
     for each in (stock, patched):
         each.config._experts_implementation = "eager"
-    assert "computes something other" in str(assert_alike(stock, patched, None, *arguments))
+    assert "is not a loop" in str(assert_alike(stock, patched, None, *arguments))
 
 
 def test_changes_after_patching_are_followed(monkeypatch):

@@ -12,12 +12,14 @@ from tilewright._models.experts_interface import (
     around_own_gate,
     bias_of,
     flag,
+    is_eager,
     unknown_flag,
     weight_names,
     weights_of,
     why_not_implementation,
 )
 from tilewright._models.fallback import or_stock
+from tilewright._models.observers import unobserved
 from tilewright._models.projections import unusable_weight
 from tilewright._models.quantized_weight import PackedWeight
 from tilewright._models.swapping import Forward, Role, Settings
@@ -34,11 +36,14 @@ class Experts(Role):
     gate: Gate | None = None  # None if no kernel has it
     chooses: bool = True  # its `forward` chooses among transformers' implementations
     why_not_eager: str = ""  # the loop that it was written with, which is the "eager" one
+    skips_spare_id: bool = False  # in that loop, a choice of expert `num_experts` adds nothing
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("grouped_matmul",) if isinstance(self.gating(module), str) else ("moe_swiglu",)
 
     def describe(self, module: Any, settings: Settings) -> str:
+        if watched := _why_watched(module):
+            return f"stock code, for as long as {watched}"
         why = self.gating(module)
         return f"grouped_matmul around its own code, since {why}" if isinstance(why, str) else "moe_swiglu"
 
@@ -65,7 +70,7 @@ class Experts(Role):
         if why := self._why_not(module):
             return why
         plain = all(type(getattr(module, name)) in (*PLAIN_TYPES, PackedWeight) for name in weight_names(module))
-        return "" if plain else "its weights are sharded"
+        return _why_watched(module) if plain else "its weights are sharded"
 
     def _why_not(self, module: Any) -> str:
         if self.chooses and (why := why_not_implementation(module, self.why_not_eager)):
@@ -86,6 +91,9 @@ class Experts(Role):
 
     def run(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor, updates: Mapping[str, LowRank]) -> Tensor:
         """Given no reason to run stock code. `updates` are by the name of the weight."""
+        if self.skips_spare_id and (not self.chooses or is_eager(module)) and ids.shape == weights.shape:
+            spare = ids == module.num_experts
+            ids, weights = ids.masked_fill(spare, 0), weights.masked_fill(spare, 0)
         if isinstance(gating := self.gating(module), str):
             scope.note(f"{type(module).__name__} ran its own code between our products, since {gating}")
             return around_own_gate(module, x, ids, weights, updates).to(x.dtype)
@@ -105,6 +113,14 @@ class Experts(Role):
 
     def is_plain_swiglu(self, module: Any) -> bool:
         return self.gating(module) == SWIGLU and not flag(module, "has_bias")
+
+
+def _why_watched(module: Any) -> str:
+    """Each implementation shows a hook its own batches of rows. But stock code would expand packed weights."""
+    if all(map(unobserved, module.children())):
+        return ""
+    packed = any(type(getattr(module, name)) is PackedWeight for name in weight_names(module))
+    return "" if packed else "its activation or norm is hooked or wrapped"
 
 
 def _is_expert_parallel(module: Any) -> bool:

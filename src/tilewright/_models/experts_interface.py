@@ -39,10 +39,14 @@ def _implementations() -> Any:
     return ALL_EXPERTS_FUNCTIONS
 
 
+def is_eager(module: Any) -> bool:
+    return module.config._experts_implementation in (None, "eager")
+
+
 def why_not_implementation(module: Any, why_not_eager: str) -> str:
-    name = module.config._experts_implementation
-    if name in (None, "eager"):
+    if is_eager(module):
         return why_not_eager
+    name = module.config._experts_implementation
     if name not in _GENERAL:
         return f"its experts_implementation is {name!r}"
     return "" if origin(_implementations()[name]).startswith(_HOME) else f"someone has replaced transformers' {name!r}"

@@ -50,10 +50,17 @@ class ExpertsBlock(Role):
 
         def body(block: Any, *args: Any, **kwargs: Any) -> Any:
             if _is_wrapper(wrapper := block.experts):
-                block = StandIn(block, experts=functools.partial(_call_adapted, wrapper))
+                block = StandIn(block, experts=_Adapted(wrapper))
             return written(block, *args, **kwargs)
 
         return with_body(stock, body)
+
+
+class _Adapted(StandIn):
+    """The outermost wrapper, for a block that may read its attributes too."""
+
+    def __call__(self, *arguments: Tensor, **keywords: Any) -> Tensor:
+        return _call_adapted(self._module, *arguments, **keywords)
 
 
 def _is_wrapper(module: Any) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from tilewright._models.assumptions import Absent, Assumption
+from tilewright._models.assumptions import Absent, Assumption, is_plain
 from tilewright._models.expressions import Expr, apply, is_op
 
 _MOST_STEPS = 20_000
@@ -134,9 +134,18 @@ class Symbol:
             return iter([self[index] for index in range(instruction.argval)])
         if instruction.opname in ("LIST_EXTEND", "CALL_FUNCTION_EX"):
             return iter([self._run.step("starred", self)])
-        if instruction.opname == "GET_ITER" and self._run.loops:  # the second turn shows what the first one leaves
-            return iter([self._run.step("each", self, turn) for turn in range(2)])
+        if instruction.opname == "GET_ITER" and self._run.loops:
+            return self._turns(caller)
         self._run.refuse("it loops over a tensor or a shape")
+
+    def _turns(self, caller: types.FrameType) -> Iterator["Symbol"]:
+        """The second shows what the first one leaves. Later ones are like it, unless Python's own values keep count."""
+        left = []
+        for turn in range(2):
+            yield self._run.step("each", self, turn)
+            left.append({name: _known_part(value) for name, value in caller.f_locals.items()})
+        if any(left[0][name] != left[1][name] for name in left[0].keys() & left[1].keys()):
+            self._run.refuse("its loop keeps count of its turns")
 
     def __len__(self) -> int:
         raise TypeError("a traced value has no length")  # which `list.extend` passes over
@@ -152,6 +161,15 @@ class Symbol:
 
     def __exit__(self, *exception: Any) -> None:
         self._run.step("exit", self)
+
+
+def _known_part(value: Any) -> Any:
+    """A copy of what traced code could branch on with no "if" to show for it."""
+    if type(value) is Symbol:
+        return value._value
+    if type(value) in (tuple, list, set, dict):
+        return [_known_part(each) for each in (value.items() if type(value) is dict else value)]
+    return value if is_plain(value) else type(value)
 
 
 @functools.lru_cache(64)

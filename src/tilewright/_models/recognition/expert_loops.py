@@ -1,13 +1,14 @@
 """Whether the `forward` that a class of experts was written with, a loop over them, does what its flags say."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from tilewright._models.assumptions import Assumption
 from tilewright._models.experts_interface import activated, flag, weight_names
-from tilewright._models.expressions import Expr, apply, hole, is_op, match, rewritten, walk
+from tilewright._models.expressions import Expr, apply, hole, is_op, match, outcomes, rewritten, walk
 from tilewright._models.recognition.expert_gates import without_casts
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
 
@@ -15,6 +16,12 @@ _X, _IDS, _WEIGHTS = _ARGUMENTS = argument("x"), argument("ids"), argument("weig
 _COUNT = Expr("attribute", ("num_experts",))
 _NO_GRAD = Expr("call", (Expr("global", ("no_grad",)),))
 _ENTER, _EXIT = Expr("enter", (_NO_GRAD,)), Expr("exit", (_NO_GRAD,))
+_WITH_SPARE_ID = apply("one_hot", _IDS, num_classes=apply("add", _COUNT, 1))
+
+
+class Loop(NamedTuple):
+    assumptions: tuple[Assumption, ...] = ()
+    skips_spare_id: bool = False  # a choice of expert `num_experts` adds nothing
 
 
 def _loop(module: Any, x: Any, ids: Any, weights: Any) -> Any:
@@ -36,7 +43,7 @@ def _project(module: Any, rows: Any, name: str, expert: Any) -> Any:
     return rows + getattr(module, f"{name}_bias")[expert] if flag(module, "has_bias") else rows
 
 
-def check_loop(module: Any) -> tuple[Assumption, ...] | str:
+def check_loop(module: Any) -> Loop | str:
     """What makes the module's own `forward` the same as `_loop`; or why it is not."""
     kind = type(module)
     methods = [getattr(kind, name, None) for name in ("_apply_gate", "_apply_post_expert_norm")]
@@ -53,12 +60,29 @@ def check_loop(module: Any) -> tuple[Assumption, ...] | str:
         elif match(
             rewritten(ours.result, _one_spelling), rewritten(theirs.result, _one_spelling)
         ) is None or not _does_no_more(theirs):
-            return "its forward computes something other than a mixture of its experts"
+            return "its forward is not a loop over its experts that we know"
         else:
-            return tuple(
-                dict.fromkeys((*theirs.assumptions, *(each for each in ours.assumptions if each.holder is None)))
-            )
+            assumed = dict.fromkeys((*theirs.assumptions, *(each for each in ours.assumptions if each.holder is None)))
+            spare = any(match(_WITH_SPARE_ID, each) is not None for each in theirs.steps)
+            return _why_not_dtypes(module, theirs) or Loop(tuple(assumed), spare)
     return why
+
+
+def _why_not_dtypes(module: Any, found: Trace) -> str:
+    """Of the casts that `_one_spelling` leaves out, those that do more than round."""
+    stacks = [Expr("attribute", (name,)) for name in weight_names(module)]
+    widened = [apply("float", apply("getitem", stack, hole("expert"))) for stack in stacks]
+    if any(match(each, step) is not None for step in found.steps for each in widened):
+        return "its forward multiplies in float32, whatever its weights' dtype"
+    return "" if all(map(_has_dtype_of_x, outcomes(found.result))) else "its forward may return another dtype"
+
+
+def _has_dtype_of_x(value: Any) -> bool:
+    if is_op(value, "to"):
+        return _has_dtype_of_x(value.args[1])
+    if is_op(value, "zeros_like", "index_add_", "getattr", "getitem"):
+        return _has_dtype_of_x(value.option("dtype") or value.args[0])
+    return value == _X
 
 
 def _one_spelling(expr: Expr) -> Any:
@@ -68,8 +92,8 @@ def _one_spelling(expr: Expr) -> Any:
             if {name for name, _ in expr.options} <= {"dtype", "device"} and _holds_floats(expr)
             else expr
         )
-    if found := match(apply("one_hot", hole("ids"), num_classes=apply("add", _COUNT, 1)), expr):
-        return apply("one_hot", found["ids"], num_classes=_COUNT)
+    if match(_WITH_SPARE_ID, expr) is not None:
+        return apply("one_hot", _IDS, num_classes=_COUNT)
     squeezed = apply("squeeze", apply("nonzero", hole("hit")), -1)
     if found := match(apply("item", apply("each", squeezed, hole("turn"))), expr):
         return apply("getitem", apply("each", apply("nonzero", found["hit"]), found["turn"]), 0)
@@ -90,9 +114,11 @@ def _never(condition: Any) -> bool:
 
 
 def _does_no_more(found: Trace) -> bool:
-    """Whether its only effect is to turn gradients off while it reads the ids."""
+    """Whether it takes an expert a turn, and its only effect is to turn gradients off while it reads the ids."""
     used, without_gradients = {*walk(found.result), _NO_GRAD, _ENTER, _EXIT}, False
-    for step in found.steps:
+    for previous, step in itertools.pairwise((_X, *found.steps)):
+        if is_op(step, "each") and step.args[1] and not is_op(previous, "index_add_", "eq"):
+            return False  # the turns are gathered, so their number could matter elsewhere
         without_gradients = step == _ENTER or (without_gradients and step != _EXIT)
         if without_gradients and any(
             is_op(each, "input", "attribute") and each not in (_IDS, _COUNT) for each in walk(step)

@@ -12,7 +12,7 @@ from tilewright._models.experts_lora import ExpertsBlock, unwrap
 from tilewright._models.experts_scaled_inputs import BatchedExperts, ScaledInputsBlock
 from tilewright._models.expressions import Expr, apply, hole, match
 from tilewright._models.recognition.expert_gates import gate_of
-from tilewright._models.recognition.expert_loops import check_loop
+from tilewright._models.recognition.expert_loops import Loop, check_loop
 from tilewright._models.settling import child_of
 from tilewright._models.swapping import Role, stock_class
 from tilewright._models.tracing import argument, trace, trace_forward
@@ -44,13 +44,13 @@ def _routed_experts(module: Any) -> Experts | str:
     chooses, loop = keeps_the_interface(module), check_loop(module)
     if isinstance(loop, str) and not chooses:
         return loop
-    assumes, why_not_eager = ((), loop) if isinstance(loop, str) else (loop, "")
+    (assumes, skips_spare_id), why_not_eager = (Loop(), loop) if isinstance(loop, str) else (loop, "")
     found, gate = trace(activated, module, _X), None
     if not isinstance(found, str) and (gate := gate_of(found.result, _X)):
         assumes = tuple(
             dict.fromkeys((*assumes, *(each for each in found.assumptions if each.holder is not activated.__globals__)))
         )
-    return Experts(gate, chooses, why_not_eager, assumes=assumes)
+    return Experts(gate, chooses, why_not_eager, skips_spare_id, assumes=assumes)
 
 
 def _densely(block: Any, x: Any) -> Any:
