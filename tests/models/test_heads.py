@@ -1,6 +1,7 @@
 """The loss without logits for each kind of head, and the full logits wherever a forward reads them."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 import zoo
 from tiny_models import SIZES, assert_close_to, batch, tiny
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import tilewright as tw
@@ -251,17 +253,128 @@ def test_a_forward_that_reads_its_logits_gets_them(name, traceable):
     assert hasattr(patched, "best") == hasattr(stock, "best")
 
 
+def masking_in_place(model, hidden, labels):
+    labels[:, 5:9] = -100
+    labels[0, :4] = 7
+    return after(lambda model, logits: logits)(model, hidden, labels)
+
+
+def asking_for_classes(model, logits):
+    logits = 2 * logits if isinstance(model.lm_head, torch.nn.Linear) else logits
+    return 3 * logits if isinstance(model, transformers.LlamaForCausalLM) else logits
+
+
+def checkpointing_the_head(model, hidden, labels):
+    logits = checkpoint(model.lm_head, hidden, use_reentrant=True)
+    return model.loss_function(logits, labels, V) + hidden.square().mean(), logits
+
+
+@pytest.mark.parametrize("traceable", [True, False])
+@pytest.mark.parametrize("finish", [masking_in_place, after(asking_for_classes), checkpointing_the_head])
+def test_the_forward_cannot_tell_that_its_logits_are_deferred(finish, traceable):
+    (stock, patched, _), inputs = remote(finish, traceable=traceable), batch()
+    found, expected = (step(model, copy.deepcopy(inputs))[1] for model in (patched, stock))
+    assert_close_to(found, expected, 1e-4)
+
+
+def test_a_forward_that_asks_for_classes_gets_the_full_logits_when_compiled():
+    stock, patched, report = remote(after(asking_for_classes))
+    torch.compiler.reset()
+    patched.compile(backend="eager", fullgraph=True)
+    assert compare(stock, patched, batch())[1].logits is not None and "when compiled" in report.replaced[""]
+
+
+def test_logits_that_are_read_outside_autocast_are_computed_under_it():
+    def finish(model, hidden, labels):
+        logits = model.lm_head(hidden.bfloat16())
+        with torch.autocast("cpu", enabled=False):
+            return logits.float().logsumexp(-1).mean(), logits
+
+    (stock, patched, _), inputs = remote(finish, traceable=False), batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(patched(**inputs).loss, stock(**inputs).loss, rtol=2e-2, atol=0)
+
+
+def test_logits_that_outlive_the_call_are_those_of_its_weights():
+    kept, inputs = [], batch()
+    for model in remote(after(lambda model, logits: kept.append(logits) or logits))[:2]:
+        step(model, inputs)
+        torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_close_to({"logits": kept[1] + 0}, {"logits": kept[0]}, 1e-4)
+
+
+def test_shift_labels_alone_give_a_loss_only_if_the_forward_passes_them_on():
+    inputs = batch()
+    inputs["shift_labels"] = inputs.pop("labels")
+    assert remote(after(lambda model, logits: logits))[1](**inputs).loss is None
+
+
+def subclassed(kind):
+    stock = tiny(num_hidden_layers=1)
+    stock.__class__ = kind
+    tw.patch(patched := copy.deepcopy(stock))
+    return stock, patched
+
+
+def test_what_a_subclass_adds_to_the_output_stays():
+    class Adding(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            output = super().forward(input_ids=input_ids, labels=labels, use_cache=False, **kwargs)
+            output["perplexity"], output.tokens = output.loss.detach().exp(), labels.numel()
+            return output
+
+    _, ours, theirs = compare(*subclassed(Adding), batch())
+    for each in (ours, pickle.loads(pickle.dumps(ours))):
+        assert list(each) == list(type(each)(dict(each))) == ["loss", "logits", "perplexity"]
+        assert each.logits is None and each.tokens == theirs.tokens
+        torch.testing.assert_close(each.perplexity, theirs.perplexity, rtol=1e-4, atol=0)
+
+
+def test_a_forward_may_call_the_model_and_name_its_base():
+    class Base(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            return super().forward(input_ids=input_ids, labels=labels, **kwargs)
+
+    class Twice(Base):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            output = Base.forward(self, input_ids=input_ids, labels=labels, **kwargs)
+            if labels is not None:
+                output["loss"] = output.loss + self(input_ids.flip(1)).logits.square().mean()
+            return output
+
+    class Again(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            output = super().forward(input_ids=input_ids, labels=labels, **kwargs)
+            if labels is not None:
+                output["loss"] = output.loss + self(input_ids.flip(1)).logits.square().mean()
+            return output
+
+    for kind in (Twice, Again):
+        assert is_fused(compare(*subclassed(kind), batch())[0])
+
+
+def test_a_positional_argument_is_not_taken_for_labels_that_are_given_by_name():
+    class Passing(transformers.LlamaForCausalLM):
+        def forward(self, *args, labels=None, **kwargs):
+            return super().forward(*args, labels=labels, **kwargs)
+
+    (stock, patched), (ids, labels) = subclassed(Passing), batch().values()
+    ours, theirs = (model(ids, None, labels=labels) for model in (patched, stock))
+    assert ours.logits is None
+    torch.testing.assert_close(ours.loss, theirs.loss, rtol=1e-4, atol=0)
+
+
 def test_a_subclass_may_call_its_base():
     class Penalised(transformers.LlamaForCausalLM):
+        penalty = 0.0
+
         def forward(self, input_ids=None, labels=None, **kwargs):
             output = super().forward(input_ids=input_ids, labels=labels, **kwargs)
             if self.penalty:
                 output["loss"] = output.loss + self.penalty * output.logits.square().mean()
             return output
 
-    stock = tiny(num_hidden_layers=1)
-    stock.__class__, stock.penalty = Penalised, 0.0
-    tw.patch(patched := copy.deepcopy(stock))
+    stock, patched = subclassed(Penalised)
     assert compare(stock, patched, batch())[1].logits is None
     stock.penalty = patched.penalty = 0.5
     assert compare(stock, patched, batch())[1].logits is not None

@@ -6,6 +6,7 @@ The stock `forward` runs as written, on a stand-in whose head defers its logits.
 import contextlib
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,17 +18,17 @@ from torch import Tensor, nn
 from tilewright._models import padding, training_wrappers
 from tilewright._models.callers import caller_reads_logits
 from tilewright._models.head_layer import why_logits
-from tilewright._models.head_reading import forget, read_call, read_training
+from tilewright._models.head_reading import Reading, forget, read_call, read_training
 from tilewright._models.head_stand_ins import (
     NEXT_TOKEN,
+    SAME_TOKEN,
+    Deferral,
     Expected,
     LossFunction,
-    deferring,
     for_the_compiler,
     keeping_logits,
     mentions,
     needs_an_instance,
-    stand_in,
     stock_loss_of,
 )
 from tilewright._models.outputs import without_logits
@@ -44,6 +45,8 @@ class CausalLM(Role):
 
     head: str = "lm_head"  # the path to the layer that gives the logits
     compiles: bool = True  # whether the compiler can follow deferred logits through the forward
+    asks_classes: bool = False  # whether the forward may ask for the class of the model or its head
+    takes_shifted: bool = True  # whether `shift_labels` can do without `labels`
     keywords: ClassVar[tuple[str, ...]] = ("skip_logits",)
 
     def ops(self, module: Any) -> tuple[str, ...]:
@@ -92,10 +95,12 @@ class CausalLM(Role):
         return why_logits(module, self.head, settings) or _by_the_forward(read_training(module, self.head))
 
     def build(self, stock: Forward) -> Forward:
-        order, path = list(inspect.signature(stock).parameters)[1:], self.head.split(".")
-        labels_at, has_loss_function = order.index("labels"), mentions(stock, "loss_function")
-        decoder_only = "decoder_input_ids" not in order
-        takes_shifted = has_loss_function and decoder_only
+        parameters, path = list(inspect.signature(stock).parameters.values())[1:], self.head.split(".")
+        order = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        labels_at = order.index("labels") if "labels" in order else sys.maxsize
+        has_loss_function = mentions(stock, "loss_function")
+        decoder_only = all(each.name != "decoder_input_ids" for each in parameters)
+        takes_shifted = self.takes_shifted and decoder_only
         compiled = for_the_compiler(stock)
 
         def forward(model: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
@@ -114,23 +119,26 @@ class CausalLM(Role):
                 skip_logits = model.training and not (settings.keep_logits or caller_reads_logits())
             full = _PLAIN not in settings.skip
             if skip_logits and _FUSED not in settings.skip:
-                why, traced, only_loss = why_logits(model, self.head, settings), self.compiles, False
-                arguments = dict(zip(order, args, strict=False)) | kwargs
-                if not (why or torch.compiler.is_compiling()):
-                    reading = read_call(model, self.head, arguments)
-                    why, traced, only_loss = _by_the_forward(reading), reading.traced, reading.only_loss
-                if not why:
-                    kind = stock_loss_of(model) if only_loss and not kind else kind  # which a helper calls
+                why, compiling = why_logits(model, self.head, settings), torch.compiler.is_compiling()
+                if compiling and self.compiles and not why:
+                    ours = Deferral(None, full, traced=True, asks_classes=False).stand_in(model, stock, path)
+                    return without_logits(compiled(ours, *args, **kwargs))
+                if not (why or compiling):
+                    arguments = dict(zip(order, args, strict=False)) | kwargs
+                    reading = read_call(model, self.head, arguments) if len(args) <= len(order) else Reading()
+                    why = _by_the_forward(reading)
+                if why:
+                    scope.note(f"the full logits were computed, since {why}")
+                elif not compiling:
+                    kind = stock_loss_of(model) if reading.only_loss and not kind else kind  # which a helper calls
                     expected = Expected(labels, kwargs) if kind == NEXT_TOKEN and decoder_only else None
-                    with _for_loss(model, expected if only_loss else None, arguments):
-                        run = compiled if torch.compiler.is_compiling() else stock
-                        output = run(deferring(model, stock, path, expected, full, traced), *args, **kwargs)
-                    return without_logits(output)
-                scope.note(f"the full logits were computed, since {why}")
-            ours = keeping_logits(model, path) | (
-                {"loss_function": LossFunction(model, None, True)} if kind and full else {}
-            )
-            return stock(stand_in(model, stock, **ours) if ours else model, *args, **kwargs)
+                    deferral = Deferral(expected, full, reading.traced, reading.asks_classes)
+                    with _for_loss(model, expected if reading.only_loss else None, arguments):
+                        output = without_logits(stock(deferral.stand_in(model, stock, path), *args, **kwargs))
+                    deferral.compute_those_kept()
+                    return output
+            loss = LossFunction(model, None, True) if kind and full else None
+            return stock(keeping_logits(model, stock, path, loss, self.asks_classes), *args, **kwargs)
 
         return forward
 
@@ -149,7 +157,11 @@ def recognise(module: Any) -> CausalLM | None:
     if not path:
         return None
     forget(module)
-    return CausalLM(path, read_training(module, path).compiles and not needs_an_instance(stock_class(module).forward))
+    reading = read_training(module, path)
+    compiles = reading.compiles and not needs_an_instance(stock_class(module).forward)
+    shifts = _calls_loss_function(module) and stock_loss_of(module) != SAME_TOKEN
+    shifts = shifts and read_training(module, path, "shift_labels").takes_shifted
+    return CausalLM(path, compiles, reading.asks_classes, shifts)
 
 
 def _head_of(module: Any) -> Any:
@@ -163,7 +175,7 @@ def _calls_loss_function(model: Any) -> bool:
     return mentions(stock_class(model).forward, "loss_function")
 
 
-def _by_the_forward(reading: Any) -> str:
+def _by_the_forward(reading: Reading) -> str:
     return reading.why_logits and f"the model's forward {reading.why_logits}"
 
 

@@ -164,7 +164,8 @@ def results_of(found: Trace) -> list[Any]:
 
 def _helper(step: Any) -> str:
     """The name of what a step calls; empty if it is no call."""
-    return step.args[0].args[-1] if is_op(step, "call") and is_op(step.args[0], "global", "attribute") else ""
+    named = is_op(step, "call") and is_op(step.args[0], "global", "attribute") and step.args[0].args
+    return step.args[0].args[-1] if named else ""
 
 
 def operands_of(value: Any) -> Iterator[Any]:

@@ -35,12 +35,17 @@ class _Step(NamedTuple):
     options: dict[str, Any]
 
 
+def _autocasts(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 class HeadCall:
     """One call of the head. Its result has the number 0, and that of each step the next."""
 
     def __init__(self, layer: Any, hidden: Tensor, classes: int) -> None:
         self.layer, self.hidden = layer, hidden
         self.grad_enabled, self.dtype = torch.is_grad_enabled(), product_dtype(hidden)
+        self.autocasts = _autocasts(hidden)
         self.recipes = [Recipe(hidden, classes, self.dtype)]
         self.steps: list[_Step] = []
         self.values: list[Tensor] = []
@@ -52,12 +57,12 @@ class HeadCall:
         return unchanged and not self.values
 
     def autocast(self) -> Any:
-        return torch.autocast(self.hidden.device.type, self.dtype, enabled=self.dtype != self.hidden.dtype)
+        return torch.autocast(self.hidden.device.type, self.dtype, enabled=self.autocasts)
 
     def value(self, number: int, reader: str) -> Tensor:
         if not self.values:
             scope.note(f"the full logits were computed, since the model's forward {reader}")
-            if self.is_open():
+            if self.is_open() and _autocasts(self.hidden) == self.autocasts:
                 self._compute()
             else:
                 with torch.set_grad_enabled(self.grad_enabled), self.autocast():
@@ -155,8 +160,7 @@ def _cross_entropy(
     if (loss := fused_loss(call.layer, recipe, target, **options)) is None:
         return None
     call.has_loss = True
-    autocast = not target.is_meta and torch.is_autocast_enabled(target.device.type)
-    return loss if autocast else loss.to(recipe.dtype)
+    return loss if _autocasts(target) else loss.to(recipe.dtype)
 
 
 class _Tensor(Deferred, Tensor):

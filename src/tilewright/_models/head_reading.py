@@ -52,7 +52,9 @@ class Reading(NamedTuple):
     traced: bool = False
     why_logits: str = ""  # how the forward needs the full logits
     compiles: bool = False  # the compiler can follow deferred logits through it
+    asks_classes: bool = True  # by `super()`, or by `isinstance` of the model or its head
     only_loss: bool = False  # all that it takes from a token's hidden state is that token's loss
+    takes_shifted: bool = False  # its losses get the call's `shift_labels`
     plain: tuple[str, tuple[tuple[Any, ...], ...]] | None = None  # the backbone's name, and the steps after the head
     assumptions: tuple[Assumption, ...] = ()
     numbers: tuple[Path, ...] = ()  # that the trace took for other than None
@@ -82,12 +84,13 @@ def forget(model: Any) -> None:
     _readings.pop(model, None)
 
 
-def read_training(model: Any, head: str) -> Reading:
-    """Of a call with text and labels."""
+def read_training(model: Any, head: str, *others: str) -> Reading:
+    """Of a call with text, labels and the `others`."""
     parameters = list(_parameters(model).values())[1:]
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     needed = [each.name for each in named if each.default is each.empty or each.name in ("input_ids", "labels")]
-    return read_call(model, head, dict.fromkeys(needed if len(needed) > 1 else [named[0].name, *needed], ...))
+    names = needed if len(needed) > 1 else [named[0].name, *needed]
+    return read_call(model, head, dict.fromkeys([*names, *others], ...))
 
 
 def read_head(model: Any) -> Head | str:
@@ -123,8 +126,24 @@ def _read(model: Any, head: Path, call: _Call) -> Reading:
     numbers = [each.args for each in walk(flow.trace.steps) if each.op == "attribute" and number_of(model, each)]
     why = flow.why or ("" if flow.losses else f"does not itself take a cross-entropy of {'.'.join(head)}")
     compiles = not (why or flow.hides_loss_module) and (not flow.makes_loss_module or _names_loss_class(model))
-    facts = compiles, _has_only_loss(model, flow, given), _plain(model, flow, given)
-    return Reading(True, why, *facts, flow.assumptions, tuple(numbers))
+    asks_classes = any(_is_about_classes(each, head) for each in flow.assumptions)
+    return Reading(
+        traced=True,
+        why_logits=why,
+        compiles=compiles and not asks_classes,
+        asks_classes=asks_classes,
+        only_loss=_has_only_loss(model, flow, given),
+        takes_shifted={_passed_to(loss).get("shift_labels") for loss in flow.losses} == {argument("shift_labels")},
+        plain=_plain(model, flow, given),
+        assumptions=flow.assumptions,
+        numbers=tuple(numbers),
+    )
+
+
+def _is_about_classes(assumption: Assumption, head: Path) -> bool:
+    owner, asked = assumption.path[:-2], assumption.path[-2:]
+    is_isinstance = assumption.holder is None and asked == ("__class__", "__name__")
+    return isinstance(assumption.holder, type) or (is_isinstance and owner == head[: len(owner)])
 
 
 def _names_loss_class(model: Any) -> bool:
@@ -167,6 +186,10 @@ def _has_only_loss(model: Any, flow: Flow, given: dict[str, Any]) -> bool:
     results = results_of(flow.trace)
     if flow.why or not all(chains) or any(set(flow.losses).isdisjoint(walk(each)) for each in results):
         return False
+    if not {argument("labels"), argument("shift_labels")}.isdisjoint(
+        each for effect in flow.trace.effects if effect not in flow.losses for each in walk(effect)
+    ):
+        return False  # it may change them in place
     backbones = {chain.backbone for chain in chains if chain}
     known = {step for chain in chains if chain for step in (chain.head, *chain.hidden)}
 
@@ -187,16 +210,20 @@ def _has_only_loss(model: Any, flow: Flow, given: dict[str, Any]) -> bool:
             return False
         if (fields := list(filter(is_field, operands))) and not makes_record(model, step):
             # transformers' router loss weighs each token by the mask.
-            balances = step.args[0] == _BALANCE and origin(global_of(model, _BALANCE)).startswith("transformers.")
+            balances = _BALANCE in step.args[:1] and origin(global_of(model, _BALANCE)).startswith("transformers.")
             mask = fields[0].args[0].option("attention_mask")
             if not (balances and mask is not None and mask in operands):
                 return False
     return len({backbone.args[0] for backbone in backbones}) == 1
 
 
+def _passed_to(loss: Expr) -> dict[str, Any]:
+    return dict(zip(_LOSS_PARAMETERS, loss.args[1:], strict=False)) | dict(loss.options)
+
+
 def _chain_of_loss(flow: Flow, loss: Expr, given: dict[str, Any]) -> _Chain | None:
     """If it is the model's loss function, on the call's own labels."""
-    passed = dict(zip(_LOSS_PARAMETERS, loss.args[1:], strict=False)) | dict(loss.options)
+    passed = _passed_to(loss)
     same = all(passed.get(name) == given.get(name) for name in ("labels", "shift_labels", "ignore_index"))
     chain = _chain(flow, passed.get("logits")) if same and loss.args[0] == LOSS_FUNCTION else None
     return chain if chain and _scaling(flow.module, chain.scales) else None

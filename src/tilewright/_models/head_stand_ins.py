@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,9 @@ from tilewright._models.observers import origin
 from tilewright._models.swapping import Forward, StandIn, with_globals
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.linear_cross_entropy.counted import Counted
+from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
-from tilewright._runtime.torch_internals import constant_when_compiled, transforms_active
+from tilewright._runtime.torch_internals import constant_when_compiled, transforms_active, version_of
 
 _LOSSES = "transformers.loss.loss_utils"
 NEXT_TOKEN, SAME_TOKEN = f"{_LOSSES}.ForCausalLMLoss", f"{_LOSSES}.ForMaskedLMLoss"
@@ -52,10 +54,6 @@ class Targets(NamedTuple):
             return self.shift_labels
         return F.pad(self.labels[..., 1:], (0, 1), value=self.ignore_index)
 
-    def same_as(self, other: "Targets") -> bool:
-        same_tensors = self.labels is other.labels and self.shift_labels is other.shift_labels
-        return same_tensors and self.ignore_index == other.ignore_index
-
 
 class Expected:
     """Made before the layers are launched, so that the loss need not wait for them to learn how many tokens count."""
@@ -64,6 +62,20 @@ class Expected:
         self.targets = Targets(labels, options.get("shift_labels"), options.get("ignore_index", -100))
         self.shifted = self.targets.shifted()
         self.counted = Counted(self.shifted.long() != self.targets.ignore_index)
+        self._versions = _versions_of(self.targets)
+
+    def holds_for(self, targets: Targets) -> bool:
+        """Whether they are the expected ones, and were not changed in place."""
+        ours = self.targets
+        same = ours.labels is targets.labels and ours.shift_labels is targets.shift_labels
+        unchanged = self._versions is not None and self._versions == _versions_of(ours)
+        return same and unchanged and ours.ignore_index == targets.ignore_index
+
+
+def _versions_of(targets: Targets) -> list[int] | None:
+    """None if PyTorch does not count their changes."""
+    tensors = [each for each in (targets.labels, targets.shift_labels) if each is not None]
+    return None if any(each.is_inference() for each in tensors) else [version_of(each) for each in tensors]
 
 
 class LossFunction:
@@ -92,7 +104,7 @@ class LossFunction:
         if logits.shape[-1] != vocab_size:
             return None
         targets = Targets(labels, shift_labels if kind == NEXT_TOKEN else labels, ignore_index)
-        expected = self._expected if self._expected is not None and targets.same_as(self._expected.targets) else None
+        expected = self._expected if self._expected is not None and self._expected.holds_for(targets) else None
         target = (targets.shifted() if expected is None else expected.shifted).reshape(-1).to(logits.device)
         options = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
         loss = None
@@ -109,18 +121,22 @@ class LossFunction:
 
 
 class _Self(StandIn):
-    """What is set on it is set on the module."""
+    """What is set on it is set on the module, and a call of it goes to `run`."""
 
-    def __init__(self, module: Any, **replacements: Any) -> None:
+    def __init__(self, module: Any, run: Any, /, **replacements: Any) -> None:
         object.__setattr__(self, "_module", module)
         object.__setattr__(self, "_replacements", replacements)
+        object.__setattr__(self, "_stand_in_runs", run)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, real(value, f"stores them as {name}"))
 
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        return self._stand_in_runs(*args, **options)
+
 
 class _Instance(_Self):
-    """`super()` and transformers' registries take it for the module. The compiler cannot follow that."""
+    """`super()`, `isinstance` and transformers' registries take it for the module. The compiler cannot follow that."""
 
     def __hash__(self) -> int:
         return hash(self._module)
@@ -144,10 +160,10 @@ def _needs_an_instance(forward: Any) -> bool:
     return hasattr(innermost, "__wrapped__") or mentions(forward, "super") or mentions(forward, "__class__")
 
 
-def stand_in(module: Any, forward: Any, **replacements: Any) -> Any:
-    if not needs_an_instance(forward):
-        return _Self(module, **replacements)
-    return module if torch.compiler.is_compiling() else _Instance(module, **replacements)
+def _stand_in(module: Any, run: Any, asks_classes: bool, /, **replacements: Any) -> Any:
+    if not asks_classes:
+        return _Self(module, run, **replacements)
+    return module if torch.compiler.is_compiling() else _Instance(module, run, **replacements)
 
 
 class _CrossEntropyLoss(torch.nn.CrossEntropyLoss):
@@ -163,43 +179,57 @@ def for_the_compiler(forward: Forward) -> Forward:
     )
 
 
-class _Child(StandIn):
-    """A module that is called in our way."""
+class Deferral:
+    """Of one call of a model. `traced`: no code that takes only tensors will get the logits, or keep them."""
 
-    def __init__(self, module: Any, run: Any) -> None:
-        super().__init__(module)
-        self._run = run
+    def __init__(self, expected: Expected | None, full: bool, traced: bool, asks_classes: bool) -> None:
+        self._expected, self._full, self._traced, self._asks_classes = expected, full, traced, asks_classes
+        self._grad_enabled = torch.is_grad_enabled()
+        self._calls: list[weakref.ref[HeadCall]] = []
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._run(*args, **options)
+    def stand_in(self, module: Any, forward: Any, path: list[str]) -> Any:
+        """`module`, whose head at `path` defers its logits."""
+        child = getattr(module, path[0])
+
+        def run(*args: Any, **options: Any) -> Any:
+            if len(path) == 1:
+                return self._call_head(child, args, options)
+            written = getattr(type(child), "_tilewright_base", type(child)).forward
+            return written(self.stand_in(child, written, path[1:]), *args, **options)
+
+        ours = {path[0]: _stand_in(child, run, self._asks_classes)}
+        ours["loss_function"] = LossFunction(module, self._expected, self._full)
+        return _stand_in(module, module, self._asks_classes or needs_an_instance(forward), **ours)
+
+    def _call_head(self, head: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        parts, plain = parts_of(head), len(args) == 1 and not options and type(args[0]) in PLAIN_TYPES
+        if parts is None or not plain or (not self._traced and transforms_active()):
+            return head(*args, **options)
+        if torch.is_grad_enabled() != self._grad_enabled:  # a reentrant checkpoint gives the result a gradient later
+            scope.note("the full logits were computed, since the model's forward calls its head in another grad mode")
+            return head(*args, **options)
+        call = HeadCall(head, args[0], parts.layer.weight.shape[0])
+        if not self._traced:
+            self._calls.append(weakref.ref(call))
+        return deferred(call)
+
+    def compute_those_kept(self) -> None:
+        """Logits that outlive the call, while the weights are still those that they come from."""
+        for reference in self._calls:
+            if (call := reference()) is not None:
+                call.value(0, "keeps them")
 
 
-def deferring(module: Any, forward: Any, path: list[str], expected: Expected | None, full: bool, traced: bool) -> Any:
-    """`module`, whose head at `path` defers its logits. `traced`: no code that takes only tensors will get them."""
-    child = getattr(module, path[0])
-
-    def head(*args: Any, **options: Any) -> Any:
-        parts, plain = parts_of(child), len(args) == 1 and not options and type(args[0]) in PLAIN_TYPES
-        if parts is None or not plain or (not traced and (torch.compiler.is_compiling() or transforms_active())):
-            return child(*args, **options)
-        return deferred(HeadCall(child, args[0], parts.layer.weight.shape[0]))
-
-    def inner(*args: Any, **options: Any) -> Any:
-        written = getattr(type(child), "_tilewright_base", type(child)).forward
-        return written(deferring(child, written, path[1:], expected, full, traced), *args, **options)
-
-    replacements = {path[0]: _Child(child, inner if len(path) > 1 else head)}
-    return stand_in(module, forward, loss_function=LossFunction(module, expected, full), **replacements)
-
-
-def keeping_logits(module: Any, path: list[str]) -> dict[str, Any]:
-    """The replacement that keeps a patched language model inside `module` from skipping its logits; or none."""
-    child = getattr(module, path[0], None) if len(path) > 1 else None
-    if "skip_logits" not in getattr(getattr(child, "_tilewright_role", None), "keywords", ()):
-        return {}
+def keeping_logits(module: Any, forward: Any, path: list[str], loss: LossFunction | None, asks_classes: bool) -> Any:
+    """`module` with `loss` as its loss function. A patched language model inside it does not skip its logits."""
+    child: Any = getattr(module, path[0], None)
+    ours = {} if loss is None else {"loss_function": loss}
 
     def run(*args: Any, **options: Any) -> Any:
         has_labels = options.get("labels") is not None or options.get("shift_labels") is not None
         return child(*args, **options | {"skip_logits": False} if has_labels else options)
 
-    return {path[0]: _Child(child, run)}
+    if len(path) > 1 and "skip_logits" in getattr(getattr(child, "_tilewright_role", None), "keywords", ()):
+        asks_classes = asks_classes and not torch.compiler.is_compiling()  # or the compiler would get no stand-in
+        ours[path[0]] = _stand_in(child, run, asks_classes)
+    return _stand_in(module, module, asks_classes or needs_an_instance(forward), **ours) if ours else module

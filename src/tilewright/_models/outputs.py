@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
+
 from tilewright._models.head_logits import Deferred, real
 from tilewright._runtime.torch_internals import constant_when_compiled
 
@@ -21,14 +23,29 @@ def without_logits(output: Any, name: str = "logits") -> Any:
         return output
     items = {key: without_logits(value, str(key)) for key, value in output.items()}
     if (dropped := tuple(key for key in items if items[key] is None)) and hasattr(output, "to_tuple"):
-        return _rebuild(type(output), items, dropped)
+        rebuilt = _rebuild(type(output), items, dropped)
+        # The `forward` may have set attributes of its own. It cannot be traced then, and defers nothing when compiled.
+        for key, value in () if torch.compiler.is_compiling() else vars(output).items():
+            if key not in items and value is not None:
+                setattr(rebuilt, key, real(value, "returns them"))
+        return rebuilt
     for key, value in items.items():
         output[key] = value
     return output
 
 
 def _rebuild(stock: type, items: dict[str, Any], dropped: tuple[str, ...] = ("logits",)) -> Any:
-    return _keeping_none(stock, dropped)(**items)
+    fields = _fields_of(stock)
+    output = _keeping_none(stock, dropped)(**{key: value for key, value in items.items() if key in fields})
+    for key, value in items.items():
+        if key not in fields:
+            output[key] = value
+    return output
+
+
+@constant_when_compiled
+def _fields_of(stock: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(stock))
 
 
 @constant_when_compiled
@@ -39,18 +56,18 @@ def _keeping_none(stock: type, dropped: tuple[str, ...]) -> type:
 @functools.cache
 def _subclass(stock: Any, dropped: tuple[str, ...]) -> type:
     """transformers drops a None whenever an output is rebuilt, as accelerate's mixed precision does to each."""
-    names = [field.name for field in dataclasses.fields(stock)]
+    names = _fields_of(stock)
 
     class Output(stock):
         def __post_init__(self) -> None:
             super().__post_init__()
             for name in dropped:
-                self[name] = getattr(self, name)
-            for name in filter(self.__contains__, names):
+                self[name] = getattr(self, name, None)
+            for name in [*filter(self.__contains__, names), *(key for key in self if key not in names)]:
                 self.move_to_end(name)
 
         def __reduce__(self) -> tuple[Any, ...]:
-            return _rebuild, (stock, dict(self), dropped)
+            return _rebuild, (stock, dict(self), dropped), vars(self)
 
     Output.__name__ = Output.__qualname__ = stock.__name__
     return Output
