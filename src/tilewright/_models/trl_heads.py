@@ -80,7 +80,7 @@ def adopt_fused_head(model: Any) -> None:
             run = each_token
         if shift_labels is None:
             shift_labels = F.pad(kwargs["labels"][..., 1:], (0, 1), value=_IGNORED)
-        with padding.for_loss(self, shift_labels, _IGNORED):
+        with padding.for_loss(self, shift_labels, _IGNORED, kwargs):
             return run(self, *args, **kwargs)
 
     model.forward = types.MethodType(forward, model)
