@@ -16,7 +16,7 @@ from tilewright._models.observers import origin
 from tilewright._models.tracing import Trace, argument, trace_forward
 
 Path = tuple[str, ...]
-_ARITHMETIC = {"mul": operator.mul, "div": operator.truediv, "pow": operator.pow, "neg": operator.neg}
+_ARITHMETIC: dict[str, Any] = {"mul": operator.mul, "div": operator.truediv, "pow": operator.pow, "neg": operator.neg}
 LOSS_FUNCTION = Expr("global", ("loss_function",))
 
 
@@ -34,7 +34,7 @@ class Flow:
         self.why, self.complete = "", True
         self.makes_loss_module = self.hides_loss_module = False  # here, and in a child
         for step in self.steps:
-            callee = step.args[0] if step.op == "call" else None
+            callee: Any = step.args[0] if step.op == "call" else None
             if is_op(callee, "attribute") and callee.args and callee.args == head[: len(callee.args)]:
                 self._enter(step)
             elif any(map(self.holds_logits, operands_of(step))):
@@ -61,7 +61,8 @@ class Flow:
 
     def _inside(self, call: Expr, head: Path) -> "Flow | None":
         """The flow in a child that `call` calls."""
-        path, names = call.args[0].args, {**dict(enumerate(call.args[1:])), **dict(call.options)}
+        path = call.args[0].args
+        names: dict[Any, Any] = dict((*enumerate(call.args[1:]), *call.options))
         given = {name: argument(str(name)) if type(each) is Expr else each for name, each in names.items()}
         logits = {given[name] for name, each in names.items() if self.holds_logits(each)}
         args = tuple(given.pop(place) for place in range(len(call.args) - 1))
@@ -78,7 +79,7 @@ class Flow:
         direct = [each for each in step.args if self.holds_logits(each)]
         if step.op in QUERIES or (step.op == "add" and not direct) or makes_record(self.module, step):
             return
-        callee = step.args[0] if step.op == "call" else None
+        callee: Any = step.args[0] if step.op == "call" else None
         if self._is_loss(step):
             self.losses.append(step)
             self.makes_loss_module |= is_op(callee, "call")
@@ -97,7 +98,8 @@ class Flow:
 
     def _is_notable(self, step: Expr, logits: Expr) -> bool:
         """Whether deferred logits stay so, as far as a trace can tell."""
-        op, other = step.op.removesuffix("_"), next((each for each in step.args if each != logits), None)
+        op = step.op.removesuffix("_")
+        other: Any = next((each for each in step.args if each != logits), None)
         if op in ("mul", "div", "add") and any(each.op == "input" for each in walk(other)):
             return is_op(other, "to") and not any(each.op == "input" for each in walk(other.args[0]))
         if op in ("mul", "div"):

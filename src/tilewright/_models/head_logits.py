@@ -122,8 +122,8 @@ def _apply(logits: Deferred, method: str, args: tuple[Any, ...], options: dict[s
     if not call.values and method in QUERIES:
         return getattr(recipe.blank(), method)(*args, **options)
     step = STEPS.get(_IN_PLACE.get(method, method))
-    notable = step is not None and call.is_open() and not (method in _IN_PLACE and call.has_views)
-    if notable and not any(isinstance(each, Deferred) for each in args):
+    notable = call.is_open() and not (method in _IN_PLACE and call.has_views)
+    if step is not None and notable and not any(isinstance(each, Deferred) for each in args):
         if (result := step(recipe, *args, **options)) is recipe and not call.has_views:
             return logits
         if result is not None:
@@ -175,7 +175,7 @@ class _Tensor(Deferred, Tensor):
         return _dispatch(function, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = pytree.tree_map_only(cls, lambda each: real(each, f"uses them in {function}"), (args, kwargs))
         return function(*args, **kwargs or {})
 

@@ -42,7 +42,8 @@ class Recipe(NamedTuple):
 
     def but(self, **changes: Any) -> "Recipe":
         """`_replace`, whose result PyTorch 2.11's compiler cannot carry over a graph break."""
-        return Recipe(*[changes.get(name, value) for name, value in zip(Recipe._fields, self, strict=True)])
+        values: list[Any] = [changes.get(name, value) for name, value in zip(Recipe._fields, self, strict=True)]
+        return Recipe(*values)
 
     def blank(self) -> Tensor:
         """With the logits' shape, dtype and device, and the memory of one."""

@@ -106,7 +106,8 @@ class LossFunction:
         targets = Targets(labels, shift_labels if kind == NEXT_TOKEN else labels, ignore_index)
         expected = self._expected if self._expected is not None and self._expected.holds_for(targets) else None
         target = (targets.shifted() if expected is None else expected.shifted).reshape(-1).to(logits.device)
-        options = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
+        reduction = "mean" if num_items_in_batch is None else "sum"
+        options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
         loss = None
         if isinstance(logits, Deferred) and logits.call.is_open():
             call, counted = logits.call, None if expected is None else expected.counted
