@@ -7,7 +7,7 @@ from torch import nn
 
 from tilewright._models import padding
 from tilewright._models.generation import methods
-from tilewright._models.head import CausalLM
+from tilewright._models.head import CausalLM, skips_logits
 from tilewright._models.head_reading import read_call
 from tilewright._models.lora import is_lora
 from tilewright._models.padding_backbone import Backbone
@@ -88,6 +88,8 @@ def _why_read(model: nn.Module, backbone: nn.Module) -> str:
         if (role := active_role(each, CausalLM)) and backbone in each.modules():
             if not read_call(each, role.head, dict.fromkeys(("input_ids", "attention_mask", "labels"), ...)).only_loss:
                 return f"{type(each).__name__} may read more of the hidden states than a next-token loss does"
+            if not skips_logits(each):
+                return "a training call computes the full logits"
             return padding.why_more_is_read(each, backbone)
     return ""
 

@@ -278,7 +278,7 @@ def _call_of(model: Any, tokens: Tensor, options: dict[str, Any]) -> _Call | str
         if getattr(positions, "shape", None) not in ((1, length), (batch, length)) or caches:
             return ""  # with a cache, stock does not look for restarts
     elif not (_is_per_token(mask, tokens) or type(mask) is dict):
-        return ""
+        return "the backbone's mask is not one number a token" if padding.loss_of(model) else ""
     elif (why := _why_not_wanted(model, options, loss := padding.loss_of(model))) is not None:
         return why
 

@@ -28,6 +28,7 @@ from tilewright._models.recognition.tokenwise import (
     Follower,
     Path,
     RefusedError,
+    UnknownError,
     remembered,
 )
 from tilewright._models.tracing import argument
@@ -164,8 +165,8 @@ class _Planner(Evaluation):
             except RefusedError as refusal:
                 try:  # the tables may be one complex tensor
                     self._follow(path, {key: Input.FEATURES if it is Input.TABLES else it for key, it in kinds.items()})
-                except RefusedError:
-                    raise refusal from None
+                except RefusedError as other:
+                    raise (other if type(refusal) is UnknownError else refusal) from None
         return per_token()
 
     def _follow(self, path: Path, kinds: dict[int | str, Any]) -> None:

@@ -100,7 +100,7 @@ def read_attention(plan: LayerPlan, attention: Any, needed: frozenset[str], x: T
     rotation = helper_of(file_of(body_of(attention)), whole.rotary).rotation() if whole.rotary else None
     if whole.rotary and not (rotation and _takes_heads_and_tables(rotation)):
         return f"{whole.rotary} is wrapped, replaced or no rotation that we know"
-    return why_not_ours(attention, x, options) or Attending(whole, rotation)
+    return why_not_ours(attention, x, {"softcap": whole.softcap} | options) or Attending(whole, rotation)
 
 
 def _takes_heads_and_tables(rotation: Rotation) -> bool:

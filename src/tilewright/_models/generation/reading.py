@@ -116,7 +116,7 @@ def _read(model: Any, inputs: Signature) -> Reading:
         raise _DeclinedError("the model is not patched")
     head = _found(read_head(model))
     if read_call(model, role.head, {name: True if each is True else ... for name, each in inputs}).plain is None:
-        raise _DeclinedError(f"the call gives the model {inputs[-1][0]}")
+        raise _DeclinedError(f"its forward does not just pass on {', '.join(dict(inputs))}")
     structure = _found(structure_of(model, head.backbone, inputs))
     backbone = at(model, structure.backbone)
     config, names = backbone.config, backbone._tilewright_role

@@ -280,7 +280,10 @@ def _reduce(x: Axes, dim: Any, keepdim: bool = False, **options: Any) -> Axes:
     return functools.reduce(lambda x, each: x.replaced(each, *[1] * keepdim), dims, x)
 
 
-def _with_indices(x: Axes, dim: int, keepdim: bool = False) -> tuple[Axes, Axes]:
+def _extreme(x: Axes, dim: Any, keepdim: bool = False) -> Any:
+    """Of two tensors, or along an axis and with the indices."""
+    if type(dim) is Axes:
+        return _pointwise(x, dim)
     return (result := _reduce(x, dim, keepdim)), result
 
 
@@ -355,7 +358,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("zeros_like", "ones_like", "empty_like", "full_like", "randn_like"), _same),
     **dict.fromkeys(("mean", "sum", "amax", "amin", "argmax", "logsumexp", "any", "all"), _reduce),
     **dict.fromkeys(("softmax", "log_softmax", "cumsum"), _along),
-    **dict.fromkeys(("max", "min"), _with_indices),
+    **dict.fromkeys(("max", "min"), _extreme),
     **dict.fromkeys(("view", "reshape"), _reshape),
     **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: _reshape(x, *other.sizes)),
     **dict.fromkeys(("layer_norm", "rms_norm"), _last_axes),
@@ -376,6 +379,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "getitem": _index,
     "linear": _linear,
     "matmul": _matmul,
+    "mm": lambda left, right, out_dtype=None: _matmul(left, right),
     "mul": _multiply,
     "normalize": lambda x, p=2, dim=1, eps=0: _along(x, dim),
     "permute": _permute,

@@ -97,7 +97,8 @@ class Follower:
         self.attentions: list[Attending] = []
 
     def assume(self, path: Path, assumptions: tuple[Assumption, ...]) -> None:
-        self.assumptions.setdefault(path, {}).update(dict.fromkeys(assumptions))
+        for each in assumptions:  # those about globals are checked once for all the layers
+            self.assumptions.setdefault(path if each.holder is None else (), {})[each] = None
 
     def call(self, path: Path, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """What the module returns. Raises `RefusedError`."""
