@@ -67,7 +67,7 @@ def apply(op: str, /, *args: Any, **options: Any) -> Expr:
         args, options = args[:1], dict(zip(_PARAMETERS[op], args[1:], strict=False)) | options
     if op in _PARAMETERS:
         options = {_NUMPY_NAMES.get(name, name): value for name, value in options.items() if value is not None}
-        if type(axes := options.get("dim")) in (tuple, list) and len(axes) == 1:
+        if type(axes := options.get("dim", ())) in (tuple, list) and len(axes) == 1:
             options["dim"] = axes[0]
     return Expr(op, args, tuple((name, frozen(options[name])) for name in sorted(options)))
 
@@ -143,7 +143,7 @@ def without_casts(value: Any) -> Any:
     """Without what only rounds or moves a tensor: a cast to float32, or to the dtype or device of another of them."""
 
     def uncast(each: Expr) -> Any:
-        target = each.args[1] if each.op == "to" and len(each.args) == 2 and not each.options else None
+        target: Any = each.args[1] if each.op == "to" and len(each.args) == 2 and not each.options else None
         like_another = is_op(target, "getattr") and target.args[1] in ("dtype", "device")
         return each.args[0] if like_another or target is torch.float32 else each
 

@@ -75,7 +75,8 @@ class DecoderLayer(Role):
 
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
             options = {**defaults, **dict(zip(order, args, strict=False)), **kwargs}
-            x, extra = options.pop(order[0]), self.layer_input and options[self.layer_input.argument]
+            x = options.pop(order[0])
+            extra: Any = self.layer_input and options[self.layer_input.argument]
             if OTHER_KEYWORDS in self.dropped:
                 options = {name: options[name] for name in passed}
             elif self.dropped:

@@ -130,7 +130,7 @@ def _subclass(base: Any, role: Role, known: Forward) -> type:
             _recognise_again(self)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members = {"forward": functools.update_wrapper(with_own_code(forward), known)}
+    members: dict[str, Any] = {"forward": functools.update_wrapper(with_own_code(forward), known)}
     members |= {"__reduce_ex__": reduce, "__setstate__": set_state}
     marks = {"_tilewright_role": role, "_tilewright_base": base, "_tilewright_known": known}
     kind = type(base)(base.__name__, (base,), names | role.methods(base) | members | marks)
@@ -249,7 +249,7 @@ def with_names(function: Any, replacements: dict[str, Any]) -> Forward:
 class StandIn:
     """Passed as `self` to a stock `forward`, to replace some attributes of the module for one call and one thread."""
 
-    def __init__(self, module: nn.Module, **replacements: Any) -> None:
+    def __init__(self, module: Any, **replacements: Any) -> None:
         self._module, self._replacements = module, replacements
 
     def __getattr__(self, name: str) -> Any:

@@ -97,7 +97,7 @@ class Symbol:
         for name, content in {"_run": run, "_expr": expr, "_value": value, "_sources": sources}.items():
             object.__setattr__(self, name, content)
 
-    def __getattr__(self, name: str) -> "Symbol":
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "keys" and _instructions((caller := sys._getframe(1)).f_code)[caller.f_lasti].opname == "DICT_MERGE":

@@ -32,7 +32,8 @@ class Tracer:
     """Makes the stand-ins of one run."""
 
     def __init__(self, run: Run, opaque: Callable[[Any], bool]) -> None:
-        self.run, self.opaque, self.module, self.tests_for_none = run, opaque, None, False
+        self.run, self.opaque, self.tests_for_none = run, opaque, False
+        self.module: Any = None
         self.unassumed: dict[tuple[str, ...], None] = {}  # the paths of the module's attributes that stay symbolic
         self.copies: dict[tuple[int, tuple[str, ...]], Any] = {}
         self.compared_with_none: set[str] = set()

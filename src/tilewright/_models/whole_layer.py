@@ -105,7 +105,8 @@ def read_attention(plan: LayerPlan, attention: Any, needed: frozenset[str], x: T
 
 def _takes_heads_and_tables(rotation: Rotation) -> bool:
     """Whether `helper(q, k, cos, sin)` turns (B, H, S, D) by (B, S, R), and leaves each feature in its place."""
-    form, axis = rotation.form, rotation.form.table.axis
+    form = rotation.form
+    axis: Any = form.table.axis
     in_order = (*rotation.heads, form.cos, form.sin) == rotation.parameters[:4]
     return in_order and rotation.defaults.get(axis, axis) == 1 and not (form.sorts or rotation.tests_for_none)
 

@@ -25,7 +25,7 @@ def recognise(module: nn.Module) -> Role | str | None:
     roles = map(norms.recognise, children) if len(children) >= 4 and not holds_layers else ()
     if sum(isinstance(each, Norm) and each.fuses for each in roles) < 2:
         return None
-    _, *others = parameters_of(module) or [None]
+    others = parameters_of(module)[1:]
     if any(each.kind is each.VAR_POSITIONAL for each in others):
         return f"{UNKNOWN}: it takes any arguments"
     names = [each.name for each in others if each.kind is not each.VAR_KEYWORD]
@@ -92,7 +92,8 @@ def _read_whole(result: Any) -> DecoderLayer | None:
     gated = apply("mul", child_call("activation", child_call("gate", h)), Expr("input", (hole("argument"),)))
     if parts := match(apply("add", h, child_call("norm", child_call("projection", gated))), result):
         result = parts["h"]
-        layer_input = LayerInput(*(name_of(parts[part]) for part in LayerInput._fields[:4]), parts["argument"])
+        children = {part: name_of(parts[part]) for part in LayerInput._fields[:4]}
+        layer_input = LayerInput(**children, argument=parts["argument"])
         if not all(layer_input) or argument(layer_input.argument) in (_X, _ATTENDED):
             return None
     return (role := _read_sums(result)) and replace(role, layer_input=layer_input, factor=factor)

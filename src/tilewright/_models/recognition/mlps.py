@@ -71,8 +71,8 @@ def _activation(module: nn.Module, name: str) -> Activation:
     """Of a child, which may be someone's copy of one that we know."""
     if activation_of(getattr(module, name)) is None:
         found = trace(lambda owner, child, x: getattr(owner, child).forward(x), module, name, _X)
-        for kernel, pattern in () if isinstance(found, str) else _ACTIVATIONS:
-            if match(pattern, found.result) == {"gate": _X}:
+        for kernel, pattern in _ACTIVATIONS:
+            if not isinstance(found, str) and match(pattern, found.result) == {"gate": _X}:
                 return Activation(kernel, found.assumptions)
     return Activation(None)
 

@@ -142,7 +142,7 @@ def _parse(module: Any, found: Trace, result: Any, mask: Any, cache: Any) -> Who
     ):
         return None
     if cache is not None:
-        update = k.args[0] if is_op(k, "getitem") else None
+        update: Any = k.args[0] if is_op(k, "getitem") else None
         if not (is_op(update, "update") and (k, v) == _pair(update) and update.args[::3] == (cache, _LAYER)):
             return None
         k, v = update.args[1:3]
@@ -159,7 +159,7 @@ def _parse(module: Any, found: Trace, result: Any, mask: Any, cache: Any) -> Who
     if (scores := _scores(module, function, dict(call.options))) is None:
         return None
     parts = Parts(inputs, names[0] or "", names[1] or "", names[2] or "")
-    scale, *others = scores
+    scale, others = scores[0], scores[1:]
     return WholeAttention(
         parts, head_dim, kv_heads, rotated["helper"], head_dim**-0.5 if scale is None else scale, *others
     )
