@@ -295,3 +295,118 @@ def test_a_forward_that_differs_from_llamas_runs_as_written(monkeypatch, old, ne
     tw.patch(patched := copy.deepcopy(stock), padding="keep")
     assert attention_ops(compare(stock, patched, zoo.batch(stock))) == {"rope", "attention"}
     assert hasattr(patched.model.layers[0].self_attn, "calls") == ("self.calls" in new)
+
+
+def remote_twins(monkeypatch, old, new, **names):
+    """Of an eager Gemma 2 whose attention has one change, each with a file of its own."""
+    models = []
+    for _ in range(2):
+        remote = rewritten(modeling_gemma2, monkeypatch, ("eager_attention_forward", "Gemma2Attention"), old, new)
+        vars(remote).update(copy.deepcopy(names))
+        model = zoo.tiny("gemma2", attn_implementation="eager")
+        kind = type("Attention", (modeling_gemma2.Gemma2Attention,), {"forward": remote.Gemma2Attention.forward})
+        for layer in model.model.layers:
+            layer.self_attn.__class__ = kind  # transformers collects the weights of its own class
+        models.append((model, remote))
+    tw.patch(models[1][0], padding="keep")
+    return models
+
+
+RESHAPE = "attn_output = attn_output.reshape(*input_shape, -1)"
+
+
+@pytest.mark.parametrize(
+    "keeping",
+    [
+        "KEPT.append(attn_weights)",
+        "if KEEPS: KEPT.append(attn_weights)",
+        "if kwargs.get('keeps'): KEPT.append(attn_weights)",
+        "global KEPT; KEPT = [attn_weights]",
+        "PROBE.kept = KEPT; PROBE.kept.append(attn_weights)",
+    ],
+)
+def test_a_forward_that_keeps_its_attention_weights_gets_them(monkeypatch, keeping):
+    new, kept = f"{keeping}\n        {RESHAPE}", []
+    for model, remote in remote_twins(monkeypatch, RESHAPE, new, KEPT=[], KEEPS=False, PROBE=torch.nn.Identity()):
+        remote.KEPT, remote.KEEPS = [], True
+        model(**zoo.batch(model), keeps=True)
+        kept.append(remote.KEPT)
+    assert kept[0]
+    torch.testing.assert_close(kept[1], kept[0])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_forward_sees_the_globals_of_now(monkeypatch, compiled):
+    pairs = remote_twins(monkeypatch, RESHAPE, RESHAPE.replace("= attn", "= GAIN * later(3) * attn"), GAIN=1.0)
+    (stock, _), (patched, _) = pairs
+    if compiled:
+        patched.compile(fullgraph=True, backend="eager")
+    for _, remote in pairs:
+        remote.GAIN, remote.later = 2.0, lambda x: x
+    compare(stock, patched, zoo.batch(stock) | {"use_cache": False})
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_output_attentions_need_not_reach_the_attention_function(monkeypatch, checkpoints):
+    (stock, _), (patched, _) = remote_twins(monkeypatch, "            **kwargs,\n        )", "        )")
+    inputs = zoo.batch(stock)
+    if checkpoints:
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
+    assert "attention" in attention_ops(compare(stock, patched, inputs | {"output_hidden_states": True}))
+    compare(stock, patched, inputs := inputs | {"output_attentions": True})
+    expected = stock(**inputs).attentions
+    assert expected
+    torch.testing.assert_close(patched(**inputs).attentions, expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_someones_own_attention_function_gets_the_module_itself(monkeypatch, kind):
+    _, patched = twins(kind, attn_implementation="eager")
+    attentions, seen = [layer.self_attn for layer in patched.model.layers], []
+    modeling = sys.modules[type(patched).__module__]
+
+    def own(module, *args, eager=modeling.eager_attention_forward, **kwargs):
+        seen.append(module)
+        return eager(module, *args, **kwargs)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", own)
+    patched(**zoo.batch(patched, length=LONG))
+    assert seen == attentions
+
+
+@pytest.mark.parametrize("then", ["is changed", "trains"])
+def test_a_mask_that_another_model_read_in_inference_mode(then):
+    (_, teacher), (stock, student) = (twins("llama", max_position_embeddings=LONG) for _ in range(2))
+    inputs = zoo.batch(stock, None, LONG)
+    with torch.inference_mode(then == "is changed"):
+        inputs["attention_mask"] = mask = torch.ones(2, 1, LONG, LONG, dtype=torch.bool).tril()
+        mask[0, :, :, 5:50] = False
+    with torch.inference_mode():
+        teacher(**inputs)
+        if then == "is changed":
+            mask[:, :, :, 60:200] = False
+            return torch.testing.assert_close(student(**inputs).loss, stock(**inputs).loss)
+    compare(stock, student, inputs)
+
+
+@pytest.mark.parametrize("write", ["k.mul_(2)", "k *= 2", "k[...] = 2 * k"])
+def test_a_tower_that_writes_to_its_pieces_in_inference_mode(write):
+    source = f"""
+class Tower(torch.nn.Module):
+    is_causal = False
+
+    def forward(self, x, lengths):
+        attend, results = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None), []
+        for q, k, v in zip(*[torch.split(x.clone(), lengths.tolist(), dim=2) for _ in range(3)]):
+            {write}
+            results.append(attend(self, q, k, v, None)[0])
+        return torch.cat(results, 1)
+"""
+    file = {"__name__": "tower", "torch": torch, "ALL_ATTENTION_FUNCTIONS": modeling_llama.ALL_ATTENTION_FUNCTIONS}
+    exec(source, file)
+    stock, patched, inputs = file["Tower"](), file["Tower"](), (torch.randn(1, 2, 12, 8), torch.tensor([4, 8]))
+    tw.patch(patched)
+    with torch.inference_mode():
+        seen = tw.explain(patched, *inputs)
+        torch.testing.assert_close(seen.result, stock(*inputs))
+    assert attention_ops(seen) == {"attention"}

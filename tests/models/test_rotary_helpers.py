@@ -113,3 +113,13 @@ def test_tables_that_broadcast_otherwise_give_stocks_result_or_an_error(table):
             helper.wide(*arguments)
     else:
         torch.testing.assert_close(helper.wide(*arguments), helper.stock(*arguments))
+
+
+def test_a_function_around_a_rotation_sees_the_globals_of_now():
+    around = "GAIN = 1\ndef spin(*args):\n    return GAIN * inner(*args)[0]"
+    helper = helper_from(SOURCE.replace("def spin", "def inner") + around)
+    arguments = [torch.randn(shape) for shape in (*HEADS_FIRST, (2, 5, 16), (2, 5, 16))]
+    assert helper.why_it_stays() == ""
+    assert tw.explain(helper.wide, *arguments).calls
+    helper.modeling.GAIN = 2
+    torch.testing.assert_close(helper.wide(*arguments), helper.stock(*arguments))

@@ -3,11 +3,12 @@
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.attention_eager import recognised, why_weights_are_seen
 from tilewright._models.attention_masked import why_not_on
 from tilewright._models.attention_pieces import MarkingTorch
@@ -25,17 +26,30 @@ from tilewright._models.recognition.attention_calls import (
     calls_of,
     file_of,
     globals_read,
+    sets_a_global,
+    snapshot_of,
+    splits_without_writing,
     takes_a_stand_in,
 )
+from tilewright._models.recognition.attention_weights import USED, weights_at
 from tilewright._models.recognition.eager_attention import Eager, signature_of
 from tilewright._models.rotary import Helper, helper_of, helpers_of, is_llamas
 from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, settings_of, with_globals
+from tilewright._runtime import scope
 from tilewright._runtime.targets import lacks_matrix_units
 from tilewright._runtime.torch_internals import any_autocast, children_of
 
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
 _EAGER_NOTE = "Eager attention is ours, except where the caller, a hook or output_attentions takes its weights."
+
+
+class _Copies(NamedTuple):
+    """Of a `forward`, by the rotation that each finds."""
+
+    with_ours: dict[str, Forward]
+    with_theirs: dict[str, Forward]
+    snapshot: tuple[Assumption, ...]  # the globals that they hold, and do not look up in the file on each call
 
 
 @dataclass(frozen=True)
@@ -73,23 +87,33 @@ class Attention(Role):
             return self.why_eager_stays if _implementation(module) == "eager" else "ours replaces 'sdpa'"
         return next(map(lacks_matrix_units, module.parameters()), "")
 
-    def build(self, stock: Forward) -> Forward:
+    def _copy(self, stock: Forward) -> _Copies:
         body = inspect.unwrap(stock)
         modeling, code = file_of(body), body.__code__
-        # The copies hold a snapshot of the file's names, and people do replace its functions later.
         helpers = helpers_of(body, globals_read(code))
         rotations = {way: {each.name: each.stock for each in helpers} for way in ("stock", "narrow", "wide")}
         for each in helpers:
             if each.name not in self.viewed and (not each.why_it_stays() or _is_named_like_a_rotation(each)):
                 rotations["narrow"][each.name], rotations["wide"][each.name] = each.narrow, each.wide
         ours, theirs = ({INTERFACES: Interfaces(modeling, choice, self.eager)} for choice in (True, False))
-        if {"split", "tolist"} <= _attributes_read(code) and body.__globals__.get("torch") is torch:
+        if splits_without_writing(code) and body.__globals__.get("torch") is torch:
             ours["torch"] = MarkingTorch()
         with_ours = {key: with_globals(stock, **names, **ours) for key, names in rotations.items()}
         with_theirs = {key: with_globals(stock, **names, **theirs) for key, names in rotations.items()}
+        held = globals_read(code) - {INTERFACES, *rotations["stock"]}
+        return _Copies(with_ours, with_theirs, snapshot_of(body, held))
+
+    def build(self, stock: Forward) -> Forward:
+        copies, code = self._copy(stock), inspect.unwrap(stock).__code__
         stands_in, first = takes_a_stand_in(code), code.co_varnames[1] if code.co_argcount > 1 else ""
 
         def forward(module: Any, *args: Any, tilewright_projected: Any = None, **kwargs: Any) -> Any:
+            nonlocal copies
+            if copies.snapshot and changed(copies.snapshot):  # people do replace a file's names later
+                if torch.compiler.is_compiling():
+                    scope.note("a compiled attention ran stock code, since a global of its file was replaced")
+                    return stock(module, *args, **kwargs)
+                copies = self._copy(stock)
             # Once a step, and here since TRL goes round the model's own forward.
             if module.training and not torch.compiler.is_compiling() and vars(module).get("layer_idx") == 0:
                 warn_of_a_stock_reference()
@@ -105,7 +129,7 @@ class Attention(Role):
                     parts[name] = Projected(children[name], hidden, version, result)
             if _is_unpatched_lora(output := children_of(module).get("o_proj")) and "lora" not in skip:
                 parts["o_proj"] = Called(output, functools.partial(call_lora, output, type(output).__call__))
-            written = (with_theirs if "attention" in skip else with_ours)[rotation]
+            written = (copies.with_theirs if "attention" in skip else copies.with_ours)[rotation]
             return written(StandIn(module, **parts) if parts and stands_in else module, *args, **kwargs)
 
         return forward
@@ -123,10 +147,12 @@ class Attention(Role):
         )
 
 
-def recognise(module: nn.Module) -> Attention | None:
+def recognise(module: nn.Module) -> Attention | str | None:
     body = body_of(module)
     if not (inspect.isfunction(body) and INTERFACES in body.__globals__ and INTERFACES in globals_read(body.__code__)):
         return None
+    if sets_a_global(body.__code__):
+        return "its forward sets a global"  # a copy would set its own
     calls = calls_of(module)
     whys = {
         each: "its results are viewed in another shape" if each.name in calls.viewed else each.why_it_stays()
@@ -171,10 +197,6 @@ def _implementation(module: Any) -> Any:
     return getattr(getattr(module, "config", module), "_attn_implementation", None)
 
 
-def _attributes_read(code: Any) -> set[str]:
-    return set(code.co_names).union(*(_attributes_read(each) for each in code.co_consts if inspect.iscode(each)))
-
-
 def _is_named_like_a_rotation(helper: Helper) -> bool:
     """Users expect a word about these."""
     return "rot" in helper.name or "rope" in helper.name
@@ -204,9 +226,8 @@ def _eager_call(module: Any, calls: Calls) -> EagerCall | str:
     eager: Eager | str = recognised(function, module, unset)
     if isinstance(eager, str):
         return f"{name} is left alone: {eager}"
-    return (
-        "its forward uses the attention weights" if calls.weights_at == -1 else EagerCall(name, unset, calls.weights_at)
-    )
+    place = weights_at(body_of(module).__code__)
+    return "its forward may use the attention weights" if place == USED else EagerCall(name, unset, place)
 
 
 def _why_eager_would_stay(modeling: Any, module: Any) -> str:

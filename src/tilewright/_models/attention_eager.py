@@ -1,10 +1,7 @@
 """Our attention, in the place of a family's eager one, where "sdpa" would not do and nobody reads the weights."""
 
-import dis
-import functools
-import itertools
 import sys
-import types
+import weakref
 from typing import Any
 
 import torch
@@ -14,15 +11,19 @@ from tilewright._models.attention_masked import attend, attend_masked, attend_pa
 from tilewright._models.attention_vendor import may_choose
 from tilewright._models.masks import Packing
 from tilewright._models.observers import collects_nothing
+from tilewright._models.recognition.attention_weights import drops
 from tilewright._models.recognition.eager_attention import Eager, eager_of, signature_of
 from tilewright._models.swapping import Forward, has_only_device_hook, module_behind
 from tilewright._runtime import scope
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.torch_internals import has_global_forward_hooks, own_forward_hooks
 
-_BLIND_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.")
+_CAPTURING = "transformers.utils.output_capturing"
+_BLIND_HOOKS = (_CAPTURING, "torch.distributed.fsdp.")
 _PATCHED, _OUR_LAYER = "tilewright._models.swapping", "tilewright._models.layer"
 _PASSING_ON = (_PATCHED, "torch.nn.modules.module", "accelerate.hooks")
+
+_collected: weakref.WeakSet[Any] = weakref.WeakSet()  # a checkpoint runs these again, outside the collection
 
 
 def recognised(function: Any, module: Any, unset: tuple[str, ...]) -> Eager | str:
@@ -37,7 +38,7 @@ def recognised(function: Any, module: Any, unset: tuple[str, ...]) -> Eager | st
 
 def in_place_of_eager(stock: Forward, weights_at: int | None, module: Any, *args: Any, **options: Any) -> Any:
     """`weights_at` is where the module's `forward` returns the attention weights, if it does."""
-    names, defaults = signature_of(stock)
+    module, (names, defaults) = module_behind(module), signature_of(stock)
     given = dict(zip(names[len(names) - len(defaults) :], defaults, strict=True))
     given = {**given, **dict(zip(names, args, strict=False)), **options}
     eager: Eager | str = "the call lacks an argument"
@@ -92,15 +93,24 @@ def _attend(eager: Eager, module: Any, given: dict[str, Any]) -> Tensor:
 
 def why_weights_are_seen(module: Any, options: dict[str, Any]) -> str:
     """Whoever the caller is. transformers' own hooks collect them only for `output_attentions`."""
-    if options.get("output_attentions") or getattr(module.config, "output_attentions", False):
+    if options.get("output_attentions") or getattr(getattr(module, "config", None), "output_attentions", False):
         return "the attention weights are asked for"
-    module = module_behind(module)
+    if own_forward_hooks(module) and _is_collected(module):
+        return "the attention weights are or were asked for, by a keyword that does not reach the attention"
     if collects_nothing(module):
         return ""
     homes = [getattr(hook, "__module__", None) or "" for hook in own_forward_hooks(module)]
     watched = has_global_forward_hooks() or not all(home.startswith(_BLIND_HOOKS) for home in homes)
     wrapped = "forward" in vars(module) and not has_only_device_hook(module)
     return "a hook or a wrapper can see the attention weights" if watched or wrapped else ""
+
+
+def _is_collected(module: Any) -> bool:
+    collector = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+    now = collector is None or any("attentions" in name for name in collector.get() or ())
+    if now and torch.is_grad_enabled():
+        _collected.add(module)
+    return now or module in _collected
 
 
 def _who_reads(module: Any, options: dict[str, Any], weights_at: int | None) -> str:
@@ -115,30 +125,6 @@ def _who_reads(module: Any, options: dict[str, Any], weights_at: int | None) -> 
     while frame is not None and frame.f_globals.get("__name__") in _PASSING_ON:
         frame = frame.f_back
     dropped = frame is not None and (
-        frame.f_globals.get("__name__") == _OUR_LAYER or _drops(frame.f_code, frame.f_lasti, weights_at)
+        frame.f_globals.get("__name__") == _OUR_LAYER or drops(frame.f_code, frame.f_lasti, weights_at)
     )
     return "" if dropped else "its caller takes the attention weights"
-
-
-@functools.lru_cache(256)
-def _drops(code: types.CodeType, call_at: int, index: int) -> bool:
-    """Whether the call is followed by another index than this, or unpacks this item to a name that is never read."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    first, *after = (each for each in instructions if each.offset > call_at)
-    if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(first.argval) is int:
-        return 0 <= first.argval != index and (after[0].opname == "BINARY_SUBSCR" or after[0].argrepr == "[]")
-    if first.opname != "UNPACK_SEQUENCE":
-        return False
-    stores = itertools.takewhile(lambda each: each.opname.startswith("STORE_FAST"), after)
-    names = [name for each in stores for name in _variables(each, "STORE")]
-    loaded = {name for each in instructions for name in _variables(each, "LOAD")}
-    return index < min(first.argval, len(names)) and names[index] not in loaded and "locals" not in code.co_names
-
-
-def _variables(instruction: dis.Instruction, action: str) -> list[str]:
-    """The locals that it loads or stores. From Python 3.13 on, one instruction may do two such things."""
-    if "_FAST" not in instruction.opname:
-        return []
-    actions = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
-    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    return [name for each, name in zip(actions, names, strict=False) if each == action]

@@ -37,7 +37,10 @@ def read_mask(module: Any, mask: Any, q: Tensor, k: Tensor, purpose: str = "atte
     """A layer asks once a pass for each `purpose`."""
     if torch.compiler.is_compiling():
         return None
-    return pattern_of(mask, q, k, (id(module_behind(module)), purpose), bool(getattr(module, "is_causal", True)))
+    number = getattr(module, "layer_idx", None)
+    layer = number if type(number) is int else id(module_behind(module))
+    model, causal = id(getattr(module, "config", None)), bool(getattr(module, "is_causal", True))
+    return pattern_of(mask, q, k, model, (layer, purpose), causal)
 
 
 def attend_masked(

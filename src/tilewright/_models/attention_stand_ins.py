@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright._models.attention_eager import in_place_of_eager
 from tilewright._models.rotary import Helper
 from tilewright._models.sdpa import in_place_of_sdpa, is_stock_sdpa
-from tilewright._models.swapping import Forward
+from tilewright._models.swapping import Forward, module_behind
 from tilewright._runtime.torch_internals import version_of
 
 
@@ -51,7 +51,14 @@ class Interfaces:
         return getattr(self._modeling.ALL_ATTENTION_FUNCTIONS, name)
 
     def _replaced(self, function: Any) -> Any:
-        return functools.partial(in_place_of_sdpa, function) if self._ours and is_stock_sdpa(function) else function
+        if self._ours and is_stock_sdpa(function):
+            return functools.partial(in_place_of_sdpa, function)
+        return functools.partial(_on_the_module, function) if callable(function) else function
+
+
+def _on_the_module(function: Forward, /, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Someone's own attention function may keep things on its module, or look it up in a table."""
+    return function(module_behind(module), *args, **kwargs)
 
 
 class Called:

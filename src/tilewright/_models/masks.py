@@ -61,10 +61,10 @@ class Packing:
         return Packing(self.boundaries.to(device, non_blocking=non_blocking), self.longest, self.window)
 
 
-_seen = WeakIdKeyDictionary()  # a mask -> its version, its pattern, and the layers that have asked
+_seen = WeakIdKeyDictionary()  # a mask -> what it was read for, its pattern, and the layers that have asked
 
 
-def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: Hashable, causal: bool) -> Pattern | None:
+def pattern_of(mask: Tensor, q: Tensor, k: Tensor, model: Hashable, layer: Hashable, causal: bool) -> Pattern | None:
     """Read once for all the layers of a forward pass. On a GPU that synchronises, as making the mask did.
 
     `causal` is only what to look for first. An additive mask has a pattern if it holds 0 and its lowest values alone.
@@ -80,7 +80,9 @@ def pattern_of(mask: Tensor, q: Tensor, k: Tensor, layer: Hashable, causal: bool
         return None
     if mask.requires_grad or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
-    state = None if mask.is_inference() else version_of(mask), queries
+    # What was read in inference mode cannot be saved for a backward.
+    version = None if mask.is_inference() else version_of(mask)
+    state = version, model, queries, by_keys, torch.is_inference_mode_enabled()
     entry = _seen.get(mask)
     # A layer that asks again is in a new pass, and not every write to a tensor changes its version.
     if entry is None or entry[0] != state or layer in entry[2]:

@@ -2,20 +2,26 @@
 
 import functools
 import inspect
-import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tilewright._models.assumptions import changed
+from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import origin
-from tilewright._models.recognition.attention_calls import file_of, globals_read
+from tilewright._models.recognition.attention_calls import file_of, globals_read, sets_a_global, snapshot_of
 from tilewright._models.recognition.rotations import FLOAT32, Form, Rotation, Table, rotation_of
 from tilewright._models.swapping import with_names
 from tilewright._ops.rope import rope
 from tilewright._runtime import scope
+
+
+class _Around(NamedTuple):
+    function: Any
+    wide: Any  # its copies
+    narrow: Any
+    snapshot: tuple[Assumption, ...]
 
 
 class Helper:
@@ -25,7 +31,7 @@ class Helper:
         self.modeling, self.name = modeling, name
         self._known: tuple[Any, Rotation | None] = None, None  # the last function that was a rotation
         self._is_llamas = False
-        self._around: tuple[Any, Any, Any] = None, None, None  # or that called one, and its wide and narrow copies
+        self._around: _Around | None = None  # or that called one
 
     def read(self) -> Rotation | str:
         """Traces it again, unless it is still the rotation that it was."""
@@ -43,12 +49,15 @@ class Helper:
         why, function = self.read(), getattr(self.modeling, self.name, None)
         if not isinstance(why, str):
             return ""
-        plain = inspect.isfunction(function) and not hasattr(function, "__wrapped__")
-        inner = helpers_of(function, globals_read(function.__code__)) if plain else []
+        if not inspect.isfunction(function) or hasattr(function, "__wrapped__") or sets_a_global(function.__code__):
+            return why
+        inner = helpers_of(function, names := globals_read(function.__code__))
         if all(isinstance(each.read(), str) for each in inner):
             return why
-        copies = (with_names(function, {each.name: getattr(each, way) for each in inner}) for way in ("wide", "narrow"))
-        self._around = (function, *copies)
+        wide, narrow = (
+            with_names(function, {each.name: getattr(each, way) for each in inner}) for way in ("wide", "narrow")
+        )
+        self._around = _Around(function, wide, narrow, snapshot_of(function, names - {each.name for each in inner}))
         return ""
 
     def rotation(self) -> Rotation | None:
@@ -71,10 +80,10 @@ class Helper:
 
     def _call(self, promotes: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (rotation := self.rotation()) is None:
-            function, wide, narrow = self._around
-            if function is getattr(self.modeling, self.name):
-                return (wide if promotes else narrow)(*args, **kwargs)
-            if self._known[1] is not None or function is not None:
+            around = self._around
+            if around and around.function is getattr(self.modeling, self.name) and not changed(around.snapshot):
+                return (around.wide if promotes else around.narrow)(*args, **kwargs)
+            if self._known[1] is not None or around:
                 scope.note(f"stock code ran, since {self.name} or a helper of it is wrapped or replaced")
         elif self._is_llamas and len(args) == 4 and not kwargs and _suit_rope(*args, rotation.form.partial):
             return or_stock(rope, self.stock, *args)  # the usual call, with the least host time
@@ -87,8 +96,8 @@ class Helper:
 def helpers_of(function: Any, names: frozenset[str]) -> list[Helper]:
     """The functions among these of its globals."""
     found = {name: function.__globals__.get(name) for name in sorted(names)}
-    kinds = (types.FunctionType, nn.Module)
-    return [helper_of(file_of(function), name) for name, each in found.items() if isinstance(each, kinds)]
+    functions = [name for name, each in found.items() if inspect.isfunction(written_function(each))]
+    return [helper_of(file_of(function), name) for name in functions]
 
 
 @functools.cache

@@ -7,7 +7,8 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from tilewright._models.expressions import Expr, apply, is_op, name_of, outcomes, rewritten, walk
+from tilewright._models.assumptions import Absent, Assumption
+from tilewright._models.expressions import Expr, is_op, name_of, outcomes, walk
 from tilewright._models.swapping import stock_class
 from tilewright._models.tracing import Trace, argument, trace_forward
 
@@ -20,17 +21,48 @@ class Calls(NamedTuple):
     helpers: frozenset[str]  # the functions of its file
     viewed: tuple[str, ...]  # those whose results it calls `view` on, which depends on their layout
     attention: Expr | None  # the call of the function from the table
-    weights_at: int | None  # where the result has that call's weights; None if nowhere, and -1 if they are used
 
 
 def body_of(module: Any) -> Any:
     return inspect.unwrap(vars(stock_class(module))["forward"])
 
 
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    """With those of its comprehensions and inner functions."""
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [*dis.get_instructions(code), *(each for body in inner for each in _instructions(body))]
+
+
 @functools.lru_cache(1024)
 def globals_read(code: types.CodeType) -> frozenset[str]:
-    inner = (globals_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL").union(*inner)
+    return frozenset(each.argval for each in _instructions(code) if each.opname == "LOAD_GLOBAL")
+
+
+@functools.lru_cache(1024)
+def sets_a_global(code: types.CodeType) -> bool:
+    return any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in _instructions(code))
+
+
+@functools.lru_cache(1024)
+def splits_without_writing(code: types.CodeType) -> bool:
+    """Whether it is a tower that attends to each image in turn. In inference mode a write to one would not show."""
+    steps = _instructions(code)
+    attributes = {each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    writes = any(name.endswith("_") for name in attributes) or any(
+        each.opname.startswith(("INPLACE_", "STORE_SUBSCR", "STORE_SLICE"))
+        or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
+        for each in steps
+    )
+    return {"split", "tolist"} <= attributes and not writes
+
+
+def snapshot_of(function: Any, names: frozenset[str]) -> tuple[Assumption, ...]:
+    """That these of its globals are what a copy of it has now."""
+    values = {name: function.__globals__.get(name, Absent.VALUE) for name in sorted(names)}
+    return tuple(
+        Assumption(function.__globals__, (name,), value, plain=type(value) in (int, float, str))
+        for name, value in values.items()
+    )
 
 
 @functools.lru_cache(1024)
@@ -78,7 +110,7 @@ def trace_attention(module: Any) -> Trace | str:
 def calls_of(module: Any) -> Calls:
     found = trace_attention(module)
     if isinstance(found, str):
-        return Calls((), globals_read(body_of(module).__code__), (), None, -1)
+        return Calls((), globals_read(body_of(module).__code__), (), None)
     calls = [each for each in found.steps if is_op(each, "call")]
     ways = [{each.args[0] for each in walk(way) if _projects(each)} for way in outcomes(found.result)]
     inputs = dict.fromkeys(each.args[0] for each in calls if _projects(each))
@@ -87,13 +119,11 @@ def calls_of(module: Any) -> Calls:
         inputs = {}
     helpers = frozenset(each.args[0].args[0] for each in calls if is_op(each.args[0], "global"))
     attending = [each for each in calls if is_op(each.args[0], "get_interface")]
-    weights = {_weights_at(way) for way in outcomes(found.result)}
     return Calls(
         tuple(name_of(child) for child in inputs if all(child in way for way in ways)),
         helpers,
         tuple(sorted({_viewed_helper(each.args[0]) for each in found.steps if each.op == "view"} - {""})),
         attending[0] if attending else None,
-        weights.pop() if len(weights) == 1 and len(attending) == len(ways) else -1,
     )
 
 
@@ -105,19 +135,3 @@ def _viewed_helper(value: Any) -> str:
     while is_op(value, "getitem", "transpose", "permute", "to", "squeeze", "unsqueeze", "mul", "div"):
         value = value.args[0]
     return value.args[0].args[0] if is_op(value, "call") and is_op(value.args[0], "global") else ""
-
-
-def _weights_at(result: Any) -> int | None:
-    both, output, weights = argument("both"), argument("output"), argument("weights")
-
-    def named(each: Expr) -> Any:
-        if is_op(each, "call") and is_op(each.args[0], "get_interface"):
-            return both
-        return output if each == apply("getitem", both, 0) else weights if each == apply("getitem", both, 1) else each
-
-    result = rewritten(result, named)
-    places = [index for index, each in enumerate(result) if each == weights] if type(result) is tuple else []
-    others = tuple(each for each in result if each != weights) if places else result
-    if len(places) > 1 or any(each in (weights, both) for each in walk(others)):
-        return -1
-    return places[0] if places else None
