@@ -95,7 +95,8 @@ class Attention(Role):
         for each in helpers:
             if each.name not in self.viewed and (not each.why_it_stays() or _is_named_like_a_rotation(each)):
                 rotations["narrow"][each.name], rotations["wide"][each.name] = each.narrow, each.wide
-        ours, theirs = ({INTERFACES: Interfaces(modeling, choice, self.eager)} for choice in (True, False))
+        ours: dict[str, Any] = {INTERFACES: Interfaces(modeling, True, self.eager)}
+        theirs = {INTERFACES: Interfaces(modeling, False, self.eager)}
         if splits_without_writing(code) and body.__globals__.get("torch") is torch:
             ours["torch"] = MarkingTorch()
         with_ours = {key: with_globals(stock, **names, **ours) for key, names in rotations.items()}
@@ -118,7 +119,7 @@ class Attention(Role):
             if module.training and not torch.compiler.is_compiling() and vars(module).get("layer_idx") == 0:
                 warn_of_a_stock_reference()
             skip, parts, rotation = module.__dict__["_tilewright"].skip, {}, "stock"
-            hidden = args[0] if args else kwargs.get(first)
+            hidden: Any = args[0] if args else kwargs.get(first)
             if "rope" not in skip:
                 rotation = "wide"
                 if self.rotary and len(args) <= 1 and any_autocast() and self._narrowed_again(module, hidden, kwargs):

@@ -56,7 +56,7 @@ def in_place_of_eager(stock: Forward, weights_at: int | None, module: Any, *args
         )
     else:
         why = why_not_on(given[eager.query]) or _who_reads(module, given, weights_at)
-    if why:
+    if why or isinstance(eager, str):
         scope.note(f"attention stayed eager, since {why}")
         return stock(module, *args, **options)
 
@@ -73,7 +73,8 @@ def _is_faster_as_it_is(eager: Eager, q: Tensor) -> bool:
 
 
 def _attend(eager: Eager, module: Any, given: dict[str, Any]) -> Tensor:
-    q, k, v, mask, bias = (given.get(name) for name in (eager.query, eager.key, eager.value, eager.mask, eager.bias))
+    q, k, v = given[eager.query], given[eager.key], given[eager.value]
+    mask, bias = given.get(eager.mask), given.get(eager.bias)
     scores = {
         "dropout_p": given.get(eager.dropout, 0.0) if module.training else 0.0,
         "scale": given.get(eager.scale),

@@ -125,8 +125,8 @@ def _read_keys(mask: Tensor, queries: int) -> Pattern | None:
         cu_q += row * queries, (row + 1) * queries
         cu_k += row * length + first, row * length + first + count
     longest = max(end - start for start, end in itertools.pairwise(cu_k))
-    cu_seqlens = (torch.tensor(each, dtype=torch.int32, device=mask.device) for each in (cu_q, cu_k))
-    return replace(pattern, spans=Spans(*cu_seqlens, queries, longest))
+    on_q, on_k = (torch.tensor(each, dtype=torch.int32, device=mask.device) for each in (cu_q, cu_k))
+    return replace(pattern, spans=Spans(on_q, on_k, queries, longest))
 
 
 def _read(mask: Tensor) -> Pattern | None:

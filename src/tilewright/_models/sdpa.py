@@ -79,9 +79,9 @@ def _attend(
         if position_bias is not None:
             raise ValueError("attention: a position bias cannot be applied to packed sequences")
         return attend_packed(query, key, value, mask, scores), None
-    if mask is not None and position_bias is None:
-        return attend_masked(module, query, key, value, mask, scores, _autocast_dtype(mask)), None
     if mask is not None:
+        if position_bias is None:
+            return attend_masked(module, query, key, value, mask, scores, _autocast_dtype(mask)), None
         mask = _biased(module, query, key, mask, position_bias)
         return attend(query, key, value, mask.to(_autocast_dtype(mask)), False, scores), None
 

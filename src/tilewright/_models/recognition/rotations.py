@@ -53,8 +53,8 @@ def rotation_of(function: Any) -> Rotation | str:
     if isinstance(found := trace(function, *map(argument, names)), str):
         return found
     results = found.result if type(found.result) is tuple and len(found.result) == 2 else (found.result,)
-    read = [_read(each) for each in rewritten(without_casts(results), _respelled)]
-    if None in read or len({form for _, form in read}) > 1:
+    read = list(filter(None, map(_read, rewritten(without_casts(results), _respelled))))
+    if len(read) < len(results) or len({form for _, form in read}) > 1:
         return "it is no rotation that we know"
     heads, form = tuple(name for name, _ in read), read[0][1]
     dtypes = tuple(tuple(sorted(_dtype_sources(each))) for each in results)
@@ -156,8 +156,8 @@ def _read(result: Any) -> tuple[str, Form] | None:
 
 def _is_width(width: Any, form: Form) -> bool:
     found = match(apply("getitem", Expr("getattr", (_X, "shape")), -1), width)
-    table = found and _table(found["x"])
-    return bool(table) and not form.per_pair and table[0] == form.cos and table[1][1:] == form.table[1:]
+    table = _table(found["x"]) if found else None
+    return table is not None and not form.per_pair and table[0] == form.cos and table[1][1:] == form.table[1:]
 
 
 def _table(value: Any) -> tuple[str, Table] | None:
