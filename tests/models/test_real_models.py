@@ -35,7 +35,11 @@ def compare(step, inputs, stock, patched, native):
     seen = tw.explain(step, inputs, patched)
     found = errors(seen.result, step(inputs, stock))
     assert {name: error for name, error in found.items() if not error < 1e-3} == {}
-    ops = [call.op for call in seen.calls if call.backend == native.backend and not call.part]
+    routed = ("attention", "vendor", "cuda")  # an NVIDIA GPU keeps encoders on PyTorch's kernel
+    calls = [call for call in seen.calls if not call.part]
+    ops = [
+        call.op for call in calls if call.backend == native.backend or (call.op, call.backend, native.device) == routed
+    ]
     return lambda *names: sum(map(ops.count, names))
 
 
