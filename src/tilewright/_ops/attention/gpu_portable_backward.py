@@ -97,7 +97,8 @@ def backward(
 
     target, skips = target_of(q), skips_blocks(mask)
     if stores_weights(target, max(head_dim, v.shape[3]), q.itemsize, batch * kv_heads * keys, skips):
-        _by_storing(call, stored_tiling_for(target, q.itemsize, plain and not short), shares_keys=dslopes is None)
+        tiling = stored_tiling_for(target, q.itemsize, plain and not short, dscores is not None or dslopes is not None)
+        _by_storing(call, tiling, shares_keys=dslopes is None)
     else:
         _by_recomputing(call, mask if skips else None, short)
     if sinks is not None and dsinks is not None:

@@ -206,8 +206,13 @@ _STORED_FLOAT32 = StoredTiling(
     dkdv=ProductTiling(columns=128, step=16, warps=8, stages=1),
     keys=32,
 )
-# Where halving the step, as for all else that is not plain, is slower.
-_NOT_PLAIN = {("sm90", "dkdv", 64): AttentionTiling(block=64, step=32, warps=4, stages=3)}
+# Where halving the step, as for all else that is not plain, is slower or spills.
+_NOT_PLAIN = {
+    ("sm90", "dkdv", 64): AttentionTiling(block=64, step=32, warps=4, stages=3),
+    ("sm90", "forward", 512): AttentionTiling(block=128, step=32, warps=8, stages=3, chunk=64, values=256),
+}
+# For heads that are padded to this size, such as 72 and 80, whose loads need more registers.
+_PADDED = {("sm90", "dkdv", 128): AttentionTiling(block=128, step=32, warps=8, stages=3)}
 # For plain decoding from float8 pages, by target and head size. Looking up the pages takes two of the stages.
 FLOAT8_PAGES = {("sm90", 128): AttentionTiling(block=16, step=32, warps=2, stages=5)}
 
@@ -219,6 +224,8 @@ def tiling_for(target: Target, kernel: Kernel, head_dim: int, item_size: int, pl
     if item_size == 4:
         return _FLOAT32[padded]._replace(block=16) if kernel == "decode" else _FLOAT32[padded]
     tiling = target.pick(_HALF)[kernel][padded]
+    if head_dim < padded:
+        tiling = _PADDED.get((target.name, kernel, padded), tiling)
     return tiling if plain else _NOT_PLAIN.get((target.name, kernel, padded), _with_shorter_steps(tiling))
 
 
@@ -248,8 +255,11 @@ def stores_weights(target: Target, head_dim: int, item_size: int, all_keys: int,
 
 
 @functools.cache
-def stored_tiling_for(target: Target, item_size: int, plain: bool) -> StoredTiling:
+def stored_tiling_for(target: Target, item_size: int, plain: bool, more_gradients: bool) -> StoredTiling:
+    """`more_gradients` are a mask's or the slopes', which need the most registers."""
     if item_size == 4:
         return _STORED_FLOAT32
     tiling = target.pick(_STORED)
+    if more_gradients:
+        return tiling._replace(scores=tiling.scores._replace(step=16))
     return tiling if plain else tiling._replace(scores=_with_shorter_steps(tiling.scores))
