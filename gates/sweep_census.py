@@ -9,6 +9,19 @@ from torch.overrides import TorchFunctionMode
 
 _ACTIVATIONS = {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
 _ELEMENTWISE = _ACTIVATIONS | {"mul", "add", "pow", "square", "clamp", "to", "float", "type_as"}
+_MOVES = {
+    "view",
+    "view_as",
+    "reshape",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "expand",
+    "transpose",
+    "permute",
+}
+_MOVES |= {"contiguous", "clone", "getitem", "get", "to", "float", "type", "type_as", "dropout"}
 _COUNTED = {
     **dict.fromkeys(["layer_norm", "rms_norm", "rsqrt"], "norms"),
     **dict.fromkeys(["cos", "polar"], "rope"),
@@ -28,13 +41,13 @@ class Census(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
-        self._functions: set[tuple[str, int]] = set()
+        self._functions: set[str] = set()
         self._origins: dict[int, _Origin] = {}
         self._alive: list[Any] = []  # so that no id is used again
 
     def structure(self) -> str:
-        """The same for models that call the same functions on tensors of the same ranks."""
-        return hashlib.sha256(repr(sorted(self._functions)).encode()).hexdigest()[:8]
+        """The same for models that compute with the same functions."""
+        return hashlib.sha256(repr(sorted(self._functions - _MOVES)).encode()).hexdigest()[:8]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
@@ -49,7 +62,7 @@ class Census(TorchFunctionMode):
         elif name == "softmax" and result.ndim > 2 and result.shape[-1] > 6:  # not a router's
             self.counts["attention"] += 1
         if isinstance(result, Tensor) and result.requires_grad:
-            self._functions.add((name, result.ndim))
+            self._functions.add(name)
             if name.removeprefix("r") in _ELEMENTWISE or name in _ELEMENTWISE:
                 self._follow(name, [x for x in args if isinstance(x, Tensor) and x.shape == result.shape], result)
         return result

@@ -225,17 +225,17 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
     compare, step = _Comparison(outcome, dtype), functools.partial(train, padded)
     report = tw.patch(patched := copy.deepcopy(stock))
     outcome.remarks += dict.fromkeys(report.left.values())
-    whole = compare.values("training", step, stock, patched)
+    whole = compare.values("training", step, stock, copy.deepcopy(patched))
     if whole is None:
         return Outcome(outcome.kind, outcome.unchecked[-1])
     # Without images, the ops that run are those of the language model.
     plain = zoo.batch(stock, None, _LENGTH, images=outcome.kind != zoo.Kind.IMAGE_TEXT)
-    text = compare.values("training without padding", functools.partial(train, plain), stock, _patched(stock))
+    text = compare.values("training without padding", functools.partial(train, plain), stock, copy.deepcopy(patched))
     if long := compare.attempt("long rows", zoo.batch, copy.deepcopy(stock), length=_LONG, stock=True):
         compare.values("long rows", functools.partial(train, long), stock, _patched(stock, padding="keep"))
     left = zoo.batch(stock, "right" if stock.config.is_encoder_decoder else "left", _LENGTH)
-    compare.values("inference", functools.partial(infer, left), stock, _patched(stock))
-    generation = compare.tokens(copy.deepcopy(stock), _patched(stock))
+    compare.values("inference", functools.partial(infer, left), stock, copy.deepcopy(patched))
+    generation = compare.tokens(copy.deepcopy(stock), patched)
     lora = quantized = None
     for targets in _LORA_TARGETS:
         if not lora and (adapted := compare.attempt("LoRA", _with_adapters, stock, targets, stock=True)) is not None:

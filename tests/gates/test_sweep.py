@@ -42,11 +42,11 @@ def test_what_is_skipped_is_not_counted(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("factor", [0, -1])
 def test_one_wrong_gradient_is_caught(monkeypatch, factor, dtype):
-    def spoil(model):
+    def spoil(model, args):
         if (weight := model.get_decoder().layers[0].input_layernorm.weight).requires_grad:
             weight.register_hook(lambda gradient: factor * gradient)
 
-    outcome = outcome_with(monkeypatch, spoil, dtype=dtype)
+    outcome = outcome_with(monkeypatch, lambda model: model.register_forward_pre_hook(spoil), dtype=dtype)
     assert titles(outcome) == {"training", "training without padding", "long rows", "quantized"}
     assert "the gradient of model.layers.0.input_layernorm.weight is off by" in outcome.faults[0]
 
