@@ -218,6 +218,7 @@ SUITES = {
             Case("window", dense(1, (1, 1), (200, 230), 64, window=(140, 5)), BFLOAT16),
             Case("decode", dense(1, (6, 2), (1, 700), 64, **_BOTTOM_RIGHT), BFLOAT16),
             Case("boolean mask", dense(2, (2, 1), (20, 70), 32, attn_mask=_padding_mask(2, 20, 70)), FLOAT16),
+            Case("masked decode", dense(2, (2, 1), (4, 70), 32, attn_mask=_padding_mask(2, 4, 70)), FLOAT16),
             Case("bias", dense(2, (2, 2), (18, 37), 32, attn_mask=_bias(2, 18, 37), **_BOTTOM_RIGHT), FLOAT32),
             Case(
                 "soft cap, alibi, dropout",

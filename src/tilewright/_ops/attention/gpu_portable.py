@@ -55,12 +55,12 @@ def find_score_mods(
     q: Tensor, mask: Tensor | None, slopes: Tensor | None, seed: Tensor | None, params: AttentionParams
 ) -> tuple[tuple[Any, ...], bool]:
     """The fields of `Scoring` up to `dropout`, and whether the scores are plain scaled products."""
-    padded_keys = ceil_div(mask.shape[3], 16) * 16 if mask is not None and _is_padded(mask) else None
+    padded_keys = (ceil_div(mask.shape[3], 16) * 16,) if mask is not None and _is_padded(mask) else ()
     score_mods = (
         params.scale,
         params.softcap or None,
         None if slopes is None else (slopes, slopes.stride(0)),
-        None if mask is None else (mask, *mask.stride(), padded_keys),
+        None if mask is None else (mask, *mask.stride(), *padded_keys),
         None if seed is None else (seed, params.keep_gain),
     )
     plain = mask is None and slopes is None and not params.softcap and params.scale > 1e-30 and q.itemsize == 2

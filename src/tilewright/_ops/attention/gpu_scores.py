@@ -23,7 +23,7 @@ class Scoring(NamedTuple):
     scale: tl.tensor
     softcap: tl.tensor
     slopes: tl.tuple  # pointer, stride between sequences
-    mask: tl.tuple  # pointer, four strides, and the rows' length if it is padded to a multiple of 16
+    mask: tl.tuple  # pointer, four strides, and one more field for padded rows: their length
     dropout: tl.tuple  # seed pointer, gain
     drop_below: tl.tensor
     batch: tl.tensor
@@ -60,9 +60,10 @@ def distance(scoring: Scoring, query: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_mask(scoring: Scoring, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    pointer, batch_stride, head_stride, query_stride, key_stride, padded_keys = scoring.mask
+    mask = scoring.mask
+    pointer, batch_stride, head_stride, query_stride, key_stride = mask[0], mask[1], mask[2], mask[3], mask[4]
     rows = pointer + scoring.batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
-    inside = (query < scoring.q_length) & (key < (scoring.k_length if padded_keys is None else padded_keys))
+    inside = (query < scoring.q_length) & (key < (mask[5] if len(mask) > 5 else scoring.k_length))
     return tl.load(rows + query.to(tl.int64) * query_stride + key.to(tl.int64) * key_stride, inside, 0)
 
 
