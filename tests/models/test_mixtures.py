@@ -106,6 +106,8 @@ def test_each_kind_of_experts(native, family, op):
     ],
 )
 def test_whole_models_with_shared_experts_and_adapters(native, family, targets):
+    if family == "glm4_moe":
+        pytest.importorskip("peft", "0.22", "older releases take its shared experts' names for the routed ones'")
     stock = tiny(family, native.device)
     inputs, shared = zoo.batch(stock), [name for name, each in stock.named_modules() if "shared" in name]
     if targets:

@@ -231,9 +231,8 @@ class _Object:
     def __getattr__(self, name: str) -> Any:
         getter = getattr(type(self._target), name, None)
         if isinstance(getter, property) and _package_of(getter.fget) not in _LIBRARIES:
-            self._tracer.run.assumptions[Assumption(self._holder, (*self._path, "__class__", name), getter, False)] = (
-                None
-            )
+            path = (*self._path, "__class__", name, "fget")
+            self._tracer.run.assumptions[Assumption(self._holder, path, getter.fget, False)] = None
             return self._tracer.call(getter.fget, (self,), {})
         if isinstance(getter, functools.cached_property) and name not in vars(self._target):
             self._tracer.run.refuse(f"it sets {name}")

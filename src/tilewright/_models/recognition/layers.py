@@ -23,8 +23,14 @@ def recognise(module: nn.Module) -> Role | str | None:
     children = [each for each in children_of(module).values() if each is not None]
     holds_layers = any(isinstance(each, nn.ModuleList) for each in children)
     roles = map(norms.recognise, children) if len(children) >= 4 and not holds_layers else ()
-    if sum(isinstance(each, Norm) and each.fuses for each in roles) < 2:
+    if not (count := sum(isinstance(each, Norm) and each.fuses for each in roles)):
         return None
+    found = _layer(module)
+    # PEFT may have wrapped a layer's other norm. Any other module with one is no layer to report.
+    return found if count > 1 or isinstance(found, Role) else None
+
+
+def _layer(module: nn.Module) -> Role | str | None:
     others = parameters_of(module)[1:]
     if any(each.kind is each.VAR_POSITIONAL for each in others):
         return f"{UNKNOWN}: it takes any arguments"
