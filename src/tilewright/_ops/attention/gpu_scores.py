@@ -133,5 +133,9 @@ def multiply_rows(own: LoadedRows, other: LoadedRows, HEAD_DIM: tl.constexpr, CH
             column = first + tl.arange(0, CHUNK)[None, :]
             left = tl.load(own.pointers[:, None] + column, own.inside[:, None] & (column < HEAD_DIM), 0.0)
             right = tl.load(other.pointers[:, None] + column, other.inside[:, None] & (column < HEAD_DIM), 0.0)
-            acc = dot(left, widened(right, left.dtype).T, acc)
+            if left.dtype == tl.float32 and HEAD_DIM > 128:
+                # One chain of additions over such a head would show. Triton would fold a plain sum back into one.
+                acc = tl.fma(dot(left, widened(right, left.dtype).T), 1.0, acc)
+            else:
+                acc = dot(left, widened(right, left.dtype).T, acc)
     return acc
