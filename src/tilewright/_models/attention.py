@@ -33,7 +33,7 @@ from tilewright._models.recognition.attention_calls import (
 )
 from tilewright._models.recognition.attention_weights import USED, weights_at
 from tilewright._models.recognition.eager_attention import Eager, signature_of
-from tilewright._models.rotary import Helper, helper_of, helpers_of, is_llamas
+from tilewright._models.rotary import Helper, helpers_of
 from tilewright._models.sdpa import is_stock_sdpa, why_stock
 from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, settings_of, with_globals
 from tilewright._runtime import scope
@@ -187,11 +187,6 @@ def why_not_ours(module: Any, x: Tensor, options: dict[str, Any]) -> str:
     if isinstance(eager, str) or eager.bias:
         return "the attention is not ours"
     return why_not_on(x) or ("" if role.eager.weights_at is None else why_weights_are_seen(module, options))
-
-
-def has_stock_rotary(modeling: Any, name: str = "apply_rotary_pos_emb") -> bool:
-    """Whether this helper of a patched attention's file is Llama's rotation now, or the same on a part of each head."""
-    return is_llamas(helper_of(modeling, name).rotation())
 
 
 def _implementation(module: Any) -> Any:

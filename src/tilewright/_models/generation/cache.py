@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.decoding.records import Decoder
+from tilewright._runtime.layout import ceil_div
 
 GRAIN = 256  # tokens
 LAG = 2  # steps that may run before the host learns that the reply has ended. A ring has room for them
@@ -89,4 +90,4 @@ class Cache:
 
 
 def _whole_grains(tokens: int) -> int:
-    return max(1, -(-tokens // GRAIN)) * GRAIN
+    return max(1, ceil_div(tokens, GRAIN)) * GRAIN

@@ -13,7 +13,7 @@ from tilewright._models import training_wrappers
 from tilewright._models.generation.inputs import later_inputs
 from tilewright._models.generation.reading import Reading, read_model
 from tilewright._models.generation.rotary import why_no_tables, why_not_these
-from tilewright._models.generation.rules import stock_name
+from tilewright._models.generation.rules import length_criteria
 from tilewright._runtime.torch_internals import has_forward_hooks, is_call_intercepted
 
 _ENDLESS = 2**30
@@ -85,7 +85,7 @@ def read_request(
     mask, positions = padding
     given = options["position_ids"]
     reading = reading._replace(position_rows=tuple(given.shape[:-2]))
-    limits = [each.max_length - input_ids.shape[1] for each in criteria if stock_name(each) == "MaxLengthCriteria"]
+    limits = [each.max_length - input_ids.shape[1] for each in length_criteria(criteria)]
     most = max(1, math.ceil(min([*limits, _ENDLESS])))  # they may be floats or tensors
     inputs = input_ids, mask, positions, mask.sum(1), most
     request = Request(model, reading, device, config, options, *inputs, name, cache if seen else None, past, skip)

@@ -41,6 +41,10 @@ def stock_name(item: Any) -> str:
     return kind.__name__ if is_stock and kind.__module__.startswith("transformers.generation.") else ""
 
 
+def length_criteria(criteria: Any) -> list[Any]:
+    return [each for each in criteria if stock_name(each) == "MaxLengthCriteria"]
+
+
 def read_rules(input_ids: Tensor, processors: Any, criteria: Any, config: Any) -> Rules | str:
     """Or why only transformers' loop can follow them."""
     ends = sorted({token for each in criteria if stock_name(each) == "EosTokenCriteria" for token in _ends_of(each)})
@@ -69,8 +73,7 @@ def read_rules(input_ids: Tensor, processors: Any, criteria: Any, config: Any) -
         else:
             sampling = sampling._replace(**{_WARPERS[name]: getattr(processor, _WARPERS[name])})
     pure = all(stock_name(each) in _PURE_CRITERIA for each in others)
-    limits = [each for each in criteria if stock_name(each) == "MaxLengthCriteria"]
-    return Rules(sampling, penalized, fewest, ends, pad, limits, others, pure)
+    return Rules(sampling, penalized, fewest, ends, pad, length_criteria(criteria), others, pure)
 
 
 def _is_known(name: str) -> bool:

@@ -16,6 +16,7 @@ from tilewright._models.generation import rotary
 from tilewright._models.generation.cache import Cache
 from tilewright._models.generation.request import Request
 from tilewright._runtime import scope
+from tilewright._runtime.layout import ceil_div
 
 # Given the rows and their logits, what runs after each step. It advances the rows.
 BindRest = Callable[[Rows, Tensor], Callable[[], None]]
@@ -31,7 +32,7 @@ def forget(model: Any) -> None:
 def bucket(rows: int, device: torch.device) -> int:
     if device.type == "cpu":
         return rows
-    return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
+    return 1 << (rows - 1).bit_length() if rows <= 16 else ceil_div(rows, 16) * 16
 
 
 class Stepper:
