@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from tiny_models import assert_close_to, loss_and_gradients, tiny
+from tiny_models import SIZES, assert_close_to, loss_and_gradients, tiny
 from torch import nn
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -17,6 +17,7 @@ from transformers.models.llama import modeling_llama
 import tilewright as tw
 from tilewright._models.recognition.token_axes import Count, MixesError, per_token, result_of
 
+WIDTH = SIZES["hidden_size"]
 NO_CACHE = dict.fromkeys({"cache", "past_key_values"} & set(inspect.signature(create_causal_mask).parameters))
 
 
@@ -105,7 +106,7 @@ def test_families_that_tell_tokens_apart_keep_their_padding(model_type, why):
 
 
 def padded_batch():
-    ids, mask = torch.randint(3, 200, (3, 9)), torch.arange(9) < torch.tensor([[9], [4], [6]])
+    ids, mask = torch.randint(3, 200, (3, 9)), torch.arange(9) < torch.tensor([[9], [5], [4]])
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
@@ -140,6 +141,11 @@ def with_capacity(x):
         (lambda x: x.transpose(1, 2).reshape(x.shape), True),
         (lambda x: x @ x.mT @ x, True),
         (with_capacity, True),
+        (lambda x: x.view(-1, 4, x.shape[2] // 4).softmax(1).view_as(x), False),
+        (lambda x: x.view(-1, 3, x.shape[2]).cumsum(1).view_as(x), True),  # groups of tokens
+        (lambda x: x.view(x.shape[0], -1, 3 * WIDTH).softmax(2).view_as(x), True),
+        (lambda x: x.view(-1, x.shape[2] * 3).softmax(1).view_as(x), True),
+        (lambda x: x * F.dropout(x.new_ones(x.shape[0], 1, 1), 0.0), True),  # one draw for each row
     ],
 )
 def test_a_module_of_the_users_is_judged_by_what_it_does(function, mixes):
@@ -147,8 +153,65 @@ def test_a_module_of_the_users_is_judged_by_what_it_does(function, mixes):
     stock.model.layers[0].mlp = around(function)(stock.model.layers[0].mlp)
     rows = rows_of_the_last_layer(stock)
     notes, _ = run(stock, padded_batch(), padding="drop" if mixes else "auto")
-    assert rows[0] == (27 if mixes else 19)
+    assert rows[0] == (27 if mixes else 18)
     assert ("layers.0.mlp" in notes) == mixes
+
+
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x / x.abs().max()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class ScaledByTheBatch(nn.Linear):
+    def forward(self, x):
+        return F.linear(Rounding.apply(x), self.weight)
+
+
+class WithATable(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.table = nn.Parameter(torch.randn(9, self.out_features))
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias) + self.table
+
+
+@pytest.mark.parametrize("kind", [ScaledByTheBatch, WithATable])
+def test_a_linear_layer_of_the_users_is_not_taken_on_trust(kind, monkeypatch):
+    stock = tiny()
+    stock.model.layers[0].mlp.down_proj = layer = kind(SIZES["intermediate_size"], WIDTH)
+    layer.bias.requires_grad_(kind is WithATable)
+    rows = rows_of_the_last_layer(stock)
+    assert "layers.0.mlp.down_proj" in run(stock, padded_batch())[0]
+    assert rows[0] == 27
+
+    tw.patch(stock)
+    stock(**padded_batch())
+    monkeypatch.delattr("tilewright._models.tracing.Tracer")  # a refusal is remembered too
+    assert "down_proj" in " ".join(tw.explain(stock, **padded_batch()).notes)
+
+
+def test_experts_with_a_loop_of_the_users():
+    from transformers.integrations.moe import use_experts_implementation
+
+    stock = tiny("mixtral", experts_implementation="eager")
+    experts = stock.model.layers[0].mlp.experts
+
+    @use_experts_implementation
+    class Limited(type(experts)):
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            fits = (top_k_index == 0).cumsum(0) < 3
+            gate, up = F.linear(hidden_states, self.gate_up_proj[0]).chunk(2, -1)
+            return F.linear(gate * up, self.down_proj[0]) * (top_k_weights * fits).sum(1, keepdim=True)
+
+    experts.__class__, rows = Limited, rows_of_the_last_layer(stock)
+    assert "layers.0.mlp.experts" in run(stock, padded_batch())[0]
+    assert rows[0] == 27
 
 
 @pytest.mark.parametrize("mixes", [False, True])
@@ -165,7 +228,7 @@ def test_a_backbone_of_the_users_may_work_between_its_layers(mixes):
     stock.model.__class__ = type("Own", (modeling_llama.LlamaModel,), {"forward": forward})
     rows = rows_of_the_last_layer(stock)
     notes, _ = run(stock, padded_batch())
-    assert rows[0] == (27 if mixes else 19), notes
+    assert rows[0] == (27 if mixes else 18), notes
     assert ("between its layers (cumsum)" in notes) == mixes
 
 

@@ -160,9 +160,12 @@ class _Planner(Evaluation):
         self((call.args[1:], call.options))
         if kinds not in self._followed.setdefault(path, []):  # on another way
             self._followed[path].append(kinds)
+            attentions = len(self._follower.attentions)
             try:
                 self._follow(path, kinds)
             except RefusedError as refusal:
+                if len(self._follower.attentions) > attentions:  # so the tables were not the cause
+                    raise
                 try:  # the tables may be one complex tensor
                     self._follow(path, {key: Input.FEATURES if it is Input.TABLES else it for key, it in kinds.items()})
                 except RefusedError as other:

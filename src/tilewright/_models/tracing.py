@@ -60,6 +60,7 @@ def trace(
     allow_effects: bool = False,
     loops: bool = False,
     allow_errors: bool = False,
+    assume: Callable[[tuple[Assumption, ...]], None] = lambda assumptions: None,
     **kwargs: Any,
 ) -> Trace | str:
     """Or why there is none. Among the arguments may be one module, constants, `argument`s, and tuples of those.
@@ -69,6 +70,7 @@ def trace(
     `decide` is asked about each branch on what is unknown. Where it gives None, both ways are taken.
     With `loops`, a `for` over a tensor takes two turns, on "each" (tensor, turn).
     With `allow_errors`, a way that ends in a `raise` statement gives a "raise".
+    `assume` is given the assumptions of each way, and of one that fails too.
     """
     ways: list[Trace] = []
 
@@ -76,7 +78,10 @@ def trace(
         if len(ways) >= MOST_WAYS:
             raise UntraceableError("it has too many branches")
         tracer = Tracer(Run(list(choices), decide, loops, allow_errors=allow_errors), opaque)
-        ways.append(way := _one_way(tracer, function, args, kwargs, any_keywords))
+        try:
+            ways.append(way := _one_way(tracer, function, args, kwargs, any_keywords))
+        finally:
+            assume(tuple(tracer.run.assumptions))
         result, conditions = way.result, tracer.run.conditions
         for depth in reversed(range(len(choices), len(conditions))):
             if (otherwise := explore([*tracer.run.choices[:depth], False])) != result:

@@ -1,5 +1,6 @@
 """What a backbone, such as `LlamaModel`, does around its layers in one kind of call."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ class Traced(NamedTuple):
 
 
 def trace_call(
-    module: nn.Module, signature: Signature, opaque: Any = is_library, training: bool | None = None
+    module: nn.Module, signature: Signature, opaque: Any = is_library, training: bool | None = None, **ways: Any
 ) -> Traced | str:
     given: dict[Expr, Given] = {}
 
@@ -87,15 +88,17 @@ def trace_call(
         return False if condition.op.endswith(".is_tracing") else None
 
     options = {name: stand_in(name, value) for name, value in signature}
-    found = trace_forward(module, **options, opaque=opaque, decide=decide, allow_effects=True, allow_errors=True)
+    found = trace_forward(
+        module, **options, **ways, opaque=opaque, decide=decide, allow_effects=True, allow_errors=True
+    )
     return found if isinstance(found, str) else Traced(found, given)
 
 
 def follow(follower: Follower, path: Path, signature: Signature, *args: Any, **options: Any) -> Traced:
     """`trace_call` of a descendant. Raises `UnknownError`."""
-    if isinstance(found := trace_call(module := at(follower.root, path), signature, *args, **options), str):
+    module, assume = at(follower.root, path), functools.partial(follower.assume, path)
+    if isinstance(found := trace_call(module, signature, *args, **options, assume=assume), str):
         raise UnknownError(f"we cannot follow {type(module).__name__}: {found}")
-    follower.assume(path, found.trace.assumptions)
     return found
 
 

@@ -5,6 +5,7 @@ An op is refused unless each token's result is known to depend on that token alo
 
 import enum
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +25,11 @@ class Count(enum.Enum):
     ROWS = enum.auto()  # both, flattened, and perhaps with the heads
 
 
+@dataclass(frozen=True, eq=False)
 class Fixed:
     """A number, a tensor or any other value that owes nothing to the tokens. As a size, it equals only itself."""
+
+    number: int = 0  # if it is known. Nothing assumes it, so it may only be a reason to refuse
 
 
 class Opaque:
@@ -106,6 +110,10 @@ def _dim(dim: Any, ndim: int) -> int:
     return dim % ndim
 
 
+def _number(size: Any) -> int:
+    return size if type(size) is int else getattr(size, "number", 0)
+
+
 def _pointwise(*args: Any, **options: Any) -> Any:
     operands = [*args, *options.values()]
     tensors = [each for each in operands if type(each) is Axes]
@@ -117,9 +125,10 @@ def _pointwise(*args: Any, **options: Any) -> Any:
     for back in range(max(len(each.sizes) for each in tensors), 0, -1):
         found = {each.sizes[-back] for each in tensors if len(each.sizes) >= back} - {1} or {1}
         counts = {each for each in found if isinstance(each, Count)}
-        if len(counts) > 1:
+        number = max(map(_number, found))
+        if len(counts) > 1 or (counts and number > 1):  # as with a table that has a row for each place
             raise MixesError
-        sizes.append(counts.pop() if counts else found.pop() if len(found) == 1 else Fixed())
+        sizes.append(counts.pop() if counts else found.pop() if len(found) == 1 else Fixed(number))
     if len(counts := [each for each in sizes if isinstance(each, Count)]) > len(set(counts)):  # pairs of tokens
         raise MixesError
     return Axes(tuple(sizes))
@@ -137,6 +146,8 @@ def _add(left: Any, right: Any, **options: Any) -> Any:
 
 
 def _multiply(left: Any, right: Any) -> Any:
+    if {type(left), type(right)} <= {Fixed, int}:
+        return Fixed(_number(left) * _number(right))
     return Count.ROWS if (left, right) in (_BOTH, _BOTH[::-1]) else _pointwise(left, right)
 
 
@@ -204,12 +215,25 @@ def _leading(sizes: Sequence[Any]) -> list[Any]:
     return [each for each in sizes[: last + 1] if each != 1]
 
 
+def _holds_more(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether the `sizes` that count no tokens are known to have a larger product than the `others`."""
+    rest, divisor = list(sizes), 1
+    for each in others:
+        if each in rest:
+            rest.remove(each)
+        elif not isinstance(each, Count):
+            divisor *= _number(each)
+    return 0 < divisor < math.prod(max(1, _number(each)) for each in rest)
+
+
 def _reshape(x: Axes, *shape: Any) -> Axes:
-    """A size of -1 takes the tokens that no other does. No row can span two: a call with one token would fail."""
+    """A size of -1 takes the tokens that no other does."""
     sizes, before = list(_checked(shape)), _leading(x.sizes)
     if -1 in sizes:
         missing = [each for each in _BOTH if each not in sizes] if before and Count.ROWS not in sizes else []
         if len(missing) == 1 and sizes[-1] == -1:  # it would hold the features too
+            raise MixesError
+        if missing and _holds_more(sizes, x.sizes):  # groups of tokens
             raise MixesError
         sizes[sizes.index(-1)] = Count.ROWS if len(missing) == 2 else missing[0] if missing else Fixed()
     if len(counts := [each for each in sizes if isinstance(each, Count)]) > 1 and Count.ROWS in counts:
@@ -331,8 +355,9 @@ def _last_axes(x: Axes, shape: Any, *args: Any, **options: Any) -> Axes:
     return x
 
 
-def _linear(x: Axes, *args: Any, **options: Any) -> Axes:
-    return _resized(x, *args, dim=-1, **options)
+def _linear(x: Axes, weight: Any, *args: Any, **options: Any) -> Axes:
+    result = _resized(x, weight, *args, dim=-1, **options)
+    return result.replaced(-1, weight.sizes[0]) if type(weight) is Axes and len(weight.sizes) == 2 else result
 
 
 def _matmul(left: Axes, right: Axes) -> Axes:
@@ -343,7 +368,10 @@ def _matmul(left: Axes, right: Axes) -> Axes:
 
 
 def _filled(*shape: Any, **options: Any) -> Axes:
-    return _expand(Axes(()), *shape)
+    result = _expand(Axes(()), *shape)
+    if Count.BATCH in result.sizes and Count.LENGTH not in result.sizes:  # it may take a random number for each row
+        raise MixesError
+    return result
 
 
 _BOTH = Count.BATCH, Count.LENGTH

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.experts import Experts
-from tilewright._models.experts_interface import keeps_the_interface
+from tilewright._models.experts_interface import is_eager, keeps_the_interface
 from tilewright._models.expressions import Expr, is_op
 from tilewright._models.observers import origin, without_wrappers
+from tilewright._models.recognition.expert_loops import check_loop
 from tilewright._models.recognition.token_axes import (
     Axes,
     Count,
@@ -48,6 +49,8 @@ _LINEAR_LAYERS = (
     "transformers.pytorch_utils.Conv1D.",
     "bitsandbytes.nn.modules.Linear",
 )
+_QUANTIZERS = "transformers.integrations."  # whose linear layers call kernels that no trace follows
+_IMPLEMENTATION = "config", "_experts_implementation"
 # These do to tokens what their child of that name does.
 _WRAPPERS = {
     "peft.tuners.lora.": "base_layer",
@@ -110,16 +113,22 @@ class Follower:
         for home, inner in _WRAPPERS.items():
             if written.startswith(home) and inner in children_of(module):
                 return self.call((*path, inner), args, options)
-        if keeps_the_interface(module) or active_role(module, Experts):
+        if self._has_known_experts(module, path):
             return _experts(path, *args, *options.values())
         if written.startswith(_LINEAR_LAYERS):
-            return _linear(path, *args, *options.values())
+            return _linear(module, path, *args, *options.values())
         try:
             return _Call(self, module, path).run(args, options)
         except UnknownError:
-            if not hasattr(module, "in_features") or not hasattr(module, "out_features") or children_of(module):
+            if not (written.startswith(_QUANTIZERS) and hasattr(module, "out_features")) or children_of(module):
                 raise
-        return _linear(path, *args, *options.values())  # as other libraries quantize it, with kernels of their own
+        return _linear(module, path, *args, *options.values())
+
+    def _has_known_experts(self, module: Any, path: Path) -> bool:
+        if not keeps_the_interface(module):
+            return bool(active_role(module, Experts))
+        self.assume(path, (Assumption(None, _IMPLEMENTATION, module.config._experts_implementation, True),))
+        return not (is_eager(module) and isinstance(check_loop(module), str))
 
 
 class _Entry(NamedTuple):
@@ -138,8 +147,6 @@ def remembered(module: nn.Module, key: Any, find: Callable[[Follower], _Found]) 
         follower = Follower(module)
         try:
             found: Any = find(follower)
-        except UnknownError as refusal:  # nothing would say when that ends
-            return str(refusal)
         except RefusedError as refusal:
             found = str(refusal)
         except Exception as error:  # anyone's modules, in shapes that no rule foresees
@@ -151,9 +158,10 @@ def remembered(module: nn.Module, key: Any, find: Callable[[Follower], _Found]) 
     return entry.found
 
 
-def _linear(path: Path, *args: Any) -> Any:
+def _linear(module: Any, path: Path, x: Any, *others: Any) -> Any:
+    weight = Axes((Fixed(getattr(module, "out_features", 0)), Fixed()))
     try:
-        return result_of("linear", args, {})
+        return result_of("linear", (x, weight, *others), {})
     except MixesError:
         raise RefusedError(f"{name_at(path)} may mix tokens") from None
 
@@ -202,11 +210,11 @@ class _Call(Evaluation):
             "decide": self._decide,
             "allow_effects": True,
             "allow_errors": True,
+            "assume": functools.partial(self._follower.assume, self._path),
         }
         follow = functools.partial(trace, function) if function else functools.partial(trace_forward, self._module)
         if isinstance(found := follow(*self._given(args), **given, **ways, loops=True), str):
             raise UnknownError(f"we cannot tell what {name_at(self._path)} does with its tokens: {found}")
-        self._follower.assume(self._path, found.assumptions)
         self._globals = {each.path[0]: each.value for each in found.assumptions if type(each.holder) is dict}
         for step in found.steps:
             self(step)
@@ -230,7 +238,9 @@ class _Call(Evaluation):
             return self._inputs[expr.args[0]]
         if expr.op == "attribute":
             value = functools.reduce(lambda owner, name: getattr(owner, name, None), expr.args, self._module)
-            return Axes(tuple(Fixed() for _ in value.shape)) if isinstance(value, Tensor) else Fixed()
+            if isinstance(value, Tensor):
+                return Axes(tuple(map(Fixed, value.shape)))
+            return Fixed(value if type(value) is int else 0)
         if expr.op == "global":
             return Fixed()
         if expr.op == "call" and is_op(expr.args[0], "attribute"):
