@@ -1,16 +1,20 @@
 """The step serves the models whose structure is its own, whatever the family, and no others."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 import zoo
 from generating import FORWARD, OURS, THEIRS, eval_twins, generate_alike, prompts
-from tiny_models import tiny, with_lora
+from tiny_models import SIZES, tiny, with_lora
 from transformers import LlamaForCausalLM
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 import tilewright as tw
 
+CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 8, "min_new_tokens": 8}
 
 
@@ -109,6 +113,69 @@ def test_a_router_of_the_users(scores):
 
     models = with_method(eval_twins("mixtral"), "model.layers.1.mlp.gate", "forward", forward)
     generate_alike(*models, OURS if scores(torch.zeros(1)) == 1 else FORWARD, **LOGITS)
+
+
+def test_a_head_that_takes_the_images_itself():
+    def forward(
+        self,
+        input_ids=None,
+        attention_mask=None,
+        position_ids=None,
+        pixel_values=None,
+        labels=None,
+        cache=None,
+        **kwargs,
+    ):
+        kwargs |= {"attention_mask": attention_mask, "position_ids": position_ids, CACHE: cache}
+        if pixel_values is None:
+            return stock_forward(self, input_ids, **kwargs)
+        return stock_forward(self, inputs_embeds=self.model.embed_tokens(input_ids) + pixel_values, **kwargs)
+
+    def stock_forward(self, input_ids=None, logits_to_keep=0, return_dict=True, **kwargs):
+        output = self.model(input_ids=input_ids, **kwargs)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        return CausalLMOutputWithPast(logits=self.lm_head(output.last_hidden_state[:, kept]), **{CACHE: output[CACHE]})
+
+    names = tuple(CACHE if name == "cache" else name for name in forward.__code__.co_varnames)
+    forward.__code__ = forward.__code__.replace(co_varnames=names)
+    *models, inputs = with_method(eval_twins(), "", "forward", forward)
+    generate_alike(*models, inputs | {"pixel_values": torch.randn(3, 1, SIZES["hidden_size"])}, **LOGITS)
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_backbone_that_counts_positions_itself(counts):
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, inputs_embeds=None, **kwargs):
+        x, cache = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds, {CACHE: kwargs.get(CACHE)}
+        mask = create_causal_mask(config=self.config, inputs_embeds=x, attention_mask=attention_mask, **cache)
+        if counts:
+            seen = 0 if cache[CACHE] is None else cache[CACHE].get_seq_length()
+            position_ids = torch.arange(x.shape[1])[None] + seen
+        tables = self.rotary_emb(x, position_ids)
+        for layer in self.layers:
+            x = layer(x, attention_mask=mask, position_embeddings=tables, **cache)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(x), **cache)
+
+    models = with_method(eval_twins(), "model", "forward", forward)
+    generate_alike(*models, FORWARD if counts else OURS, "each token's position" * counts, **LOGITS)
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "gemma3", "gemma4"])
+def test_a_second_call_traces_nothing(model_type, monkeypatch):
+    _, patched, inputs = twins_of(model_type)
+    notes = tw.explain(patched.generate, **inputs, max_new_tokens=2).notes
+    monkeypatch.delattr("tilewright._models.tracing.Tracer")
+    assert tw.explain(patched.generate, **inputs, max_new_tokens=2).notes == notes
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_model_that_is_not_ready_to_run_is_patched():
+    model = twins_of("gemma3_text")[0]
+    model.model.embed_tokens.embed_scale = torch.ones((), device="meta")
+    model.adapter = torch.nn.LazyLinear(8)
+    *_, packing, padding, generation = tw.patch(model).notes
+    assert "cannot tell whether packing applies" in packing
+    assert "leave out masked tokens" in padding
+    assert "cannot tell whether the fused decoding step applies" in generation
 
 
 def test_the_report_counts_adapters_and_packed_weights():

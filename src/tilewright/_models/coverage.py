@@ -1,6 +1,7 @@
 """What the report of `patch` says of LoRA, packed weights, dropped padding and `generate` in the model at hand."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -32,13 +33,24 @@ def add_notes(report: PatchReport, model: nn.Module, settings: Settings) -> None
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None or not any(isinstance(each, modeling.PreTrainedModel) for each in model.modules()):
         return
-    notes = [_on_lora(report, model, settings), _on_packing(model), *_on_padding(report, model, settings)]
+    notes = [
+        *_told("LoRA", lambda: [_on_lora(report, model, settings)]),
+        *_told("packing", lambda: [_on_packing(model)]),
+        *_told("dropped padding", lambda: _on_padding(report, model, settings)),
+    ]
     if "generate" not in settings.skip:
         generating = [
             each for each in model.modules() if isinstance(each, modeling.PreTrainedModel) and hasattr(each, "generate")
         ]
-        notes += map(_on_generation, generating[:1])
+        notes += _told("the fused decoding step", lambda: list(map(_on_generation, generating[:1])))
     report.notes += dict.fromkeys(filter(None, notes))
+
+
+def _told(subject: str, notes: Callable[[], list[str]]) -> list[str]:
+    try:
+        return notes()
+    except Exception as error:  # anyone's model, perhaps not yet fit to run. It is patched all the same
+        return [f"We cannot tell whether {subject} applies ({type(error).__name__}: {error})."]
 
 
 def _on_lora(report: PatchReport, model: nn.Module, settings: Settings) -> str:

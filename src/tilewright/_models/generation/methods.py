@@ -69,7 +69,10 @@ def _request(
     if kwargs.get("synced_gpus"):
         return "synced_gpus is on"
     options = {key: value for key, value in kwargs.items() if key not in _OF_THE_METHOD}
-    return read_request(model, skip, args[0], kwargs["stopping_criteria"], kwargs["generation_config"], options)
+    try:
+        return read_request(model, skip, args[0], kwargs["stopping_criteria"], kwargs["generation_config"], options)
+    except Exception as error:  # anyone's model. Nothing has run yet, and stock code says what is wrong with the call
+        return f"we cannot read the model ({type(error).__name__}: {error})"
 
 
 def _generate(request: Request, name: str, stock: Callable[..., Any], kwargs: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright._fused.decoding.dropout import has_dropout
 from tilewright._models.generation.cache import Cache, Tokens
+from tilewright._models.generation.inputs import further_inputs
 from tilewright._models.generation.request import Request
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_layout import packing_of
@@ -27,7 +28,7 @@ def run_prompts(request: Request, cache: Cache) -> Tensor | None:
 
 def _why_padded(request: Request) -> str:
     backbone, mask = request.reading.backbone, request.mask
-    if request.reading.is_wrapped or request.reading.position_rows:
+    if request.reading.is_wrapped or request.reading.position_rows or further_inputs(request.options):
         return "they may hold images"
     if request.past or request.options.get("inputs_embeds") is not None or request.config.prefill_chunk_size:
         return "they continue a cache, are embeddings, or run in chunks"

@@ -139,11 +139,12 @@ def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past:
     positions = positions[-1] if positions.ndim == 3 else positions  # text has the same on each axis of an image
     if len(positions) not in (1, batch):  # transformers may have repeated a single row
         return "the positions do not have a row for each prompt"
-    positions = positions.cpu().long().expand(batch, -1)
+    positions, mask = positions.long().expand(batch, -1), mask.bool()
+    together = mask.device == positions.device  # so one copy serves
+    positions, mask = torch.stack((positions, mask)).cpu() if together else (positions.cpu(), mask.cpu())
     if positions[:, -1].min() < 0 or positions.max() > positions[:, -1].max():
         return "the positions end below zero, or not at their largest"
-    mask = mask.cpu().bool()
-    return (mask, positions) if mask.any(1).all() else "every token of a prompt is masked"
+    return (mask.bool(), positions) if mask.any(1).all() else "every token of a prompt is masked"
 
 
 def _why_not_the_cache(request: Request, cache: Any) -> str:

@@ -58,7 +58,10 @@ def _read(follower: Follower, first_of_pair: bool) -> Routing:
     mixed = _rows(result[0] if first_of_pair and type(result) is tuple else result)
     if callee(mixed) != ("experts",) or len(mixed.args) != 4 or mixed.options or _rows(mixed.args[1]) != x:
         raise RefusedError("the MLP does more than call its router and its experts, or adds noise")
-    follower.call((), (per_token(),), {})  # so its reshapes keep the tokens apart
+    try:
+        follower.call((), (per_token(),), {})  # so its reshapes keep the tokens apart
+    except RefusedError:
+        raise RefusedError(_OTHER) from None
 
     chosen, weights, path = *mixed.args[2:], ()
     (router, first), (other, second) = _item(chosen), _item(weights)

@@ -13,7 +13,7 @@ from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_wrappers import child_handed_on
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import Given, Signature, callee, operands, whole
-from tilewright._models.recognition.token_axes import Axes, Count, Fixed, MixesError, result_of
+from tilewright._models.recognition.token_axes import Axes, Count, Fixed, MixesError, leaves, result_of
 from tilewright._models.recognition.tokenwise import (
     LIKE,
     Evaluation,
@@ -28,6 +28,8 @@ from tilewright._models.swapping import active_role
 from tilewright._models.tracing import argument
 
 _IDS, _POSITIONS = argument("input_ids"), argument("position_ids")
+_TABLES = "position_embeddings"
+_NOT_BY_POSITION = "the rotary tables do not follow from each token's position alone"
 _ARITHMETIC = {"mul": lambda a, b: a * b, "div": lambda a, b: a / b, "pow": lambda a, b: a**b}
 
 
@@ -67,6 +69,8 @@ def _read(follower: Follower, path: Path, signature: Signature) -> Structure:
     named = backbones.parameters_of(backbone := at(follower.root, path))
     if others := [name for name, value in signature if value is not None and name not in _STEP_INPUTS]:
         raise RefusedError(f"the call gives the model {others[0]}")
+    if "inputs_embeds" not in named:  # with which it is asked for its rotary tables
+        raise RefusedError("the backbone takes no inputs_embeds")
     signature = (*signature, *[("return_dict", True)] * ("return_dict" in named))
     trace, role = backbones.follow(follower, path, signature).trace, backbone._tilewright_role
     if any(callee(each) or each.op.endswith("_") for each in trace.effects):
@@ -148,7 +152,8 @@ def _read_arguments(given: dict[int | str, Any], rotaries: "_Tables") -> str:
     if not (name := backbones.plain_mask(mask)):
         raise RefusedError("a layer's mask is not plainly causal")
     caches = [key for key in backbones.CACHES if given.pop(key, None) == mask.option(key) == argument(key)]
-    rotaries(given.pop("position_embeddings", None))
+    if any(each is not None and type(each) is not Axes for each in leaves(rotaries(given.pop(_TABLES, None)))):
+        raise RefusedError(_NOT_BY_POSITION)
     if not caches or any(each is not None for key, each in given.items() if key not in ("position_ids", "use_cache")):
         raise RefusedError("a layer gets more than a mask, rotary tables and the call's cache")
     return name
@@ -175,7 +180,7 @@ class _Tables(Evaluation):
         try:
             return result_of(expr.op, args, options)
         except MixesError:
-            raise RefusedError("the rotary tables depend on more than each token's position") from None
+            raise RefusedError(_NOT_BY_POSITION) from None
 
 
 def _without_factors(value: Any, path: Path) -> tuple[Any, tuple[Factor, ...]]:
