@@ -142,10 +142,14 @@ def test_a_head_that_takes_the_images_itself():
     generate_alike(*models, inputs | {"pixel_values": torch.randn(3, 1, SIZES["hidden_size"])}, **LOGITS)
 
 
-@pytest.mark.parametrize("counts", [False, True])
-def test_a_backbone_that_counts_positions_itself(counts):
+@pytest.mark.parametrize("why", ["", "each token's position", "cannot read the model"])
+def test_a_backbone_of_the_users(why):
+    counts, needs_a_mask = "position" in why, "read" in why
+
     def forward(self, input_ids=None, attention_mask=None, position_ids=None, inputs_embeds=None, **kwargs):
         x, cache = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds, {CACHE: kwargs.get(CACHE)}
+        if needs_a_mask:
+            attention_mask = attention_mask.view(x.shape[0], -1)
         mask = create_causal_mask(config=self.config, inputs_embeds=x, attention_mask=attention_mask, **cache)
         if counts:
             seen = 0 if cache[CACHE] is None else cache[CACHE].get_seq_length()
@@ -156,7 +160,7 @@ def test_a_backbone_that_counts_positions_itself(counts):
         return BaseModelOutputWithPast(last_hidden_state=self.norm(x), **cache)
 
     models = with_method(eval_twins(), "model", "forward", forward)
-    generate_alike(*models, FORWARD if counts else OURS, "each token's position" * counts, **LOGITS)
+    generate_alike(*models, FORWARD if why else OURS, why, **LOGITS)
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "gemma3", "gemma4"])
