@@ -90,7 +90,7 @@ def _on_padding(report: PatchReport, model: nn.Module, settings: Settings) -> li
                 if why
                 else f"{_PADDING[settings.padding]} {_CONSEQUENCES}"
             )
-    whys = (why for each in model.modules() if isinstance(why := find_parts(each), str))
+    whys = (each for each in map(find_parts, model.modules()) if isinstance(each, str))
     return notes or [f"The layers run on the padding too, since {next(whys, 'they are in no causal backbone')}."]
 
 

@@ -270,7 +270,8 @@ def _why_not_wanted(model: Any, options: dict[str, Any], loss: padding.Loss | No
 
 def _call_of(model: Any, tokens: Tensor, options: dict[str, Any]) -> _Call | str:
     """Or why the padding stays; empty if nothing else was to be expected."""
-    mask, positions, loss = options.get("attention_mask"), options.get("position_ids"), None
+    positions: Any = options.get("position_ids")
+    mask, loss = options.get("attention_mask"), None
     batch, length = tokens.shape[:2]
     caches = padding.wants_cache(options) or _caches_by_default(model, options)
     window = getattr(model.config, "sliding_window", None)

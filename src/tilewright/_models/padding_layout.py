@@ -90,7 +90,7 @@ def read_dense(masks: dict[str, Any], window: int | None) -> tuple[Tensor, dict[
     dense = [each for each in masks.values() if each is not None]
     if len(dense) < len(masks) or not dense:
         return ""
-    shape = getattr(dense[0], "shape", ())
+    shape: Any = getattr(dense[0], "shape", ())
     if any(type(each) is not Tensor or each.shape != shape for each in dense) or shape[1:] != (1, *shape[-1:] * 2):
         return ""
     seen = [each[:, 0] if each.dtype is torch.bool else each[:, 0] == 0 for each in dense]

@@ -182,7 +182,7 @@ class _Planner(Evaluation):
 
     def _kind(self, key: int | str, value: Any) -> Any:
         """An `Input`, or what the layer's trace gets for an argument that stays as it is."""
-        if type(value) is not Expr and type(value) is not tuple:
+        if type(value) not in _TRACED:
             return value
         if key in (0, "hidden_states"):
             return Input.STREAM
@@ -211,6 +211,7 @@ def _flat(value: Any) -> Any:
         yield value
 
 
+_TRACED = Expr, tuple
 _OTHER = Opaque()
 _VALUES: dict[Input, Callable[[], Any]] = {
     Input.STREAM: per_token,

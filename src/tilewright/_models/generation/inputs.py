@@ -59,7 +59,8 @@ def _read_prepare(follower: Follower, function: Any, others: list[str]) -> set[s
     model, assume = follower.root, functools.partial(follower.assume, ())
     cache = cache_name(model)
     names = "input_ids", "attention_mask", "position_ids", "logits_to_keep", cache, *others
-    given = {name: argument(name) for name in names} | {"use_cache": True, "next_sequence_length": 1}
+    given: dict[str, Any] = {name: argument(name) for name in names}
+    given |= {"use_cache": True, "next_sequence_length": 1}
     cleared = set(others)
     for first in (True, False):
         given["is_first_iteration"] = first

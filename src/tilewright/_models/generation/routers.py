@@ -63,7 +63,8 @@ def _read(follower: Follower, first_of_pair: bool) -> Routing:
     except RefusedError:
         raise RefusedError(_OTHER) from None
 
-    chosen, weights, path = *mixed.args[2:], ()
+    path: Path = ()
+    chosen, weights = mixed.args[2:]
     (router, first), (other, second) = _item(chosen), _item(weights)
     if router == other and len(callee(router)) == 1 and len(router.args) == 2 and _rows(router.args[1]) == x:
         result, x = _result(follower, path := callee(router), block.get_submodule(path[0]))

@@ -80,7 +80,9 @@ def _read(follower: Follower, path: Path, signature: Signature) -> Structure:
     for hidden in backbones.last_hidden_states(trace):
         if not role.norm or callee(hidden) != (role.norm,):
             raise RefusedError("the backbone does not end with a norm of its last layer's result")
-        hidden, layers, slides = whole(hidden.args[1]), [], []
+        layers: list[Path] = []
+        slides: list[bool] = []
+        hidden = whole(hidden.args[1])
         while callee(hidden)[:1] == (role.layers,):
             given = {key: whole(each) for key, each in operands(hidden)}
             layers.insert(0, (*path, *callee(hidden)))

@@ -72,7 +72,8 @@ def trace_call(
     def decide(condition: Expr) -> bool | None:
         if condition == _TRAINING:
             return training
-        first, *rest = condition.args or [None]
+        args: Any = condition.args or [None]
+        first, *rest = args
         if condition.op == "isinstance" and is_op(first, "input"):
             return issubclass(given[first].kind, rest[0])
         if condition.op == "isinstance" and is_op(first, "call") and is_op(first.args[0], "global"):

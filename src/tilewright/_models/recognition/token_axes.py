@@ -129,7 +129,7 @@ def _pointwise(*args: Any, **options: Any) -> Any:
         if len(counts) > 1 or (counts and number > 1):  # as with a table that has a row for each place
             raise MixesError
         sizes.append(counts.pop() if counts else found.pop() if len(found) == 1 else Fixed(number))
-    if len(counts := [each for each in sizes if isinstance(each, Count)]) > len(set(counts)):  # pairs of tokens
+    if len(axes := [each for each in sizes if isinstance(each, Count)]) > len(set(axes)):  # pairs of tokens
         raise MixesError
     return Axes(tuple(sizes))
 

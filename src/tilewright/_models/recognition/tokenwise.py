@@ -136,12 +136,12 @@ class _Entry(NamedTuple):
     assumptions: tuple[tuple[Path, tuple[Assumption, ...]], ...]
 
 
-_entries = settled(lambda module: {})
+_entries: Callable[[nn.Module], dict[Any, _Entry]] = settled(lambda module: {})
 
 
 def remembered(module: nn.Module, key: Any, find: Callable[[Follower], _Found]) -> _Found | str:
     """What `find` gives, or why it refuses. It runs again once the module's structure or an assumption changes."""
-    entries: dict[Any, _Entry] = _entries(module)
+    entries = _entries(module)
     entry = entries.get(key)
     if entry is None or any(changed(each, at(module, path)) for path, each in entry.assumptions):
         follower = Follower(module)
@@ -196,7 +196,7 @@ class Evaluation:
 
 
 class _Call(Evaluation):
-    def __init__(self, follower: Follower, module: nn.Module, path: Path) -> None:
+    def __init__(self, follower: Follower, module: Any, path: Path) -> None:
         super().__init__()
         self._follower, self._module, self._path = follower, module, path
         self._inputs: dict[str, Any] = {}
