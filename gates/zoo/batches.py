@@ -105,6 +105,9 @@ def _batch(
         inputs |= dict.fromkeys(accepted & {"mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids"}, is_image)
         if "qformer_input_ids" in accepted:
             inputs["qformer_input_ids"] = ids[:, -8:-4]
+        if "image_embeds_position_mask" in accepted:
+            places = inputs["image_embeds_position_mask"] = torch.zeros_like(ids)
+            places[:, 5 : 5 + config.latent_query_num] = 1  # clear of the padding on either side
         if "cross_attention_mask" in accepted:
             seen = is_image.cumsum(1).clamp(max=1)[:, :, None, None]
             inputs["cross_attention_mask"] = seen * inputs["aspect_ratio_mask"][:, None]
