@@ -128,6 +128,8 @@ def _sweep(args: argparse.Namespace) -> int:
     else:
         promised = _promised_rows(args.check) if args.check else {}
         known = [name for name in zoo.kinds() if name in promised or not args.check]
+        if absent := sorted(promised.keys() - set(known)):
+            print(f"not run, since transformers {transformers.__version__} lacks them: {', '.join(absent)}")
         if unknown := [name for name in args.types if name not in known]:
             raise output.UsageError(f"no such type{' in bold' * bool(args.check)} here: {', '.join(unknown)}")
         sweep = run(args.types or known, args.device, _DTYPES[args.dtype], args.jobs, args.timeout)

@@ -18,12 +18,13 @@ may get more or less: print the report to see."""
 _LEGEND = """| column | `yes` means |
 |---|---|
 | norms | every norm of the language model runs on our kernels; `most` is half or more |
-| MLP | so do its experts, or in a dense model its gated activation |
-| residual | a residual is added inside the norm after it |
-| RoPE, attention | ours, in the language model; `most` is half of the attention layers or more |
-| tower | attention is ours in the vision tower too |
+| MLP | its experts run on our kernels in at least one layer; in a dense model, its gated activation does |
+| residual | at least one residual is added inside the norm after it |
+| RoPE | ours, in at least one layer of the language model |
+| attention | ours, in every layer of the language model; `most` is half or more |
+| tower | attention is ours in at least one layer of the vision tower |
 | loss | training computes no logits |
-| LoRA, quantized | [adapters](lora.md) and [packed weights](quantized-models.md) run on our kernels |
+| LoRA, quantized | some or all [adapters](lora.md) and [packed weights](quantized-models.md) run on our kernels |
 | padding | the layers [leave out padding](padding.md) |
 | generate | `generate` takes [the fused step](generation.md) |
 
@@ -79,6 +80,14 @@ def _table(outcomes: Sweep, bold: set[str]) -> str:
     return "\n".join([_line([*columns, "types"]), "|---" * (len(columns) + 1) + "|", *map(_line, rows)])
 
 
+def _unchecked(sweep: Sweep) -> str:
+    types = defaultdict(set)
+    for name, outcome in sweep.items():
+        for what in outcome.unchecked:
+            types[what.partition(":")[0]].add(name)
+    return "\n".join(f"- {run}: {', '.join(sorted(types[run]))}." for run in sorted(types))
+
+
 def page(sweeps: dict[str, Sweep]) -> str:
     """The tables are those of the last sweep."""
     version, sweep = list(sweeps.items())[-1]
@@ -89,6 +98,9 @@ def page(sweeps: dict[str, Sweep]) -> str:
             parts += [f"## {title}", _table(outcomes, bold)]
     if differing := [name for name, each in sweep.items() if each.faults]:
         parts += ["## Differing from stock", ", ".join(differing) + "."]
+    if unchecked := _unchecked(sweep):
+        why = "In these runs the tiny stock model raised, or its results were too inexact to compare with:"
+        parts += ["## Partly checked", why, unchecked]
     if unbuilt := [name for name, each in sweep.items() if each.unbuilt]:
         why = "The gate could not make a tiny stock model of these train, or they need timm, so they are unchecked:"
         parts += ["## Not built", f"{why}\n{', '.join(unbuilt)}."]

@@ -1,6 +1,7 @@
 """The gate over every model type, with faults planted for it to catch."""
 
 import dataclasses
+import re
 import time
 
 import pytest
@@ -79,6 +80,11 @@ def test_a_tiny_model_and_its_batch_are_the_same_each_time():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_batch_marks_the_image_where_no_token_stands_for_it():
+    inputs = zoo.batch(zoo.tiny("kosmos-2"), "left")
+    assert inputs["attention_mask"][inputs["image_embeds_position_mask"].bool()].tolist() == [1] * 8
+
+
 def test_a_large_model_is_never_allocated():
     with pytest.raises(ValueError, match=r"did not shrink.*embed_tokens"):
         zoo.tiny("llama", vocab_size=10**12)
@@ -137,9 +143,17 @@ def test_ci_runs_one_type_of_each_structure_and_checks_its_row(passing, tmp_path
 
     monkeypatch.setattr(workers, "run_all", lambda function, tasks, *_, **__: [passing[task[0]] for task in tasks])
     assert sweep.main(["--check", str(page)]) == 0
+    assert re.search("not run, .* lacks them: .*image0", capsys.readouterr().out)
     passing["llama4"].got["RoPE"] = "yes"
     assert sweep.main(["--check", str(page)]) == 1
     assert "llama4: the page is stale, so run `make models`: RoPE is yes, not no" in capsys.readouterr().out
+
+
+def test_the_page_names_what_was_not_compared(passing):
+    assert "Partly checked" not in sweep_page.page({"5": passing})
+    passing["llama"].unchecked += ["generating: ValueError: no", "LoRA: one way", "LoRA: another"]
+    passing["gemma"].unchecked += ["LoRA: one way"]
+    assert "\n- LoRA: gemma, llama.\n- generating: llama.\n" in sweep_page.page({"5": passing})
 
 
 @pytest.mark.parametrize(
