@@ -44,20 +44,21 @@ def compare(step, inputs, stock, patched, native):
 
 
 def test_smolvlm_describes_an_image_as_stock_does(native):
-    image = pytest.importorskip("PIL.Image").new("RGB", (96, 96), "white")
-    pytest.importorskip("PIL.ImageDraw").Draw(image).ellipse((16, 16, 80, 80), fill="red")
-    classes = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
-    stock, patched, processor = load("HuggingFaceTB/SmolVLM-256M-Instruct", *classes, native.device)
-    question = [{"type": "image"}, {"type": "text", "text": "What color is the circle?"}]
-    text = processor.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    # A quarter of the usual patches, for time.
-    processor.image_seq_len, small = 16, {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}}
-    prompt = processor(text=text, images=[image], return_tensors="pt", **small).to(native.device)
+    classes = transformers.AutoModelForImageTextToText, transformers.AutoTokenizer
+    stock, patched, tokenizer = load("HuggingFaceTB/SmolVLM-256M-Instruct", *classes, native.device)
+    # Its processor may need torchvision. This is what that gives for a red circle on white, at half size for time.
+    across = torch.linspace(-1, 1, 256)
+    pixels = torch.ones(1, 1, 3, 256, 256)
+    pixels[0, 0, 1:, across**2 + across[:, None] ** 2 < 0.45] = -1
+    image = f"<fake_token_around_image><global-img>{16 * '<image>'}<fake_token_around_image>"
+    text = f"<|im_start|>User:{image}What color is the circle?<end_of_utterance>\nAssistant:"
+    prompt = tokenizer(text, return_tensors="pt").to(native.device)
+    prompt["pixel_values"] = pixels.to(native.device)
 
     greedy = {"max_new_tokens": 8, "do_sample": False}
     tokens, seen = stock.generate(**prompt, **greedy), tw.explain(patched.generate, **prompt, **greedy)
     assert torch.equal(seen.result, tokens)
-    assert "red" in processor.decode(tokens[0, prompt.input_ids.shape[1] :]).lower()
+    assert "red" in tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :]).lower()
 
     labels = tokens.masked_fill(tokens == stock.config.image_token_id, -100)
     ran = compare(
