@@ -16,26 +16,25 @@ from tilewright._models.attention_stand_ins import Called, EagerCall, Interfaces
 from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.expressions import is_op
 from tilewright._models.fallback import or_stock
+from tilewright._models.function_copies import file_of, globals_read, sets_a_global, snapshot_of, takes_a_stand_in
 from tilewright._models.lora_role import call_lora
 from tilewright._models.norm import bypassable
 from tilewright._models.observers import unobserved
-from tilewright._models.recognition.attention_calls import (
-    INTERFACES,
-    Calls,
-    body_of,
-    calls_of,
-    file_of,
-    globals_read,
-    sets_a_global,
-    snapshot_of,
-    splits_without_writing,
-    takes_a_stand_in,
-)
+from tilewright._models.recognition.attention_calls import INTERFACES, Calls, calls_of, splits_without_writing
 from tilewright._models.recognition.attention_weights import USED, weights_at
 from tilewright._models.recognition.eager_attention import Eager, signature_of
 from tilewright._models.rotary import Helper, helpers_of
 from tilewright._models.sdpa import is_stock_sdpa, why_stock
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, active_role, settings_of, with_globals
+from tilewright._models.swapping import (
+    Forward,
+    Role,
+    Settings,
+    StandIn,
+    active_role,
+    body_of,
+    settings_of,
+    with_globals,
+)
 from tilewright._runtime import scope
 from tilewright._runtime.targets import lacks_matrix_units
 from tilewright._runtime.torch_internals import any_autocast, children_of

@@ -1,14 +1,12 @@
 """The modules that we know, and the role of each. A module is known by the `forward` that it runs, not by its name."""
 
-import inspect
-
 from torch import nn
 
 from tilewright._models import attention, head, padding_backbone
 from tilewright._models.lora_role import LoRALinear
 from tilewright._models.quantized_bnb import FourBitLinear
 from tilewright._models.recognition import UNKNOWN, experts, layers, mlps, norms
-from tilewright._models.swapping import Role, stock_class
+from tilewright._models.swapping import Role, body_of
 from tilewright._models.torch_modules import Linear, TorchNorm
 
 _ROLES: dict[tuple[str, str], Role] = {
@@ -36,17 +34,17 @@ _EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "CausalLM", "LMHead
 
 def role_of(module: nn.Module) -> Role | str | None:
     """The module's role; or why it has none; or None where nobody would expect one."""
-    body = inspect.unwrap(vars(stock_class(module))["forward"])
+    body = body_of(module)
     source, name = getattr(body, "__globals__", {}).get("__name__", ""), getattr(body, "__qualname__", "")
     if (source, name) in _ROLES:
         return _ROLES[source, name]
-    if found := head.recognise(module):
-        return found
+    if language_model := head.recognise(module):
+        return language_model
     if source.startswith("peft.tuners.") and hasattr(module, "base_layer"):
         return "PEFT's own code runs this kind of adapter"
     if source.partition(".")[0] in ("tilewright", "peft"):
         return None
-    reasons = []
+    reasons: list[str] = []
     for recognise in () if source.startswith("torch.") else _RECOGNISERS:
         if isinstance(found := recognise(module), Role):
             return found

@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from tilewright._models.assumptions import Assumption
-from tilewright._models.expressions import Expr, is_op, outcomes, walk
+from tilewright._models.expressions import Expr, is_op, walk
 from tilewright._models.head_logits import QUERIES
 from tilewright._models.head_recipe import STEPS
 from tilewright._models.observers import origin
-from tilewright._models.tracing import Trace, argument, trace_forward
+from tilewright._models.tracing import Trace, argument, results_of, trace_forward
 
 Path = tuple[str, ...]
 _ARITHMETIC: dict[str, Any] = {"mul": operator.mul, "div": operator.truediv, "pow": operator.pow, "neg": operator.neg}
@@ -158,10 +158,6 @@ def number_of(module: Any, value: Any) -> Any:
 
 def _has_class_weights(step: Expr, place: int) -> bool:
     return step.option("weight", *step.args[place : place + 1]) is not None
-
-
-def results_of(found: Trace) -> list[Any]:
-    return [each for each in outcomes(found.result) if not is_op(each, "raise")]
 
 
 def _helper(step: Any) -> str:

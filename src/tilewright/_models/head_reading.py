@@ -19,15 +19,14 @@ from tilewright._models.head_flow import (
     makes_record,
     number_of,
     operands_of,
-    results_of,
     sources_of,
     value_at,
 )
 from tilewright._models.head_logits import PROPERTIES, QUERIES
 from tilewright._models.head_recipe import Scaling
 from tilewright._models.observers import origin
-from tilewright._models.swapping import stock_class
-from tilewright._models.tracing import argument
+from tilewright._models.swapping import body_of, stock_class
+from tilewright._models.tracing import argument, results_of
 
 _Call = tuple[tuple[str, bool | None], ...]  # each argument that is given, with its value if it is a flag
 _SCALES = ("mul", "div", "neg", "tanh")
@@ -148,7 +147,7 @@ def _is_about_classes(assumption: Assumption, head: Path) -> bool:
 
 def _names_loss_class(model: Any) -> bool:
     """Whether its `forward` finds that class as a global, where another can be put."""
-    code = dis.get_instructions(inspect.unwrap(stock_class(model).forward))
+    code = dis.get_instructions(body_of(model))
     return {each.opname for each in code if each.argval == "CrossEntropyLoss"} == {"LOAD_GLOBAL"}
 
 

@@ -124,6 +124,8 @@ class LossFunction:
 class _Self(StandIn):
     """What is set on it is set on the module, and a call of it goes to `run`."""
 
+    _stand_in_runs: Any
+
     def __init__(self, module: Any, run: Any, /, **replacements: Any) -> None:
         object.__setattr__(self, "_module", module)
         object.__setattr__(self, "_replacements", replacements)

@@ -20,7 +20,7 @@ from tilewright._models.padding_layout import Causal, Layout, of_packed_rows, re
 from tilewright._models.padding_obstacles import plan_for
 from tilewright._models.padding_plan import Input, Plan
 from tilewright._models.recognition import backbones
-from tilewright._models.swapping import Forward, Role, Settings, StandIn, stock_class, with_body, with_names
+from tilewright._models.swapping import Forward, Role, Settings, StandIn, body_of, with_body, with_names
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import functorch_active
@@ -104,7 +104,7 @@ def arguments_of_layers(backbone: Any, role: Backbone, **options: Any) -> list[d
         return options["inputs_embeds"]
 
     parts = {role.layers: [_Part(each, note) for each in getattr(backbone, role.layers)], role.norm: lambda x: x}
-    _run_written(inspect.unwrap(stock_class(backbone).forward), backbone, parts, options)
+    _run_written(body_of(backbone), backbone, parts, options)
     return calls
 
 

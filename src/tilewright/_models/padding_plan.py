@@ -31,7 +31,7 @@ from tilewright._models.recognition.tokenwise import (
     UnknownError,
     remembered,
 )
-from tilewright._models.tracing import argument
+from tilewright._models.tracing import argument, results_of
 
 
 class Input(enum.Enum):
@@ -78,7 +78,7 @@ class _Planner(Evaluation):
         self._mask = mask if (mask := argument("attention_mask")) in self._given else None
         self._shared: list[Any] = []
         self._followed: dict[Path, list[Any]] = {}
-        self._outputs = [each for each in backbones.results(self._trace) if global_called(each)]
+        self._outputs = [each for each in results_of(self._trace) if global_called(each)]
         holders = [*self._outputs, *filter(self._is_mask, self._trace.steps)]
         self._caches = [each.option(name) for each in holders for name in backbones.CACHES]
 
@@ -86,7 +86,7 @@ class _Planner(Evaluation):
         for step in self._trace.steps:
             self(step)
         ends = backbones.last_hidden_states(self._trace)
-        for output, end in zip(backbones.results(self._trace), ends, strict=True):
+        for output, end in zip(results_of(self._trace), ends, strict=True):
             if end is None or output.option("hidden_states") or any(each in self._shared for _, each in output.options):
                 raise RefusedError("the backbone collects what its layers compute, or returns no last hidden state")
         if not self._follower.attentions:

@@ -9,7 +9,7 @@ from tilewright._models.padding_obstacles import is_wrapped, why_hooked
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import callee
 from tilewright._models.recognition.tokenwise import Follower, Path, RefusedError, is_library, remembered
-from tilewright._models.tracing import Trace
+from tilewright._models.tracing import Trace, results_of
 from tilewright._runtime.torch_internals import children_of, has_backward_or_global_hooks
 
 
@@ -51,7 +51,7 @@ def _check(follower: Follower, child: str) -> str:
 
 def child_handed_on(trace: Trace) -> list[Expr]:
     """For each way, the call whose output the result repeats. Empty if there is a way without one."""
-    calls = list(map(_repeated, backbones.results(trace)))
+    calls = list(map(_repeated, results_of(trace)))
     return [] if None in calls else [each for i, each in enumerate(calls) if each not in calls[:i]]
 
 

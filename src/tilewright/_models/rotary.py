@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.fallback import or_stock
+from tilewright._models.function_copies import file_of, globals_read, sets_a_global, snapshot_of
 from tilewright._models.observers import origin
-from tilewright._models.recognition.attention_calls import file_of, globals_read, sets_a_global, snapshot_of
 from tilewright._models.recognition.rotations import FLOAT32, Form, Rotation, Table, rotation_of
 from tilewright._models.swapping import with_names
 from tilewright._ops.rope import rope

@@ -93,6 +93,11 @@ def stock_class(module: nn.Module) -> Any:
     return nn.Module
 
 
+def body_of(module: nn.Module) -> Any:
+    """Its own `forward`, without decorators and wrappers."""
+    return inspect.unwrap(vars(stock_class(module))["forward"])
+
+
 def patched_class(module: nn.Module, role: Role) -> type:
     current: Any = type(module)
     if "_tilewright_role" in vars(current) and current.forward is current._tilewright_forward:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tilewright._models.assumptions import Assumption, changed
-from tilewright._models.expressions import Expr, frozen, hole, is_op, walk
+from tilewright._models.expressions import Expr, frozen, hole, is_op, outcomes, walk
 from tilewright._models.observers import without_wrappers
 from tilewright._models.swapping import stock_class
 from tilewright._models.symbols import MOST_WAYS, Run, UntraceableError
@@ -99,6 +99,11 @@ def trace(
     if effects and not allow_effects:
         return f"it has a step ({effects[0].op}) whose result it does not return"
     return Trace(result, assumptions, steps, effects, any(way.tests_for_none for way in ways))
+
+
+def results_of(found: Trace) -> list[Any]:
+    """Of the ways that return."""
+    return [each for each in outcomes(found.result) if not is_op(each, "raise")]
 
 
 def trace_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Trace | str:

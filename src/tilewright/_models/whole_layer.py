@@ -15,16 +15,16 @@ from tilewright._fused.layer import FeedForward, Layer, SelfAttention
 from tilewright._fused.reference import NormParameters
 from tilewright._models.assumptions import changed
 from tilewright._models.attention import Attention, why_not_ours
+from tilewright._models.function_copies import file_of
 from tilewright._models.mlp import GatedMLP, MLPPlan
 from tilewright._models.norm import fusable
 from tilewright._models.observers import collects_nothing, forward_origin, unobserved
 from tilewright._models.projections import Reader, read_projections, readers_of
-from tilewright._models.recognition.attention_calls import body_of, file_of
 from tilewright._models.recognition.rotations import Rotation
 from tilewright._models.recognition.whole_attention import Parts, WholeAttention, whole_attention
 from tilewright._models.rotary import helper_of, is_llamas
 from tilewright._models.settling import child_of, settled
-from tilewright._models.swapping import Forward, active_role
+from tilewright._models.swapping import Forward, active_role, body_of
 from tilewright._runtime.torch_internals import children_of, is_managed_by_fsdp, parameter_of
 
 

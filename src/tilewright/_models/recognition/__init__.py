@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright._models.assumptions import is_plain
 from tilewright._models.expressions import Expr, apply, hole, is_op
-from tilewright._models.swapping import stock_class
+from tilewright._models.swapping import body_of
 from tilewright._models.tracing import Trace
 
 UNKNOWN = "its forward is not one that we know"
@@ -17,7 +17,7 @@ UNKNOWN = "its forward is not one that we know"
 
 def parameters_of(module: Any) -> list[inspect.Parameter]:
     """Of its stock `forward`, after `self`. None are known of one that is not written in Python."""
-    body = inspect.unwrap(vars(stock_class(module))["forward"])
+    body = body_of(module)
     return list(inspect.signature(body).parameters.values())[1:] if inspect.isfunction(body) else []
 
 

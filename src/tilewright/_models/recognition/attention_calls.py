@@ -1,15 +1,14 @@
 """What an attention module's `forward` calls. It runs as written: this says what is worth standing in for."""
 
-import dis
 import functools
-import inspect
-import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright._models.assumptions import Absent, Assumption
 from tilewright._models.expressions import Expr, is_op, name_of, outcomes, walk
-from tilewright._models.swapping import stock_class
+from tilewright._models.function_copies import globals_read, instructions_of
+from tilewright._models.recognition import parameters_of
+from tilewright._models.swapping import body_of
 from tilewright._models.tracing import Trace, argument, trace_forward
 
 INTERFACES = "ALL_ATTENTION_FUNCTIONS"
@@ -23,30 +22,10 @@ class Calls(NamedTuple):
     attention: Expr | None  # the call of the function from the table
 
 
-def body_of(module: Any) -> Any:
-    return inspect.unwrap(vars(stock_class(module))["forward"])
-
-
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    """With those of its comprehensions and inner functions."""
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [*dis.get_instructions(code), *(each for body in inner for each in _instructions(body))]
-
-
-@functools.lru_cache(1024)
-def globals_read(code: types.CodeType) -> frozenset[str]:
-    return frozenset(each.argval for each in _instructions(code) if each.opname == "LOAD_GLOBAL")
-
-
-@functools.lru_cache(1024)
-def sets_a_global(code: types.CodeType) -> bool:
-    return any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in _instructions(code))
-
-
 @functools.lru_cache(1024)
 def splits_without_writing(code: types.CodeType) -> bool:
     """Whether it is a tower that attends to each image in turn. In inference mode a write to one would not show."""
-    steps = _instructions(code)
+    steps = instructions_of(code)
     attributes = {each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     writes = any(name.endswith("_") for name in attributes) or any(
         each.opname.startswith(("INPLACE_", "STORE_SUBSCR", "STORE_SLICE"))
@@ -56,55 +35,27 @@ def splits_without_writing(code: types.CodeType) -> bool:
     return {"split", "tolist"} <= attributes and not writes
 
 
-def snapshot_of(function: Any, names: frozenset[str]) -> tuple[Assumption, ...]:
-    """That these of its globals are what a copy of it has now."""
-    values = {name: function.__globals__.get(name, Absent.VALUE) for name in sorted(names)}
-    return tuple(
-        Assumption(function.__globals__, (name,), value, plain=type(value) in (int, float, str))
-        for name, value in values.items()
-    )
+def beyond_torch(module: Any) -> Callable[[Any], bool]:
+    """For `opaque`: the attention's table, and every function but PyTorch's."""
+    table = body_of(module).__globals__[INTERFACES]
 
+    def opaque(value: Any) -> bool:
+        home = getattr(value, "__module__", None) or "torch"
+        return value is table or (callable(value) and home.partition(".")[0] not in ("torch", "math"))
 
-@functools.lru_cache(1024)
-def takes_a_stand_in(code: types.CodeType) -> bool:
-    """Whether it is content with a `self` whose attributes it can only read."""
-    sets = any(each.opname in ("STORE_ATTR", "DELETE_ATTR") for each in dis.get_instructions(code))
-    return not sets and globals_read(code).isdisjoint(("super", "type", "setattr", "delattr", "vars"))
-
-
-class _File:
-    """Stands for a module that is not in `sys.modules`."""
-
-
-_files: dict[int, _File] = {}
-
-
-def file_of(function: Any) -> Any:
-    """The object whose attributes are the function's globals."""
-    names = function.__globals__
-    if getattr(modeling := sys.modules.get(names.get("__name__")), "__dict__", None) is names:
-        return modeling
-    if id(names) not in _files:
-        _files.setdefault(id(names), _File()).__dict__ = names
-    return _files[id(names)]
+    return opaque
 
 
 def trace_attention(module: Any) -> Trace | str:
     """Of self-attention without a cache. No function or method is followed but PyTorch's."""
-    body = body_of(module)
-    table, parameters = body.__globals__[INTERFACES], list(inspect.signature(body).parameters.values())[2:]
+    parameters = parameters_of(module)[1:]
     options = {
         each.name: argument(each.name)
         for each in parameters
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         and (each.default is each.empty or "position" in each.name or "mask" in each.name)
     }
-
-    def opaque(value: Any) -> bool:
-        home = getattr(value, "__module__", None) or "torch"
-        return value is table or (callable(value) and home.partition(".")[0] not in ("torch", "math"))
-
-    return trace_forward(module, HIDDEN, **options, opaque=opaque, allow_effects=True)
+    return trace_forward(module, HIDDEN, **options, opaque=beyond_torch(module), allow_effects=True)
 
 
 def calls_of(module: Any) -> Calls:

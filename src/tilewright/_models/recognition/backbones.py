@@ -1,7 +1,6 @@
 """What a backbone, such as `LlamaModel`, does around its layers in one kind of call."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tilewright._models import recognition
-from tilewright._models.expressions import Expr, is_op, outcomes
+from tilewright._models.expressions import Expr, is_op
 from tilewright._models.observers import origin
 from tilewright._models.recognition.tokenwise import Follower, Path, UnknownError, at, is_library
-from tilewright._models.swapping import stock_class
-from tilewright._models.tracing import Trace, argument, trace_forward
+from tilewright._models.swapping import body_of
+from tilewright._models.tracing import Trace, argument, results_of, trace_forward
 from tilewright._runtime.torch_internals import children_of
 
 CAUSAL, SLIDING = MASK_FUNCTIONS = "create_causal_mask", "create_sliding_window_causal_mask"
@@ -162,7 +161,7 @@ def has_plain_options(call: Expr, given: Any = _MASK) -> bool:
 
 def is_stock_mask(module: nn.Module, name: str) -> bool:
     """Whether the module's `forward` finds transformers' function under that name, or none."""
-    names = inspect.unwrap(stock_class(module).forward).__globals__
+    names = body_of(module).__globals__
     return name not in names or origin(names[name]) == f"{_MASKING}.{name}"
 
 
@@ -176,7 +175,7 @@ def has_stock_masks(backbone: Any) -> bool:
 
 def find_parts(module: nn.Module) -> tuple[str, str] | str | None:
     """The names of its list of layers and of its last norm, which may be empty; or why not; None for no backbone."""
-    written = inspect.unwrap(vars(stock_class(module))["forward"])
+    written = body_of(module)
     lists = [name for name, child in children_of(module).items() if isinstance(child, nn.ModuleList)]
     if not (lists and CAUSAL in getattr(written, "__globals__", ()) and "input_ids" in parameters_of(module)):
         return None
@@ -201,10 +200,6 @@ def find_parts(module: nn.Module) -> tuple[str, str] | str | None:
     return (layers, norm) if {layers, norm or layers} <= set(written.__code__.co_names) else None
 
 
-def results(trace: Trace) -> list[Any]:
-    return [each for each in outcomes(trace.result) if not is_op(each, "raise")]
-
-
 def last_hidden_states(trace: Trace) -> list[Any]:
     """On each way; None where the result has none."""
-    return [each.option("last_hidden_state") if global_called(each) else None for each in results(trace)]
+    return [each.option("last_hidden_state") if global_called(each) else None for each in results_of(trace)]

@@ -1,7 +1,5 @@
 """A mixture's experts, and the block that holds them."""
 
-import dis
-import inspect
 from typing import Any
 
 import torch
@@ -11,10 +9,11 @@ from tilewright._models.experts_interface import activated, keeps_the_interface,
 from tilewright._models.experts_lora import ExpertsBlock, unwrap
 from tilewright._models.experts_scaled_inputs import BatchedExperts, ScaledInputsBlock
 from tilewright._models.expressions import Expr, apply, hole, match
+from tilewright._models.function_copies import takes_a_stand_in
 from tilewright._models.recognition.expert_gates import gate_of
 from tilewright._models.recognition.expert_loops import Loop, check_loop
 from tilewright._models.settling import child_of
-from tilewright._models.swapping import Role, stock_class
+from tilewright._models.swapping import Role, body_of
 from tilewright._models.tracing import argument, trace, trace_forward
 
 _X = argument("x")
@@ -34,10 +33,8 @@ def _holds_experts(module: Any) -> bool:
     experts = unwrap(child_of(module, "experts"))[1]
     if experts is None or not looks_like_experts(experts):
         return False
-    code = getattr(inspect.unwrap(stock_class(module).forward), "__code__", None)
-    if code is None or "experts" not in code.co_names or "super" in code.co_names:
-        return False
-    return all(step.opname not in ("STORE_ATTR", "DELETE_ATTR") for step in dis.get_instructions(code))
+    code = getattr(body_of(module), "__code__", None)
+    return code is not None and "experts" in code.co_names and takes_a_stand_in(code)
 
 
 def _routed_experts(module: Any) -> Experts | str:

@@ -1,15 +1,15 @@
 """Which gated MLP a module is."""
 
-import inspect
 from typing import NamedTuple
 
 from torch import nn
 
 from tilewright._models.assumptions import Assumption
 from tilewright._models.expressions import Expr, apply, hole, is_op, match, name_of, replaced, rewritten, walk
+from tilewright._models.function_copies import takes_a_stand_in
 from tilewright._models.mlp import Gate, GatedMLP, activation_of
 from tilewright._models.recognition import calls_in, child_call, parameters_of, why_unknown
-from tilewright._models.swapping import Role, stock_class
+from tilewright._models.swapping import Role, body_of
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
 from tilewright._ops import gated
 from tilewright._runtime.torch_internals import children_of
@@ -79,8 +79,7 @@ def _activation(module: nn.Module, name: str) -> Activation:
 
 def _gate(module: nn.Module, found: Trace) -> Gate | None:
     """If all that is done with an activation's result is to multiply it by another tensor."""
-    uses_super = "__class__" in inspect.unwrap(stock_class(module).forward).__code__.co_freevars
-    if uses_super or not all(map(_is_usual, found.steps)):
+    if not takes_a_stand_in(body_of(module).__code__) or not all(map(_is_usual, found.steps)):
         return None
     for name in dict.fromkeys(name_of(each.args[0]) for each in calls_in(found)):
         inspected = any(each.holder is None and each.path[0] == name and each.path[1:] for each in found.assumptions)

@@ -1,9 +1,6 @@
 """Which norm a module is."""
 
-import dis
 import functools
-import inspect
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilewright._models.assumptions import Absent, Assumption
+from tilewright._models.assumptions import Assumption
 from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, outcomes, rewritten
+from tilewright._models.function_copies import globals_read, sets_a_global, snapshot_of
 from tilewright._models.norm import Norm
 from tilewright._models.recognition import parameters_of, why_unknown
-from tilewright._models.swapping import Role, stock_class
+from tilewright._models.swapping import Role, body_of
 from tilewright._models.torch_modules import FUNCTIONAL_NORMS, FunctionalNorm
 from tilewright._models.tracing import Trace, argument, trace_forward
 from tilewright._runtime.torch_internals import children_of
@@ -46,26 +44,13 @@ def recognise(module: nn.Module) -> Role | str | None:
 
 
 def _functional(module: nn.Module) -> FunctionalNorm | None:
-    body = inspect.unwrap(stock_class(module).forward)
-    if FUNCTIONAL_NORMS.keys().isdisjoint(body.__code__.co_names):
+    body = body_of(module)
+    op = next((name for name in FUNCTIONAL_NORMS if name in body.__code__.co_names), None)
+    if op is None or sets_a_global(body.__code__):  # it will run on a copy of its globals
         return None
-    uses = list(_uses_of_globals(body.__code__))
-    names = {each.argval: body.__globals__.get(each.argval, Absent.VALUE) for each in uses}
-    alias = next((name for name, value in names.items() if value is F), None)
-    op = next(name for name in FUNCTIONAL_NORMS if name in body.__code__.co_names)
-    if alias is None or any(each.opname != "LOAD_GLOBAL" for each in uses):  # it will run on a copy of its globals
-        return None
-    kept = [name for name, value in names.items() if value is not Absent.VALUE and not inspect.ismodule(value)]
-    return FunctionalNorm(
-        op, alias, assumes=tuple(Assumption(body.__globals__, (each,), names[each], False) for each in kept)
-    )
-
-
-def _uses_of_globals(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from (each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from _uses_of_globals(each)
+    names = globals_read(body.__code__)
+    alias = next((name for name in sorted(names) if body.__globals__.get(name) is F), None)
+    return FunctionalNorm(op, alias, assumes=snapshot_of(body, names)) if alias else None
 
 
 def _written_out(module: nn.Module, found: Trace) -> Norm | None:

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.attention_eager import recognised
 from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, rewritten, walk
+from tilewright._models.function_copies import file_of
 from tilewright._models.recognition import calls_in, parameters_of
-from tilewright._models.recognition.attention_calls import INTERFACES, body_of, file_of
+from tilewright._models.recognition.attention_calls import INTERFACES, beyond_torch
+from tilewright._models.recognition.backbones import CACHES
 from tilewright._models.recognition.eager_attention import signature_of
+from tilewright._models.swapping import body_of
 from tilewright._models.tracer import OTHER_KEYWORDS
 from tilewright._models.tracing import Trace, argument, trace_forward
 
@@ -19,7 +22,6 @@ _X, _COS, _SIN, _MASK, _CACHE = map(argument, ("hidden state", "cos", "sin", "at
 _SHAPE = apply("getattr", _X, "shape")
 _TOKENS = apply("starred", apply("getitem", _SHAPE, slice(None, -1)))
 _LAYER = Expr("attribute", ("layer_idx",))
-_CACHES = ("cache", "past_key_values")
 # sdpa and eager take the first from the mask, and read none of the others.
 _UNREAD = ("sliding_window", "position_ids", "use_cache", OTHER_KEYWORDS)
 _UNKNOWN = "the attention does more than Llama's"
@@ -72,17 +74,13 @@ def _read(module: Any) -> _Reading:
     named = [each.name for each in parameters_of(module)[1:] if each.kind is not each.VAR_KEYWORD]
     if not {"position_embeddings", "attention_mask"} <= set(named):
         return _Reading(_UNKNOWN, ())
-    table = body_of(module).__globals__[INTERFACES]
-
-    def opaque(value: Any) -> bool:
-        return value is table or (callable(value) and not _of_torch(value))
-
+    opaque = beyond_torch(module)
     assumptions: dict[Assumption, None] = {}
     ways: set[WholeAttention | None] = set()
-    optional = [name for name in named if name not in ("position_embeddings", "attention_mask", *_CACHES)]
+    optional = [name for name in named if name not in ("position_embeddings", "attention_mask", *CACHES)]
     for mask, cache, others, training in itertools.product((_MASK, None), (_CACHE, None), (True, False), (False, True)):
         given: dict[str, Any] = {name: argument(name) if others else None for name in optional}
-        given |= {name: cache for name in _CACHES if name in named}
+        given |= {name: cache for name in CACHES if name in named}
         given |= {"position_embeddings": (_COS, _SIN), "attention_mask": mask}
         found = trace_forward(module, _X, **given, opaque=opaque, any_keywords=True, decide=_deciding(training))
         if isinstance(found, str):
@@ -93,10 +91,6 @@ def _read(module: Any) -> _Reading:
             return _Reading(_UNKNOWN, tuple(assumptions))
         ways.add(whole._replace(dropout=0.0))
     return _Reading(whole if len(ways) == 1 and whole else _UNKNOWN, tuple(assumptions))
-
-
-def _of_torch(value: Any) -> bool:
-    return (getattr(value, "__module__", None) or "torch").partition(".")[0] in ("torch", "math")
 
 
 def _deciding(training: bool) -> Any:
