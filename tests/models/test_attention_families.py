@@ -190,7 +190,9 @@ def test_a_piece_that_asks_for_something_else_is_computed_alone(change):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
 def test_long_eager_batches_with_rows_that_see_no_key(native, kind, side):
-    stock, patched = twins(kind, native.device, attn_implementation="eager", max_position_embeddings=LONG)
+    # Among this many gates, one is within rounding of a clamp that bites, where its gradient jumps.
+    sizes = {"max_position_embeddings": LONG, "swiglu_limit": 100.0}
+    stock, patched = twins(kind, native.device, attn_implementation="eager", **sizes)
     inputs = zoo.batch(stock, None, LONG)
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     inputs["attention_mask"][0, slice(40) if side == "left" else slice(-40, None)] = 0

@@ -1,11 +1,14 @@
 """`tw.patch` on Llama, against the stock model."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
+import zoo
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, twins
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
@@ -219,3 +222,17 @@ def test_a_hub_kernel_is_left_with_advice():
     norm = (model := tiny()).model.norm
     norm.forward, norm._kernel_repo = norm.forward, "kernels-community/liger"
     assert "use_kernels=False" in tw.patch(model).left["model.norm"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "gemma3", "t5"])
+def test_del_frees_a_trained_model_without_the_collector(kind):
+    model = zoo.tiny(kind, "cpu", torch.float32)
+    gc.disable()
+    try:
+        assert tw.patch(model).replaced
+        zoo.loss_of(model(**zoo.batch(model, "right"))).backward()
+        weights = [weakref.ref(each) for each in model.parameters()]
+        del model
+        assert not any(each() is not None for each in weights)
+    finally:
+        gc.enable()

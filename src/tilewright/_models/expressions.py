@@ -124,15 +124,14 @@ def walk(value: Any) -> Iterator[Expr]:
 
 def rewritten(value: Any, rule: Callable[[Expr], Any]) -> Any:
     """With `rule` applied to each expression, the innermost first."""
-    done: dict[int, Any] = {}
+    return _rewritten(value, rule, {})
 
-    def visit(each: Any) -> Any:
-        if isinstance(each, tuple) and id(each) not in done:
-            parts = tuple(map(visit, each))
-            done[id(each)] = rule(Expr(*parts)) if type(each) is Expr else parts
-        return done[id(each)] if isinstance(each, tuple) else each
 
-    return visit(value)
+def _rewritten(value: Any, rule: Callable[[Expr], Any], done: dict[int, Any]) -> Any:
+    if isinstance(value, tuple) and id(value) not in done:
+        parts = tuple([_rewritten(each, rule, done) for each in value])
+        done[id(value)] = rule(Expr(*parts)) if type(value) is Expr else parts
+    return done[id(value)] if isinstance(value, tuple) else value
 
 
 def replaced(value: Any, old: Expr, new: Any) -> Any:

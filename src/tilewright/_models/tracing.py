@@ -74,22 +74,19 @@ def trace(
     """
     ways: list[Trace] = []
 
-    def explore(choices: list[bool]) -> Any:
+    def take(choices: list[bool]) -> tuple[Any, Run]:
         if len(ways) >= MOST_WAYS:
             raise UntraceableError("it has too many branches")
         tracer = Tracer(Run(list(choices), decide, loops, allow_errors=allow_errors), opaque)
         try:
             ways.append(way := _one_way(tracer, function, args, kwargs, any_keywords))
         finally:
+            tracer.builtins.clear()  # a cycle through them would keep the model alive after `del model`
             assume(tuple(tracer.run.assumptions))
-        result, conditions = way.result, tracer.run.conditions
-        for depth in reversed(range(len(choices), len(conditions))):
-            if (otherwise := explore([*tracer.run.choices[:depth], False])) != result:
-                result = Expr("if", (conditions[depth], result, otherwise))
-        return result
+        return way.result, tracer.run
 
     try:
-        result = explore([])
+        result = _explored(take, [])
     except UntraceableError as refusal:
         return str(refusal)
     except Exception as error:  # anyone's code, on values that it was not written for
@@ -117,6 +114,15 @@ def pattern(function: Any, /, *args: Any) -> Any:
     found = trace(function, *(hole(each) if isinstance(each, str) else each for each in args))
     assert not isinstance(found, str), found
     return found.result
+
+
+def _explored(take: Callable[[list[bool]], tuple[Any, Run]], choices: list[bool]) -> Any:
+    """The result of every way that starts with `choices`."""
+    result, run = take(choices)
+    for depth in reversed(range(len(choices), len(run.conditions))):
+        if (otherwise := _explored(take, [*run.choices[:depth], False])) != result:
+            result = Expr("if", (run.conditions[depth], result, otherwise))
+    return result
 
 
 def _one_way(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any], any_keywords: bool) -> Trace:
