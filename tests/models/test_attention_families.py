@@ -14,6 +14,7 @@ from tiny_models import assert_close_to, ops_called
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._models import attention_vendor, masks
@@ -24,9 +25,7 @@ LONG = masks.SHORTEST + 4
 
 
 def twins(kind, device="cpu", patch=None, **config):
-    if kind not in zoo.kinds():
-        pytest.skip(f"this transformers has no {kind}")
-    stock = zoo.tiny(kind, device, torch.float32, **config)
+    stock = tiny_or_skip(kind, device, torch.float32, **config)
     tw.patch(patched := copy.deepcopy(stock), **{"padding": "keep"} | (patch or {}))
     return stock, patched
 

@@ -11,6 +11,7 @@ from tiny_models import SIZES, tiny, with_lora
 from transformers import LlamaForCausalLM
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 
@@ -19,9 +20,7 @@ LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_token
 
 
 def twins_of(model_type, device="cpu", **config):
-    if model_type not in zoo.kinds():
-        pytest.skip("this transformers lacks it")
-    tw.patch(patched := copy.deepcopy(stock := zoo.tiny(model_type, device, **config).eval()))
+    tw.patch(patched := copy.deepcopy(stock := tiny_or_skip(model_type, device, **config).eval()))
     return stock, patched, zoo.prompts(stock)
 
 

@@ -11,6 +11,7 @@ import zoo
 from tiny_models import SIZES, assert_close_to, batch, tiny
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._models.head_reading import read_head
@@ -36,9 +37,7 @@ KINDS = {
 
 
 def twins_of(kind, *args, **config):
-    if kind not in zoo.kinds():
-        pytest.skip(f"this transformers has no {kind}")
-    stock = zoo.tiny(kind, *args, **config)
+    stock = tiny_or_skip(kind, *args, **config)
     return stock, copy.deepcopy(stock)
 
 

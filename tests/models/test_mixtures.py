@@ -10,6 +10,7 @@ import pytest
 import torch
 import zoo
 from tiny_models import assert_close_to, loss_and_gradients, with_lora
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 
@@ -19,9 +20,7 @@ LOOP = "    for expert_idx in expert_hit:"
 
 
 def tiny(family, device="cpu", implementation="eager"):
-    if family not in zoo.kinds():
-        pytest.skip(f"this transformers has no {family}")
-    model = zoo.tiny(family, device)
+    model = tiny_or_skip(family, device)
     if family != "llama4_text":
         model.set_experts_implementation(implementation)
     return model

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.llama import modeling_llama
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._models.recognition.token_axes import Count, MixesError, per_token, result_of
@@ -49,12 +50,6 @@ def rows_of_the_last_layer(model):
     return rows
 
 
-def model_of(model_type, device="cpu", **config):
-    if model_type not in zoo.kinds():
-        pytest.skip("this transformers lacks it")
-    return zoo.tiny(model_type, device, **config)
-
-
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
@@ -68,7 +63,7 @@ def model_of(model_type, device="cpu", **config):
     ],
 )
 def test_the_layers_get_the_real_tokens(native, model_type, config):
-    stock = model_of(model_type, native.device, **config)
+    stock = tiny_or_skip(model_type, native.device, **config)
     inputs, rows = zoo.batch(stock), rows_of_the_last_layer(stock)
     notes, seen = run(stock, inputs)
     assert rows == [inputs["attention_mask"].sum(), inputs["attention_mask"].numel()]
@@ -77,7 +72,7 @@ def test_the_layers_get_the_real_tokens(native, model_type, config):
 
 
 def test_masks_that_a_wrapper_made_are_read(native):
-    stock = model_of("gemma3", native.device)
+    stock = tiny_or_skip("gemma3", native.device)
     inputs, rows = zoo.batch(stock), rows_of_the_last_layer(stock)
     assert "an image's tokens see each other" in " ".join(run(stock, inputs)[1].notes)
     run(stock, {name: inputs[name] for name in ("input_ids", "attention_mask", "labels")})
@@ -85,7 +80,7 @@ def test_masks_that_a_wrapper_made_are_read(native):
 
 
 def test_a_hook_on_the_wrapper_sees_every_token():
-    stock = model_of("llava")
+    stock = tiny_or_skip("llava")
     inputs, rows = zoo.batch(stock), rows_of_the_last_layer(stock)
     stock.model.register_forward_hook(lambda *args: None)
     assert "LlavaModel has a hook" in run(stock, inputs)[0]
@@ -97,7 +92,7 @@ def test_a_hook_on_the_wrapper_sees_every_token():
     [("llama4_text", "layers.0.self_attn"), ("doge", "layers.0.self_attn"), ("falcon_h1", "layers.0.mamba")],
 )
 def test_families_that_tell_tokens_apart_keep_their_padding(model_type, why):
-    stock = model_of(model_type)
+    stock = tiny_or_skip(model_type)
     inputs, rows = zoo.batch(stock), rows_of_the_last_layer(stock)
     notes, seen = run(stock, inputs, padding="drop")
     assert rows[0] == inputs["attention_mask"].numel()

@@ -8,6 +8,7 @@ import zoo
 from generating import OURS, which_ran
 from tiny_models import assert_close_to, batch, tiny, twins, with_lora, word_tokenizer
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._models.trl_heads import adopt_fused_head, summing
@@ -145,9 +146,7 @@ def test_the_fused_head_gives_trls_values_and_gradients(family):
 
 @pytest.mark.parametrize("kind", ["cohere", "hyperclovax", "muse_glimmer", "qwen3_vl"])
 def test_the_fused_head_has_the_models_own_scale_and_cap(kind):
-    if kind not in zoo.kinds():
-        pytest.skip(f"this transformers has no {kind}")
-    model = zoo.tiny(kind, DEVICE)
+    model = tiny_or_skip(kind, DEVICE)
     inputs = zoo.batch(model)
     expected = model(**inputs).loss
     tw.patch(model)
