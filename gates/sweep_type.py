@@ -53,7 +53,6 @@ class Outcome:
     unchecked: list[str] = field(default_factory=list)  # what the stock model cannot do
     remarks: list[str] = field(default_factory=list)  # what the report and `explain` said was left
     structure: str = ""
-    error: float = 0.0  # the largest, as a share of its limit
 
 
 class _Run(NamedTuple):
@@ -148,8 +147,6 @@ class _Comparison:
         if wrong := [name for name in found if not found[name] <= limits[name]]:
             others = f", and {len(wrong) - 1} more differ" * (len(wrong) > 1)
             self.outcome.faults.append(f"{title}: {wrong[0]} is off by {found[wrong[0]]:.2g}{others}")
-        else:
-            self.outcome.error = max([self.outcome.error, *(found[name] / limits[name] for name in found)])
         return run
 
     def tokens(self, stock: Any, patched: Any) -> _Run | None:
