@@ -6,10 +6,12 @@ from tilewright._models import patch, unpatch
 from tilewright._ops import norm_into as _norm_into  # noqa: F401  (importing an internal op registers it)
 from tilewright._ops import rope_into as _rope_into  # noqa: F401
 from tilewright._ops.attention import attention, attention_varlen, paged_attention
+from tilewright._ops.causal_conv import causal_conv1d
 from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.experts import grouped_matmul, grouped_swiglu, moe_swiglu
 from tilewright._ops.gated import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+from tilewright._ops.gated_norm import gated_rms_norm
 from tilewright._ops.group_norm import group_norm, group_norm_backward
 from tilewright._ops.kv_cache import append_paged_kv
 from tilewright._ops.layer_norm import layer_norm
@@ -33,6 +35,7 @@ __all__ = [
     "append_paged_kv",
     "attention",
     "attention_varlen",
+    "causal_conv1d",
     "clip_grad_norm",
     "clip_grad_norm_",
     "cross_entropy",
@@ -41,6 +44,7 @@ __all__ = [
     "explain",
     "fake_quantize",
     "from_pretrained",
+    "gated_rms_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "group_norm",
