@@ -33,6 +33,7 @@ class SelfAttention(NamedTuple):
     interleaved: bool = False  # element 2i of a head turns with 2i + 1
     softcap: float | None = None
     sinks: Tensor | None = None  # (heads,)
+    gated: bool = False  # each head of q is followed by as many gates, whose sigmoids multiply the head's result
 
 
 class FeedForward(NamedTuple):
@@ -45,7 +46,7 @@ class Layer(NamedTuple):
     """`h = x + after_attention(attention(norm(x)))`, then `h + after_mlp(mlp(mlp_norm(h)))`."""
 
     norm: NormParameters
-    attention: SelfAttention
+    attention: Any  # a `SelfAttention`; for the decoding step, also a `DeltaNet`
     after_attention: Step
     mlp_norm: NormParameters
     mlp: Any  # a `FeedForward`; for the decoding step, also a `Mixture`

@@ -15,7 +15,7 @@ from tilewright._fused.block import Block
 from tilewright._fused.decoding import reference
 from tilewright._fused.decoding.dropout import count_unseeded
 from tilewright._fused.decoding.fit import tensors_in, why_unfit, why_unfit_batch
-from tilewright._fused.decoding.records import Decoder, LayerCache, Rows
+from tilewright._fused.decoding.records import AnyCache, Decoder, DeltaNet, Rows
 from tilewright._runtime import boundary
 from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.registry import Route
@@ -23,7 +23,7 @@ from tilewright._runtime.registry import Route
 DECODE_STEP = Block("decode_step", reference.decode_step, __name__)
 
 
-def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], Any]:
+def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache], logits: Tensor) -> Callable[[], Any]:
     """A function that reads `rows`, appends to `caches` and fills `logits`, a contiguous (B, V) of the decoder's dtype.
 
     It keeps all of these alive, and has scratch memory of its own, so one thread runs it at a time. A token, slot or
@@ -39,7 +39,7 @@ def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits
 
 @DECODE_STEP.public
 def decode_step(
-    tokens: Tensor, positions: Tensor, lengths: Tensor, slots: Tensor, decoder: Decoder, caches: Sequence[LayerCache]
+    tokens: Tensor, positions: Tensor, lengths: Tensor, slots: Tensor, decoder: Decoder, caches: Sequence[AnyCache]
 ) -> Tensor:
     """One step, for the gates."""
     if torch.compiler.is_compiling():
@@ -49,7 +49,7 @@ def decode_step(
     return logits
 
 
-def _route(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Route:
+def _route(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache], logits: Tensor) -> Route:
     op, tensors = DECODE_STEP.name, tensors_in((logits, decoder, rows, caches))
     if logits.dtype is torch.float64 or not runs_directly(tensors):
         return DECODE_STEP.choose(logits, unsupported="the call is traced, or has no plain tensors")
@@ -63,4 +63,9 @@ def _route(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: T
         boundary.check_storage(op, "each tensor", tensors)
     if any(each.device != logits.device or not each.is_contiguous() for each in tensors):
         raise ValueError(f"{op}: every tensor must be contiguous, and on {logits.device}")
+    if any(
+        isinstance(each.attention, DeltaNet) or each.attention.gated or getattr(each.mlp, "shared", None)
+        for each in decoder.layers
+    ):
+        return DECODE_STEP.choose(logits, unsupported="no kernels for delta nets, gates or shared experts")
     return DECODE_STEP.choose(logits)

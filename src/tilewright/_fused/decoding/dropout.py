@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._fused.decoding.records import Decoder, Mixture
+from tilewright._fused.decoding.records import Decoder, projections_of
 from tilewright._fused.projection import Dense, Quantized, adapters_in
 from tilewright._ops.lora.reference import Adapter
 from tilewright._runtime.torch_internals import pytree
@@ -30,10 +30,7 @@ def has_dropout(decoder: Decoder) -> bool:
 
 
 def _adapters(decoder: Decoder) -> list[Adapter]:
-    projections = [decoder.head]
-    for _, attention, _, _, mlp, _ in decoder.layers:
-        projections += (*attention.inputs, attention.output)
-        projections += (mlp.router,) if isinstance(mlp, Mixture) else (*mlp.inputs, mlp.output)
+    projections = [decoder.head, *[each for layer in decoder.layers for each in projections_of(layer)]]
     return [adapter for each in projections for adapter in adapters_in(each)]
 
 

@@ -7,8 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows, heads_of, outputs_of
-from tilewright._fused.layer import Layer, Step
+from tilewright._fused.decoding.records import (
+    AnyCache,
+    Decoder,
+    DeltaCache,
+    DeltaNet,
+    LayerCache,
+    Mixture,
+    Rows,
+    heads_of,
+    outputs_of,
+)
+from tilewright._fused.layer import Layer, SelfAttention, Step
 from tilewright._fused.projection import Dense, Projection, Quantized, adapters_in, base_of
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels.formats.operand import Operand
@@ -16,6 +26,7 @@ from tilewright._ops.quantize.tensor import TransposedQuantized
 from tilewright._runtime.checks import KERNEL_DTYPES
 
 _MOST_HEAD_DIM, _MOST_GROUP, _MOST_WIDTH, _MOST_EXPERTS, _MOST_TOP_K = 256, 128, 16384, 1024, 16
+_MOST_DELTA_INPUTS, _MOST_TAPS = 4, 8
 
 
 def tensors_in(record: Any) -> list[Tensor]:
@@ -24,7 +35,7 @@ def tensors_in(record: Any) -> list[Tensor]:
     while waiting:
         each = waiting.pop()
         if isinstance(each, Mixture):
-            waiting += (each.router, each.stacks)
+            waiting += (each.router, each.stacks, each.shared, each.shared_gate)
         elif isinstance(each, (tuple, list)):
             waiting += each
         elif isinstance(each, Tensor):
@@ -83,12 +94,24 @@ def _unfit_parts(layer: Layer, width: int, dtype: torch.dtype) -> Iterator[str]:
         _step_fits(step, width) for step in (layer.norm, layer.after_attention, layer.mlp_norm, layer.after_mlp)
     ):
         yield "a norm"
+    if not isinstance(attention, DeltaNet):
+        yield from _unfit_attention(attention, width, dtype)
+    elif not _delta_net_fits(attention, width, dtype):
+        yield "a delta net"
+    if not (_experts_fit if isinstance(mlp, Mixture) else _mlp_fits)(mlp, width, dtype):
+        yield "an MLP"
+    if isinstance(mlp, Mixture) and not _shared_expert_fits(mlp, width, dtype):
+        yield "a shared expert"
+
+
+def _unfit_attention(attention: SelfAttention, width: int, dtype: torch.dtype) -> Iterator[str]:
     head_dim, kv_heads, outputs = attention.head_dim, attention.kv_heads, _outputs(attention.inputs, width, dtype)
     if not (0 < head_dim <= _MOST_HEAD_DIM and kv_heads > 0 and outputs and outputs % head_dim == 0):
         yield "an attention"
-    heads, sizes = heads_of(layer), [outputs_of(each) for each in attention.inputs[1:]]
+    heads, sizes = heads_of(attention), [outputs_of(each) for each in attention.inputs[1:]]
     grouped = 0 < heads <= _MOST_GROUP * kv_heads and heads % kv_heads == 0 and sizes in ([], [kv_heads * head_dim] * 2)
-    if not (grouped and _outputs([attention.output], heads * head_dim, dtype) == width):
+    whole = outputs == ((1 + attention.gated) * heads + 2 * kv_heads) * head_dim
+    if not (grouped and whole and _outputs([attention.output], heads * head_dim, dtype) == width):
         yield "an attention"
     for norm in (attention.q_norm, attention.k_norm):
         if not (norm is None or (isinstance(norm, NormParameters) and _step_fits(norm, head_dim))):
@@ -99,8 +122,33 @@ def _unfit_parts(layer: Layer, width: int, dtype: torch.dtype) -> Iterator[str]:
         yield "sinks"
     if attention.window is not None and attention.window[0] < 0:
         yield "a window"
-    if not (_experts_fit if isinstance(mlp, Mixture) else _mlp_fits)(mlp, width, dtype):
-        yield "an MLP"
+
+
+def _delta_net_fits(net: DeltaNet, width: int, dtype: torch.dtype) -> bool:
+    if not (isinstance(net.norm, NormParameters) and _step_fits(net.norm, net.value_dim)):
+        return False
+    keys, values = net.key_heads, net.value_heads
+    if not (
+        0 < keys <= values
+        and values % keys == 0
+        and all(0 < each <= _MOST_HEAD_DIM for each in (net.key_dim, net.value_dim))
+    ):
+        return False
+    channels, outputs = keys * sum(net.shares[:3]), _outputs(net.inputs, width, dtype)
+    vectors = [(net.a_log, values), (net.dt_bias, values), (net.taps_bias, channels)]
+    return (
+        len(net.inputs) <= _MOST_DELTA_INPUTS
+        and all(
+            start >= 0 and stride >= 0 and start + (keys - 1) * stride + share <= outputs
+            for (start, stride), share in zip(net.layout, net.shares, strict=True)
+        )
+        and all(each is None or (each.shape == (size,) and each.dtype in KERNEL_DTYPES) for each, size in vectors)
+        and net.taps.ndim == 2
+        and net.taps.dtype in KERNEL_DTYPES
+        and net.taps.shape[0] == channels
+        and 0 < net.taps.shape[1] <= _MOST_TAPS
+        and _outputs([net.output], values * net.value_dim, dtype) == width
+    )
 
 
 def _mlp_fits(mlp: Any, width: int, dtype: torch.dtype) -> bool:
@@ -118,7 +166,15 @@ def _experts_fit(mlp: Any, width: int, dtype: torch.dtype) -> bool:
     return chooses and shaped and gate_up == (experts, 2 * down[2], width)
 
 
-def why_unfit_batch(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache]) -> str:
+def _shared_expert_fits(mlp: Mixture, width: int, dtype: torch.dtype) -> bool:
+    if mlp.shared is None:
+        return mlp.shared_gate is None
+    return _mlp_fits(mlp.shared, width, dtype) and (
+        mlp.shared_gate is None or _outputs([mlp.shared_gate], width, dtype) == 1
+    )
+
+
+def why_unfit_batch(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache]) -> str:
     """For a decoder that fits."""
     layouts = [(each.shape, each.dtype) for each in rows]
     shape = (rows.tokens.numel(),)
@@ -126,12 +182,30 @@ def why_unfit_batch(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache]) 
         return "the rows must be vectors of one length: int64 tokens, and the rest int32"
     if len(caches) != len(decoder.layers):
         return f"there are {len(caches)} caches for {len(decoder.layers)} layers"
-    for number, (layer, (keys, values, cos, sin)) in enumerate(zip(decoder.layers, caches, strict=True)):
-        heads = layer.attention.kv_heads, layer.attention.head_dim
-        stores = keys.ndim == 4 and keys.shape[1::2] == heads and keys.shape == values.shape and keys.numel()
-        if not (stores and keys.dtype is values.dtype is decoder.dtype):
-            return f"the keys or values of layer {number} do not fit it"
-        turns = cos.ndim == 2 and cos.numel() and cos.shape == sin.shape and 2 * cos.shape[1] <= heads[1]
-        if not (turns and cos.dtype is sin.dtype and cos.dtype in KERNEL_DTYPES):
-            return f"the rotary tables of layer {number} do not fit it"
+    for number, (layer, cache) in enumerate(zip(decoder.layers, caches, strict=True)):
+        unfit = _unfit_states if isinstance(layer.attention, DeltaNet) else _unfit_keys
+        if part := unfit(layer.attention, cache, decoder.dtype):
+            return f"the {part} of layer {number} do not fit it"
     return ""
+
+
+def _unfit_keys(attention: Any, cache: AnyCache, dtype: torch.dtype) -> str:
+    if not isinstance(cache, LayerCache):
+        return "keys or values"
+    (keys, values, cos, sin), heads = cache, (attention.kv_heads, attention.head_dim)
+    stores = keys.ndim == 4 and keys.shape[1::2] == heads and keys.shape == values.shape and keys.numel()
+    if not (stores and keys.dtype is values.dtype is dtype):
+        return "keys or values"
+    turns = cos.ndim == 2 and cos.numel() and cos.shape == sin.shape and 2 * cos.shape[1] <= heads[1]
+    return "" if turns and cos.dtype is sin.dtype and cos.dtype in KERNEL_DTYPES else "rotary tables"
+
+
+def _unfit_states(net: Any, cache: AnyCache, dtype: torch.dtype) -> str:
+    if not (isinstance(cache, DeltaCache) and cache.state.numel()):
+        return "states"
+    slots = cache.state.shape[:1]
+    expected = (
+        ((*slots, *net.taps.shape[::-1]), dtype),
+        ((*slots, net.value_heads, net.key_dim, net.value_dim), torch.float32),
+    )
+    return "" if tuple((each.shape, each.dtype) for each in cache) == expected else "states"

@@ -1,16 +1,86 @@
 """A language model, its cache and a batch, as the decoding step takes them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright._fused.layer import Layer
+from tilewright._fused.layer import FeedForward, Layer, SelfAttention
 from tilewright._fused.projection import Projection, base_of
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels.formats.operand import Operand
 from tilewright._ops.experts.reference import Weights
 from tilewright._ops.quantize.tensor import TransposedQuantized, operand_of
+
+
+class Columns(NamedTuple):
+    """Key head h's share of something starts at column `start + h * stride` of the projections' joined outputs."""
+
+    start: int
+    stride: int
+
+
+class DeltaLayout(NamedTuple):
+    """A key head has `key_dim` of q and of k. For each of its value heads in turn it has `value_dim` of v and of z, and
+    one of b and of a."""
+
+    q: Columns
+    k: Columns
+    v: Columns
+    z: Columns
+    b: Columns
+    a: Columns
+
+
+class DeltaNet(NamedTuple):
+    """A gated delta net, in a layer's `attention`.
+
+    [q | k | v] go through the convolution and SiLU, and then the delta rule, with q and k of unit length, the usual
+    scale, beta = sigmoid(b) and g = -exp(a_log) softplus(a + dt_bias). Each value head gives norm(result) * silu(z).
+    """
+
+    inputs: tuple[Projection, ...]  # one to four
+    output: Projection
+    layout: DeltaLayout
+    key_heads: int
+    key_dim: int
+    taps: Tensor  # (channels of [q | k | v], W), the last on the current token
+    taps_bias: Tensor | None
+    a_log: Tensor  # (value heads,)
+    dt_bias: Tensor
+    norm: NormParameters  # of `value_dim`
+
+    @property
+    def value_heads(self) -> int:
+        return self.a_log.numel()
+
+    @property
+    def value_dim(self) -> int:
+        return self.norm.weight.numel()
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        return delta_shares(self.value_heads // self.key_heads, self.key_dim, self.value_dim)
+
+
+def delta_shares(group: int, key_dim: int, value_dim: int) -> tuple[int, ...]:
+    """How many columns a key head with `group` value heads has of each part of a `DeltaLayout`."""
+    return key_dim, key_dim, group * value_dim, group * value_dim, group, group
+
+
+def delta_layout(key_heads: int, shares: Sequence[int], runs: Sequence[int]) -> DeltaLayout:
+    """The parts lie in order, in runs of so many that are interleaved by key head.
+
+    Qwen3.5 has six runs of one, and Qwen3-Next (4, 2).
+    """
+    found: list[Columns] = []
+    start = 0
+    for run in runs:
+        sizes = shares[len(found) : len(found) + run]
+        found += [Columns(start + sum(sizes[:i]), sum(sizes)) for i in range(run)]
+        start += key_heads * sum(sizes)
+    return DeltaLayout(*found)
 
 
 class Mixture(NamedTuple):
@@ -22,6 +92,8 @@ class Mixture(NamedTuple):
     gate_up: Weights  # (E, H, 2 I), dense along H or packed along it
     down: Weights  # (E, I, H), likewise along I
     activations: str | None = None  # as `moe_swiglu` takes it
+    shared: FeedForward | None = None  # an expert that every row goes to
+    shared_gate: Projection | None = None  # of one output, whose sigmoid is that expert's weight. Without it, 1
 
     @property
     def stacks(self) -> tuple[Tensor | Operand, Tensor | Operand]:
@@ -69,6 +141,20 @@ class LayerCache(NamedTuple):
     sin: Tensor  # are interleaved, element i turns with i + R / 2. R is at most head_dim. Layers may share them
 
 
+class DeltaCache(NamedTuple):
+    """What a `DeltaNet` remembers. Unlike keys and values, it is changed again if a step is repeated.
+
+    Token t's input to the convolution lies at t % W, and the W - 1 places before a sequence's first token hold zeros.
+    So a step writes the one place that it does not read, and the value heads of a key head cannot race.
+    """
+
+    recent: Tensor  # (slots, W, channels), contiguous, in the decoder's dtype
+    state: Tensor  # (slots, value heads, key_dim, value_dim), contiguous, float32
+
+
+AnyCache = LayerCache | DeltaCache
+
+
 class Rows(NamedTuple):
     """The batch. Each is a contiguous (B,) on the model's device, and may change in place between steps."""
 
@@ -88,6 +174,15 @@ def outputs_of(projection: Projection) -> int:
     return len(matrix.data if type(matrix) is Operand else matrix)
 
 
-def heads_of(layer: Layer) -> int:
-    attention = layer.attention
-    return sum(map(outputs_of, attention.inputs)) // attention.head_dim - 2 * attention.kv_heads
+def heads_of(attention: SelfAttention) -> int:
+    return (sum(map(outputs_of, attention.inputs)) // attention.head_dim - 2 * attention.kv_heads) // (
+        1 + attention.gated
+    )
+
+
+def projections_of(layer: Layer) -> list[Projection]:
+    mlp, found = layer.mlp, [*layer.attention.inputs, layer.attention.output]
+    if isinstance(mlp, Mixture):
+        found += [each for each in (mlp.router, mlp.shared_gate) if each is not None]
+        mlp = mlp.shared
+    return found if mlp is None else [*found, *mlp.inputs, mlp.output]
