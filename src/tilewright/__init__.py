@@ -11,6 +11,7 @@ from tilewright._ops.clip import clip_grad_norm, clip_grad_norm_
 from tilewright._ops.cross_entropy import cross_entropy
 from tilewright._ops.experts import grouped_matmul, grouped_swiglu, moe_swiglu
 from tilewright._ops.gated import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+from tilewright._ops.gated_delta import gated_delta_rule
 from tilewright._ops.gated_norm import gated_rms_norm
 from tilewright._ops.group_norm import group_norm, group_norm_backward
 from tilewright._ops.kv_cache import append_paged_kv
@@ -44,6 +45,7 @@ __all__ = [
     "explain",
     "fake_quantize",
     "from_pretrained",
+    "gated_delta_rule",
     "gated_rms_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",

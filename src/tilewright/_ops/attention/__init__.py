@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright._kernels import dropout
+from tilewright._kernels.sequences import count_sequences
 from tilewright._ops.attention import arguments, indices, primitives, reference, vendor
 from tilewright._ops.attention.reference import Window
 from tilewright._runtime import checks
@@ -137,8 +138,8 @@ def attention_varlen(
     """
     op = "attention_varlen"
     q, k, v = arguments.operands(arguments.PACKED, q, k, v)
-    sequences = arguments.boundaries(op, "cu_seqlens_q", cu_seqlens_q, q)
-    if arguments.boundaries(op, "cu_seqlens_k", cu_seqlens_k, q) != sequences:
+    sequences = count_sequences(op, "cu_seqlens_q", cu_seqlens_q, q)
+    if count_sequences(op, "cu_seqlens_k", cu_seqlens_k, q) != sequences:
         checks.shape(op, "cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape)
     max_q = checks.integer(op, "max_seqlen_q", max_seqlen_q, 0)
     max_k = checks.integer(op, "max_seqlen_k", max_seqlen_k, 0)
@@ -197,7 +198,7 @@ def paged_attention(
     """
     op = "paged_attention"
     q, k, v = arguments.operands(arguments.PAGED, q, k_cache, v_cache)
-    requests = q.shape[0] if cu_seqlens_q is None else arguments.boundaries(op, "cu_seqlens_q", cu_seqlens_q, q)
+    requests = q.shape[0] if cu_seqlens_q is None else count_sequences(op, "cu_seqlens_q", cu_seqlens_q, q)
     checks.indices(op, "page_table", page_table, q)
     if page_table.ndim != 2 or page_table.shape[0] != requests:
         raise ValueError(f"{op}: page_table must have shape ({requests}, pages); got {tuple(page_table.shape)}")

@@ -130,11 +130,3 @@ def slopes(op: str, value: Any, q: Tensor, sequences: int) -> None:
 def sinks(op: str, value: Any, q: Tensor) -> None:
     checks.floating(op, "sinks", value, q)
     checks.shape(op, "sinks", value, (q.shape[1],))
-
-
-def boundaries(op: str, name: str, value: Any, q: Tensor) -> int:
-    """The number of sequences that a `cu_seqlens` tensor describes."""
-    checks.indices(op, name, value, q)
-    if value.ndim != 1 or value.shape[0] < 1:
-        raise ValueError(f"{op}: {name} must have shape (sequences + 1,); got {tuple(value.shape)}")
-    return value.shape[0] - 1

@@ -6,34 +6,24 @@ They read the tensors, so a GPU runs them only when debugging.
 import torch
 from torch import Tensor
 
-from tilewright._runtime import checks
-
-
-def _readable(indices: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(indices) is not Tensor or indices.is_meta:
-        return False
-    return indices.is_cpu or checks.debugging()
+from tilewright._kernels.sequences import check_boundaries, readable
 
 
 def _check_boundaries(op: str, side: str, cu_seqlens: Tensor, tokens: int, longest: int) -> None:
-    before = 0
-    for i, bound in enumerate(cu_seqlens.tolist()):
-        if not before <= bound <= tokens:
-            raise IndexError(f"{op}: cu_seqlens_{side}[{i}] must be between {before} and {tokens}; got {bound}")
-        if i and bound - before > longest:
-            raise ValueError(f"{op}: max_seqlen_{side} must be at least {bound - before}; got {longest}")
-        before = bound
+    check_boundaries(op, f"cu_seqlens_{side}", cu_seqlens, tokens)
+    if (most := max(cu_seqlens.diff().tolist(), default=0)) > longest:
+        raise ValueError(f"{op}: max_seqlen_{side} must be at least {most}; got {longest}")
 
 
 def check_packed(cu_q: Tensor, cu_k: Tensor, queries: int, keys: int, max_q: int, max_k: int) -> None:
-    if _readable(cu_q):
+    if readable(cu_q):
         _check_boundaries("attention_varlen", "q", cu_q, queries, max_q)
         _check_boundaries("attention_varlen", "k", cu_k, keys, max_k)
 
 
 def check_paged(cu_q: Tensor | None, page_table: Tensor, kv_lens: Tensor, tokens: int, pages: int, size: int) -> None:
     """`size` is a page's. Entries of the table past a request's length may hold anything."""
-    if not _readable(kv_lens):
+    if not readable(kv_lens):
         return
     op, table, capacity = "paged_attention", page_table.long(), page_table.shape[1] * size
     if cu_q is not None:
