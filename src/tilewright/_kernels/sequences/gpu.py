@@ -48,8 +48,8 @@ def filler(bounds: tl.tensor, sequences: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def tw_sequences_fill_outside(
-    results: tuple[tl.tensor, ...],
-    widths: tuple[tl.tensor, ...],
+    results: tl.tuple,
+    widths: tl.tuple,
     bounds: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
@@ -87,9 +87,10 @@ def count_slots(tokens: int, sequences: int, chunk: int) -> int:
 @triton.jit
 def sequence_at(bounds: tl.tensor, sequences: tl.tensor, slot: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     """The last sequence whose first slot is not after `slot`, or 0 if there is none. There must be a sequence."""
-    found = -1
-    for first in range(0, sequences, 128):
-        sequence = first + tl.arange(0, 128)
+    found, span = 0, sequences
+    while span > 1:
+        span = tl.cdiv(span, 128)
+        sequence = found + tl.arange(0, 128) * span
         starts = tl.load(bounds + sequence, sequence < sequences, 0) // CHUNK + sequence
-        found += tl.sum(((sequence < sequences) & (starts <= slot)).to(tl.int32))
-    return tl.maximum(found, 0)
+        found += tl.maximum(tl.sum(((sequence < sequences) & (starts <= slot)).to(tl.int32)) - 1, 0) * span
+    return found
