@@ -12,7 +12,7 @@ from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.attention_eager import recognised, why_weights_are_seen
 from tilewright._models.attention_masked import why_not_on
 from tilewright._models.attention_pieces import MarkingTorch
-from tilewright._models.attention_stand_ins import Called, EagerCall, Interfaces, Projected, writes_to
+from tilewright._models.attention_stand_ins import Called, EagerCall, Interfaces, Projected
 from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.expressions import is_op
 from tilewright._models.fallback import or_stock
@@ -37,7 +37,7 @@ from tilewright._models.swapping import (
 )
 from tilewright._runtime import scope
 from tilewright._runtime.targets import lacks_matrix_units
-from tilewright._runtime.torch_internals import any_autocast, children_of
+from tilewright._runtime.torch_internals import any_autocast, children_of, writes_to
 
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
 _EAGER_NOTE = "Eager attention is ours, except where the caller, a hook or output_attentions takes its weights."

@@ -15,7 +15,7 @@ from torch import Tensor
 from tilewright._models.attention_masked import Scores, attend_in_spans
 from tilewright._models.masks import Spans
 from tilewright._runtime.registry import PLAIN_TYPES
-from tilewright._runtime.torch_internals import version_of
+from tilewright._runtime.torch_internals import writes_to
 
 _MARK = "_tilewright_piece"
 
@@ -63,7 +63,7 @@ def attend_to_piece(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor |
     if not number == k_number == v_number:
         return None
     # A write to any piece counts for its whole.
-    versions = [None if x.is_inference() else version_of(x) for x in (q, k, v)]
+    versions = [writes_to(x) for x in (q, k, v)]
     request = keys, values, versions, scores, torch.is_grad_enabled(), torch.is_autocast_enabled(q.device.type)
     if queries.results is None:
         if not queries.lengths == keys.lengths == values.lengths:

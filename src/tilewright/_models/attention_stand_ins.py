@@ -10,7 +10,7 @@ from tilewright._models.attention_eager import in_place_of_eager
 from tilewright._models.rotary import Helper
 from tilewright._models.sdpa import in_place_of_sdpa, is_stock_sdpa
 from tilewright._models.swapping import Forward, module_behind
-from tilewright._runtime.torch_internals import version_of
+from tilewright._runtime.torch_internals import writes_to
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,3 @@ class Projected:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._child, name)
-
-
-def writes_to(x: Tensor) -> int | None:
-    return None if x.is_inference() else version_of(x)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tilewright._models.expressions import value_at
 from tilewright._models.mlp import activation_of
 from tilewright._models.observers import unobserved
 from tilewright._ops.experts.gating import Gating
@@ -28,15 +29,8 @@ class Gate(NamedTuple):
                 return f"no expert kernel has its activation, {type(child).__name__}, as it stands"
             if not unobserved(child):
                 return "its activation is hooked or wrapped"
-        alpha, limit, up_offset = (_value(module, each) for each in (self.alpha, self.limit, self.up_offset))
+        numbers = self.alpha, self.limit, self.up_offset
+        alpha, limit, up_offset = (value_at(module, each) if isinstance(each, tuple) else each for each in numbers)
         if not (all(isinstance(each, (int, float)) for each in (alpha, limit, up_offset)) and alpha > 0 and limit >= 0):
             return "its gate's constants are not numbers that our kernels take"
         return Gating(activation, self.interleaved, alpha, limit, self.limit_activated, up_offset)
-
-
-def _value(module: Any, number: Number) -> Any:
-    if not isinstance(number, tuple):
-        return number
-    for name in number:
-        module = getattr(module, name, None)
-    return module

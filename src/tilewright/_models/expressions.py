@@ -4,12 +4,14 @@ Spellings of one thing give one expression: `torch.pow(x, 2)`, `x.square()` and 
 `x.type_as(y)` are "to"; `x.size(1)` is `x.shape[1]`; and an axis is always the option `dim`.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 Bindings = dict[str, Any]
+Path = tuple[str, ...]  # the names that lead from a module to one of its attributes
 
 
 class Expr(NamedTuple):
@@ -163,3 +165,17 @@ def is_op(value: Any, *ops: str) -> bool:
 def name_of(value: Any) -> str:
     """Of one of the traced module's own attributes; empty for anything else."""
     return value.args[0] if is_op(value, "attribute") and len(value.args) == 1 else ""
+
+
+def callee(value: Any) -> Path:
+    """The path of the child that it calls; empty for anything else."""
+    return value.args[0].args if is_op(value, "call") and is_op(value.args[0], "attribute") else ()
+
+
+def global_called(value: Any) -> str:
+    return value.args[0].args[0] if is_op(value, "call") and is_op(value.args[0], "global") else ""
+
+
+def value_at(module: Any, path: Path) -> Any:
+    """None where the path ends early."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)

@@ -1,6 +1,5 @@
 """Where a head's result goes in a traced `forward`, and in the modules and helpers that get it."""
 
-import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -9,13 +8,12 @@ from typing import Any
 from torch import nn
 
 from tilewright._models.assumptions import Assumption
-from tilewright._models.expressions import Expr, is_op, walk
+from tilewright._models.expressions import Expr, Path, is_op, value_at, walk
 from tilewright._models.head_logits import QUERIES
 from tilewright._models.head_recipe import STEPS
 from tilewright._models.observers import origin
 from tilewright._models.tracing import Trace, argument, results_of, trace_forward
 
-Path = tuple[str, ...]
 _ARITHMETIC: dict[str, Any] = {"mul": operator.mul, "div": operator.truediv, "pow": operator.pow, "neg": operator.neg}
 LOSS_FUNCTION = Expr("global", ("loss_function",))
 
@@ -141,10 +139,6 @@ def follow(module: Any, head: Path, args: tuple[Any, ...], options: dict[str, An
         return first
     others = {_helper(step) for step in first.steps} - first.helpers
     return run(others.__contains__) or (first if first.losses and not first.why else None)
-
-
-def value_at(module: Any, path: Path) -> Any:
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
 
 
 def number_of(module: Any, value: Any) -> Any:

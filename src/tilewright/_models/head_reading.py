@@ -9,18 +9,16 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from tilewright._models.assumptions import Assumption, changed
-from tilewright._models.expressions import Expr, is_op, walk
+from tilewright._models.expressions import Expr, Path, is_op, value_at, walk
 from tilewright._models.head_flow import (
     LOSS_FUNCTION,
     Flow,
-    Path,
     follow,
     global_of,
     makes_record,
     number_of,
     operands_of,
     sources_of,
-    value_at,
 )
 from tilewright._models.head_logits import PROPERTIES, QUERIES
 from tilewright._models.head_recipe import Scaling

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright._runtime.registry import PLAIN_TYPES
-from tilewright._runtime.torch_internals import version_of
+from tilewright._runtime.torch_internals import writes_to
 
 SHORTEST = 256  # below this there are too few tiles to skip
 FEWEST_KEYS, FEWEST_PAIRS = 64, 2**17  # the same for a mask of the keys alone, which is quicker to read
@@ -81,8 +81,7 @@ def pattern_of(mask: Tensor, q: Tensor, k: Tensor, model: Hashable, layer: Hasha
     if mask.requires_grad or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     # What was read in inference mode cannot be saved for a backward.
-    version = None if mask.is_inference() else version_of(mask)
-    state = version, model, queries, by_keys, torch.is_inference_mode_enabled()
+    state = writes_to(mask), model, queries, by_keys, torch.is_inference_mode_enabled()
     entry = _seen.get(mask)
     # A layer that asks again is in a new pass, and not every write to a tensor changes its version.
     if entry is None or entry[0] != state or layer in entry[2]:

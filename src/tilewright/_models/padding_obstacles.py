@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from tilewright._models.attention import Attention, why_not_ours
+from tilewright._models.expressions import Path
 from tilewright._models.observers import forward_origin, origin
 from tilewright._models.padding_plan import Plan, plan_of
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import Signature
-from tilewright._models.recognition.tokenwise import Path, at, name_at
+from tilewright._models.recognition.tokenwise import at, name_at
 from tilewright._models.settling import settled
 from tilewright._models.swapping import active_role, has_only_device_hook, stock_class
 from tilewright._runtime.torch_internals import (

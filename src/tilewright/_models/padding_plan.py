@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright._models.expressions import Expr, is_op
+from tilewright._models.expressions import Expr, Path, callee, global_called, is_op
 from tilewright._models.padding_layout import Causal
 from tilewright._models.recognition import backbones
-from tilewright._models.recognition.backbones import Signature, callee, global_called, operands, whole
+from tilewright._models.recognition.backbones import Signature, operands, whole
 from tilewright._models.recognition.token_axes import (
     Axes,
     Count,
@@ -26,7 +26,6 @@ from tilewright._models.recognition.tokenwise import (
     Attending,
     Evaluation,
     Follower,
-    Path,
     RefusedError,
     UnknownError,
     remembered,

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from tilewright._models.expressions import Expr, is_op, walk
+from tilewright._models.expressions import Expr, Path, callee, global_called, is_op, walk
 from tilewright._models.padding_obstacles import is_wrapped, why_hooked
 from tilewright._models.recognition import backbones
-from tilewright._models.recognition.backbones import callee
-from tilewright._models.recognition.tokenwise import Follower, Path, RefusedError, is_library, remembered
+from tilewright._models.recognition.tokenwise import Follower, RefusedError, is_library, remembered
 from tilewright._models.tracing import Trace, results_of
 from tilewright._runtime.torch_internals import children_of, has_backward_or_global_hooks
 
@@ -58,7 +57,7 @@ def child_handed_on(trace: Trace) -> list[Expr]:
 def _repeated(output: Any) -> Any:
     if callee(output):
         return output
-    if not backbones.global_called(output) or len(output.args) > 1:
+    if not global_called(output) or len(output.args) > 1:
         return None
     fields = dict(output.options)
     hidden = fields.pop("last_hidden_state", None) or fields.pop("**", None)

@@ -90,6 +90,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def writes_to(tensor: Tensor) -> int | None:
+    """Its version, which an inference tensor lacks."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Some of PyTorch's derivatives give zeros that have no memory."""
     return tensor._is_zerotensor()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright._models.expressions import Expr, is_op, outcomes
+from tilewright._models.expressions import Expr, global_called, is_op, outcomes
 from tilewright._models.observers import origin
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import Given, Signature
@@ -75,7 +75,7 @@ def _read_prepare(follower: Follower, function: Any, others: list[str]) -> set[s
                     nulled.add(name)
                 elif value != given.get(name):
                     return _DOES_MORE
-            if backbones.global_called(result) != _PREPARE or not _has_arguments(result, given, cache):
+            if global_called(result) != _PREPARE or not _has_arguments(result, given, cache):
                 return _DOES_MORE
             cleared &= cleared if first else nulled
     return cleared

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tilewright._models.expressions import Expr, is_op
+from tilewright._models.expressions import Expr, Path, callee, is_op
 from tilewright._models.generation.structure import Factor
 from tilewright._models.recognition import backbones
-from tilewright._models.recognition.backbones import Given, callee
+from tilewright._models.recognition.backbones import Given
 from tilewright._models.recognition.token_axes import per_token
-from tilewright._models.recognition.tokenwise import Follower, Path, RefusedError, remembered
+from tilewright._models.recognition.tokenwise import Follower, RefusedError, remembered
 from tilewright._models.tracing import argument
 
 _LAST = (-1, 1)  # of (tokens, experts)

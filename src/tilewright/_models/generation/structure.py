@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilewright._models.expressions import Expr, is_op, walk
+from tilewright._models.expressions import Expr, callee, global_called, is_op, walk
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_wrappers import child_handed_on
 from tilewright._models.recognition import backbones
-from tilewright._models.recognition.backbones import Given, Signature, callee, operands, whole
+from tilewright._models.recognition.backbones import Given, Signature, operands, whole
 from tilewright._models.recognition.token_axes import Axes, Count, Fixed, MixesError, leaves, result_of
 from tilewright._models.recognition.tokenwise import (
     LIKE,
@@ -142,7 +142,7 @@ def _through_wrapper(
 def _makes_masks(value: Any, wrapper: Any) -> bool:
     """Whether it is the mask of each of the config's types of layers, which the backbone would make itself."""
     name = "create_masks_for_generate"
-    if backbones.global_called(value) != name or not backbones.is_stock_mask(wrapper, name):
+    if global_called(value) != name or not backbones.is_stock_mask(wrapper, name):
         return False
     kinds = set(getattr(wrapper.config.get_text_config(), "layer_types", None) or [None])
     return backbones.has_plain_options(value) and kinds <= {"full_attention", "sliding_attention"}

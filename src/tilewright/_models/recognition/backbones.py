@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tilewright._models import recognition
-from tilewright._models.expressions import Expr, is_op
+from tilewright._models.expressions import Expr, Path, callee, global_called, is_op
 from tilewright._models.observers import origin
-from tilewright._models.recognition.tokenwise import Follower, Path, UnknownError, at, is_library
+from tilewright._models.recognition.tokenwise import Follower, UnknownError, at, is_library
 from tilewright._models.swapping import body_of
 from tilewright._models.tracing import Trace, argument, results_of, trace_forward
 from tilewright._runtime.torch_internals import children_of
@@ -132,15 +132,6 @@ def operands(expr: Expr) -> Iterator[tuple[int | str, Any]]:
     """Of a call, by place or by name."""
     yield from enumerate(expr.args[1:])
     yield from expr.options
-
-
-def callee(value: Any) -> Path:
-    """The path of the child that it calls; empty for anything else."""
-    return value.args[0].args if is_op(value, "call") and is_op(value.args[0], "attribute") else ()
-
-
-def global_called(value: Any) -> str:
-    return value.args[0].args[0] if is_op(value, "call") and is_op(value.args[0], "global") else ""
 
 
 def plain_mask(value: Any, given: Any = _MASK) -> str:

@@ -12,7 +12,7 @@ from tilewright._ops import gated
 from tilewright._ops.experts.gating import SWIGLU
 
 
-def without_casts(expr: Expr) -> Any:
+def without_rounding(expr: Expr) -> Any:
     """A rule for `rewritten`. Our kernels compute in float32, and give the dtype of their input."""
     if expr.op == "to" and len(expr.args) == 2 and not expr.options:
         dtype = expr.args[1]
@@ -34,7 +34,7 @@ def _is_floating(value: Any) -> bool:
 
 def gate_of(result: Any, gate_up: Expr) -> Gate | None:
     """For what a trace made of `gate_up`."""
-    result = rewritten(result, without_casts)
+    result = rewritten(result, without_rounding)
     for pattern, gate in _patterns(gate_up):
         if (found := match(pattern, result)) is None:
             continue

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tilewright._models.assumptions import Assumption
 from tilewright._models.experts_interface import activated, flag, weight_names
 from tilewright._models.expressions import Expr, apply, hole, is_op, match, outcomes, rewritten, walk
-from tilewright._models.recognition.expert_gates import without_casts
+from tilewright._models.recognition.expert_gates import without_rounding
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
 
 _X, _IDS, _WEIGHTS = _ARGUMENTS = argument("x"), argument("ids"), argument("weights")
@@ -97,7 +97,7 @@ def _one_spelling(expr: Expr) -> Any:
     squeezed = apply("squeeze", apply("nonzero", hole("hit")), -1)
     if found := match(apply("item", apply("each", squeezed, hole("turn"))), expr):
         return apply("getitem", apply("each", apply("nonzero", found["hit"]), found["turn"]), 0)
-    return expr.args[2] if expr.op == "if" and _never(expr.args[0]) else without_casts(expr)
+    return expr.args[2] if expr.op == "if" and _never(expr.args[0]) else without_rounding(expr)
 
 
 def _holds_floats(zeros: Expr) -> bool:

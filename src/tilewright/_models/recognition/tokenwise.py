@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.experts import Experts
 from tilewright._models.experts_interface import is_eager, keeps_the_interface
-from tilewright._models.expressions import Expr, is_op
+from tilewright._models.expressions import Expr, Path, is_op, value_at
 from tilewright._models.observers import origin, without_wrappers
 from tilewright._models.recognition.expert_loops import check_loop
 from tilewright._models.recognition.token_axes import (
@@ -32,7 +32,6 @@ from tilewright._models.swapping import active_role, stock_class
 from tilewright._models.tracing import argument, trace, trace_forward
 from tilewright._runtime.torch_internals import children_of
 
-Path = tuple[str, ...]
 _Found = TypeVar("_Found")
 _MOST_CALLS = 64
 
@@ -237,7 +236,7 @@ class _Call(Evaluation):
         if expr.op == "input":
             return self._inputs[expr.args[0]]
         if expr.op == "attribute":
-            value = functools.reduce(lambda owner, name: getattr(owner, name, None), expr.args, self._module)
+            value = value_at(self._module, expr.args)
             if isinstance(value, Tensor):
                 return Axes(tuple(map(Fixed, value.shape)))
             return Fixed(value if type(value) is int else 0)
