@@ -130,6 +130,19 @@ def test_the_roof_counts_only_the_experts_that_are_chosen():
     assert three - one == pytest.approx((used - 4) * expert + 2 * 4 * 5 * TOKEN)
 
 
+@pytest.mark.parametrize("layers", [3, 4])
+def test_the_roof_counts_states_twice(layers):
+    small = {name: each for name, each in TINY.items() if name != "model_type"} | {"num_hidden_layers": layers}
+    small |= {"head_dim": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    model = generation_contenders.quick_model(parse_job("qwen35", "cpu").model.config | small, "cpu", torch.float32)
+    one, two = (generation_contenders.fewest_bytes(model, torch.zeros(rows, 5), 1) for rows in (1, 2))
+    states = 2 * 2 * 128 * 128 + 4 * 4 * 128
+    assert (
+        two - one == one - sum(each.nbytes for each in model.parameters()) == 4 * (3 * states + layers // 4 * 5 * 128)
+    )
+    assert [parse_job(text, "cpu").model.config["num_hidden_layers"] for text in ("qwen35", "qwen35,l4")] == [24, 4]
+
+
 def test_quick_weights_are_tied_and_random():
     model = generation_contenders.quick_model(TINY, "cpu", torch.float32)
     assert model.lm_head.weight is model.model.embed_tokens.weight

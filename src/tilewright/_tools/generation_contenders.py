@@ -68,7 +68,7 @@ class Transformers:
         pass
 
     def describe(self, job: Job) -> dict[str, Any]:
-        """What a long reply ran on, and the fewest bytes that one of its timed steps reads."""
+        """What a long reply ran on, and the fewest bytes that one of its timed steps moves."""
         seen = tw.explain(self.reply, job, job.context, job.long)
         found = {"loop": loop_of(seen), "bytes": fewest_bytes(self.base, seen.result[:, :-1], job.long - job.short)}
         if self.name == "compile" and not hasattr(self.base, "_compiled_call"):
@@ -84,10 +84,19 @@ def fewest_bytes(model: Any, sequences: torch.Tensor, steps: int) -> float:
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
     idle = experts and experts * (1 - _share_chosen(model, sequences, steps))
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    windows = torch.tensor([config.sliding_window if kind == "sliding_attention" else length for kind in kinds])
+    attending = [kind for kind in kinds if kind != "linear_attention"]
+    windows = torch.tensor([config.sliding_window if kind == "sliding_attention" else length for kind in attending])
     cached = torch.arange(length - steps + 1, length + 1).minimum(windows[:, None]).sum().item() / steps
     token = 2 * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
-    return sum(sizes.values()) - table - idle + rows * cached * token
+    states = (recurrent := len(kinds) - len(attending)) and recurrent * _state_bytes(config, model.dtype)
+    return sum(sizes.values()) - table - idle + rows * (cached * token + states)
+
+
+def _state_bytes(config: Any, dtype: torch.dtype) -> int:
+    """A delta net reads and writes a row's float32 state. Of the convolution's inputs it moves each once."""
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
+    return 2 * 4 * config.linear_key_head_dim * values + config.linear_conv_kernel_dim * channels * dtype.itemsize
 
 
 @torch.no_grad()

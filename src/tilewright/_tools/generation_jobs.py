@@ -19,6 +19,7 @@ _NUMBERS: Numbers = {
     "group_size": (r"g([1-9]\d*)", int),
     "format": (f"({'|'.join(NAMES)})", str),
 }
+_LAYERS = {"qwen35": 24}  # the whole model, of which training takes a part
 # llama.cpp's formats, and the options that are like them.
 GGUF_FORMATS = {
     name: {"format": format, "group_size": 32, "head": True, "a8": True}
@@ -49,7 +50,8 @@ class Model:
     @property
     def config(self) -> dict[str, Any]:
         config = SHAPES[self.shape][0] | {"max_position_embeddings": LONGEST_BATCH, "output_router_logits": False}
-        return config | ({"num_hidden_layers": self.layers} if self.layers else {})
+        layers = self.layers or _LAYERS.get(self.shape)
+        return config | ({"num_hidden_layers": layers} if layers else {})
 
     @property
     def dtype(self) -> torch.dtype:

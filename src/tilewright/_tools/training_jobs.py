@@ -66,6 +66,21 @@ _QWEN3_MOE = _QWEN3_1_7B | {
     "output_router_logits": True,
     "tie_word_embeddings": False,
 }
+# Eight of the 24 layers of Qwen3.5-2B, and four of the 40 of Qwen3.5-35B-A3B. The configs' defaults give the rest.
+_QWEN35 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+_QWEN35_MOE = {"model_type": "qwen3_5_moe_text", "vocab_size": 248320, "num_hidden_layers": 4}
 # Four of the 24 layers of gpt-oss-20b. The config's defaults give the rest.
 _OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 4, "num_local_experts": 32}
 # The language model of Gemma 4 E2B. Every fifth layer is global, with heads of 512.
@@ -119,6 +134,8 @@ SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
     "gemma3": (_GEMMA3_1B, (4, 2048)),
     "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
     "qwen3-30b-a3b": (_QWEN3_MOE | {"num_hidden_layers": 48}, (1, 2048)),
+    "qwen35": (_QWEN35, (2, 2048)),
+    "qwen35-moe": (_QWEN35_MOE, (2, 2048)),
     "oss": (_OSS, (2, 2048)),
     "gemma4": (_GEMMA4_E2B, (4, 2048)),
     "tiny": (_TINY, (2, 16)),
