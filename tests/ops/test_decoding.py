@@ -1,17 +1,20 @@
 """The decoding step on each back end, beyond its cases."""
 
+import copy
 import dataclasses
 import random
 from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from places import EVERYWHERE, INTERPRETER, TRITON
 
+import tilewright as tw
 from tilewright._fused.decoding import bind_step, reference
 from tilewright._fused.decoding.cases import Model
 from tilewright._fused.decoding.records import Rows
-from tilewright._fused.projection import Quantized
+from tilewright._fused.projection import Dense, Quantized
 from tilewright._kernels.formats import FORMATS
 from tilewright._ops.lora.reference import Adapter
 from tilewright._runtime.targets import TARGETS, use_target
@@ -142,15 +145,41 @@ def random_model(seed, most_rows):
     )
 
 
-_MODELS = {"interpreter": 6, "gpu": 6}  # a GPU compiles kernels for each
+def random_hybrid(seed, most_rows):
+    """A delta net and then perhaps gated attention. With a shared expert if `seed` is odd."""
+    draw, model = random.Random(f"hybrid {seed}"), random_model(seed, most_rows)
+    return dataclasses.replace(
+        model,
+        layers=1 + (seed % 3 == 0),
+        delta_nets=1,
+        gated=True,
+        heads=model.kv_heads * draw.randint(1, 3),
+        key_dim=draw.choice([1, 16, 37, 64]),
+        taps=draw.choice([1, 2, 3, 4, 8]),
+        hidden=min(model.hidden, 96),
+        experts=5 * (seed % 2),
+        shared=draw.choice([7, 32, 160]),
+        shared_gate=draw.random() < 0.7,
+    )
+
+
+# A GPU compiles kernels for each.
+_MODELS = {random_model: {"interpreter": 6, "gpu": 6}, random_hybrid: {"interpreter": 4, "gpu": 4}}
 _TOLERANCES = {torch.float32: 3e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
 @pytest.mark.parametrize(
-    ("where", "seed"), [(place, seed) for place in EVERYWHERE for seed in range(_MODELS.get(place.name, 25))], ids=str
+    ("where", "drawn", "seed"),
+    [
+        (place, drawn, seed)
+        for place in EVERYWHERE
+        for drawn, counts in _MODELS.items()
+        for seed in range(counts.get(place.name, 25))
+    ],
+    ids=lambda each: getattr(each, "__name__", str(each)),
 )
-def test_any_model_matches_float64_for_two_steps(where, seed):
-    model = random_model(seed, 2 if where is INTERPRETER else 31)
+def test_any_model_matches_float64_for_two_steps(where, drawn, seed):
+    model = drawn(seed, 2 if where is INTERPRETER else 31)
     exact = where.backend == "cpu" or model.experts  # rounding may choose other experts
     dtype = torch.float32 if exact else (torch.float16, torch.bfloat16)[seed % 2]
     batch, wide = (Batch(model, dtype, where.device, widen=widen) for widen in (False, True))
@@ -161,6 +190,40 @@ def test_any_model_matches_float64_for_two_steps(where, seed):
                 assert error(result, expected) < _TOLERANCES[dtype], model
             batch.advance()
             wide.advance()
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["apart", "interleaved"])
+def test_steps_of_a_delta_net_are_the_ops_on_its_whole_sequence(place, joined):
+    batch, count = Batch(Model((0,), delta_nets=1, joined=joined), device=place.device), 6  # the ring wraps
+    decoder, (cache,) = batch.decoder, batch.caches
+    (layer,) = decoder.layers
+    for each in cache:
+        each.zero_()
+    step, tokens = batch.bound(), []
+    for _ in range(count):
+        tokens.append(batch.rows.tokens.item())
+        step()
+        batch.advance()
+
+    net, embedded = layer.attention, decoder.embedding[tokens].double()
+    x = F.rms_norm(embedded, (64,), layer.norm.weight.double(), layer.norm.eps)
+    outputs = [x @ each.weight.double().T for each in net.inputs]
+    if joined:
+        qkvz, ba = (each.view(count, 2, -1) for each in outputs)
+        q, k, v, _, b, a = (each.flatten(1) for each in (*qkvz.split([24, 24, 32, 32], 2), *ba.chunk(2, 2)))
+        inputs = torch.cat([q, k, v], 1)
+    else:
+        inputs, _, b, a = outputs
+    mixed = F.silu(F.conv1d(F.pad(inputs.T, (3, 0)), net.taps.double()[:, None], groups=160)).T
+    q, k, v = (
+        each.view(1, count, heads, -1) for each, heads in zip(mixed.split([48, 48, 64], 1), (2, 2, 4), strict=True)
+    )
+    g = -net.a_log.double().exp() * F.softplus(a + net.dt_bias)
+    with tw.use_backend("reference"):
+        _, state = tw.gated_delta_rule(q, k, v, g[None], b.sigmoid()[None], normalize_qk=True, return_state=True)
+    assert error(cache.state[1], state[0]) < 1e-5
+    assert error(cache.recent[1], inputs[[4, 5, 2, 3]]) < 1e-5
+    assert not any(each[0].any() for each in cache)
 
 
 @on_cpus
@@ -181,13 +244,20 @@ def test_int8_activations(where, format, rows, experts):
 @pytest.mark.parametrize("lengths", [(290,), (140, -1, 3), tuple(range(20))], ids=len)
 @pytest.mark.parametrize(
     "options",
-    [{"ranks": (8,)}, {"format": "int4", "packing": (("group_size", 32),), "tied": True}, {"experts": 4}],
-    ids=["adapters", "int4", "experts"],
+    [
+        {"ranks": (8,)},
+        {"format": "int4", "packing": (("group_size", 32),), "tied": True},
+        {"experts": 4},
+        {"experts": 4, "shared": 544, "layers": 2, "delta_nets": 1, "gated": True},
+    ],
+    ids=["adapters", "int4", "experts", "hybrid"],
 )
 def test_no_bit_depends_on_the_thread_count(where, lengths, options):
     model = Model(lengths, width=256, hidden=544, vocabulary=1301, capacity=300, softcap=9.0, **options)
     batch, results = Batch(model, torch.bfloat16, int8=True), []
+    caches = batch.caches
     for count in (1, 2, 5):
+        batch.caches = copy.deepcopy(caches)
         with where.entered(), threads(count):
             results.append(batch.stepped())
     assert results[0][0].abs().max() > 1
@@ -260,8 +330,23 @@ def test_a_bad_index_gives_nan_in_its_row_and_spares_the_others(where, field, va
         torch.testing.assert_close(stored, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("where", EVERYWHERE, ids=str)
+def test_a_bad_slot_reaches_no_state(where):
+    batch, clean = (Batch(Model((5, 9, 0), delta_nets=1), device=where.device) for _ in range(2))
+    batch.rows.slots[1:], clean.rows.lengths[1:] = torch.tensor([4, -1]), -1
+    with where.entered():
+        if where.backend == "cpu":
+            with pytest.raises(IndexError, match="slot of row 1 must be from 0 to 3"):
+                batch.stepped()
+        else:
+            (logits, *_), (expected, *_) = batch.stepped(), clean.stepped()
+            assert logits[1:].isnan().all()
+            assert torch.equal(logits[:1], expected)
+    assert all(map(torch.equal, batch.written()[1:], clean.written()[1:]))
+
+
 def test_idle_rows_write_nothing_whatever_they_hold(place):
-    batch = Batch(Model((-1, -1, -1)), device=place.device)
+    batch = Batch(Model((-1, -1, -1), layers=2, delta_nets=1), device=place.device)
     batch.rows.lengths[1] = -(2**31)
     for indices in (batch.rows.tokens, batch.rows.positions, batch.rows.slots):
         indices[2] = 2**31 - 1
@@ -351,6 +436,55 @@ def test_what_does_not_fit_is_refused_by_name(path, change, message):
     batch = Batch(Model((5, 9), layers=2, bias=True, head_norms=True, ranks=(4,), dropout_p=0.1))
     mixture = Batch(Model((5, 9), experts=4)).decoder.layers[0].mlp
     batch.decoder = changed(batch.decoder, "layers.1.mlp", mixture)
+    assert_refused(batch, path, change, message)
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "message"),
+    [
+        *[
+            (f"decoder.layers.0.attention.{field}", change, "layer 0 has a delta net")
+            for field, change in [
+                ("inputs", shorter),
+                ("inputs", lambda inputs: (*inputs, inputs[0])),
+                ("output.weight", narrower),
+                ("layout.a.start", lambda start: start + 1),
+                ("layout.q.start", -1),
+                ("layout.z.stride", -1),
+                ("layout.v.stride", 1000),
+                ("key_heads", 0),
+                ("key_heads", 3),
+                ("key_dim", 23),
+                ("taps", shorter),
+                ("taps", torch.ones(160, 9)),
+                ("taps", torch.Tensor.double),
+                ("taps_bias", shorter),
+                ("a_log", shorter),
+                ("dt_bias", shorter),
+                ("norm.weight", shorter),
+                ("norm", None),
+            ]
+        ],
+        ("decoder.layers.0.attention.taps", strided, "must be contiguous"),
+        ("decoder.layers.1.attention.gated", False, "layer 1 has an attention"),
+        ("decoder.layers.0.mlp.shared", None, "layer 0 has a shared expert"),
+        ("decoder.layers.0.mlp.shared.output.weight", narrower, "layer 0 has a shared expert"),
+        ("decoder.layers.0.mlp.shared_gate", Dense(torch.ones(2, 64)), "layer 0 has a shared expert"),
+        ("decoder.layers.0.mlp.shared.output.weight", strided, "must be contiguous"),
+        ("caches.0.state", torch.Tensor.bfloat16, "states of layer 0"),
+        ("caches.0.state", narrower, "states of layer 0"),
+        ("caches.0.recent", shorter, "states of layer 0"),
+        ("caches.0.recent", torch.Tensor.half, "states of layer 0"),
+        ("caches", lambda caches: caches[::-1], "states of layer 0"),
+        ("caches", lambda caches: caches[:1] * 2, "keys or values of layer 1"),
+    ],
+)
+def test_what_does_not_fit_a_hybrid_is_refused_by_name(path, change, message):
+    batch = Batch(Model((5, 9), layers=2, delta_nets=1, gated=True, bias=True, experts=4, shared=8))
+    assert_refused(batch, path, change, message)
+
+
+def assert_refused(batch, path, change, message):
     batch.bound()
     name, _, rest = path.partition(".")
     setattr(batch, name, changed(getattr(batch, name), rest, change))
@@ -363,6 +497,8 @@ def test_what_does_not_fit_is_refused_by_name(path, change, message):
     [
         {"head_dim": 258},
         {"heads": 129, "kv_heads": 1},
+        {"delta_nets": 1, "head_dim": 257},
+        {"delta_nets": 1, "key_dim": 257},
         {"width": 16385},
         {"experts": 1025},
         {"experts": 20, "top_k": 17},

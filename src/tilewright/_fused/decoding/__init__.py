@@ -15,7 +15,7 @@ from tilewright._fused.block import Block
 from tilewright._fused.decoding import reference
 from tilewright._fused.decoding.dropout import count_unseeded
 from tilewright._fused.decoding.fit import tensors_in, why_unfit, why_unfit_batch
-from tilewright._fused.decoding.records import AnyCache, Decoder, DeltaNet, Rows
+from tilewright._fused.decoding.records import AnyCache, Decoder, Rows
 from tilewright._runtime import boundary
 from tilewright._runtime.primitive import runs_directly
 from tilewright._runtime.registry import Route
@@ -28,7 +28,7 @@ def bind_step(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache], logits: 
 
     It keeps all of these alive, and has scratch memory of its own, so one thread runs it at a time. A token, slot or
     position out of range, or a length that the cache cannot hold, raises on a CPU and gives NaN on a GPU. There,
-    only a bad token is appended, as NaN.
+    only a bad token is appended, as NaN, and the delta nets' states in that row's slot may become NaN.
     """
     route = _route(decoder, rows, caches, logits)
     if fallback := route.fallback:
@@ -63,9 +63,4 @@ def _route(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache], logits: Ten
         boundary.check_storage(op, "each tensor", tensors)
     if any(each.device != logits.device or not each.is_contiguous() for each in tensors):
         raise ValueError(f"{op}: every tensor must be contiguous, and on {logits.device}")
-    if any(
-        isinstance(each.attention, DeltaNet) or each.attention.gated or getattr(each.mlp, "shared", None)
-        for each in decoder.layers
-    ):
-        return DECODE_STEP.choose(logits, unsupported="no kernels for delta nets, gates or shared experts")
     return DECODE_STEP.choose(logits)

@@ -1,5 +1,6 @@
 """Sample models for the decoding step."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,16 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.decoding.dropout import SeededAdapter
-from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture
+from tilewright._fused.decoding.records import (
+    AnyCache,
+    Decoder,
+    DeltaCache,
+    DeltaNet,
+    LayerCache,
+    Mixture,
+    delta_layout,
+    delta_shares,
+)
 from tilewright._fused.layer import FeedForward, Layer, SelfAttention, Step
 from tilewright._fused.projection import Dense, LoRA, Projection, Quantized
 from tilewright._fused.reference import NormParameters
@@ -34,6 +44,10 @@ class Model:
     interleaved: bool = False
     score_cap: float | None = None
     sinks: bool = False
+    gated: bool = False
+    delta_nets: int = 0  # how many of the first layers are those. Their value heads are `heads`, of `head_dim`
+    key_dim: int = 24
+    taps: int = 4
     vocabulary: int = 83
     layers: int = 1
     capacity: int = 32
@@ -55,12 +69,15 @@ class Model:
     experts: int = 0
     top_k: int = 2
     normalizes: bool = True
+    shared: int = 0  # the hidden size of a shared expert
+    shared_gate: bool = True
     master: torch.dtype | None = None  # of the hidden state and the small parameters
 
     def __call__(self, make: Inputs) -> Arguments:
         count, like = len(self.lengths), make.randn(1, dtype=self.master, grad=False)
-        caches = [self._cache(make, count + 1) for _ in range(self.layers)]
-        layers, norm = tuple(self._layer(make) for _ in caches), self._norm(make, self.width)
+        recurs = [number < self.delta_nets for number in range(self.layers)]
+        caches: list[AnyCache] = [(self._states if each else self._cache)(make, count + 1) for each in recurs]
+        layers, norm = tuple(self._layer(make, each) for each in recurs), self._norm(make, self.width)
         head: Any = self._linear(make, self.width, self.vocabulary, plain=not self.tied)
         embedding = (
             head.operand if self.tied else make.randn(self.vocabulary, self.width, dtype=self.master, grad=False)
@@ -68,7 +85,7 @@ class Model:
         ends = (self.embedding_scale, layers, norm, head, self.divisor, self.softcap)
         positions = [0 if length < 0 else length + row % 3 for row, length in enumerate(self.lengths)]
         places = [make.tensor(each, dtype=torch.int32) for each in (positions, self.lengths, range(count, 0, -1))]
-        decoder = Decoder(caches[0].keys.dtype, like.dtype, embedding, *ends)
+        decoder = Decoder(caches[0][0].dtype, like.dtype, embedding, *ends)
         return call(make.randint(self.vocabulary, count), *places, decoder, caches)
 
     def _cache(self, make: Inputs, slots: int) -> LayerCache:
@@ -76,6 +93,15 @@ class Model:
         angles = make.noise(max(self.lengths) + 3, (self.rotary or self.head_dim) // 2) * 3
         tables = [make.tensor(each, dtype=self.master, grad=False) for each in (angles.cos(), angles.sin())]
         return LayerCache(keys, values, *tables)
+
+    @property
+    def _shares(self) -> tuple[int, ...]:
+        return delta_shares(self.heads // self.kv_heads, self.key_dim, self.head_dim)
+
+    def _states(self, make: Inputs, slots: int) -> DeltaCache:
+        recent = make.randn(slots, self.taps, self.kv_heads * sum(self._shares[:3]), grad=False)
+        state = make.randn(slots, self.heads, self.key_dim, self.head_dim, scale=0.1, dtype=torch.float32, grad=False)
+        return DeltaCache(recent, state)
 
     def _norm(self, make: Inputs, width: int) -> NormParameters:
         weight = make.randn(width, mean=1.0 - self.offset, scale=0.3, dtype=self.master, grad=False)
@@ -105,10 +131,28 @@ class Model:
     def _inputs(self, make: Inputs, *sizes: int) -> tuple[Projection, ...]:
         return tuple(self._linear(make, self.width, size) for size in ((sum(sizes),) if self.joined else sizes))
 
-    def _layer(self, make: Inputs) -> Layer:
+    def _delta_net(self, make: Inputs) -> DeltaNet:
+        """As Qwen3-Next's if `joined`, and else as Qwen3.5's."""
+        q, k, v, z, b, a = (self.kv_heads * each for each in self._shares)
+        sizes, runs = ((q + k + v + z, b + a), (4, 2)) if self.joined else ((q + k + v, z, b, a), (1,) * 6)
+        small = functools.partial(make.randn, dtype=self.master, grad=False)
+        return DeltaNet(
+            tuple(self._linear(make, self.width, size) for size in sizes),
+            self._linear(make, v, self.width),
+            delta_layout(self.kv_heads, self._shares, runs),
+            self.kv_heads,
+            self.key_dim,
+            small(q + k + v, self.taps, scale=0.5),
+            small(q + k + v, scale=0.3) if self.bias else None,
+            small(self.heads, mean=-1.0),
+            small(self.heads),
+            self._norm(make, self.head_dim),
+        )
+
+    def _attention(self, make: Inputs) -> SelfAttention:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        attention = SelfAttention(
-            self._inputs(make, queries, keys, keys),
+        return SelfAttention(
+            self._inputs(make, queries * (1 + self.gated), keys, keys),
             self._linear(make, queries, self.width),
             self.head_dim,
             self.kv_heads,
@@ -120,26 +164,34 @@ class Model:
             self.interleaved,
             self.score_cap,
             make.randn(self.heads, mean=2.0, scale=2.0, dtype=self.master, grad=False) if self.sinks else None,
+            self.gated,
         )
+
+    def _layer(self, make: Inputs, recurs: bool) -> Layer:
+        attention = self._delta_net(make) if recurs else self._attention(make)
         first, second = self._norm(make, self.width), self._norm(make, self.width)
         return Layer(first, attention, self._after(make), second, self._mlp(make), self._after(make))
 
+    def _feed_forward(self, make: Inputs, hidden: int) -> FeedForward:
+        return FeedForward(self._inputs(make, hidden, hidden), self._linear(make, hidden, self.width), self.activation)
+
     def _mlp(self, make: Inputs) -> Any:
         if not self.experts:
-            inputs = self._inputs(make, self.hidden, self.hidden)
-            return FeedForward(inputs, self._linear(make, self.hidden, self.width), self.activation)
+            return self._feed_forward(make, self.hidden)
         shapes = (2 * self.hidden, self.width), (self.width, self.hidden)
         gate_up, down = (self._weight(make, self.experts, *shape).mT for shape in shapes)
         router = Dense(self._weight(make, self.experts, self.width, plain=True))
-        return Mixture(router, self.top_k, self.normalizes, gate_up, down)
+        shared = self._feed_forward(make, self.shared) if self.shared else None
+        gate = self._linear(make, self.width, 1, plain=True) if self.shared and self.shared_gate else None
+        return Mixture(router, self.top_k, self.normalizes, gate_up, down, None, shared, gate)
 
 
 def _on_copies(function: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
     """The logits of the rows that are not idle, and the caches."""
     tokens, positions, lengths, slots, decoder, caches = arguments
-    copies = [cache._replace(keys=cache.keys.clone(), values=cache.values.clone()) for cache in caches]
+    copies = [cache._make((cache[0].clone(), cache[1].clone(), *cache[2:])) for cache in caches]
     logits = function(tokens, positions, lengths, slots, decoder, copies).masked_fill(lengths[:, None] < 0, 0)
-    return [logits, *[each for cache in copies for each in (cache.keys, cache.values)]]
+    return [logits, *[each for cache in copies for each in cache[:2]]]
 
 
 def _case(name: str, model: Model, dtypes: Sequence[torch.dtype] = BFLOAT16, size: Any = "small") -> Case:
@@ -152,6 +204,8 @@ _GEMMA: dict[str, Any] = {"after": "norm", "offset": 1.0, "head_norms": True, "a
 _GRANITE: dict[str, Any] = {"after": 0.3, "embedding_scale": 12.0, "divisor": 4.0, "bias": True}
 _ODD: dict[str, Any] = {"width": 50, "hidden": 37, "heads": 3, "kv_heads": 1, "head_dim": 24, "rotary": 12}
 _WIDE: dict[str, Any] = {"width": 2048, "hidden": 2816, "heads": 32, "kv_heads": 8, "head_dim": 64, "vocabulary": 5003}
+_HYBRID: dict[str, Any] = {"layers": 2, "delta_nets": 1, "gated": True, "head_norms": True, "offset": 1.0}
+_DELTA: dict[str, Any] = {"delta_nets": 1, "head_dim": 128, "key_dim": 128}
 _GROUPS, _ASYMMETRIC = (("group_size", 32),), (("group_size", 32), ("symmetric", False))
 
 SUITES = {
@@ -185,6 +239,38 @@ SUITES = {
             _case("experts, one row", Model(_ONE, experts=12, top_k=3, normalizes=False, hidden=32), _BOTH),
             _case("packed experts", Model((5, 0), experts=6, format="int4", packing=_GROUPS), _BOTH),
             _case("experts, more choices than experts", Model(_FEW, experts=4, hidden=48), FLOAT32),
+            _case("delta net, then gated attention", Model((6, -1, 1), rotary=4, **_HYBRID), _BOTH),
+            _case(
+                "delta net, interleaved and odd, one row",
+                Model(_ONE, delta_nets=1, joined=True, bias=True, taps=3, ranks=(4,), **_ODD),
+                FLOAT32,
+            ),
+            _case(
+                "delta net in strips",
+                Model((2,), delta_nets=1, heads=1, kv_heads=1, key_dim=130, head_dim=136),
+                FLOAT32,
+            ),
+            _case("delta net of 128, int4", Model((7,), heads=2, kv_heads=1, format="int4", packing=_GROUPS, **_DELTA)),
+            _case("gates, in pieces", Model((300,), capacity=320, head_dim=64, gated=True, joined=True)),
+            _case("shared expert", Model((5, 0), experts=6, hidden=32, shared=160, bias=True, ranks=(4,)), FLOAT32),
+            _case(
+                "shared expert with no gate, one row", Model(_ONE, experts=6, hidden=32, shared=48, shared_gate=False)
+            ),
+            _case("delta nets of 128, many rows", Model(_MANY, **_DELTA), BFLOAT16, "large"),
+            _case("delta nets of 256", Model(_FEW, delta_nets=1, head_dim=256, key_dim=256, taps=8), FLOAT16, "large"),
+            _case(
+                "gated heads of 256",
+                Model((900, 77), capacity=1024, heads=16, head_dim=256, rotary=64, **_HYBRID),
+                _BOTH,
+                "large",
+            ),
+            _case(
+                "10 of 512 experts, and a shared one",
+                Model(_FEW, experts=512, top_k=10, hidden=32, shared=512),
+                FLOAT32,
+                "large",
+            ),
+            _case("states over 2 GiB", Model(_ONE * 1100, heads=32, kv_heads=16, **_DELTA), BFLOAT16, "huge"),
             *[
                 _case(f"wide, {count} rows{format and ', '}{format}", model, BFLOAT16, "large")
                 for count in (1, 20, 50, 200)

@@ -3,6 +3,7 @@
 
 #include "_native/team.h"
 #include "cpu_attention.h"
+#include "cpu_delta.h"
 #include "cpu_experts.h"
 
 namespace tw::TW_ISA {
@@ -19,8 +20,9 @@ void check(const Decoder& decoder, std::span<const Row> rows) {
   for (const Row& row : rows) {
     require_below("token", row.token, row.number, decoder.embedding.outputs);
     for (const Layer& layer : decoder.layers) {
-      const Attention& attention = layer.attention;
-      require_below("slot", row.slot, row.number, attention.keys.size(0));
+      require_below("slot", row.slot, row.number, (layer.net ? layer.net->state : layer.attention->keys).size(0));
+      if (layer.net) continue;
+      const Attention& attention = *layer.attention;
       if (attention.rotates) require_below("position", row.position, row.number, attention.cos.size(0));
       if (attention.window >= attention.capacity) require_below("length", row.length, row.number, attention.capacity);
     }
@@ -44,7 +46,8 @@ class Pass {
       take(layers[0].norm, stream_.floats(row), width_, normed_.at(row), dtype_);
     });
     for (const Layer& layer : layers) {
-      self_attention(layer.attention);
+      if (layer.net) delta_net(*layer.net);
+      else self_attention(*layer.attention);
       add_and_normalize(layer.after_attention, layer.mlp_norm);
       if (layer.mlp) feed_forward(*layer.mlp);
       else experts_.run(*layer.mixture, normed_, update_, products_);
@@ -74,6 +77,14 @@ class Pass {
     products_.project(normed_, attention.inputs, qkv);
     attend(attention, rows_, qkv, attended, partials_);
     products_.project(attended, attention.output, update_);
+  }
+
+  void delta_net(const DeltaNet& net) {
+    const Values projected = wide_.floats(count_, net.inputs.outputs());
+    const Values mixed = narrow_.values(dtype_, count_, net.value_heads * net.value_dim);
+    products_.project(normed_, net.inputs, projected);
+    recur(net, rows_, projected, mixed);
+    products_.project(mixed, net.output, update_);
   }
 
   void feed_forward(const FeedForward& mlp) {

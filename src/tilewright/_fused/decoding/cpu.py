@@ -7,8 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
-from tilewright._fused.layer import Layer, Step
+from tilewright._fused.decoding.records import (
+    AnyCache,
+    Decoder,
+    DeltaCache,
+    DeltaNet,
+    LayerCache,
+    Mixture,
+    Rows,
+    outputs_of,
+)
+from tilewright._fused.layer import Layer, SelfAttention, Step
 from tilewright._fused.projection import Projection, adapters_in, base_of
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels import dropout
@@ -59,26 +68,45 @@ class _Writer:
 
     def mlp(self, mlp: Any) -> None:
         if isinstance(mlp, Mixture):
-            self.numbers += mlp.top_k, mlp.normalizes
-            self.projections(mlp.router)
+            self.numbers += outputs_of(mlp.router), mlp.top_k, mlp.normalizes
+            self.projections(*mlp.inputs)
             for stack in mlp.stacks:
                 self.matrix(stack)
+            self.numbers.append(mlp.shared is not None)
+            if mlp.shared is not None:
+                self.numbers += mlp.shared.activation, mlp.shared_gate is not None
+                self.projections(mlp.shared.output)
         else:
             self.numbers.append(mlp.activation)
             self.projections(*mlp.inputs)
             self.projections(mlp.output)
 
-    def layer(self, layer: Layer, cache: LayerCache) -> None:
-        attention = layer.attention
-        for step in (layer.norm, layer.after_attention, layer.mlp_norm, layer.after_mlp):
-            self.step(step)
+    def delta_net(self, net: DeltaNet, cache: DeltaCache) -> None:
+        self.projections(*net.inputs)
+        self.projections(net.output)
+        self.step(net.norm)
+        small = net.taps.T, net.taps_bias, net.a_log, net.dt_bias
+        self.add(*cache, *[each if each is None else each.float().contiguous() for each in small])
+        self.numbers += [net.key_heads, *[number for columns in net.layout for number in columns]]
+
+    def attention(self, attention: SelfAttention, cache: LayerCache) -> None:
         self.projections(*attention.inputs)
         self.projections(attention.output)
         self.step(attention.q_norm)
         self.step(attention.k_norm)
         self.add(*cache, attention.sinks)
         window = min(attention.window[0], _LONGEST) if attention.window else _LONGEST
-        self.numbers += attention.rotates, attention.interleaved, attention.scale, attention.softcap or 0.0, window
+        self.numbers += attention.rotates, attention.interleaved, attention.gated
+        self.numbers += attention.scale, attention.softcap or 0.0, window
+
+    def layer(self, layer: Layer, cache: AnyCache) -> None:
+        for step in (layer.norm, layer.after_attention, layer.mlp_norm, layer.after_mlp):
+            self.step(step)
+        self.numbers.append(isinstance(cache, DeltaCache))
+        if isinstance(cache, DeltaCache):
+            self.delta_net(layer.attention, cache)
+        else:
+            self.attention(layer.attention, cache)
         self.numbers.append(isinstance(layer.mlp, Mixture))
         self.mlp(layer.mlp)
 
@@ -86,7 +114,7 @@ class _Writer:
 _LONGEST = 2**31  # no length reaches it
 
 
-def bind(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], None]:
+def bind(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache], logits: Tensor) -> Callable[[], None]:
     model = _Writer()
     model.matrix(decoder.embedding)
     model.step(decoder.norm)

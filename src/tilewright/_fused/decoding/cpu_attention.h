@@ -11,7 +11,6 @@
 namespace tw::TW_ISA::decoding {
 
 constexpr Index kSplitTokens = 128;            // fixed, so that no sum depends on the thread count
-constexpr Index kMostHeadDim = 256;            // as in fit.py
 constexpr int kQueries = kLanes == 8 ? 2 : 4;  // at a time
 
 template <class T> class AttentionPass {
@@ -86,17 +85,18 @@ template <class T> class AttentionPass {
       convert(item_address(a_.cos, row.position), a_.cos.dtype, a_.cos.size(1), 1, cos, DType::f32);
       convert(item_address(a_.sin, row.position), a_.sin.dtype, a_.sin.size(1), 1, sin, DType::f32);
     }
-    const float* heads = qkv_.floats(number);
+    const float* heads = qkv_.floats(number) + kv_head * group_ * a_.query_pitch;
     if (split == splits - 1) {
       const Index start = tokens.starts[tokens.count - 1];
-      normalize_and_turn(heads + (a_.heads + kv_head) * dim, a_.k_norm, cos, sin, queries[0]);
+      const float* key = qkv_.floats(number) + a_.heads * a_.query_pitch + kv_head * dim;
+      normalize_and_turn(key, a_.k_norm, cos, sin, queries[0]);
       convert(queries[0], DType::f32, dim, 1, keys + start, out_.dtype);
-      convert(heads + (a_.heads + a_.kv_heads + kv_head) * dim, DType::f32, dim, 1, values + start, out_.dtype);
+      convert(key + a_.kv_heads * dim, DType::f32, dim, 1, values + start, out_.dtype);
     }
     for (Index query = 0; query < group_; query += kQueries) {
       with_count<kQueries>(group_ - query, [&]<int Queries>() {
         for (int i = 0; i < Queries; ++i)
-          normalize_and_turn(heads + (kv_head * group_ + query + i) * dim, a_.q_norm, cos, sin, queries[i]);
+          normalize_and_turn(heads + (query + i) * a_.query_pitch, a_.q_norm, cos, sin, queries[i]);
         alignas(64) float weights[kQueries][kSplitTokens];
         float* partials = partials_.floats(task * group_ + query);
         score<Queries>(queries, tokens, weights);
@@ -107,6 +107,7 @@ template <class T> class AttentionPass {
     if (splits == 1 || unfinished_[unit].fetch_sub(1, std::memory_order_acq_rel) == 1) {
       for (Index query = 0; query < group_; ++query)
         join((task - split) * group_ + query, splits, sink(kv_head * group_ + query),
+             a_.gated ? heads + query * a_.query_pitch + dim : nullptr,
              static_cast<T*>(out_.at(number, (kv_head * group_ + query) * dim)));
     }
   }
@@ -189,7 +190,7 @@ template <class T> class AttentionPass {
   }
 
   // Adds one query's splits, in order.
-  void join(Index first, Index splits, float sink, T* target) const {
+  void join(Index first, Index splits, float sink, const float* gates, T* target) const {
     const auto partial = [&](Index split) { return partials_.floats(first + split * group_); };
     float largest = sink;
     for (Index split = 0; split < splits; ++split) largest = std::max(largest, partial(split)[pitch_ - 2]);
@@ -200,6 +201,11 @@ template <class T> class AttentionPass {
       const Vec share = exp_bounded(splat(part[pitch_ - 2] - largest));
       for (Index i = 0; i < a_.head_dim; i += kLanes) store(sums + i, fma(load(part + i), share, load(sums + i)));
       total += part[pitch_ - 1] * share[0];
+    }
+    if (gates) {
+      for_each_vector(a_.head_dim, [&](Index i, auto lanes) TW_LAMBDA {
+        store(sums + i, load(sums + i, lanes) * sigmoid(load(gates + i, lanes)), lanes);
+      });
     }
     convert(sums, DType::f32, a_.head_dim, 1 / total, target, out_.dtype);
   }

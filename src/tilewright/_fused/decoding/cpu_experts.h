@@ -10,11 +10,18 @@ namespace tw::TW_ISA::decoding {
 class Experts {
  public:
   void run(const Mixture& mixture, const Values& x, const Values& out, Products& products) {
-    const Index experts = mixture.router.outputs(), top_k = mixture.top_k, count = x.rows * top_k;
-    const Values logits = wide_.floats(x.rows, experts);
-    products.project(x, mixture.router, logits);
+    const Index experts = mixture.experts, top_k = mixture.top_k, count = x.rows * top_k;
+    const std::optional<SharedExpert>& shared = mixture.shared;
+    const Values projected = projected_.floats(x.rows, mixture.inputs.outputs());
+    const auto logits = [&](Index row) { return projected.floats(row) + (shared ? 2 * shared->hidden : 0); };
+    products.project(x, mixture.inputs, projected);
+    if (shared) {
+      const Values hidden = narrow_.values(x.dtype, x.rows, shared->hidden);
+      gate(shared->activation, projected, hidden);
+      products.project(hidden, shared->output, out);
+    }
     choices_.resize(count);
-    for_each_row(logits, [&](Index row) { choose(mixture, logits.floats(row), experts, &choices_[row * top_k]); });
+    for_each_row(projected, [&](Index row) { choose(mixture, logits(row), experts, &choices_[row * top_k]); });
     sort(experts, top_k);
 
     const auto multiply = [&](const Values& inputs, bool gathers, const Matrix& stack) {
@@ -32,9 +39,11 @@ class Experts {
     gate(kSilu, multiply(x, true, mixture.gate_up), hidden);
     const Values results = multiply(hidden, false, mixture.down);
     for_each_row(out, [&](Index row) {
+      const Choice* own = &choices_[row * top_k];
+      const Vec share = shared && shared->gated ? sigmoid(splat(logits(row)[experts])) : splat(1.f);
       for_each_vector(out.width,
-                      [=, own = &choices_[row * top_k], target = out.floats(row)](Index i, auto lanes) TW_LAMBDA {
-                        Vec sum{};
+                      [=, adds = shared.has_value(), target = out.floats(row)](Index i, auto lanes) TW_LAMBDA {
+                        Vec sum = adds ? load(target + i, lanes) * share : Vec{};
                         for (Index j = 0; j < top_k; ++j)
                           sum = fma(load(results.floats(own[j].row) + i, lanes), splat(own[j].weight), sum);
                         store(target + i, sum, lanes);
@@ -77,7 +86,7 @@ class Experts {
 
   std::vector<Choice> choices_;
   std::vector<int32_t> starts_, tokens_;  // each expert's first row; each row's token
-  Room wide_, narrow_;
+  Room projected_, wide_, narrow_;
 };
 
 }  // namespace tw::TW_ISA::decoding

@@ -8,6 +8,8 @@
 
 namespace tw::TW_ISA::decoding {
 
+constexpr Index kMostHeadDim = 256;  // as in fit.py
+
 struct Source {
   const Tensor* tensors;
   const double* numbers;
@@ -22,6 +24,10 @@ struct Source {
     records.reserve(count);
     for (Index i = 0; i < count; ++i) records.push_back({*this});
     return records;
+  }
+
+  template <class Record> std::optional<Record> record_if(bool exists) {
+    return exists ? std::optional(Record{*this}) : std::nullopt;
   }
 
   Packed packed() {
@@ -83,14 +89,33 @@ struct Attention {
   Step q_norm{source}, k_norm{source};
   const Tensor &keys = source.tensor(), &values = source.tensor(), &cos = source.tensor(), &sin = source.tensor();
   const Tensor& sinks = source.tensor();
-  bool rotates = source.integer(), interleaved = source.integer();
+  bool rotates = source.integer(), interleaved = source.integer(), gated = source.integer();
   float scale = source.real(), softcap = source.real();  // 0 for no cap
   Index window = source.integer();                       // how many earlier tokens it sees
 
   Index kv_heads = keys.size(1), capacity = keys.size(2), head_dim = keys.size(3);
-  Index heads = inputs.outputs() / head_dim - 2 * kv_heads;
+  Index query_pitch = gated ? 2 * head_dim : head_dim;
+  Index heads = (inputs.outputs() - 2 * kv_heads * head_dim) / query_pitch;
 
   Index tokens_seen(Index length) const { return std::min(length, window) + 1; }
+};
+
+struct Columns {
+  Source& source;
+  Index start = source.integer(), stride = source.integer();
+};
+
+struct DeltaNet {
+  Source& source;
+  Joint inputs{source}, output{source};
+  Step norm{source};
+  const Tensor &recent = source.tensor(), &state = source.tensor();
+  // These four are float32, and the taps are (W, channels).
+  const Tensor &taps = source.tensor(), &bias = source.tensor(), &a_log = source.tensor(), &dt_bias = source.tensor();
+  Index key_heads = source.integer();
+  Columns q{source}, k{source}, v{source}, z{source}, b{source}, a{source};
+
+  Index value_heads = state.size(1), key_dim = state.size(2), value_dim = state.size(3);
 };
 
 struct FeedForward {
@@ -99,20 +124,31 @@ struct FeedForward {
   Joint inputs{source}, output{source};
 };
 
+struct SharedExpert {
+  Source& source;
+  Index activation = source.integer();
+  bool gated = source.integer();
+  Joint output{source};
+
+  Index hidden = output.parts[0].matrix.inputs;
+};
+
 struct Mixture {
   Source& source;
-  Index top_k = source.integer();
+  Index experts = source.integer(), top_k = source.integer();
   bool normalizes = source.integer();
-  Joint router{source};
+  Joint inputs{source};  // as `Mixture.inputs`
   Matrix gate_up{source}, down{source};
+  std::optional<SharedExpert> shared = source.record_if<SharedExpert>(source.integer());
 };
 
 struct Layer {
   Source& source;
   Step norm{source}, after_attention{source}, mlp_norm{source}, after_mlp{source};
-  Attention attention{source};
-  std::optional<Mixture> mixture = source.integer() ? std::optional(Mixture{source}) : std::nullopt;
-  std::optional<FeedForward> mlp = mixture ? std::nullopt : std::optional(FeedForward{source});
+  std::optional<DeltaNet> net = source.record_if<DeltaNet>(source.integer());
+  std::optional<Attention> attention = source.record_if<Attention>(!net);
+  std::optional<Mixture> mixture = source.record_if<Mixture>(source.integer());
+  std::optional<FeedForward> mlp = source.record_if<FeedForward>(!mixture);
 };
 
 struct Decoder {

@@ -71,7 +71,7 @@ inline void take(const Step& step, const float* x, Index width, void* target, DT
 
 enum Activation { kSilu, kGelu, kGeluTanh };  // as in _ops/gated
 
-// hidden = activation(gate) × up, of rows that are [gate | up].
+// hidden = activation(gate) × up, of rows that begin with [gate | up].
 inline void gate(Index activation, const Values& gate_up, const Values& hidden) {
   constexpr Index kPiece = 512;
   const Index width = hidden.width, pieces = ceil_div(width, kPiece);

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._fused.decoding import gpu_attention, gpu_rows
+from tilewright._fused.decoding import gpu_attention, gpu_delta, gpu_rows
 from tilewright._fused.decoding.gpu_batch import Batch, Sums
 from tilewright._fused.decoding.gpu_projections import (
     Input,
@@ -18,7 +18,9 @@ from tilewright._fused.decoding.gpu_projections import (
     is_decoded,
     swiglu_by_choice,
 )
-from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows, outputs_of
+from tilewright._fused.decoding.gpu_routing import route
+from tilewright._fused.decoding.gpu_rows import Update
+from tilewright._fused.decoding.records import AnyCache, Decoder, DeltaCache, Mixture, Rows, outputs_of
 from tilewright._fused.layer import FeedForward, Step
 from tilewright._fused.projection import Projection
 from tilewright._fused.reference import NormParameters
@@ -30,7 +32,7 @@ from tilewright._ops.experts import moe_swiglu
 _ACTIVATIONS = (silu, gelu, gelu_tanh)
 
 
-def bind(decoder: Decoder, rows: Rows, caches: Sequence[LayerCache], logits: Tensor) -> Callable[[], None]:
+def bind(decoder: Decoder, rows: Rows, caches: Sequence[AnyCache], logits: Tensor) -> Callable[[], None]:
     calls = _Planner(decoder, rows, logits).plan(caches)
 
     @torch.no_grad()
@@ -48,16 +50,20 @@ class _Planner:
         self._decoder, self._logits = decoder, logits
         self._batch = Batch(rows, logits)
         self._stream = self._batch.scratch("stream", len(logits), decoder.width, dtype=decoder.stream_dtype)
-        self._update: Sums | None = None
-        self._after: Step = None
+        self._update: Update | None = None
 
-    def plan(self, caches: Sequence[LayerCache]) -> list[Callable[[], Any]]:
+    def plan(self, caches: Sequence[AnyCache]) -> list[Callable[[], Any]]:
         decoder, batch = self._decoder, self._batch
         self._embed()
         for layer, cache in zip(decoder.layers, caches, strict=True):
             products = Products(batch, layer.attention.inputs)
-            sums = products.sums(self._normed(layer.norm, products.one_vector), gpu_attention.MOST_SPLITS)
-            attended = gpu_attention.attend(batch, sums, layer.attention, cache)
+            x = self._normed(layer.norm, products.one_vector)
+            if isinstance(cache, DeltaCache):
+                attended = gpu_delta.recur(batch, products.sums(x, gpu_delta.MOST_SPLITS), layer.attention, cache)
+            else:
+                attended = gpu_attention.attend(
+                    batch, products.sums(x, gpu_attention.MOST_SPLITS), layer.attention, cache
+                )
             self._add(attended, layer.attention.output, layer.after_attention)
             feed_forward = self._mix if isinstance(layer.mlp, Mixture) else self._gate
             feed_forward(layer.mlp_norm, layer.mlp, layer.after_mlp)
@@ -75,17 +81,17 @@ class _Planner:
         gpu_rows.embed(batch, table, self._stream, vocabulary, float(self._decoder.embedding_scale), gathered=gathered)
 
     def _normed(self, norm: NormParameters, may_wait: bool = False) -> Input:
-        update, after, self._update, self._after = self._update, self._after, None, None
+        update, self._update = self._update, None
         if may_wait and update is None:
             return Input(self._stream, norm)
-        return Input(gpu_rows.add_and_norm(self._batch, update, after, self._stream, norm))
+        return Input(gpu_rows.add_and_norm(self._batch, update, self._stream, norm))
 
     def _add(self, x: Tensor, projection: Projection, after: Step) -> None:
         products = Products(self._batch, [projection])
         if products.can_add and not isinstance(after, NormParameters):
             products.into(Input(x), Result(self._stream, factor=1.0 if after is None else float(after), adds=True))
         else:
-            self._update, self._after = products.sums(Input(x)), after
+            self._update = Update(products.sums(Input(x)), after)
 
     def _gate(self, norm: NormParameters, mlp: FeedForward, after: Step) -> None:
         batch, products = self._batch, Products(self._batch, mlp.inputs)
@@ -95,13 +101,18 @@ class _Planner:
 
     def _mix(self, norm: NormParameters, mlp: Mixture, after: Step) -> None:
         batch, x, stacks = self._batch, self._normed(norm), mlp.stacks
-        chosen, weights = gpu_rows.route(batch, Products(batch, [mlp.router]).sums(x), mlp.top_k, mlp.normalizes)
+        activation, shared = mlp.shared and _ACTIVATIONS[mlp.shared.activation], None
+        chosen, weights, hidden, share = route(batch, Products(batch, mlp.inputs).sums(x), mlp, activation)
+        if (
+            mlp.shared is not None and hidden is not None
+        ):  # first, so that its weights load while the experts are chosen
+            shared = Products(batch, [mlp.shared.output]).sums(Input(hidden), scratch="shared")
         if chosen.numel() <= outputs_of(mlp.router) and can_gate(halves(stacks[0])) and is_decoded(stacks[1]):
             update = swiglu_by_choice(batch, x.x, stacks, chosen, weights, silu)
         else:  # rows share experts, so grouping them pays
             update = Sums(batch.scratch("mixed", 1, *x.x.shape), x.x.shape[1])
             batch.work.append(functools.partial(_grouped, x.x, mlp, chosen, weights, update.data))
-        self._update, self._after = update, after
+        self._update = Update(update, after, shared, share)
 
 
 def _gather(table: Operand, tokens: Tensor, out: Tensor) -> None:

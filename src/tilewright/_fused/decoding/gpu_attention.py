@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tilewright._fused.decoding.gpu_batch import Batch, Sums, as_factor, is_amd, load_sums
 from tilewright._fused.decoding.gpu_rows import as_argument
-from tilewright._fused.decoding.records import LayerCache, Rows
+from tilewright._fused.decoding.records import LayerCache, Rows, heads_of
 from tilewright._fused.layer import SelfAttention
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.math import tanh
+from tilewright._kernels.gpu.math import sigmoid, tanh
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div
 
@@ -158,6 +158,7 @@ def tw_decode_attend(
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -182,8 +183,10 @@ def tw_decode_attend(
 
     g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     sums, gap = sums + row.to(tl.int64) * stride, rows * stride
-    q = _heads(sums + (head * GROUP + g) * HEAD_DIM, g < GROUP, splits, gap, q_turn, q_norm, HEAD_DIM).to(keys.dtype)
-    sums += (KV_HEADS * GROUP + head) * HEAD_DIM
+    PITCH: tl.constexpr = 2 * HEAD_DIM if GATED else HEAD_DIM
+    queries = sums + (head * GROUP + g) * PITCH
+    q = _heads(queries, g < GROUP, splits, gap, q_turn, q_norm, HEAD_DIM).to(keys.dtype)
+    sums += KV_HEADS * GROUP * PITCH + head * HEAD_DIM
     key = _heads(sums, True, splits, gap, k_turn, k_norm, HEAD_DIM).to(keys.dtype)
     value = load_sums(sums + KV_HEADS * HEAD_DIM + d, d < HEAD_DIM, splits, gap, _MOST_SPLITS).to(keys.dtype)
     at, appends = ring + (length % capacity).to(tl.int64) * HEAD_DIM + d, sound & (piece == 0) & (d < HEAD_DIM)
@@ -213,6 +216,8 @@ def tw_decode_attend(
 
     query, inside = tl.program_id(0).to(tl.int64) * GROUP + g, (g < GROUP) & (d < HEAD_DIM)
     result = result / total[:, None]
+    if GATED:  # in each piece, since they are joined by a weighted sum
+        result *= sigmoid(load_sums(queries + HEAD_DIM + d, inside, splits, gap, _MOST_SPLITS))
     if tl.num_programs(1) == 1:
         tl.store(out + query * HEAD_DIM + d, result, inside)
     else:
@@ -242,7 +247,7 @@ def tw_decode_join(
 def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache) -> Tensor:
     """`sums` are [q | k | v]."""
     target, (slots, kv_heads, capacity, head_dim) = batch.target, cache.keys.shape
-    heads, block_d = sums.columns // head_dim - 2 * kv_heads, max(16, triton.next_power_of_2(head_dim))
+    heads, block_d = heads_of(attention), max(16, triton.next_power_of_2(head_dim))
     block_g, window = triton.next_power_of_2(heads // kv_heads), min((attention.window or (2**30,))[0], 2**30)
     if batch.dtype.itemsize == 4:
         tile = _FLOAT32_TILE
@@ -283,6 +288,7 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache
         HEAD_DIM=head_dim,
         HALF=cache.cos.shape[1] if attention.rotates else 0,
         INTERLEAVED=attention.interleaved,
+        GATED=attention.gated,
         BLOCK_G=block_g,
         BLOCK_T=block_t,
         BLOCK_D=block_d,

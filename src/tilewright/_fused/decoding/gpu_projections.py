@@ -147,9 +147,9 @@ class Products:
     def can_add(self) -> bool:
         return self.one_vector and self._second is None
 
-    def sums(self, x: Input, most_splits: int = gpu_rows.MOST_SPLITS) -> Sums:
+    def sums(self, x: Input, most_splits: int = gpu_rows.MOST_SPLITS, scratch: str = "sums") -> Sums:
         batch, splits, column = self._batch, self._splits(x.x.shape[1], most_splits), 0
-        sums = Sums(batch.scratch("sums", splits, batch.rows, self._stride), self._columns)
+        sums = Sums(batch.scratch(scratch, splits, batch.rows, self._stride), self._columns)
         for run in self._runs:
             bias = self._bias if self._bias is None or not column else self._bias[column:]
             out = Output(sums.data[:, :, column:] if column else sums.data, self._stride, bias, 1.0)

@@ -1,8 +1,7 @@
 """The step's small kernels in Triton, which read products' partial sums."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,12 +13,21 @@ from tilewright._fused.reference import NormParameters
 from tilewright._kernels import dropout
 from tilewright._kernels.dropout.gpu import survives
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.math import exp, tanh
+from tilewright._kernels.gpu.math import tanh
 from tilewright._runtime.layout import ceil_div
 
 MOST_SPLITS = 8
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 _BLOCK, _THREADS = 512, 128  # of the kernels that treat each element alike
+
+
+class Update(NamedTuple):
+    """A branch's result, which the stream still lacks: `after(sums + share * shared)`."""
+
+    sums: Sums
+    after: Step
+    shared: Sums | None = None
+    share: Tensor | None = None  # (rows,), or 1
 
 
 def as_argument(norm: Step) -> NormParameters | None:
@@ -93,12 +101,16 @@ def _normalized(x: tl.tensor, gain: tl.tensor, norm: NormParameters, width: tl.t
     return x * tl.rsqrt(tl.sum(x * x) / width + norm.eps) * (gain.to(tl.float32) + norm.offset)
 
 
-@triton.jit(do_not_specialize=["splits", "rows"])
+@triton.jit(do_not_specialize=["splits", "rows", "shared_splits"])
 def tw_decode_add_and_norm(
     sums: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
+    shared: tl.tensor,
+    shared_splits: tl.tensor,
+    shared_stride: tl.tensor,
+    share: tl.tensor,
     after: NormParameters,
     factor: tl.tensor,
     stream: tl.tensor,
@@ -114,6 +126,11 @@ def tw_decode_add_and_norm(
     await_earlier_kernels()
     x = tl.load(stream + row * width + column, inside, 0.0)
     update = load_sums(sums + row * stride + column, inside, splits, rows * stride, MOST)
+    if shared is not None:
+        more = load_sums(
+            shared + row * shared_stride + column, inside, shared_splits, rows * shared_stride, _MOST_SPLITS
+        )
+        update += more if share is None else more * tl.load(share + row)
     if after is not None:
         update = _normalized(update, tl.load(after.weight + column, inside, 0.0), after, width)
     x = (x.to(tl.float32) + update * factor).to(x.dtype)
@@ -121,15 +138,17 @@ def tw_decode_add_and_norm(
     tl.store(normed + row * width + column, _normalized(x.to(tl.float32), gain, norm, width), inside)
 
 
-def add_and_norm(batch: Batch, update: Sums | None, after: Step, stream: Tensor, norm: NormParameters) -> Tensor:
-    """`stream += after(update)`, and the norm of that."""
+def add_and_norm(batch: Batch, update: Update | None, stream: Tensor, norm: NormParameters) -> Tensor:
+    """`stream += update`, and the norm of that."""
     width = stream.shape[1]
     normed, block = batch.scratch("normed", *stream.shape, dtype=batch.dtype), triton.next_power_of_2(width)
-    sums = (batch.scratch("no sums", 1), 0, batch.rows, width) if update is None else update.arguments
+    sums = (batch.scratch("no sums", 1), 0, batch.rows, width) if update is None else update.sums.arguments
+    _, after, shared, share = update or (None,) * 4
+    more = (None,) * 3 if shared is None else (shared.data, len(shared.data), shared.data.shape[2])
     batch.launch(
         tw_decode_add_and_norm,
         (batch.rows,),
-        *(*sums, as_argument(after), float(after) if isinstance(after, (int, float)) else 1.0),
+        *(*sums, *more, share, as_argument(after), float(after) if isinstance(after, (int, float)) else 1.0),
         *(stream, as_argument(norm), normed, width),
         MOST=max(MOST_SPLITS, sums[1]),
         BLOCK=block,
@@ -216,50 +235,3 @@ def adapt(batch: Batch, sums: Sums, b: Tensor) -> None:
         num_warps=batch.target.warps(_THREADS),
         num_stages=1,
     )
-
-
-@triton.jit(do_not_specialize=["splits", "rows"])
-def tw_decode_route(
-    sums: tl.tensor,
-    splits: tl.tensor,
-    rows: tl.tensor,
-    stride: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
-    experts: tl.tensor,
-    DTYPE: tl.constexpr,
-    TOP_K: tl.constexpr,
-    NORMALIZES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    await_earlier_kernels()
-    row, expert, choice = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 16)
-    logits = load_sums(sums + row * stride + expert, expert < experts, splits, rows * stride, _MOST_SPLITS)
-    logits = tl.where(expert < experts, logits.to(DTYPE).to(tl.float32), float("-inf"))  # rounded, to tie as stock's do
-    shares = exp(logits - tl.max(logits))
-    total, left = tl.sum(shares), tl.where((expert < experts) & (shares == shares), shares, -1.0)
-    ids, best = tl.zeros((16,), tl.int32), tl.zeros((16,), tl.float32)
-    for i in tl.static_range(TOP_K):
-        share, found = tl.max(left, 0, return_indices=True)
-        ids, best = tl.where(choice == i, tl.minimum(found, experts - 1), ids), tl.where(choice == i, share, best)
-        left = tl.where(expert == found, -2.0, left)
-    best /= tl.sum(best) + total * 0.0 if NORMALIZES else total  # a NaN among the logits reaches every weight
-    tl.store(chosen + row * TOP_K + choice, ids, choice < TOP_K)
-    tl.store(weights + row * TOP_K + choice, best, choice < TOP_K)
-
-
-def route(batch: Batch, logits: Sums, top_k: int, normalizes: bool) -> tuple[Tensor, Tensor]:
-    """Each row's experts, and their weights."""
-    chosen = batch.scratch("chosen", batch.rows, top_k, dtype=torch.int32)
-    weights = batch.scratch("their weights", batch.rows, top_k)
-    batch.launch(
-        tw_decode_route,
-        (batch.rows,),
-        *(*logits.arguments, chosen, weights, logits.columns),
-        DTYPE=getattr(tl, str(batch.dtype).removeprefix("torch.")),
-        TOP_K=top_k,
-        NORMALIZES=normalizes,
-        BLOCK=triton.next_power_of_2(logits.columns),
-        num_warps=1,
-    )
-    return chosen, weights

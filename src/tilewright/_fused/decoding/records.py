@@ -96,6 +96,12 @@ class Mixture(NamedTuple):
     shared_gate: Projection | None = None  # of one output, whose sigmoid is that expert's weight. Without it, 1
 
     @property
+    def inputs(self) -> tuple[Projection, ...]:
+        """The projections of its input, as far as it has them: the shared [gate | up], the router, the shared gate."""
+        gates = () if self.shared_gate is None else (self.shared_gate,)
+        return *(self.shared.inputs if self.shared else ()), self.router, *gates
+
+    @property
     def stacks(self) -> tuple[Tensor | Operand, Tensor | Operand]:
         """`gate_up` and `down` as contiguous (E, N, K)."""
         stacks: list[Any] = [
@@ -181,8 +187,5 @@ def heads_of(attention: SelfAttention) -> int:
 
 
 def projections_of(layer: Layer) -> list[Projection]:
-    mlp, found = layer.mlp, [*layer.attention.inputs, layer.attention.output]
-    if isinstance(mlp, Mixture):
-        found += [each for each in (mlp.router, mlp.shared_gate) if each is not None]
-        mlp = mlp.shared
-    return found if mlp is None else [*found, *mlp.inputs, mlp.output]
+    dense = layer.mlp.shared if isinstance(layer.mlp, Mixture) else layer.mlp
+    return [*layer.attention.inputs, layer.attention.output, *layer.mlp.inputs, *([dense.output] if dense else [])]
