@@ -4,11 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright._kernels.sequences import count_states
 from tilewright._ops.causal_conv import reference
 from tilewright._runtime import checks
+from tilewright._runtime.layout import fresh_like, unit_stride
+from tilewright._runtime.primitive import primitive
 from tilewright._runtime.registry import Op
 
 CAUSAL_CONV1D = Op("causal_conv1d", __name__, reference.causal_conv1d, replays=True)
+WIDEST = 32  # a GPU thread holds four windows of this many values
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? initial, Tensor? cu_seqlens, bool silu"
 
 
 @CAUSAL_CONV1D.public
@@ -31,10 +36,13 @@ def causal_conv1d(
     for each sequence, and a token in none gives zeros.
     """
     _check_arguments(x, weight, bias, activation, initial_state, cu_seqlens)
-    route = CAUSAL_CONV1D.choose(x, weight, bias, initial_state, cu_seqlens, unsupported="it has no kernels")
-    assert route.fallback
-    options = {"initial_state": initial_state, "return_state": return_state, "cu_seqlens": cu_seqlens}
-    return route.fallback(x, weight, bias, activation=activation, **options)
+    unsupported = f"the kernels take widths up to {WIDEST}" if weight.shape[1] > WIDEST else ""
+    route = CAUSAL_CONV1D.choose(x, weight, bias, initial_state, cu_seqlens, unsupported=unsupported)
+    if route.fallback:
+        options = {"initial_state": initial_state, "return_state": return_state, "cu_seqlens": cu_seqlens}
+        return route.fallback(x, weight, bias, activation=activation, **options)
+    step = forward_with_state if return_state else forward
+    return step(route, x, weight, bias, initial_state, cu_seqlens, activation == "silu")
 
 
 def _check_arguments(x: Any, weight: Any, bias: Any, activation: Any, initial_state: Any, cu_seqlens: Any) -> None:
@@ -42,7 +50,7 @@ def _check_arguments(x: Any, weight: Any, bias: Any, activation: Any, initial_st
     checks.floating(op, "x", x)
     if x.ndim != 3:
         raise ValueError(f"{op}: x must have shape (batch, tokens, channels); got {tuple(x.shape)}")
-    sequences, _, channels = x.shape
+    channels = x.shape[2]
     checks.floating(op, "weight", weight, x)
     if weight.ndim != 2 or weight.shape[0] != channels or weight.shape[1] < 1:
         got = tuple(weight.shape)
@@ -50,12 +58,83 @@ def _check_arguments(x: Any, weight: Any, bias: Any, activation: Any, initial_st
     if bias is not None:
         checks.shaped(op, "bias", bias, x, (channels,))
     checks.one_of(op, "activation", activation, (None, "silu"))
-    if cu_seqlens is not None:
-        checks.indices(op, "cu_seqlens", cu_seqlens, x)
-        if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 1:
-            raise ValueError(f"{op}: cu_seqlens must have shape (sequences + 1,); got {tuple(cu_seqlens.shape)}")
-        if sequences != 1:
-            raise ValueError(f"{op}: with cu_seqlens, x must have a batch of 1; got shape {tuple(x.shape)}")
-        sequences = cu_seqlens.shape[0] - 1
+    sequences = count_states(op, "x", x, cu_seqlens)
     if initial_state is not None:
         checks.shaped(op, "initial_state", initial_state, x, (sequences, weight.shape[1] - 1, channels))
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None else tensor.contiguous()
+
+
+@primitive(f"causal_conv1d({_INPUTS}) -> Tensor", replays=True)
+def forward(
+    kernels: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+) -> Tensor:
+    y = fresh_like(x)
+    kernels.causal_conv1d_forward(unit_stride(x), _dense(weight), _dense(bias), initial, cu_seqlens, y, None, silu)
+    return y
+
+
+@primitive(f"causal_conv1d_with_state({_INPUTS}) -> (Tensor, Tensor)", replays=True)
+def forward_with_state(
+    kernels: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor]:
+    sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    y, final = (
+        fresh_like(x),
+        (x if initial is None else initial).new_empty((sequences, weight.shape[1] - 1, x.shape[2])),
+    )
+    kernels.causal_conv1d_forward(unit_stride(x), _dense(weight), _dense(bias), initial, cu_seqlens, y, final, silu)
+    return y, final
+
+
+@primitive(
+    f"causal_conv1d_backward(Tensor dy, Tensor? dfinal, {_INPUTS}, bool want_dweight, bool want_dbias,"
+    " bool want_dinitial) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    replays=True,
+)
+def backward(
+    kernels: Any,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    *wanted: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, weight, bias and the initial state. What the activation saw is computed again."""
+    pairs = zip((x, weight, bias, initial), (True, *wanted), strict=True)
+    grads = tuple([fresh_like(tensor) if want and tensor is not None else None for tensor, want in pairs])
+    inputs = unit_stride(x), _dense(weight), _dense(bias), initial, cu_seqlens
+    kernels.causal_conv1d_backward(unit_stride(dy), _dense(dfinal), *inputs, *grads, silu)
+    return grads
+
+
+def _save(ctx: Any, arguments: tuple[Any, ...], results: Any) -> tuple[Any, ...]:
+    ctx.silu = arguments[-1]
+    return arguments[:-1]
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], dy: Tensor | None, dfinal: Tensor | None = None) -> tuple[Any, ...]:
+    dy = saved[0].new_zeros(saved[0].shape) if dy is None else dy
+    return backward(ctx.route, dy, dfinal, *saved, ctx.silu, *ctx.needs_input_grad[1:4])
+
+
+forward.differentiate(_save, _backward)
+forward_with_state.differentiate(_save, _backward)

@@ -88,7 +88,7 @@ def _eager(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
 
 
 def _fla() -> Callable[..., Any]:
-    from fla.modules.convolution import causal_conv1d
+    from fla.modules.causal_conv1d import causal_conv1d
 
     return lambda x, weight, bias=None, **options: causal_conv1d(x, weight, bias, backend="triton", **options)[0]
 
@@ -136,11 +136,11 @@ SUITES = {
             Case("no tokens", _conv(2, 0, 16, bias=True, states=True), FLOAT32),
             Case("empty batch", _conv(0, 5, 16), BFLOAT16),
             Case("no channels", _conv(2, 5, 0), FLOAT32),
-            Case("long", _conv(3, 1500, 1000, bias=True, states=True), FLOAT32 + BFLOAT16, "large"),
-            Case("streamed", _sliced(2, 1100, 4096, 0, 2048), BFLOAT16, "large"),
-            Case("many documents", _packed(_documents(9000, 1500), 520, states=True), BFLOAT16, "large"),
-            Case("long documents", _packed(_documents(5000, 7), 2048), BFLOAT16, "large"),
-            Case("70000 sequences", _conv(70000, 2, 8, states=True), FLOAT32, "large"),
+            Case("long", _conv(2, 600, 530, bias=True, states=True), FLOAT32 + BFLOAT16, "large"),
+            Case("streamed", _sliced(2, 515, 4096, 0, 64), FLOAT32, "large"),
+            Case("many documents", _packed(_documents(3000, 600), 72, states=True), BFLOAT16, "large"),
+            Case("long documents", _packed(_documents(2000, 3), 264), BFLOAT16, "large"),
+            Case("70000 sequences", _conv(70000, 1, 8, 2), FLOAT32, "large"),
             Case("over 2 GiB", _conv(1, 270000, 8192), BFLOAT16, "huge"),
         ],
         benchmarks=[

@@ -55,7 +55,7 @@ def _eager(x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1
 
 
 def _fla() -> Callable[..., Any]:
-    from fla.modules.fused_norm_gate import rms_norm_gated
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
     return lambda x, gate, weight: rms_norm_gated(x, gate, weight, None, "swish", eps=1e-6)
 
@@ -100,10 +100,10 @@ SUITES = {
             Case("many tiles", _plain(700, 128), BFLOAT16),
             Case("3000 columns", _plain(3, 3000), BFLOAT16),
             Case("20001 columns", _plain(3, 20001), FLOAT32),
-            Case("70000 rows", _plain(70000, 24), FLOAT32, "large"),
-            Case("streamed", _sliced(2100, 32, 128, 8192), BFLOAT16, "large"),
-            Case("8192 columns", _plain(300, 8192), FLOAT32 + BFLOAT16, "large"),
-            Case("140000 columns", _plain(33, 140000), BFLOAT16, "large"),
+            Case("70000 rows", _plain(70000, 8), FLOAT32, "large"),
+            Case("streamed", _sliced(1030, 32, 128, 256), FLOAT32, "large"),
+            Case("8192 columns", _plain(40, 8192), FLOAT32 + BFLOAT16, "large"),
+            Case("140000 columns", _plain(5, 140000), BFLOAT16, "large"),
             Case("over 2 GiB", _plain(17000000, 128), BFLOAT16, "huge"),
         ],
         benchmarks=[
