@@ -1,13 +1,26 @@
 """Builds the model, with weights that make every part of it matter."""
 
+import inspect
+import sys
 from typing import Any
 
 import torch
 
+from tilewright._models.rotary import written_function
 from zoo.catalog import model_class
 from zoo.configs import tiny_config
 
 MOST_WEIGHTS = 20_000_000
+
+
+def without_libraries(modeling: Any) -> None:
+    """The file's own PyTorch code is the reference, whether or not flash-linear-attention or the like is installed."""
+    for wrapper in map(written_function, vars(modeling).values()):
+        if inspect.isfunction(wrapper) and {"implementation", "torch_function"} <= set(wrapper.__code__.co_freevars):
+            cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
+            cells["implementation"].cell_contents = own = cells["torch_function"].cell_contents
+            cells["applicable_params"].cell_contents = tuple(inspect.signature(own).parameters)
+            cells["is_new_implementation"].cell_contents = False
 
 
 def tiny(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float32, **overrides: Any) -> Any:
@@ -36,4 +49,6 @@ def tiny(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float3
         for name, buffer in model.named_buffers():
             if name.endswith("_bias") and buffer.is_floating_point() and not buffer.any():
                 buffer.add_(0.05 * torch.randn(buffer.shape))
+    for name in {type(module).__module__ for module in model.modules()}:
+        without_libraries(sys.modules[name])
     return model.to(device).train()

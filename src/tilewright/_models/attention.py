@@ -12,14 +12,13 @@ from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.attention_eager import recognised, why_weights_are_seen
 from tilewright._models.attention_masked import why_not_on
 from tilewright._models.attention_pieces import MarkingTorch
-from tilewright._models.attention_stand_ins import Called, EagerCall, Interfaces, Projected
+from tilewright._models.attention_stand_ins import Called, EagerCall, Interfaces, projected_children
 from tilewright._models.callers import warn_of_a_stock_reference
 from tilewright._models.expressions import is_op
 from tilewright._models.fallback import or_stock
 from tilewright._models.function_copies import file_of, globals_read, sets_a_global, snapshot_of, takes_a_stand_in
-from tilewright._models.lora_role import call_lora
+from tilewright._models.lora_role import call_lora, is_unpatched_lora
 from tilewright._models.norm import bypassable
-from tilewright._models.observers import unobserved
 from tilewright._models.recognition.attention_calls import INTERFACES, Calls, calls_of, splits_without_writing
 from tilewright._models.recognition.attention_weights import USED, weights_at
 from tilewright._models.recognition.eager_attention import Eager, signature_of
@@ -32,12 +31,11 @@ from tilewright._models.swapping import (
     StandIn,
     active_role,
     body_of,
-    settings_of,
     with_globals,
 )
 from tilewright._runtime import scope
 from tilewright._runtime.targets import lacks_matrix_units
-from tilewright._runtime.torch_internals import any_autocast, children_of, writes_to
+from tilewright._runtime.torch_internals import any_autocast, children_of
 
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
 _EAGER_NOTE = "Eager attention is ours, except where the caller, a hook or output_attentions takes its weights."
@@ -124,10 +122,8 @@ class Attention(Role):
                 if self.rotary and len(args) <= 1 and any_autocast() and self._narrowed_again(module, hidden, kwargs):
                     rotation, parts = "narrow", _narrow_head_norms(module)
             if tilewright_projected is not None:  # the layer computed these together with its norm
-                children, version = children_of(module), writes_to(hidden)
-                for name, result in zip(self.inputs, tilewright_projected, strict=True):
-                    parts[name] = Projected(children[name], hidden, version, result)
-            if _is_unpatched_lora(output := children_of(module).get("o_proj")) and "lora" not in skip:
+                parts |= projected_children(module, self.inputs, hidden, tilewright_projected)
+            if is_unpatched_lora(output := children_of(module).get("o_proj")) and "lora" not in skip:
                 parts["o_proj"] = Called(output, functools.partial(call_lora, output, type(output).__call__))
             written = (copies.with_theirs if "attention" in skip else copies.with_ours)[rotation]
             return written(StandIn(module, **parts) if parts and stands_in else module, *args, **kwargs)
@@ -159,10 +155,9 @@ def recognise(module: nn.Module) -> Attention | str | None:
         for each in helpers_of(body, calls.helpers)
     }
     unknown = [f"{each.name} stays: {why}" for each, why in whys.items() if why and _is_named_like_a_rotation(each)]
-    children, eager = children_of(module), _eager_call(module, calls)
-    projections = tuple(name for name in calls.inputs if _is_projection(children.get(name)))
+    eager = _eager_call(module, calls)
     return Attention(
-        inputs=projections if takes_a_stand_in(body.__code__) else (),
+        inputs=calls.inputs if takes_a_stand_in(body.__code__) else (),
         rotary=not all(whys.values()),
         viewed=calls.viewed,
         eager=None if isinstance(eager, str) else eager,
@@ -197,11 +192,6 @@ def _is_named_like_a_rotation(helper: Helper) -> bool:
     return "rot" in helper.name or "rope" in helper.name
 
 
-def _is_projection(child: Any) -> bool:
-    """Not a norm, say. Which projections a fusion may bypass is asked on each call."""
-    return child is not None and any(hasattr(child, name) for name in ("in_features", "nf"))
-
-
 def _eager_call(module: Any, calls: Calls) -> EagerCall | str:
     """Or why an eager attention stays."""
     modeling, call = file_of(body_of(module)), calls.attention
@@ -231,11 +221,6 @@ def _why_eager_would_stay(modeling: Any, module: Any) -> str:
     models = [each for each in models if each.__module__ == vars(modeling).get("__name__")]
     own = [each for each in models if getattr(each, "config_class", None) is type(getattr(module, "config", None))]
     return "ours replaces 'sdpa'" if any(each._supports_sdpa for each in own or models) or not models else ""
-
-
-def _is_unpatched_lora(layer: Any) -> bool:
-    """As when PEFT wraps a model that is patched already."""
-    return layer is not None and "lora_A" in children_of(layer) and settings_of(layer) is None and unobserved(layer)
 
 
 def _narrow_head_norms(module: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from tilewright._models.attention_eager import in_place_of_eager
 from tilewright._models.rotary import Helper
 from tilewright._models.sdpa import in_place_of_sdpa, is_stock_sdpa
 from tilewright._models.swapping import Forward, module_behind
-from tilewright._runtime.torch_internals import writes_to
+from tilewright._runtime.torch_internals import children_of, writes_to
 
 
 @dataclass(frozen=True)
@@ -90,3 +90,8 @@ class Projected:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._child, name)
+
+
+def projected_children(module: Any, names: tuple[str, ...], hidden: Tensor, results: Any) -> dict[str, Any]:
+    children, version = children_of(module), writes_to(hidden)
+    return {name: Projected(children[name], hidden, version, each) for name, each in zip(names, results, strict=True)}

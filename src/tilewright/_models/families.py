@@ -5,7 +5,7 @@ from torch import nn
 from tilewright._models import attention, head, padding_backbone
 from tilewright._models.lora_role import LoRALinear
 from tilewright._models.quantized_bnb import FourBitLinear
-from tilewright._models.recognition import UNKNOWN, experts, layers, mlps, norms
+from tilewright._models.recognition import UNKNOWN, experts, layers, mixers, mlps, norms
 from tilewright._models.swapping import Role, body_of
 from tilewright._models.torch_modules import Linear, TorchNorm
 
@@ -23,13 +23,24 @@ _RECOGNISERS = (
     padding_backbone.recognise,
     experts.recognise,
     attention.recognise,
+    mixers.recognise,
     norms.recognise,
     mlps.recognise,
     layers.recognise,
     experts.recognise_holder,
 )
 # Users expect a word about modules with such names.
-_EXPECTED_SUFFIXES = ("Norm", "MLP", "Attention", "Experts", "CausalLM", "LMHeadModel", "Generation")
+_EXPECTED_SUFFIXES = (
+    "Norm",
+    "NormGated",
+    "MLP",
+    "Attention",
+    "DeltaNet",
+    "Experts",
+    "CausalLM",
+    "LMHeadModel",
+    "Generation",
+)
 
 
 def role_of(module: nn.Module) -> Role | str | None:

@@ -25,6 +25,21 @@ def sets_a_global(code: types.CodeType) -> bool:
     return any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in instructions_of(code))
 
 
+@functools.lru_cache(1024)
+def attributes_read(code: types.CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in instructions_of(code) if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+
+
+@functools.lru_cache(1024)
+def writes(code: types.CodeType) -> bool:
+    """Whether its own code may change a tensor in place."""
+    return any(name.endswith("_") for name in attributes_read(code)) or any(
+        each.opname.startswith(("INPLACE_", "STORE_SUBSCR", "STORE_SLICE"))
+        or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
+        for each in instructions_of(code)
+    )
+
+
 def snapshot_of(function: Any, names: frozenset[str]) -> tuple[Assumption, ...]:
     """That these of its globals are what a copy of it has now."""
     values = {name: function.__globals__.get(name, Absent.VALUE) for name in sorted(names)}

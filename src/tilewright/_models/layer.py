@@ -13,6 +13,7 @@ from tilewright._fused.norm import norm_and_project
 from tilewright._fused.reference import NormParameters
 from tilewright._models.assumptions import changed
 from tilewright._models.attention import Attention
+from tilewright._models.mixer import Mixer, is_masked
 from tilewright._models.mlp import GatedMLP, MLPPlan, activated_times
 from tilewright._models.norm import Norm, fusable
 from tilewright._models.observers import keywords_unseen, unobserved
@@ -63,6 +64,7 @@ class DecoderLayer(Role):
     reshapes: bool = False  # the MLP's result, to the hidden state's shape
     layer_input: LayerInput | None = None  # a last branch
     factor: str = ""  # of the layer's result, in its dtype
+    renamed: tuple[tuple[str, str], ...] = ()  # the layer's arguments that the attention gets under another name
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("add_rms_norm",)
@@ -83,8 +85,10 @@ class DecoderLayer(Role):
                 options = {name: value for name, value in options.items() if name not in self.dropped}
             if runs_graphs(x) and (result := as_graph(layer, self, x, options)) is not None:
                 return result
+            for own, theirs in self.renamed:
+                options[theirs] = options.pop(own)
             attention = submodule_of(layer, self.attention)
-            stream, normed, projected = _before_attention(submodule_of(layer, self.norm), attention, x)
+            stream, normed, projected = _before_attention(submodule_of(layer, self.norm), attention, x, options)
             if self.by_keyword:
                 attended = attention(hidden_states=normed, **projected, **options)
             else:
@@ -128,15 +132,18 @@ class AttentionPlan(NamedTuple):
     inputs: tuple[Reader, ...]
     adapted: bool
     attention_is_ours: bool
+    masks_its_input: bool  # before it projects it, as a mixer does
 
 
-def _before_attention(norm: Any, attention: Any, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def _before_attention(
+    norm: Any, attention: Any, x: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """`x`, `norm(x)`, and a keyword with the attention's projections if they were fused with the norm.
 
     Use this `x` from here on: its gradient is added inside the norm's backward.
     """
     plan = _settled_attention(norm, attention) if worth_fusing(x) else None
-    if plan is None or not worth_fusing(x, plan.adapted):
+    if plan is None or not worth_fusing(x, plan.adapted) or (plan.masks_its_input and is_masked(options)):
         if parameters := _norm_parameters(_settled_norm(norm) if plan is None else plan.norm, norm, x):
             weight, eps, offset = parameters
             return x, rms_norm(x, weight, eps, weight_offset=offset), {}
@@ -191,10 +198,10 @@ class FeedForwardPlan(NamedTuple):
 
 
 def _plan_attention(norm: Any, attention: Any) -> AttentionPlan:
-    role = active_role(attention, Attention)
+    role = active_role(attention, Attention) or active_role(attention, Mixer)
     takes_projected = role is not None and keywords_unseen(attention)
     inputs = readers_of(attention, role.inputs) if takes_projected else ()
-    return AttentionPlan(fusable(norm), inputs, any_adapted(inputs), bool(role and role.inputs))
+    return AttentionPlan(fusable(norm), inputs, any_adapted(inputs), bool(role and role.inputs), type(role) is Mixer)
 
 
 def _plan_feed_forward(norm: Any, mlp: Any) -> FeedForwardPlan:

@@ -11,14 +11,16 @@ from tilewright._fused.linear import project
 from tilewright._fused.projection import Dense, LoRA, Quantized
 from tilewright._models.fallback import or_stock
 from tilewright._models.lora import WATCHED, note_peft_ran, why_peft_runs
+from tilewright._models.observers import unobserved
 from tilewright._models.projections import reading_inside, unusable_weight
 from tilewright._models.quantized_bnb import FourBit, is_four_bit, why_bitsandbytes_runs
 from tilewright._models.quantized_weight import PackedWeight, is_matrix
 from tilewright._models.settling import settled
-from tilewright._models.swapping import Forward, Role, Settings
+from tilewright._models.swapping import Forward, Role, Settings, settings_of
 from tilewright._ops.lora import lora_linear
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.targets import lacks_matrix_units
+from tilewright._runtime.torch_internals import children_of
 
 _settled_reading = settled(reading_inside)
 
@@ -44,6 +46,11 @@ class LoRALinear(Role):
             return call_lora(module, stock, *args)
 
         return forward
+
+
+def is_unpatched_lora(layer: Any) -> bool:
+    """As when PEFT wraps a model that is patched already."""
+    return layer is not None and "lora_A" in children_of(layer) and settings_of(layer) is None and unobserved(layer)
 
 
 def _why_not_base(layer: Any) -> str:

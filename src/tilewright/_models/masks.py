@@ -54,11 +54,15 @@ class Packing:
     boundaries: Tensor  # int32 cu_seqlens, on the device
     longest: int
     window: tuple[int, int] | None = None  # (left, 0)
+    in_sequences: Tensor | None = None  # (1, T) flags, if there are such tokens
     ndim: ClassVar[int] = 4  # GPT-2 reshapes a mask with fewer
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Packing":
         """accelerate calls this for a layer on another device."""
-        return Packing(self.boundaries.to(device, non_blocking=non_blocking), self.longest, self.window)
+        boundaries, flags = (
+            None if x is None else x.to(device, non_blocking=non_blocking) for x in (self.boundaries, self.in_sequences)
+        )
+        return replace(self, boundaries=boundaries, in_sequences=flags)  # type: ignore[arg-type]
 
 
 _seen = WeakIdKeyDictionary()  # a mask -> what it was read for, its pattern, and the layers that have asked

@@ -1,5 +1,6 @@
 """Norms that a model writes out by hand."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilewright._models.assumptions import changed
 from tilewright._models.fallback import or_stock
 from tilewright._models.observers import unobserved
 from tilewright._models.swapping import Forward, Role, active_role, with_body
+from tilewright._ops.gated_norm import gated_rms_norm
 from tilewright._ops.layer_norm import layer_norm
 from tilewright._ops.rms_norm import rms_norm
 from tilewright._runtime.torch_internals import parameter_of
@@ -60,6 +62,34 @@ class Norm(Role):
 
         def forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
             return or_stock(ours, stock, module, *args, **kwargs)
+
+        return with_body(stock, forward)
+
+
+@dataclass(frozen=True)
+class GatedNorm(Role):
+    """`rms_norm(x) * weight * silu(gate)`, in `x`'s dtype."""
+
+    norm: Norm
+
+    def ops(self, module: Any) -> tuple[str, ...]:
+        return ("gated_rms_norm",)
+
+    def parameters(self, module: Any) -> NormParameters:
+        return self.norm.parameters(module)
+
+    def build(self, stock: Forward) -> Forward:
+        order = list(inspect.signature(stock).parameters)[1:]
+
+        def ours(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+            weight, eps, _ = self.norm.parameters(module)
+            return gated_rms_norm(x, gate, weight, eps)
+
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+            given = (*args, *(kwargs.get(name) for name in order[len(args) :])) if kwargs else args
+            if len(given) != 2 or len(args) + len(kwargs) != 2 or given[1] is None:
+                return stock(module, *args, **kwargs)
+            return or_stock(ours, stock, module, *given)
 
         return with_body(stock, forward)
 

@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._models import padding
 from tilewright._models.masks import Packing
 from tilewright._models.padding_layout import Causal, Layout, of_packed_rows, read_dense, without_padding
+from tilewright._models.padding_mixers import SEQUENCES, sequences_of, why_left_pads_count
 from tilewright._models.padding_obstacles import plan_for
 from tilewright._models.padding_plan import Input, Plan
 from tilewright._models.recognition import backbones
@@ -32,6 +34,7 @@ class Backbone(Role):
 
     layers: str = "layers"
     norm: str = "norm"
+    recurrent: bool = False  # it makes a mask for convolutions or linear attention
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("attention_varlen",)
@@ -63,13 +66,14 @@ class Backbone(Role):
             return run(model, {self.layers: layers}, options)
 
         packed, packed_prompts = with_body(stock, body), with_body(stock, prompts)
+        padded = functools.partial(_with_sequences, stock, order) if self.recurrent else stock
 
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             if type(kwargs.get("attention_mask")) is Packing:  # from `generate`, which found that nothing watches
                 return packed_prompts(model, **kwargs)
             mode, compiling = model.__dict__["_tilewright"].padding, torch.compiler.is_compiling()
             if mode == "keep" or (compiling and mode == "auto"):
-                return stock(model, *args, **kwargs)
+                return padded(model, *args, **kwargs)
             options = dict(zip(order, args, strict=False)) | kwargs if args else kwargs
             tokens = _tokens_of(options) if len(options) == len(args) + len(kwargs) else None
             if tokens is None or (padding.wants_cache(options) and (compiling or not _is_a_wrappers_cache(model))):
@@ -81,7 +85,7 @@ class Backbone(Role):
                 if output:
                     scope.note(f"the layers ran on the padded batch, since {output}")
                 if mode == "auto" or not _is_per_token(options.get("attention_mask"), tokens):
-                    return stock(model, *args, **kwargs)
+                    return padded(model, *args, **kwargs)
                 output = stock(model, **options | {"return_dict": True})
                 _zero_masked(output, _unread(model, options["attention_mask"], compiling))
             as_tuple = options.get("return_dict", getattr(model.config, "return_dict", True)) is False
@@ -92,7 +96,19 @@ class Backbone(Role):
 
 def recognise(module: nn.Module) -> Backbone | str | None:
     parts = backbones.find_parts(module)
-    return Backbone(*parts) if isinstance(parts, tuple) else parts
+    if not isinstance(parts, tuple):
+        return parts
+    return Backbone(*parts, recurrent=backbones.RECURRENT in body_of(module).__code__.co_names)
+
+
+def _with_sequences(stock: Forward, order: list[str], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The stock call, in which the mixers keep apart what the attention's mask does."""
+    if not torch.compiler.is_compiling():
+        options = dict(zip(order, args, strict=False)) | kwargs
+        caches = padding.wants_cache(options) or _caches_by_default(model, options)
+        if not caches and (tokens := _tokens_of(options)) is not None:
+            kwargs |= sequences_of(model, options, tokens)
+    return stock(model, *args, **kwargs)
 
 
 def arguments_of_layers(backbone: Any, role: Backbone, **options: Any) -> list[dict[str, Any]]:
@@ -142,6 +158,7 @@ def _run(packed: Forward, model: Any, call: _Call) -> Any:
 _MASK_FUNCTIONS = {
     backbones.CAUSAL: lambda **unused: Causal(),
     backbones.SLIDING: lambda *, config, **unused: Causal(config.sliding_window),
+    backbones.RECURRENT: lambda **unused: Causal(),
 }
 
 
@@ -196,7 +213,7 @@ class _Gathered:
         return self._known[id(value)][1]
 
     def _converted(self, value: Any, kind: Input) -> Any:
-        if kind is Input.MASK and type(value) is Causal:
+        if kind in (Input.MASK, Input.RECURRENT_MASK) and type(value) is Causal:
             return value.over(self._layout.packing)
         if kind is Input.CACHE:
             return _PaddedCache(getattr(value, "self_attention_cache", value), self._layout)
@@ -221,6 +238,14 @@ class _PaddedCache:
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.cache.update(self._padded(keys), self._padded(values), *args, **kwargs)
         return keys, values
+
+    def keep_conv_state(self, layer: int, states: Tensor) -> None:
+        """The cache counts the tokens that it is given."""
+        inputs = F.pad(self.layout.by_row(states).mT, (self.layout.length - states.shape[1], 0))
+        self.cache.update_conv_state(inputs, layer, conv_kernel_size=states.shape[1] + 1)
+
+    def keep_recurrent_state(self, layer: int, states: Tensor) -> None:
+        self.cache.update_recurrent_state(self.layout.by_row(states), layer)
 
     def _padded(self, heads: Tensor) -> Tensor:
         return self.layout.scatter(heads.transpose(1, 2).flatten(2)).unflatten(2, (heads.shape[1], -1)).transpose(1, 2)
@@ -294,6 +319,8 @@ def _call_of(model: Any, tokens: Tensor, options: dict[str, Any]) -> _Call | str
         return plan
     if mask is None:
         layout = of_packed_rows(positions, batch, tokens.device) if plan.reads_positions else ""
+    elif plan.mixers and any(options.get(name) is not None for name in SEQUENCES):
+        return "its rows are both padded and packed"
     else:
         real = mask
         if type(mask) is dict:  # as image-text models make them
@@ -301,7 +328,8 @@ def _call_of(model: Any, tokens: Tensor, options: dict[str, Any]) -> _Call | str
                 return read if isinstance(read, str) else ""
             real, mask = read
         needed, eager = loss and _predicting(loss, real), model.config._attn_implementation == "eager"
-        layout = without_padding(real, needed, window, tokens.device, eager=eager)
+        pads = functools.partial(why_left_pads_count, model, plan.mixers) if plan.mixers else None
+        layout = without_padding(real, needed, window, tokens.device, eager=eager, why_left_pads_count=pads)
     return layout if isinstance(layout, str) else _Call(layout, plan, mask, options)
 
 

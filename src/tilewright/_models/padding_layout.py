@@ -1,5 +1,6 @@
 """Which tokens of a (B, S) batch the layers run on. It is worked out on the host, from one copy of the mask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,15 +48,31 @@ class Layout:
             return rows
         return rows.new_zeros(self.batch * self.length, rows.shape[1]).index_copy_(0, self.index.to(rows.device), rows)
 
+    def by_row(self, states: Tensor) -> Tensor:
+        """(sequences, ...) -> (B, ...), where no row has two. One with none gets zeros."""
+        if len(states) == self.batch or self.index is None:
+            return states
+        rows = (self.index[self.packing.boundaries[:-1]] // self.length).to(states.device)
+        return states.new_zeros(self.batch, *states.shape[1:]).index_copy(0, rows, states)
+
     def scatter(self, x: Tensor) -> Tensor:
         """(1, T, N) -> (B, S, N)"""
         return self.scatter_rows(x.squeeze(0)).unflatten(0, (self.batch, self.length))
 
 
 def without_padding(
-    mask: Tensor, needed: Tensor | None, window: int | None, device: torch.device, *, eager: bool = False
+    mask: Tensor,
+    needed: Tensor | None,
+    window: int | None,
+    device: torch.device,
+    *,
+    eager: bool = False,
+    why_left_pads_count: Callable[[], str] | None = None,
 ) -> Layout | str:
-    """The tokens that are unmasked or `needed`. Or why they would not get stock's values; empty if none is masked."""
+    """The tokens that are unmasked or `needed`. Or why they would not get stock's values; empty if none is masked.
+
+    `why_left_pads_count` is given for layers that carry a state from token to token.
+    """
     batch, length = mask.shape
     if needed is None:
         real = mask.cpu().bool()
@@ -70,10 +87,17 @@ def without_padding(
         return "every token is masked"
     boundaries = F.pad(lengths[lengths > 0].cumsum(0), (1, 0))
 
-    if window is not None and window < length:
-        spans = index[boundaries[1:] - 1] - index[boundaries[:-1]] + 1
-        if ((spans > window) & (spans > boundaries.diff())).any():
-            return "a row has masked tokens inside it, which the sliding window counts"
+    if why_left_pads_count or (window is not None and window < length):
+        spans = index[boundaries[1:] - 1] - (firsts := index[boundaries[:-1]]) + 1
+    if why_left_pads_count:
+        if (spans > boundaries.diff()).any():
+            return "a row has masked tokens inside it, which decay the state and take a place in the convolution"
+        pads_count = (firsts % length).any() or (needed is not None and (needed & (seen == 0)).any())
+        if pads_count and (why := why_left_pads_count()):
+            return why
+    if window is not None and window < length and ((spans > window) & (spans > boundaries.diff())).any():
+        return "a row has masked tokens inside it, which the sliding window counts"
+    packing = packing_of(boundaries, device)
     if needed is not None and (loose := needed & ~real).any():
         if seen[loose].any():
             return "a masked token after a real one predicts a label; set that label to -100"
@@ -81,8 +105,9 @@ def without_padding(
             return 'a pad predicts the first token of its row, and the attention is "eager"; set that label to -100'
         # These see no key, and attention gives them zeros, as it does for tokens after the last sequence.
         index = torch.cat((index, loose.flatten().nonzero().squeeze(1)))
+        packing = replace(packing, in_sequences=torch.arange(len(index), device=device)[None] < int(boundaries[-1]))
     index, column = torch.stack((index, index % length)).to(device, non_blocking=True)
-    return Layout(batch, length, packing_of(boundaries, device), index, column)
+    return Layout(batch, length, packing, index, column)
 
 
 def read_dense(masks: dict[str, Any], window: int | None) -> tuple[Tensor, dict[str, Causal]] | str:

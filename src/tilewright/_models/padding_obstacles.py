@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from tilewright._models.attention import Attention, why_not_ours
 from tilewright._models.expressions import Path
+from tilewright._models.mixer import Mixer
 from tilewright._models.observers import forward_origin, origin
+from tilewright._models.padding_mixers import why_left_pads_count, why_not_mixers
 from tilewright._models.padding_plan import Plan, plan_of
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import Signature
@@ -35,12 +37,12 @@ class _Survey(NamedTuple):
     hooked: list[Path]  # a fingerprint counts hooks, and does not say whose they are
 
 
-def why_by_structure(backbone: Any) -> str:
+def why_by_structure(backbone: Any, left_padded: bool = False) -> str:
     """Empty if a training call on padded text would run on packed rows."""
     tokens = torch.empty(0, device=next(backbone.parameters()).device)
     tokens = torch.empty(0, device="cpu") if tokens.is_meta else tokens
     plan = plan_for(backbone, tokens, {}, backbones.text_call(backbone, use_cache=False))
-    return plan if isinstance(plan, str) else ""
+    return plan if isinstance(plan, str) else why_left_pads_count(backbone, plan.mixers) if left_padded else ""
 
 
 def plan_for(backbone: Any, tokens: Tensor, options: dict[str, Any], signature: Signature) -> Plan | str:
@@ -62,7 +64,7 @@ def plan_for(backbone: Any, tokens: Tensor, options: dict[str, Any], signature: 
             return why
     if isinstance(plan := plan_of(backbone, signature), str):
         return plan
-    if why := _why_not_attentions(backbone, plan, tokens, options):
+    if why := _why_not_attentions(backbone, plan, tokens, options) or why_not_mixers(backbone, plan.mixers):
         return why
     return plan if backbones.has_stock_masks(backbone) else "transformers' mask functions are replaced"
 
@@ -119,7 +121,7 @@ def _survey(backbone: Any) -> _Survey:
     if not all(name in children for name in parts):
         return _Survey("its layers or its last norm are not modules", "", [])
     modules = [((), backbone), *(entry for name in parts for entry in _tree(children[name], (name,)))]
-    attending = {path[1] for path, each in modules if len(path) > 1 and active_role(each, Attention)}
+    attending = {path[1] for path, each in modules if len(path) > 1 and active_role(each, Attention | Mixer)}
     others = [name for name in children_of(children[role.layers]) if name not in attending]
 
     unable, watched = f"{role.layers}.{others[0]} has no attention that is ours" if others else "", ""

@@ -22,6 +22,7 @@ from tilewright._models.recognition.token_axes import (
 from tilewright._models.recognition.tokenwise import (
     CACHE,
     MASK,
+    RECURRENT_MASK,
     SHARED,
     Attending,
     Evaluation,
@@ -41,6 +42,7 @@ class Input(enum.Enum):
     TABLES = enum.auto()  # two of those
     POSITIONS = enum.auto()  # (B or 1, S)
     MASK = enum.auto()
+    RECURRENT_MASK = enum.auto()
     CACHE = enum.auto()
 
 
@@ -48,6 +50,7 @@ class Plan(NamedTuple):
     inputs: dict[Path, dict[int | str, Input]]  # of each layer, by place or name. It gets the others as they are
     scattered: frozenset[Path]  # layers whose results the backbone's own code reads
     attentions: tuple[Attending, ...]
+    mixers: tuple[Path, ...]
     reads_positions: bool  # its masks split rows where the call's `position_ids` restart
     ends_packed: bool  # the last hidden state is as it was scattered
 
@@ -88,13 +91,14 @@ class _Planner(Evaluation):
         for output, end in zip(results_of(self._trace), ends, strict=True):
             if end is None or output.option("hidden_states") or any(each in self._shared for _, each in output.options):
                 raise RefusedError("the backbone collects what its layers compute, or returns no last hidden state")
-        if not self._follower.attentions:
+        if not (self._follower.attentions or self._follower.mixers):
             raise RefusedError("no layer calls transformers' attention interface")
-        positions = {each.option("position_ids") for each in self._masks} == {argument("position_ids")}
+        positions = {backbones.are_given_positions(each.option("position_ids")) for each in self._masks} == {True}
         ends = [each.args[0] if is_op(each, "view") else each for each in ends]
         packed = all(self._is_layer(each) or callee(each) == (self._role.norm,) for each in ends)
         attentions = tuple({each.path: each for each in self._follower.attentions}.values())
-        return Plan(self._inputs, frozenset(self._scattered), attentions, positions, packed)
+        mixers = tuple(dict.fromkeys(self._follower.mixers))
+        return Plan(self._inputs, frozenset(self._scattered), attentions, mixers, positions, packed)
 
     def _is_layer(self, value: Any) -> bool:
         return len(path := callee(value)) == 2 and path[0] == self._role.layers
@@ -150,9 +154,8 @@ class _Planner(Evaluation):
 
     def _is_mask(self, value: Any) -> bool:
         value = whole(value)
-        return bool(backbones.plain_mask(value, self._mask)) or (
-            is_op(value, "input") and self._given[value].kind is Causal
-        )
+        made = backbones.plain_mask(value, self._mask) or backbones.is_recurrent_mask(value, self._mask)
+        return bool(made) or (is_op(value, "input") and self._given[value].kind is Causal)
 
     def _layer(self, call: Expr) -> Axes:
         path, kinds = callee(call), {key: self._kind(key, whole(each)) for key, each in operands(call)}
@@ -188,7 +191,7 @@ class _Planner(Evaluation):
         self._scattered.update(callee(each) for each in _flat(value) if self._is_layer(each))
         if self._is_mask(value):
             self._masks.append(value)
-            return Input.MASK
+            return Input.RECURRENT_MASK if global_called(value) == backbones.RECURRENT else Input.MASK
         if value in self._caches:
             return Input.CACHE
         if value == Expr("dict") or (global_called(value) and not any(each for _, each in operands(value))):
@@ -218,5 +221,6 @@ _VALUES: dict[Input, Callable[[], Any]] = {
     Input.TABLES: lambda: (per_token(), per_token()),
     Input.POSITIONS: lambda: Axes((Count.BATCH, Count.LENGTH)),
     Input.MASK: lambda: MASK,
+    Input.RECURRENT_MASK: lambda: RECURRENT_MASK,
     Input.CACHE: lambda: CACHE,
 }

@@ -265,7 +265,7 @@ def module_behind(module: Any) -> Any:
     return module._module if type(module) is StandIn else module
 
 
-def active_role(module: Any, kind: type) -> Any:
+def active_role(module: Any, kind: type | types.UnionType) -> Any:
     """The module's role, if it is patched as a `kind` and our `forward` is all that its class would run."""
     current = type(module)
     role = current.__dict__.get("_tilewright_role")

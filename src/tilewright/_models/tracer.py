@@ -25,6 +25,7 @@ _BUILTINS = (
     *(bool, dict, float, frozenset, int, list, set, slice, str, tuple),
     *(AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError),
 )
+_ACTIVATIONS = "transformers.activations"
 _LIBRARIES = ("torch", "transformers", "peft")  # whose properties are known to change nothing
 
 
@@ -267,6 +268,10 @@ class _Object:
         return iter([getattr(self, str(index)) for index in range(len(self))])
 
     def __getitem__(self, key: Any) -> Any:
+        if type(self._target).__module__ == _ACTIVATIONS and type(key) is str:  # ACT2FN, which makes a new module
+            made = self._target[key]
+            forward = self._tracer.read(type(made), ("forward",), type(made).forward, name=key)
+            return _Function(self._tracer.run, forward, _Object(self._tracer, made, made, ()))
         return getattr(self, key) if isinstance(self._target, (nn.ModuleDict, nn.ParameterDict)) else list(self)[key]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tilewright._models import recognition
-from tilewright._models.expressions import Expr, Path, callee, global_called, is_op
+from tilewright._models.expressions import Expr, Path, apply, callee, global_called, hole, is_op, match
 from tilewright._models.observers import origin
 from tilewright._models.recognition.tokenwise import Follower, UnknownError, at, is_library
 from tilewright._models.swapping import body_of
@@ -16,6 +16,7 @@ from tilewright._models.tracing import Trace, argument, results_of, trace_forwar
 from tilewright._runtime.torch_internals import children_of
 
 CAUSAL, SLIDING = MASK_FUNCTIONS = "create_causal_mask", "create_sliding_window_causal_mask"
+RECURRENT = "create_recurrent_attention_mask"  # of the padding alone, for convolutions and linear attention
 CACHES = "cache", "past_key_values"  # by the release
 _MASK = argument("attention_mask")
 _MASKING = "transformers.masking_utils"
@@ -85,6 +86,8 @@ def trace_call(
             and type(rest[0]) is int
         ):
             return getattr(operator, condition.op)(given[first.args[0]].ndim, rest[0])
+        if condition.op == "eq" and type(rest[0]) is int and type(size := _of_expanded(first)) is int and size > 0:
+            return size == rest[0]
         return False if condition.op.endswith(".is_tracing") else None
 
     options = {name: stand_in(name, value) for name, value in signature}
@@ -92,6 +95,26 @@ def trace_call(
         module, **options, **ways, opaque=opaque, decide=decide, allow_effects=True, allow_errors=True
     )
     return found if isinstance(found, str) else Traced(found, given)
+
+
+def _of_expanded(value: Any) -> Any:
+    """The number of axes, or the first size, that `value` asks of an `expand`'s result."""
+    if (found := match(apply("getattr", hole("x"), "ndim"), value)) and is_op(found["x"], "expand"):
+        return (
+            None
+            if any(is_op(each, "starred") for each in found["x"].args) or len(found["x"].args) < 3
+            else len(found["x"].args) - 1
+        )
+    found = match(apply("getitem", apply("getattr", hole("x"), "shape"), 0), value)
+    return found["x"].args[1] if found and is_op(found["x"], "expand") else None
+
+
+def are_given_positions(value: Any) -> bool:
+    """Whether it is the call's `position_ids`, perhaps as the first of several copies that serve an image's axes."""
+    given = argument("position_ids")
+    rows = apply("getitem", apply("getattr", given, "shape"), 0)
+    copies = apply("expand", apply("getitem", given, (None, ...)), hole("count"), rows, -1)
+    return value == given or match(apply("getitem", copies, 0), value) is not None
 
 
 def follow(follower: Follower, path: Path, signature: Signature, *args: Any, **options: Any) -> Traced:
@@ -142,6 +165,10 @@ def plain_mask(value: Any, given: Any = _MASK) -> str:
     )
 
 
+def is_recurrent_mask(value: Any, given: Any = _MASK) -> bool:
+    return global_called(value := whole(value)) == RECURRENT and has_plain_options(value, given)
+
+
 def has_plain_options(call: Expr, given: Any = _MASK) -> bool:
     """Whether a mask is made from the `given` one, with nothing laid over it."""
     mask = call.option("attention_mask")
@@ -161,7 +188,7 @@ def has_stock_masks(backbone: Any) -> bool:
 
     chosen = backbone.config._attn_implementation
     stock = origin(ALL_MASK_ATTENTION_FUNCTIONS.get(chosen)) == f"{_MASKING}.{chosen}_mask"
-    return stock and all(is_stock_mask(backbone, name) for name in MASK_FUNCTIONS)
+    return stock and all(is_stock_mask(backbone, name) for name in (*MASK_FUNCTIONS, RECURRENT))
 
 
 def find_parts(module: nn.Module) -> tuple[str, str] | str | None:

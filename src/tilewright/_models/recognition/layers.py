@@ -65,6 +65,12 @@ def _read(found: Trace, names: list[str], missing: tuple[str, ...]) -> DecoderLa
     options = dict(attention.options)
     inputs = attention.args[1:] or (options.pop("hidden_states", None),)
     given = {name: None if name in missing else argument(name) for name in (*names, OTHER_KEYWORDS)}
+    renamed = {
+        each.args[0]: name
+        for name, each in options.items()
+        if name not in given and each in given.values() and is_op(each, "input") and each.args[0] not in options
+    }
+    options = {next((own for own in renamed if renamed[own] == name), name): each for name, each in options.items()}
     passes_on = all(name in given and given[name] == value for name, value in options.items())
     if norm != apply("call", norm.args[0], _X) or inputs != (norm,) or not passes_on:
         return None
@@ -86,6 +92,7 @@ def _read(found: Trace, names: list[str], missing: tuple[str, ...]) -> DecoderLa
         attention=name_of(attention.args[0]),
         by_keyword=len(attention.args) == 1,
         dropped=tuple(name for name in given if name not in options),
+        renamed=tuple(renamed.items()),
     )
 
 

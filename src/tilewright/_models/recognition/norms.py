@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from tilewright._models.assumptions import Assumption
 from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, outcomes, rewritten
 from tilewright._models.function_copies import globals_read, sets_a_global, snapshot_of
-from tilewright._models.norm import Norm
+from tilewright._models.norm import GatedNorm, Norm
 from tilewright._models.recognition import parameters_of, why_unknown
 from tilewright._models.swapping import Role, body_of
 from tilewright._models.torch_modules import FUNCTIONAL_NORMS, FunctionalNorm
 from tilewright._models.tracing import Trace, argument, trace_forward
 from tilewright._runtime.torch_internals import children_of
 
-_X = argument("x")
+_X, _GATE = argument("x"), argument("gate")
 # Of the input and the weight. Together they tell each rule for the result's dtype from the others.
 _DTYPES = [
     (torch.bfloat16, torch.bfloat16),
@@ -32,8 +32,10 @@ _DTYPES = [
 
 
 def recognise(module: nn.Module) -> Role | str | None:
-    if children_of(module) or len(parameters_of(module)) != 1:
+    if children_of(module) or len(parameters := parameters_of(module)) not in (1, 2):
         return None
+    if len(parameters) == 2:
+        return _gated(module)
     if role := _functional(module):
         return role
     if isinstance(found := trace_forward(module, _X), str) or not any(
@@ -41,6 +43,22 @@ def recognise(module: nn.Module) -> Role | str | None:
     ):
         return None
     return _written_out(module, found) or why_unknown(found)
+
+
+def _gated(module: nn.Module) -> GatedNorm | str | None:
+    if isinstance(found := trace_forward(module, _X, _GATE), str) or not any(
+        is_op(each, "rsqrt") for each in found.steps
+    ):
+        return None
+    in_its_dtype = match(apply("to", hole("product"), apply("getattr", _X, "dtype")), found.result)
+    result = rewritten(found.result, _in_real_numbers)
+    for silu in (apply("silu", _GATE), apply("silu", _GATE, inplace=False)):
+        if in_its_dtype and (parts := match(apply("mul", hole("normed"), silu), result)):
+            rounded = apply("to", parts["normed"], apply("getattr", _X, "dtype"))
+            norm = _written_out(module, found._replace(result=rounded))
+            if norm and not (norm.centers or norm.offset):
+                return GatedNorm(norm, assumes=norm.assumes)
+    return why_unknown(found) if any(is_op(each, "silu", "sigmoid") for each in found.steps) else None
 
 
 def _functional(module: nn.Module) -> FunctionalNorm | None:

@@ -151,7 +151,16 @@ def _multiply(left: Any, right: Any) -> Any:
     return Count.ROWS if (left, right) in (_BOTH, _BOTH[::-1]) else _pointwise(left, right)
 
 
+def _subtract(left: Any, right: Any, **options: Any) -> Any:
+    return left if isinstance(left, Count) and _is_zero(right) else _pointwise(left, right, **options)
+
+
+def _is_zero(value: Any) -> bool:
+    return type(value) is int and not value
+
+
 def _compare(op: str, left: Any, right: Any) -> Any:
+    left = 1 if isinstance(left, Count) and _is_zero(right) else left  # there are tokens
     return getattr(left, f"__{op}__")(right) if type(left) is type(right) is int else _pointwise(left, right)
 
 
@@ -330,7 +339,14 @@ def _split(x: Axes, sizes: Any, dim: int = 0) -> Pieces:
     return Pieces(_resized(x, sizes, dim=dim))
 
 
+def _split_at(x: Axes, places: Any, dim: int = 0) -> Any:
+    """At the end of its tokens, the second piece is empty."""
+    return (x, Opaque()) if places == (x.sizes[dim],) else _split(x, places, dim)
+
+
 def _join(tensors: tuple[Axes, ...], dim: int = 0) -> Axes:
+    if type(tensors) is tuple and len(tensors) == 1 and type(tensors[0]) is Axes:
+        return tensors[0]
     if len({each.kinds for each in tensors}) != 1:
         raise MixesError
     return _pointwise(*tensors).replaced(dim, Fixed())
@@ -417,7 +433,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "split": _split,
     "squeeze": _squeeze,
     "stack": _stack,
+    "sub": _subtract,
     "t": lambda x: _transpose(x, 0, 1),
+    "tensor_split": _split_at,
     "topk": _top,
     "transpose": _transpose,
     "unbind": lambda x, dim=0: Pieces(x.replaced(dim)),

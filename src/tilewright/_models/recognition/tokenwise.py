@@ -1,4 +1,5 @@
-"""Whether a module treats each token alike, but for the attention that it asks of transformers' interface.
+"""Whether a module treats each token alike, but for the attention that it asks of transformers' interface, and a
+mixer's convolution and delta rule.
 
 Its trace, and those of the modules that it calls, are run on `Axes` in place of tensors.
 """
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from tilewright._models import mixer
 from tilewright._models.assumptions import Assumption, changed
+from tilewright._models.declared_kernels import SILU, Kind, declared
 from tilewright._models.experts import Experts
 from tilewright._models.experts_interface import is_eager, keeps_the_interface
-from tilewright._models.expressions import Expr, Path, is_op, value_at
+from tilewright._models.expressions import Expr, Path, global_called, is_op, value_at
+from tilewright._models.mixer import Mixer
 from tilewright._models.observers import origin, without_wrappers
 from tilewright._models.recognition.expert_loops import check_loop
 from tilewright._models.recognition.token_axes import (
@@ -36,6 +40,7 @@ _Found = TypeVar("_Found")
 _MOST_CALLS = 64
 
 MASK = Opaque()  # a causal one
+RECURRENT_MASK = Opaque()  # that of the padding alone, for a mixer
 CACHE = Opaque()
 SHARED = Opaque()  # a dict in which a layer leaves its keys and values for later ones
 LIKE = Opaque()  # a tensor of which only the dtype and the device may be read
@@ -97,6 +102,7 @@ class Follower:
         self.root = root
         self.assumptions: dict[Path, dict[Assumption, None]] = {}
         self.attentions: list[Attending] = []
+        self.mixers: list[Path] = []
 
     def assume(self, path: Path, assumptions: tuple[Assumption, ...]) -> None:
         for each in assumptions:  # those about globals are checked once for all the layers
@@ -114,6 +120,8 @@ class Follower:
                 return self.call((*path, inner), args, options)
         if self._has_known_experts(module, path):
             return _experts(path, *args, *options.values())
+        if role := active_role(module, Mixer):
+            return self._mixer(module, role, path, args, options)
         if written.startswith(_LINEAR_LAYERS):
             return _linear(module, path, *args, *options.values())
         try:
@@ -122,6 +130,20 @@ class Follower:
             if not (written.startswith(_QUANTIZERS) and hasattr(module, "out_features")) or children_of(module):
                 raise
         return _linear(module, path, *args, *options.values())
+
+    def _mixer(self, module: Any, role: Mixer, path: Path, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """As our `forward` calls its code for a `Packing`: without a cache, and with a flag for each token or none."""
+        if options.get(mixer.MASK) is not RECURRENT_MASK or len(args) > 1 or not role.sees_every_call:
+            raise RefusedError(f"{name_at(path)} cannot be told where its sequences begin")
+        options = options | dict.fromkeys(name for name in mixer.CACHES if options.get(name) is CACHE)
+        results = []
+        for mask in (None, Axes((Count.BATCH, Count.LENGTH))):
+            mixing = _Mixing(dict(role.kernels), [])
+            results.append(_Call(self, module, path, mixing).run(args, options | {mixer.MASK: mask}))
+            if len(mixing.called) > len(set(mixing.called)):  # a cache has one state of each kind for it
+                raise RefusedError(f"{name_at(path)} has several convolutions or delta rules")
+        self.mixers.append(path)
+        return results[0]
 
     def _has_known_experts(self, module: Any, path: Path) -> bool:
         if not keeps_the_interface(module):
@@ -194,10 +216,17 @@ class Evaluation:
         raise NotImplementedError
 
 
+class _Mixing(NamedTuple):
+    """The kernels that will be told of the sequences, by their names; and the calls of them so far."""
+
+    kernels: dict[str, Kind]
+    called: list[Kind]
+
+
 class _Call(Evaluation):
-    def __init__(self, follower: Follower, module: Any, path: Path) -> None:
+    def __init__(self, follower: Follower, module: Any, path: Path, mixing: _Mixing | None = None) -> None:
         super().__init__()
-        self._follower, self._module, self._path = follower, module, path
+        self._follower, self._module, self._path, self._mixing = follower, module, path, mixing
         self._inputs: dict[str, Any] = {}
         self._globals: dict[str, Any] = {}
 
@@ -248,9 +277,13 @@ class _Call(Evaluation):
         called = (
             self._globals.get(expr.args[0].args[0]) if expr.op == "call" and is_op(expr.args[0], "global") else None
         )
-        if (function := written_function(called)) is not called and function:
-            return _Call(self._follower, self._module, self._path).run(args[1:], options, function)
+        kernel = declared(called) if self._mixing and global_called(expr) in self._mixing.kernels else None
+        if not kernel and (function := written_function(called)) is not called and function:
+            return _Call(self._follower, self._module, self._path, self._mixing).run(args[1:], options, function)
         try:
+            if kernel and self._mixing:
+                self._mixing.called.append(kernel.kind)
+                return _mixed(kernel.kind, kernel.bound(args[1:], options))
             rule: Callable[..., Any] | None = _RULES.get(expr.op)
             if expr.op == "call" and args[0] is _INTERFACE:
                 return self._attend(expr, args[2:], options)
@@ -258,9 +291,8 @@ class _Call(Evaluation):
                 return result
             return result_of(expr.op, args, options)
         except MixesError:
-            what = (
-                "its mask" if any(each is MASK for each in args) else "its cache" * any(each is CACHE for each in args)
-            )
+            masked = any(each is MASK or each is RECURRENT_MASK for each in args)
+            what = "its mask" if masked else "its cache" * any(each is CACHE for each in args)
             why = f"reads {what}" if what else f"may mix tokens, or read their places ({expr.op})"
             raise RefusedError(f"{name_at(self._path)} {why}") from None
 
@@ -276,6 +308,25 @@ class _Call(Evaluation):
         added = [name for name, each in named.items() if type(each) in (Axes, Fixed)]
         self._follower.attentions.append(Attending(self._path, tuple(added)))
         return Axes((Count.BATCH, Count.LENGTH, Fixed(), Fixed())), None
+
+
+def _mixed(kind: Kind, given: dict[str, Any]) -> Any:
+    """The result of a kernel that starts each sequence from no state."""
+    tokens = Count.BATCH, Count.LENGTH
+    if kind is Kind.DELTA_RULE:
+        layouts = [getattr(given[name], "kinds", None) for name in ("query", "key", "value", "g", "beta")]
+        stateless = given["initial_state"] is None and given["output_final_state"] is False
+        if stateless and layouts == [(*tokens, None, None)] * 3 + [(*tokens, None)] * 2:
+            return given["value"], None
+    elif kind is Kind.CONVOLUTION and getattr(given["hidden_states"], "kinds", None) == (
+        Count.BATCH,
+        None,
+        Count.LENGTH,
+    ):
+        plain = given["activation"] in (None, *SILU) and given.get("dilation", 1) == 1
+        if plain and not has_tokens((given["weight"], given["bias"])):
+            return given["hidden_states"]
+    raise MixesError
 
 
 def _are_heads(values: Any) -> bool:
