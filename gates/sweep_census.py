@@ -27,6 +27,7 @@ _COUNTED = {
     **dict.fromkeys(["cos", "polar"], "rope"),
     "scaled_dot_product_attention": "attention",
     "topk": "choices",
+    "linalg_solve_triangular": "delta rules",
 }
 
 
@@ -59,6 +60,8 @@ class Census(TorchFunctionMode):
             self.counts[_COUNTED[name]] += 1
         elif name == "pow" and isinstance(args[-1], float) and args[-1] == -0.5:
             self.counts["norms"] += 1
+        elif name == "conv1d" and (args[1] if len(args) > 1 else kwargs["weight"]).shape[1] == 1 < args[0].shape[1]:
+            self.counts["convolutions"] += 1  # of each channel by itself
         elif name == "softmax" and result.ndim > 2 and result.shape[-1] > 6:  # not a router's
             self.counts["attention"] += 1
         if isinstance(result, Tensor) and result.requires_grad:

@@ -22,6 +22,8 @@ _LEGEND = """| column | `yes` means |
 | residual | at least one residual is added inside the norm after it |
 | RoPE | ours, in at least one layer of the language model |
 | attention | ours, in every layer of the language model; `most` is half or more |
+| delta rule | its [linear attention](patching.md#convolutions-and-delta-nets) is ours, in at least one layer |
+| convolution | its short convolution runs on `causal_conv1d`, in at least one layer |
 | tower | attention is ours in at least one layer of the vision tower |
 | loss | training computes no logits |
 | LoRA, quantized | some or all [adapters](lora.md) and [packed weights](quantized-models.md) run on our kernels |

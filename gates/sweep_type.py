@@ -29,14 +29,19 @@ _LONG = 263  # from 256 tokens on, a dense mask is read, and becomes a window or
 _LORA_TARGETS = ("all-linear", r".*\.(q|q_b|v|qkv|in)_proj")
 
 YES, MOST, NO, ABSENT = "yes", "most", "no", ""
-COLUMNS = ("norms", "MLP", "residual", "RoPE", "attention", "tower", "loss", "LoRA", "padding", "quantized", "generate")
+COLUMNS = (
+    *("norms", "MLP", "residual", "RoPE", "attention", "delta rule", "convolution", "tower"),
+    *("loss", "LoRA", "padding", "quantized", "generate"),
+)
 _OPS = {
-    "norms": {"rms_norm", "add_rms_norm", "layer_norm"},
+    "norms": {"rms_norm", "add_rms_norm", "layer_norm", "gated_rms_norm"},
     "gates": {"silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "grouped_swiglu"},
     "experts": {"moe_swiglu", "lora_moe_swiglu"},
     "residual": {"add_rms_norm"},
     "RoPE": {"rope"},
     "attention": {"attention", "attention_varlen"},
+    "delta rule": {"gated_delta_rule"},
+    "convolution": {"causal_conv1d"},
     "loss": {"linear_cross_entropy"},
     "LoRA": {"lora_linear", "lora_moe_swiglu"},
     "quantized": {"quantized_linear", "dequantize"},
@@ -247,11 +252,15 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
     drops_padding = whole.ops["attention_varlen"] and (real_tokens, WIDTH) in whole.saved_shapes
     outcome.structure = everything.structure()
     outcome.got = {
-        "norms": _share(layers.count("norms"), counts["norms"]),
+        "norms": _share(
+            layers.count("norms") + 2 * layers.count("delta rule"), counts["norms"]
+        ),  # with its q's and k's
         "MLP": _reached(layers, "experts") if has_experts else _reached(layers, "gates", counts["gates"] > 0),
         "residual": _reached(layers, "residual"),
         "RoPE": _reached(layers, "RoPE", counts["rope"] > 0),
         "attention": _share(layers.count("attention"), counts["attention"]),
+        "delta rule": _reached(layers, "delta rule", counts["delta rules"] > 0),
+        "convolution": _reached(layers, "convolution", counts["convolutions"] > 0),
         "tower": (YES if whole.count("attention") > layers.count("attention") else NO) if has_tower else ABSENT,
         "loss": _reached(whole, "loss", "labels" in padded and padded["labels"].ndim == 2),
         "LoRA": _reached(lora, "LoRA"),

@@ -16,6 +16,7 @@ import tilewright as tw
 from tilewright._tools import workers
 
 EVERYTHING = dict.fromkeys(COLUMNS, "yes")
+NOT_IN_LLAMA = dict.fromkeys(("delta rule", "convolution", "tower"), "")
 
 
 def outcome_with(monkeypatch, change, model_type="llama", dtype=torch.float32, **options):
@@ -31,13 +32,13 @@ def titles(outcome):
 
 def test_llama_gets_everything(native):
     outcome = sweep_type("llama", native.device, torch.float32)
-    assert (outcome.faults, outcome.unchecked, outcome.got) == ([], [], EVERYTHING | {"tower": ""})
+    assert (outcome.faults, outcome.unchecked, outcome.got) == ([], [], EVERYTHING | NOT_IN_LLAMA)
 
 
 def test_what_is_skipped_is_not_counted(monkeypatch):
     skip = ["rms_norm", "add_rms_norm", "silu_and_mul", "rope", "attention", "linear_cross_entropy", "lora", "generate"]
     outcome = outcome_with(monkeypatch, id, skip=skip, padding="keep")
-    assert (outcome.faults, outcome.got) == ([], dict.fromkeys(COLUMNS, "no") | {"tower": "", "quantized": "yes"})
+    assert (outcome.faults, outcome.got) == ([], dict.fromkeys(COLUMNS, "no") | NOT_IN_LLAMA | {"quantized": "yes"})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
