@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright._tools import measure, output, training_race
+from tilewright._tools import measure, output, training_delta_nets, training_race
 from tilewright._tools.training_jobs import SHAPES, SYNTAX, parse_job
 from tilewright._tools.training_step import random_model, train
 
@@ -59,10 +59,11 @@ def _measure(name: str, shape: str, dtype: torch.dtype, device: str, steps: int)
     model = random_model(config, device, dtype)
     batches = torch.randint(config["vocab_size"], (steps + 1, *batch), device=device)
     with _prepared(name, model) as clip:
+        said = {"delta_nets": how} if (how := training_delta_nets.prepare(name, model)) else {}
         run = train(model, batches, clip)
         rate = None if name == "compile" else _generation_rate(model, batches[0, :1, :16])
     figures = {"seconds": run.step_seconds, "first_seconds": run.seconds[0], "peak_bytes": run.peak_bytes}
-    return figures | {"last_loss": run.losses[-1], "generated_per_second": rate}
+    return figures | said | {"last_loss": run.losses[-1], "generated_per_second": rate}
 
 
 def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
@@ -116,6 +117,5 @@ def format_result(result: dict[str, Any]) -> str:
     ]
     title = "{shape}, {dtype}, {batch[0]}×{batch[1]} tokens".format(**result)
     header = (title, "step, ms", "our speed", "peak memory", "first step, s", "last loss", "generate, tokens/s")
-    return "\n".join(
-        [output.table(header, rows), *(f"{name} skipped: {why}" for name, why in result["skipped"].items())]
-    )
+    skipped = [f"{name} skipped: {why}" for name, why in result["skipped"].items()]
+    return "\n".join([output.table(header, rows), *skipped, *training_race.on_delta_nets(steps)])

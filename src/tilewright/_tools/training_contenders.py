@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright._tools import training_trl
+from tilewright._tools import training_delta_nets, training_trl
 from tilewright._tools.training_jobs import LONGEST_BATCH, Job
 from tilewright._tools.training_meter import Meter
 from tilewright._tools.training_step import import_transformers, random_model
@@ -47,14 +47,15 @@ def run_job(name: str, job: Job, device: str, steps: int | None, folder: Path) -
         model, tokenizer = _unsloth_model(job, folder)
     else:
         model, adapters = _model(name, job, device, folder)
+    said = {"delta_nets": how} if (how := training_delta_nets.prepare(name, model)) else {}
     if job.trl:
-        return training_trl.train(job, model, adapters, tokenizer, meter, folder, ours=name == "tilewright")
+        return training_trl.train(job, model, adapters, tokenizer, meter, folder, ours=name == "tilewright") | said
     if adapters is not None:
         with torch.device(device):
             model = importlib.import_module("peft").get_peft_model(model, adapters)
     if name == "tilewright":
         tw.patch(model)
-    return _train(name, job, model, meter)
+    return _train(name, job, model, meter) | said
 
 
 def _unsloth_model(job: Job, folder: Path) -> tuple[Any, Any]:

@@ -80,6 +80,24 @@ _QWEN35 = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
+# Eight of the 32 layers of Qwen3.5-9B, with two value heads to a key head. Then a small one, for CPUs.
+_QWEN35_9B = _QWEN35 | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 32,
+    "tie_word_embeddings": False,
+}
+_QWEN35_SMALL = _QWEN35 | {
+    "vocab_size": 49152,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+}
 _QWEN35_MOE = {"model_type": "qwen3_5_moe_text", "vocab_size": 248320, "num_hidden_layers": 4}
 # Four of the 24 layers of gpt-oss-20b. The config's defaults give the rest.
 _OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 4, "num_local_experts": 32}
@@ -135,6 +153,8 @@ SHAPES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
     "qwen3-moe": (_QWEN3_MOE, (8, 2048)),
     "qwen3-30b-a3b": (_QWEN3_MOE | {"num_hidden_layers": 48}, (1, 2048)),
     "qwen35": (_QWEN35, (2, 2048)),
+    "qwen35-9b": (_QWEN35_9B, (2, 2048)),
+    "qwen35-small": (_QWEN35_SMALL, (1, 512)),
     "qwen35-moe": (_QWEN35_MOE, (2, 2048)),
     "oss": (_OSS, (2, 2048)),
     "gemma4": (_GEMMA4_E2B, (4, 2048)),

@@ -79,11 +79,18 @@ def _cells(job: str, name: str, figures: dict[str, Any], ours: dict[str, Any] | 
     )
 
 
+def on_delta_nets(contenders: dict[str, Any]) -> list[str]:
+    return [
+        f"{name}'s delta nets ran {each['delta_nets']}" for name, each in contenders.items() if each.get("delta_nets")
+    ]
+
+
 def format_result(result: dict[str, Any]) -> str:
     rows, lines = [], [f"{name} skipped: {why}" for name, why in result["skipped"].items()]
     for job, contenders in result["jobs"].items():
         ours = contenders.get("tilewright")
         rows += [_cells(job, name, figures, ours) for name, figures in contenders.items()]
+        lines += [f"{job}: {each}" for each in on_delta_nets(contenders)]
         if ours and ours["compiled_late"]:
             kernels = ", ".join(f"{count} × {name}" for name, count in Counter(ours["compiled_late"]).items())
             lines.append(f"{job}: we compiled {kernels}")
