@@ -1,11 +1,22 @@
 """Comparing a patched model's `generate` with its stock twin's."""
 
+import pytest
 import torch
 from tiny_models import SIZES, twins
 
 import tilewright as tw
+from tilewright._models.generation import cache, loop, stepper
 
 OURS, THEIRS, FORWARD = "our loop", "transformers' loop on the step", "the forward"
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    """Caches grow and rings wrap within a short reply, the host lags, and batches have idle rows."""
+    bucket, gpu = stepper.bucket, torch.device("cuda")
+    monkeypatch.setattr(cache, "GRAIN", 4)
+    monkeypatch.setattr(loop, "lag_on", lambda device: cache.LAG)
+    monkeypatch.setattr(stepper, "bucket", lambda rows, device: bucket(rows, gpu))
 
 
 def eval_twins(family="llama", device="cpu", **config):

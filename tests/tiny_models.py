@@ -115,8 +115,11 @@ def with_lora(model, **config):
 
 
 def packed_twins(family, device, format, *, config=None, **options):
-    """A stock model that has the packed values, frozen, and the packed model."""
-    dense = tiny(family, device, **config or {})
+    return packed_twins_of(tiny(family, device, **config or {}), format, **options)
+
+
+def packed_twins_of(dense, format, **options):
+    """The stock model with the packed values, frozen, and the packed model."""
     tw.quantize_model(packed := copy.deepcopy(dense), format, **options)
     for name, q in packed_weights(packed).items():
         weight = dense.get_parameter(name).requires_grad_(False)

@@ -5,28 +5,30 @@ import copy
 import pytest
 import torch
 import transformers
-from generating import FORWARD, OURS, THEIRS, assert_same, cache_of, ending_early, eval_twins, generate_alike, prompts
+from generating import (
+    FORWARD,
+    OURS,
+    THEIRS,
+    as_on_a_gpu,  # noqa: F401
+    assert_same,
+    cache_of,
+    ending_early,
+    eval_twins,
+    generate_alike,
+    prompts,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import FAMILIES
 
 import tilewright as tw
-from tilewright._models.generation import cache, loop, stepper
+from tilewright._models.generation import cache, stepper
 from tilewright._tools.training_trl import byte_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 WITHOUT_A_STEP = {"olmo2", "gpt2"}
 RETURNS_ALL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-
-
-@pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    """Caches grow and rings wrap within a short reply, the host lags, and batches have idle rows."""
-    bucket, gpu = stepper.bucket, torch.device("cuda")
-    monkeypatch.setattr(cache, "GRAIN", 4)
-    monkeypatch.setattr(loop, "lag_on", lambda device: cache.LAG)
-    monkeypatch.setattr(stepper, "bucket", lambda rows, device: bucket(rows, gpu))
 
 
 @pytest.fixture

@@ -24,8 +24,11 @@ def twins_of(model_type, device="cpu", **config):
     return stock, patched, zoo.prompts(stock)
 
 
-# Interleaved and partial RoPE, sinks, a softmax after the top-k, and images with one or three positions a token.
-@pytest.mark.parametrize("model_type", ["glm4", "granite_swa", "granitemoe", "smolvlm", "qwen2_5_vl", "qwen3_vl"])
+# Interleaved and partial RoPE, sinks, a softmax after the top-k, a shared expert, and images with one or three
+# positions a token.
+@pytest.mark.parametrize(
+    "model_type", ["glm4", "granite_swa", "granitemoe", "qwen2_moe", "smolvlm", "qwen2_5_vl", "qwen3_vl"]
+)
 def test_other_families_give_stocks_logits(native, model_type):
     stock, patched, inputs = twins_of(model_type, native.device)
     generate_alike(stock, patched, inputs, **LOGITS)
@@ -56,7 +59,6 @@ def test_positions_that_differ_by_axis_at_the_end_of_a_prompt():
 @pytest.mark.parametrize(
     ("model_type", "why"),
     [
-        ("qwen2_moe", "the MLP does more than call its router and its experts"),
         ("gpt_oss", "routes its tokens in a way"),
         ("ministral3", "the attention does more"),
         ("t5", "no encoder-decoder"),

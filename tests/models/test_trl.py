@@ -119,6 +119,14 @@ def test_rollouts_run_in_our_loop(lora, late, tmp_path):
     assert logged[1, "grad_norm"] > 0
 
 
+def test_rollouts_of_a_delta_net_run_in_our_loop(tmp_path):
+    model = with_lora(tiny_or_skip("qwen3_5_text", vocab_size=tiny().config.vocab_size), target_modules="all-linear")
+    arguments = ONLINE | {"beta": 0.0, "bf16": True, "gradient_checkpointing": True}
+    _, logged, seen = train("GRPO", model, tmp_path, True, arguments)
+    assert which_ran(seen) == OURS, seen.notes
+    assert logged[1, "grad_norm"] > 0
+
+
 def with_heads(family, device, skip=(), **options):
     """A stock model with TRL's head, and a patched one with ours."""
     models = twins(family, device, patch={"skip": skip})

@@ -45,16 +45,17 @@ def plan_layer(layer: Any) -> LayerPlan | str:
     whole = whole_attention(attention)
     if isinstance(whole, str):
         return whole
-    plan = _planner(whole.parts)(layer)
+    plan = planner(whole.parts, True)(layer)
     return plan if isinstance(plan, str) else plan._replace(attention=whole)
 
 
 @functools.cache
-def _planner(parts: Parts) -> Callable[[Any], LayerPlan | str]:
-    return settled(functools.partial(_plan, parts))
+def planner(parts: Parts, attends: bool) -> Callable[[Any], LayerPlan | str]:
+    """For layers whose attention has these children. Unless it `attends`, it is recurrent, and returns no weights."""
+    return settled(functools.partial(_plan, parts, attends))
 
 
-def _plan(parts: Parts, layer: Any) -> LayerPlan | str:
+def _plan(parts: Parts, attends: bool, layer: Any) -> LayerPlan | str:
     role = layer._tilewright_role
     attention, mlp = child_of(layer, role.attention), child_of(layer, role.mlp)
     if mlp is None or is_managed_by_fsdp(layer):
@@ -62,8 +63,8 @@ def _plan(parts: Parts, layer: Any) -> LayerPlan | str:
     if role.layer_input or role.factor or role.reshapes:
         return "it does more than Llama's"
     gates = active_role(mlp, GatedMLP)
-    keeps_back = {"attention_mask", "position_embeddings"}.intersection(role.dropped)
-    if keeps_back or not role.attention_pair or (gates and role.mlp_result == "first"):
+    keeps_back = {"attention_mask", *["position_embeddings"] * attends}.intersection(role.dropped)
+    if keeps_back or role.attention_pair != attends or (gates and role.mlp_result == "first"):
         return "it calls its attention or its MLP in another way"
     norms = {name: fusable(child_of(layer, name)) for name in (role.norm, role.mlp_norm)}
     norms |= {name: norm for name in (role.after_attention, role.after_mlp) if (norm := fusable(child_of(layer, name)))}
@@ -84,7 +85,7 @@ class Attending(NamedTuple):
     @property
     def is_llamas(self) -> bool:
         """A graph holds no other."""
-        plain = self.whole.softcap is None and not self.whole.sinks
+        plain = self.whole.softcap is None and not (self.whole.sinks or self.whole.gated)
         return plain and (self.rotation is None or is_llamas(self.rotation))
 
 
@@ -124,7 +125,10 @@ def branch_step(layer: Any, name: str) -> Forward | None:
 
 
 def read_mlp(plan: LayerPlan, layer: Any) -> FeedForward | None:
-    mlp, inner = children_of(layer)[layer._tilewright_role.mlp], plan.mlp
+    return read_gated_mlp(plan.mlp, children_of(layer)[layer._tilewright_role.mlp])
+
+
+def read_gated_mlp(inner: MLPPlan | None, mlp: Any) -> FeedForward | None:
     if inner is None or inner.activation is None or changed(inner.role.assumes, mlp):
         return None
     first, down = read_projections(mlp, inner.inputs), read_projections(mlp, inner.down)
@@ -135,10 +139,22 @@ def read_layer(
     plan: LayerPlan, layer: Any, attending: Attending, mlp: Any, window: Any, dtype: torch.dtype
 ) -> Layer | None:
     """None if there is no `mlp`, a projection or a dropout must be called, or a norm is not in `dtype`."""
-    role, (whole, rotation) = layer._tilewright_role, attending
-    attention = children_of(layer)[role.attention]
-    norms, head_norms = _read_norms(plan.norms, layer, dtype), _read_norms(plan.head_norms, attention, dtype)
-    if norms is None or head_norms is None or changed(role.assumes, layer):
+    attention, (whole, rotation) = children_of(layer)[layer._tilewright_role.attention], attending
+    head_norms = _read_norms(plan.head_norms, attention, dtype)
+    inputs, output = read_projections(attention, plan.inputs), read_projections(attention, plan.output)
+    if head_norms is None or not (inputs and output):
+        return None
+    heads = whole.head_dim, whole.kv_heads, head_norms.get(whole.parts.q_norm), head_norms.get(whole.parts.k_norm)
+    scores = rotation is not None, whole.scale, window, rotation is not None and rotation.form.interleaved
+    sinks = parameter_of(attention, whole.sinks) if whole.sinks else None
+    attends = SelfAttention(tuple(inputs), output[0], *heads, *scores, whole.softcap, sinks, whole.gated)
+    return layer_around(plan, layer, attends, mlp, dtype)
+
+
+def layer_around(plan: LayerPlan, layer: Any, attention: Any, mlp: Any, dtype: torch.dtype) -> Layer | None:
+    """`read_layer`, given the record of its attention."""
+    role = layer._tilewright_role
+    if not mlp or (norms := _read_norms(plan.norms, layer, dtype)) is None or changed(role.assumes, layer):
         return None
     steps: list[Any] = []
     for name in (role.after_attention, role.after_mlp):
@@ -146,14 +162,7 @@ def read_layer(
         if not (step is None or name in norms or isinstance(step, (int, float))):
             return None
         steps.append(step)
-    inputs, output = read_projections(attention, plan.inputs), read_projections(attention, plan.output)
-    if not (inputs and output and mlp):
-        return None
-    heads = whole.head_dim, whole.kv_heads, head_norms.get(whole.parts.q_norm), head_norms.get(whole.parts.k_norm)
-    scores = rotation is not None, whole.scale, window, rotation is not None and rotation.form.interleaved
-    sinks = parameter_of(attention, whole.sinks) if whole.sinks else None
-    attends = SelfAttention(tuple(inputs), output[0], *heads, *scores, whole.softcap, sinks)
-    return Layer(norms[role.norm], attends, steps[0], norms[role.mlp_norm], mlp, steps[1])
+    return Layer(norms[role.norm], attention, steps[0], norms[role.mlp_norm], mlp, steps[1])
 
 
 def _read_norms(roles: dict[str, Any], owner: Any, dtype: torch.dtype) -> dict[str, NormParameters] | None:

@@ -1,4 +1,4 @@
-"""The keys and values of one call. They grow with the reply, and a layer with a window keeps a ring."""
+"""The keys, values and states of one call. Keys grow with the reply, and a layer with a window keeps a ring."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.decoding.records import Decoder
+from tilewright._models.generation.states import States
 from tilewright._runtime.layout import ceil_div
 
 GRAIN = 256  # tokens
@@ -31,14 +32,16 @@ class Cache:
         self._device, self._lengths, self._rings, self._most_steps = device, lengths, rings, most_steps
         self._longest = int(lengths.max())
         self.capacity = _whole_grains(self._longest + min(most_steps, GRAIN))
-        self.layers = [  # keys and values
-            torch.zeros(
+        self.states = States(decoder, device, lengths)
+        self.layers = {  # the keys and values of those that have no states
+            i: torch.zeros(
                 (2, len(lengths), layer.attention.kv_heads, self._capacity_of(ring), layer.attention.head_dim),
                 dtype=decoder.dtype,
                 device=device,
             )
-            for layer, ring in zip(decoder.layers, rings, strict=True)
-        ]
+            for i, (layer, ring) in enumerate(zip(decoder.layers, rings, strict=True))
+            if i not in self.states.layers
+        }
 
     @property
     def room(self) -> int:
@@ -52,12 +55,13 @@ class Cache:
         """A layer at a time, so that only one is held twice. A ring has not wrapped while it can still grow."""
         wanted = min(self.capacity * 3 // 2, self._longest + self._most_steps)
         self.capacity = _whole_grains(max(wanted, self.capacity + 1))
-        for i, ring in enumerate(self._rings):
-            if added := self._capacity_of(ring) - self.layers[i].shape[3]:
+        for i in self.layers:
+            if added := self._capacity_of(self._rings[i]) - self.layers[i].shape[3]:
                 self.layers[i] = torch.nn.functional.pad(self.layers[i], (0, 0, 0, added))
 
     def reorder(self, sources: Tensor, steps: int) -> None:
-        for layer in self.layers:
+        self.states.reorder(sources)
+        for layer in self.layers.values():
             used = layer[:, :, :, : self._longest + steps]
             used.copy_(used.index_select(1, sources))
 
@@ -79,12 +83,13 @@ class Cache:
 
         What a ring has lost, a sliding layer of theirs drops too. Ours goes as theirs grows.
         """
-        columns = torch.arange(theirs.get_seq_length() - width, steps, device="cpu")
+        columns = torch.arange(int(theirs.get_seq_length()) - width, steps, device="cpu")
         if not len(columns):
             return
         numbers = (self._lengths.unsqueeze(1) + columns).to(self._device)[None, :, None, :, None]
-        for i in range(len(self.layers)):
-            layer = self.layers.pop(0)
+        self.states.append_to(theirs, len(columns), steps)
+        for i in list(self.layers):
+            layer = self.layers.pop(i)
             places = (numbers % layer.shape[3]).expand(2, -1, layer.shape[2], -1, layer.shape[4])
             theirs.update(*layer.gather(3, places).masked_fill_(numbers < 0, 0), i)
 

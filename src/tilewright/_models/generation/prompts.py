@@ -36,7 +36,7 @@ def _why_padded(request: Request) -> str:
         return "not all of it is on the left"
     if active_role(backbone, Backbone) is None:
         return "the backbone is not patched"
-    return why_by_structure(backbone)
+    return why_by_structure(backbone, left_padded=not mask.all())
 
 
 class _Filling:
@@ -44,14 +44,20 @@ class _Filling:
 
     is_the_steps = True
 
-    def __init__(self, cache: Cache, tokens: Tokens) -> None:
-        capacities = [layer.shape[3] for layer in cache.layers]
-        places = {each: cache.places(tokens, capacities.index(each)) for each in set(capacities)}
-        self._cache, self._places = cache, [places[each] for each in capacities]
+    def __init__(self, cache: Cache, tokens: Tokens, prompt_of: Any) -> None:
+        self._cache, self._prompt_of = cache, prompt_of  # an index with each slot's prompt
+        by_capacity = {layer.shape[3]: i for i, layer in cache.layers.items()}
+        self._places = {capacity: cache.places(tokens, i) for capacity, i in by_capacity.items()}
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._cache.write(layer, self._places[layer], keys, values)
+        self._cache.write(layer, self._places[self._cache.layers[layer].shape[3]], keys, values)
         return keys, values
+
+    def keep_conv_state(self, layer: int, inputs: Tensor) -> None:
+        self._cache.states.write_inputs(layer, inputs[self._prompt_of])
+
+    def keep_recurrent_state(self, layer: int, state: Tensor) -> None:
+        self._cache.states.write_state(layer, state[self._prompt_of])
 
 
 def _run_packed(request: Request, cache: Cache) -> Tensor:
@@ -66,16 +72,16 @@ def _run_packed(request: Request, cache: Cache) -> Tensor:
     tokens = Tokens(torch.zeros_like(slots), boundaries[prompt_of][slots] + numbers, slots, numbers)
 
     ids, positions = inputs[:2, mask & is_new.unsqueeze(1)].to(device, non_blocking=True).unsqueeze(1)
+    index = slice(None) if is_new.all() else prompt_of.to(device, non_blocking=True)
     options = {
         "position_ids": positions,
         "attention_mask": packing_of(boundaries, device),
         "logits_to_keep": (boundaries[1:] - 1).to(device, non_blocking=True),
-        request.cache_name: _Filling(cache, tokens),
+        request.cache_name: _Filling(cache, tokens, index),
     }
     if getattr(request.model.config, "output_router_logits", False):  # their loss would read the mask
         options["output_router_logits"] = False
-    logits = request.model(input_ids=ids, use_cache=True, return_dict=True, **options).logits[0]
-    return logits if len(logits) == len(mask) else logits[prompt_of.to(device, non_blocking=True)]
+    return request.model(input_ids=ids, use_cache=True, return_dict=True, **options).logits[0][index]
 
 
 def _run_padded(request: Request, cache: Cache) -> Tensor | None:
@@ -89,7 +95,9 @@ def _run_padded(request: Request, cache: Cache) -> Tensor | None:
     if theirs.get_seq_length() != width:
         return None
     numbers, places = mask.cumsum(1) - 1, {}
-    for i, layer in enumerate(theirs.layers[: len(cache.layers)]):
+    cache.states.read_from(theirs)
+    for i in cache.layers:
+        layer = theirs.layers[i]
         first = width - layer.keys.shape[2]  # a sliding layer has dropped the others
         if (kind := (first, cache.layers[i].shape[3])) not in places:
             slots, columns = mask[:, first:].nonzero().unbind(1)

@@ -1,6 +1,5 @@
 """A patched language model as the decoding step's record. It is read for each call, and so is never stale."""
 
-import functools
 import math
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,32 +7,43 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.decoding.fit import tensors_in, why_unfit
-from tilewright._fused.decoding.records import Decoder, Mixture, outputs_of
-from tilewright._fused.layer import Layer
+from tilewright._fused.decoding.records import Decoder, DeltaNet, Mixture, outputs_of
+from tilewright._fused.layer import FeedForward, Layer
 from tilewright._fused.projection import Dense, LoRA, Projection, Quantized, adapters_in, base_of
 from tilewright._models.assumptions import changed
 from tilewright._models.experts import Experts
 from tilewright._models.experts_interface import activations_of, weights_of
 from tilewright._models.experts_lora import ExpertsBlock, acting_experts, why_not_experts
-from tilewright._models.generation.routers import routing_of
+from tilewright._models.generation.delta_nets import read_delta_layer
+from tilewright._models.generation.routers import Routing, routing_of
 from tilewright._models.generation.structure import embedding_scale, structure_of
 from tilewright._models.head import CausalLM
 from tilewright._models.head_layer import parts_of
 from tilewright._models.head_reading import read_call, read_head
 from tilewright._models.layer import DecoderLayer
 from tilewright._models.lora import is_lora
+from tilewright._models.mixer import Mixer
+from tilewright._models.mlp import GatedMLP
 from tilewright._models.norm import fusable
 from tilewright._models.observers import collects_nothing, forward_origin, origin, unobserved
 from tilewright._models.padding_backbone import Backbone
-from tilewright._models.projections import is_linear, reading_inside
+from tilewright._models.projections import is_linear, read_projections, readers_of, reading_inside
 from tilewright._models.quantized_bnb import FourBit
 from tilewright._models.quantized_weight import is_matrix
-from tilewright._models.recognition.backbones import Signature, has_stock_masks
+from tilewright._models.recognition.backbones import RECURRENT, SLIDING, Signature, has_stock_masks
 from tilewright._models.recognition.rotations import Form
 from tilewright._models.recognition.tokenwise import at
 from tilewright._models.settling import child_of
 from tilewright._models.swapping import active_role
-from tilewright._models.whole_layer import plan_layer, read_attention, read_layer, read_mlp
+from tilewright._models.whole_layer import (
+    LayerPlan,
+    layer_around,
+    plan_layer,
+    read_attention,
+    read_gated_mlp,
+    read_layer,
+    read_mlp,
+)
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import (
@@ -46,6 +56,7 @@ from tilewright._runtime.torch_internals import (
 
 _NEEDED = frozenset(("attention", "rope"))  # among the names in `skip`
 _UNKNOWN = "is hooked, wrapped or not one that we know"
+_MUST_BE_CALLED = "a norm has another dtype, or a projection or a dropout must be called"
 
 _Found = TypeVar("_Found")
 
@@ -86,6 +97,10 @@ def read_model(model: Any, inputs: Signature) -> Reading | str:
     if devices.pop().type not in ("cpu", "cuda"):
         return "the model is on no CPU or GPU"
     return why_unfit(decoder) or reading._replace(decoder=_aliased(decoder))
+
+
+def window_of(layer: Layer) -> tuple[int, int] | None:
+    return None if type(layer.attention) is DeltaNet else layer.attention.window
 
 
 def _aliased(record: Any) -> Any:
@@ -131,11 +146,16 @@ def _read(model: Any, inputs: Signature) -> Reading:
     embedding, scale = _embedding(at(model, structure.embedding))
     if math.isnan(scale := scale * math.prod(each.read(model) for each in structure.factors)):
         raise _DeclinedError("the embedding's scale is not a number")
-    stream_dtype, dtype, layers = embedding.dtype, product_dtype(embedding), []
-    for number, (path, slides) in enumerate(zip(structure.layers, structure.slides, strict=True)):
+    stream_dtype, dtype = embedding.dtype, product_dtype(embedding)
+    width = norm.parameters(last).weight.numel()
+    layers: list[tuple[Layer, Form | None]] = []
+    for number, (path, mask) in enumerate(zip(structure.layers, structure.masks, strict=True)):
         try:
-            window = (config.sliding_window - 1, 0) if slides else None
-            layers.append(_layer(at(model, path), number, window, stream_dtype, dtype))
+            if mask == RECURRENT:
+                layers.append((_delta_layer(at(model, path), number, width, stream_dtype, dtype), None))
+            else:
+                window = (config.sliding_window - 1, 0) if mask == SLIDING else None
+                layers.append(_layer(at(model, path), number, window, stream_dtype, dtype))
         except _DeclinedError as declined:
             raise _DeclinedError(f"in layer {number}, {declined}") from None
     if not has_stock_masks(backbone):
@@ -199,29 +219,62 @@ def _prepared(projection: Projection, dtype: torch.dtype, stream_dtype: torch.dt
     return LoRA(base, adapters) if adapters else base
 
 
+def _all_prepared(record: Any, dtype: torch.dtype, stream_dtype: torch.dtype) -> Any:
+    """Of an attention or an MLP."""
+    inputs = tuple(_prepared(each, dtype, stream_dtype) for each in record.inputs)
+    return record._replace(inputs=inputs, output=_prepared(record.output, dtype, stream_dtype))
+
+
+def _role_of(layer: Any) -> DecoderLayer:
+    if (role := active_role(layer, DecoderLayer)) is None or not collects_nothing(layer):
+        raise _DeclinedError(f"the layer {_UNKNOWN}")
+    return role
+
+
+def _check_number(layer: Any, name: str, number: int) -> None:
+    """After pruning, say, the prompts would fill another layer's cache."""
+    if (index := getattr(children_of(layer)[name], "layer_idx", None)) != number:
+        raise _DeclinedError(f"{name}.layer_idx is {index}; set it to {number}")
+
+
 def _layer(
     layer: Any, number: int, window: Any, stream_dtype: torch.dtype, dtype: torch.dtype
 ) -> tuple[Layer, Form | None]:
-    if (role := active_role(layer, DecoderLayer)) is None or not collects_nothing(layer):
-        raise _DeclinedError(f"the layer {_UNKNOWN}")
+    role = _role_of(layer)
     plan, children = _found(plan_layer(layer)), children_of(layer)
     attention, like = children[role.attention], parameter_of(children[role.norm], plan.norms[role.norm].weight_name)
     attending = _found(read_attention(plan, attention, _NEEDED, like, {}))
     if not getattr(attention, "is_causal", True):
         raise _DeclinedError("the attention is not causal")
-    if (index := getattr(attention, "layer_idx", None)) != number:  # as after pruning. Prompts would fill another cache
-        raise _DeclinedError(f"{role.attention}.layer_idx is {index}; set it to {number}")
-    prepared = functools.partial(_prepared, dtype=dtype, stream_dtype=stream_dtype)
-    mlp: Any = read_mlp(plan, layer) if plan.mlp else _mixture(children[role.mlp], role.mlp_result, dtype, stream_dtype)
+    _check_number(layer, role.attention, number)
+    mlp = _mlp(plan, layer, dtype, stream_dtype)
     if (whole := read_layer(plan, layer, attending, mlp, window, stream_dtype)) is None:
-        raise _DeclinedError("a norm has another dtype, or a projection or a dropout must be called")
+        raise _DeclinedError(_MUST_BE_CALLED)
+    attends = _all_prepared(whole.attention, dtype, stream_dtype)
+    if len(attends.inputs) > 1:
+        attends = attends._replace(kv_heads=outputs_of(attends.inputs[1]) // attends.head_dim)
+    return whole._replace(attention=attends), attending.rotation and attending.rotation.form
+
+
+def _delta_layer(layer: Any, number: int, width: int, stream_dtype: torch.dtype, dtype: torch.dtype) -> Layer:
+    name = _role_of(layer).attention
+    if active_role(mixer := child_of(layer, name), Mixer) is None:
+        raise _DeclinedError(f"the linear attention {_UNKNOWN}")
+    plan, net, widths = _found(read_delta_layer(layer, mixer, width))
+    _check_number(layer, name, number)
+    net, mlp = _all_prepared(net, dtype, stream_dtype), _mlp(plan, layer, dtype, stream_dtype)
+    if tuple(map(outputs_of, net.inputs)) != widths:
+        raise _DeclinedError("a projection's out_features is not its weight's")
+    if (whole := layer_around(plan, layer, net, mlp, stream_dtype)) is None:
+        raise _DeclinedError(_MUST_BE_CALLED)
+    return whole
+
+
+def _mlp(plan: LayerPlan, layer: Any, dtype: torch.dtype, stream_dtype: torch.dtype) -> FeedForward | Mixture | None:
     if plan.mlp:
-        mlp = mlp._replace(inputs=tuple(map(prepared, mlp.inputs)), output=prepared(mlp.output))
-    attends = whole.attention
-    inputs = tuple(map(prepared, attends.inputs))
-    kv_heads = attends.kv_heads if len(inputs) == 1 else outputs_of(inputs[1]) // attends.head_dim
-    attends = attends._replace(inputs=inputs, output=prepared(attends.output), kv_heads=kv_heads)
-    return whole._replace(attention=attends, mlp=mlp), attending.rotation and attending.rotation.form
+        return (mlp := read_mlp(plan, layer)) and _all_prepared(mlp, dtype, stream_dtype)
+    role = layer._tilewright_role
+    return _mixture(children_of(layer)[role.mlp], role.mlp_result, dtype, stream_dtype)
 
 
 def _mixture(block: Any, taken: str, dtype: torch.dtype, stream_dtype: torch.dtype) -> Mixture:
@@ -245,4 +298,21 @@ def _mixture(block: Any, taken: str, dtype: torch.dtype, stream_dtype: torch.dty
         raise _DeclinedError("the router's top_k is not a number")
     scores = _prepared(Dense(routers[-1].weight), dtype, stream_dtype)
     activations = activations_of(experts, "gate_up_proj", "down_proj")
-    return Mixture(scores, int(top_k), routing.normalizes, gate_up, down, activations)
+    shared = _shared_expert(block, routing, dtype, stream_dtype)
+    return Mixture(scores, int(top_k), routing.normalizes, gate_up, down, activations, *shared)
+
+
+def _shared_expert(
+    block: Any, routing: Routing, dtype: torch.dtype, stream_dtype: torch.dtype
+) -> tuple[FeedForward | None, Projection | None]:
+    """With its gate."""
+    if not routing.shared:
+        return None, None
+    role = active_role(expert := child_of(block, routing.shared), GatedMLP)
+    if not (mlp := role and unobserved(expert) and read_gated_mlp(role.plan(expert), expert)):
+        raise _DeclinedError(f"the shared expert {_UNKNOWN}")
+    if not routing.shared_gate:
+        return _all_prepared(mlp, dtype, stream_dtype), None
+    if not (gate := read_projections(block, readers_of(block, [routing.shared_gate]))):
+        raise _DeclinedError(f"the shared expert's gate {_UNKNOWN}")
+    return _all_prepared(mlp, dtype, stream_dtype), _prepared(gate[0], dtype, stream_dtype)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from tilewright._fused.decoding.dropout import with_seeds
-from tilewright._fused.decoding.records import Decoder
+from tilewright._fused.decoding.records import Decoder, DeltaNet
 from tilewright._fused.graphs import drawing
 from tilewright._models import training_wrappers
 from tilewright._models.generation.inputs import later_inputs
-from tilewright._models.generation.reading import Reading, read_model
+from tilewright._models.generation.reading import Reading, read_model, window_of
 from tilewright._models.generation.rotary import why_no_tables, why_not_these
 from tilewright._models.generation.rules import length_criteria
 from tilewright._runtime.torch_internals import has_forward_hooks, is_call_intercepted
@@ -49,14 +49,15 @@ class Request(NamedTuple):
     @property
     def windows(self) -> list[int | None]:
         """How many tokens each layer sees, the newest included."""
-        return [None if (window := layer.attention.window) is None else window[0] + 1 for layer in self.decoder.layers]
+        windows = [window_of(layer) for layer in self.decoder.layers]
+        return [None if window is None else window[0] + 1 for window in windows]
 
     @property
     def rings(self) -> list[int | None]:
         """The windows, but for layers of which the caller's cache keeps every token."""
         if self.cache is None:
             return self.windows
-        sliding = [each.is_sliding and not each.record_past for each in self.cache.layers]
+        sliding = [getattr(each, "is_sliding", False) and not each.record_past for each in self.cache.layers]
         return [window if any(sliding[i : i + 1]) else None for i, window in enumerate(self.windows)]
 
 
@@ -149,17 +150,26 @@ def _read_padding(input_ids: Tensor, config: Any, options: dict[str, Any], past:
 
 def _why_not_the_cache(request: Request, cache: Any) -> str:
     from transformers import DynamicCache, StaticCache
-    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
     stands_in = request.cache is None and type(cache) is StaticCache  # nobody will see it
-    plain = type(cache) is DynamicCache and {*map(type, cache.layers)} <= {DynamicLayer, DynamicSlidingWindowLayer}
+    kinds = {DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer}
+    plain = type(cache) is DynamicCache and {*map(type, cache.layers)} <= kinds
     if not (plain or stands_in) or cache.offloading:
         return "the cache is not a plain DynamicCache"
     layers = (cache if plain else DynamicCache(config=request.model.config)).layers  # a static one has those windows
-    for layer, window in zip(layers, request.windows, strict=False):
-        if layer.is_sliding and layer.sliding_window != window:
+    nets = {i for i, layer in enumerate(request.decoder.layers) if type(layer.attention) is DeltaNet}
+    if nets != {i for i, layer in enumerate(layers[: len(request.windows)]) if type(layer) is LinearAttentionLayer}:
+        return "the cache does not have states for just the layers that have linear attention"
+    for i, (layer, window) in enumerate(zip(layers, request.windows, strict=False)):
+        if i in nets:
+            if layer.record_past:
+                return "the cache keeps earlier recurrent states to go back to, as an assistant's does"
+            if list(layer.has_previous_state.values()) != [request.past > 0]:
+                return "the cache's layers differ in length"
+        elif layer.is_sliding and layer.sliding_window != window:
             return "the cache's window is not the attention's"
-        if request.past and (layer.get_seq_length() != request.past or layer.keys.device != request.device):
+        elif request.past and (layer.get_seq_length() != request.past or layer.keys.device != request.device):
             return "the cache's layers differ in length, or are on another device"
     return ""
 

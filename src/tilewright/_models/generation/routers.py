@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tilewright._models.expressions import Expr, Path, callee, is_op
+from tilewright._models.expressions import Expr, Path, apply, callee, hole, is_op, match, name_of
 from tilewright._models.generation.structure import Factor
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import Given
@@ -23,6 +23,8 @@ class Routing(NamedTuple):
     is_linear: bool  # that one is a linear layer, and not the owner of a bare `weight`
     top_k: Factor
     normalizes: bool
+    shared: str = ""  # the child that every token goes through
+    shared_gate: str = ""  # and the one whose sigmoid weighs its result
 
 
 def routing_of(block: nn.Module, first_of_pair: bool) -> Routing | str:
@@ -52,12 +54,31 @@ def _item(value: Any) -> tuple[Any, Any]:
     return value.args if is_op(value, "getitem") else (None, None)
 
 
+def _child_on(value: Any, x: Expr) -> str:
+    """The name of the child whose result on the tokens of `x` it is; empty for anything else."""
+    found = match(apply("call", hole("child"), hole("x")), _rows(value))
+    return name_of(found["child"]) if found and _rows(found["x"]) == x else ""
+
+
+def _without_shared(total: Any, x: Expr) -> tuple[Any, tuple[str, str]]:
+    """The other term of a sum with a shared expert, and the names of that and its gate."""
+    if is_op(total, "add", "add_") and len(total.args) == 2 and not total.options:
+        for routed, shared in (total.args, total.args[::-1]):
+            gated = match(apply("mul", apply("sigmoid", hole("gate")), hole("expert")), _rows(shared))
+            names = (
+                (_child_on(gated["expert"], x), _child_on(gated["gate"], x)) if gated else (_child_on(shared, x), "")
+            )
+            if names[0] and (names[1] or not gated):
+                return _rows(routed), names
+    return total, ("", "")
+
+
 def _read(follower: Follower, first_of_pair: bool) -> Routing:
     block = follower.root
     result, x = _result(follower, (), block)
-    mixed = _rows(result[0] if first_of_pair and type(result) is tuple else result)
+    mixed, shared = _without_shared(_rows(result[0] if first_of_pair and type(result) is tuple else result), x)
     if callee(mixed) != ("experts",) or len(mixed.args) != 4 or mixed.options or _rows(mixed.args[1]) != x:
-        raise RefusedError("the MLP does more than call its router and its experts, or adds noise")
+        raise RefusedError("the MLP does more than call its router, its experts and a shared one, or adds noise")
     try:
         follower.call((), (per_token(),), {})  # so its reshapes keep the tokens apart
     except RefusedError:
@@ -74,9 +95,9 @@ def _read(follower: Follower, first_of_pair: bool) -> Routing:
 
     logits, k, normalizes = _top_of_softmax(chosen, weights)
     if is_op(logits, "linear") and logits.args[1:] in ((_WEIGHT,), (_WEIGHT, None)) and _rows(logits.args[0]) == x:
-        return Routing((path,), False, Factor(path, k), normalizes)
+        return Routing((path,), False, Factor(path, k), normalizes, *shared)
     if callee(logits) and len(logits.args) == 2 and _rows(logits.args[1]) == x:
-        return Routing((path, (*path, *callee(logits))), True, Factor(path, k), normalizes)
+        return Routing((path, (*path, *callee(logits))), True, Factor(path, k), normalizes, *shared)
     raise RefusedError(_OTHER)
 
 

@@ -89,7 +89,10 @@ class Stepper:
         if not self._tables:
             positions = int(request.positions[:, -1].max()) + 1 + min(cache.room, request.most_tokens - 1)
             self._tables = rotary.tables(request.reading, positions, request.like)
-        caches = [LayerCache(layer[0], layer[1], *pair) for layer, pair in zip(cache.layers, self._tables, strict=True)]
+        caches = [
+            cache.states.layers.get(i) or LayerCache(cache.layers[i][0], cache.layers[i][1], *pair)
+            for i, pair in enumerate(self._tables)
+        ]
         bound = scope.explain(
             lambda: (bind_step(decoder, self.rows, caches, self.logits), self._bind_rest(self.rows, self.logits))
         )

@@ -1,14 +1,13 @@
 """What a model's `forward` does around its layers for one new token, by tracing."""
 
-import functools
 import math
 from numbers import Real
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from tilewright._models.expressions import Expr, callee, global_called, is_op, walk
+from tilewright._models.expressions import Expr, callee, global_called, is_op, rewritten, value_at, walk
+from tilewright._models.head_flow import number_of
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_wrappers import child_handed_on
 from tilewright._models.recognition import backbones
@@ -30,7 +29,6 @@ from tilewright._models.tracing import argument
 _IDS, _POSITIONS = argument("input_ids"), argument("position_ids")
 _TABLES = "position_embeddings"
 _NOT_BY_POSITION = "the rotary tables do not follow from each token's position alone"
-_ARITHMETIC = {"mul": lambda a, b: a * b, "div": lambda a, b: a / b, "pow": lambda a, b: a**b}
 
 
 class Factor(NamedTuple):
@@ -40,7 +38,17 @@ class Factor(NamedTuple):
     value: Any  # as traced
 
     def read(self, model: nn.Module) -> float:
-        return _number(at(model, self.path), self.value)
+        """NaN if it is none."""
+        module = at(model, self.path)
+
+        def rounded(each: Expr) -> Any:
+            if not is_op(each, "to"):
+                return each
+            x = value_at(module, each.args[0].args)
+            return x.to(module.weight.dtype).item() if isinstance(x, Tensor) and x.numel() == 1 else x
+
+        number = number_of(module, rewritten(self.value, rounded))
+        return math.nan if number is None else float(number)
 
 
 class Structure(NamedTuple):
@@ -51,7 +59,7 @@ class Structure(NamedTuple):
     embedding: Path
     factors: tuple[Factor, ...]  # of the embeddings
     layers: tuple[Path, ...]
-    slides: tuple[bool, ...]  # for each layer, whether its mask has the config's window
+    masks: tuple[str, ...]  # for each layer, the function that makes its mask
     rotaries: tuple[Path, ...]
 
 
@@ -81,17 +89,17 @@ def _read(follower: Follower, path: Path, signature: Signature) -> Structure:
         if not role.norm or callee(hidden) != (role.norm,):
             raise RefusedError("the backbone does not end with a norm of its last layer's result")
         layers: list[Path] = []
-        slides: list[bool] = []
+        masks: list[str] = []
         hidden = whole(hidden.args[1])
         while callee(hidden)[:1] == (role.layers,):
             given = {key: whole(each) for key, each in operands(hidden)}
             layers.insert(0, (*path, *callee(hidden)))
             hidden = given.pop(0, None) or given.pop("hidden_states", None)
-            slides.insert(0, _read_arguments(given, rotaries) == backbones.SLIDING)
+            masks.insert(0, _read_arguments(given, rotaries))
         source, factors = _without_factors(hidden, path)
         outside = embedded if source == argument("inputs_embeds") else None
         embedding, earlier = outside or (_embedding(follower, path, source), ())
-        ways.add((embedding, earlier + factors, tuple(layers), tuple(slides)))
+        ways.add((embedding, earlier + factors, tuple(layers), tuple(masks)))
     if len(ways) != 1:
         raise RefusedError("the backbone branches on its inputs")
     return Structure(tuple(wrappers), path, *ways.pop(), tuple(rotaries.modules))
@@ -151,7 +159,7 @@ def _makes_masks(value: Any, wrapper: Any) -> bool:
 def _read_arguments(given: dict[int | str, Any], rotaries: "_Tables") -> str:
     """Of a layer. Returns the name of its mask's function."""
     mask = given.pop("attention_mask", None)
-    if not (name := backbones.plain_mask(mask)):
+    if not (name := backbones.RECURRENT if backbones.is_recurrent_mask(mask) else backbones.plain_mask(mask)):
         raise RefusedError("a layer's mask is not plainly causal")
     caches = [key for key in backbones.CACHES if given.pop(key, None) == mask.option(key) == argument(key)]
     if any(each is not None and type(each) is not Axes for each in leaves(rotaries(given.pop(_TABLES, None)))):
@@ -197,7 +205,7 @@ def _without_factors(value: Any, path: Path) -> tuple[Any, tuple[Factor, ...]]:
 
 
 def _is_number(value: Any) -> bool:
-    if is_op(value, *_ARITHMETIC):
+    if is_op(value, "mul", "div", "pow"):
         return all(map(_is_number, value.args))
     if is_op(value, "to"):
         return len(value.args) == 2 and is_op(value.args[0], "attribute") and value.args[1] == _WEIGHT_DTYPE
@@ -206,18 +214,6 @@ def _is_number(value: Any) -> bool:
 
 _WEIGHT = Expr("attribute", ("weight",))
 _WEIGHT_DTYPE = Expr("getattr", (_WEIGHT, "dtype"))
-
-
-def _number(module: Any, value: Any, dtype: torch.dtype | None = None) -> float:
-    """NaN if it is none."""
-    if is_op(value, *_ARITHMETIC):
-        return _ARITHMETIC[value.op](*(_number(module, each) for each in value.args))
-    if is_op(value, "to"):
-        return _number(module, value.args[0], module.weight.dtype)
-    value = functools.reduce(getattr, value.args, module) if is_op(value, "attribute") else value
-    if isinstance(value, Tensor) and value.numel() == 1 and dtype:
-        return value.to(dtype).item()
-    return float(value) if isinstance(value, Real) else math.nan
 
 
 def _embedding(follower: Follower, path: Path, source: Any) -> Path:

@@ -11,11 +11,13 @@ from torch import Tensor
 from tilewright._fused.decoding import bind_step
 from tilewright._fused.decoding.dropout import has_dropout
 from tilewright._fused.decoding.fit import tensors_in
-from tilewright._fused.decoding.records import Decoder, LayerCache, Mixture, Rows
+from tilewright._fused.decoding.records import AnyCache, Decoder, DeltaNet, LayerCache, Mixture, Rows
 from tilewright._fused.projection import base_of
 from tilewright._models import training_wrappers
 from tilewright._models.generation import rotary
+from tilewright._models.generation.reading import window_of
 from tilewright._models.generation.request import Request
+from tilewright._models.generation.states import zero_states
 from tilewright._models.padding_layout import packing_of
 from tilewright._ops.sample import Replies, Sampling, bind_next_tokens
 from tilewright._runtime import checks, scope, targets
@@ -35,7 +37,7 @@ def warm_up(request: Request) -> None:
     if request.device.type != "cuda" or base_of(decoder.head).weight_count < SMALLEST_HEAD:
         return
     kinds = {
-        (type(each.mlp) is Mixture, each.attention.window, each.attention.rotates): i
+        (type(each.mlp) is Mixture, window_of(each), getattr(each.attention, "rotates", None)): i
         for i, each in enumerate(decoder.layers)
     }
     sample = decoder._replace(layers=tuple(decoder.layers[i] for i in kinds.values()))
@@ -68,7 +70,7 @@ def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
         # A seed must give the first call what it gives the later ones.
         with training_wrappers.autocast_of(request.model), torch.random.fork_rng(gpus, enabled=has_dropout(sample)):
             for number, layer in zip(numbers, sample.layers, strict=True):
-                window = layer.attention.window
+                window = window_of(layer)
                 mask = dataclasses.replace(packing, window=window if window and length > window[0] + 1 else None)
                 turns = given[number] and tuple(
                     each.new_zeros(1, rows * length, each.shape[2]) for each in given[number]
@@ -86,13 +88,22 @@ class _Unkept:
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return keys, values
 
+    def keep_conv_state(self, layer: int, state: Tensor) -> None:
+        pass
+
+    keep_recurrent_state = keep_conv_state
+
 
 def _step(sample: Decoder, tables: list[tuple[Tensor, Tensor]], count: int, like: Tensor) -> None:
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return like.new_zeros(shape, dtype=dtype)
 
-    rows, caches = Rows(zeros(count, dtype=torch.long), zeros(count), zeros(count), zeros(count)), []
+    rows = Rows(zeros(count, dtype=torch.long), zeros(count), zeros(count), zeros(count))
+    caches: list[AnyCache] = []
     for layer, pair in zip(sample.layers, tables, strict=True):
+        if type(layer.attention) is DeltaNet:
+            caches.append(zero_states(layer.attention, 1, sample.dtype, like.device))
+            continue
         stored = zeros(2, 1, layer.attention.kv_heads, _CAPACITY, layer.attention.head_dim, dtype=sample.dtype)
         caches.append(LayerCache(stored[0], stored[1], *pair))
     logits = zeros(count, sample.vocabulary, dtype=sample.dtype)

@@ -64,6 +64,7 @@ class Watcher:
         if self.keeps_rows:  # they go on with the pad token, whatever `next_tokens` chose or ended
             rows.tokens[:batch] = tokens
             torch.add(self._lengths, count - 1, out=rows.lengths[:batch])
+            rows.lengths.masked_fill_(self._ended.all(), -1)  # steps that run ahead of the host would change the states
             if self._seen is not None and replies.seen is not None:
                 replies.seen.copy_(self._seen.scatter_(1, tokens[:, None], True))
         else:

@@ -45,6 +45,7 @@ class WholeAttention(NamedTuple):
     dropout: float  # in training
     softcap: float | None
     sinks: str  # an attribute
+    gated: bool  # as `SelfAttention` has it
 
 
 class _Reading(NamedTuple):
@@ -122,7 +123,9 @@ def _with_numbers(result: Any, module: Any, assumptions: dict[Assumption, None])
 
 def _parse(module: Any, found: Trace, result: Any, mask: Any, cache: Any) -> WholeAttention | None:
     attended = apply("reshape", apply("getitem", hole("call"), 0), _TOKENS, hole("width"))
-    outer = match((apply("call", hole("output"), attended), hole("weights")), result)
+    gated = apply("mul", attended, apply("sigmoid", apply("reshape", hole("gates"), _TOKENS, -1)))
+    ends = [(apply("call", hole("output"), each), hole("weights")) for each in (attended, gated)]
+    outer = match(ends[0], result) or match(ends[1], result)
     if not (outer and is_op(call := outer["call"], "call") and len(call.args) == 6):
         return None
     interface, owner, q, k, v, given_mask = call.args
@@ -145,7 +148,13 @@ def _parse(module: Any, found: Trace, result: Any, mask: Any, cache: Any) -> Who
     heads = [_heads(each) for each in (rotated["q"], rotated["k"], v)]
     if not all(heads) or heads[2].get("norm") or len({each["head_dim"] for each in heads}) > 1:
         return None
-    inputs, kv_heads = _inputs([each["projected"] for each in heads], head_dim := heads[0]["head_dim"])
+    projected, head_dim = [each["projected"] for each in heads], heads[0]["head_dim"]
+    if "gates" in outer:
+        both = apply("chunk", apply("reshape", hole("q"), _TOKENS, -1, 2 * head_dim), 2, -1)
+        projected[0] = (match(_pair(both), (projected[0], outer["gates"])) or {}).get("q")
+    inputs, kv_heads = _inputs(projected, head_dim)
+    if "gates" in outer and len(inputs) == 1:
+        return None
     names = name_of(outer["output"]), *(name_of(each["norm"]) if "norm" in each else None for each in heads[:2])
     children = sum(is_op(each, "call") and is_op(each.args[0], "attribute") for each in walk(found.result))
     if not (inputs and all(inputs)) or "" in names or children != len(calls_in(found)):
@@ -153,10 +162,8 @@ def _parse(module: Any, found: Trace, result: Any, mask: Any, cache: Any) -> Who
     if (scores := _scores(module, function, dict(call.options))) is None:
         return None
     parts = Parts(inputs, names[0] or "", names[1] or "", names[2] or "")
-    scale, others = scores[0], scores[1:]
-    return WholeAttention(
-        parts, head_dim, kv_heads, rotated["helper"], head_dim**-0.5 if scale is None else scale, *others
-    )
+    scale = head_dim**-0.5 if scores[0] is None else scores[0]
+    return WholeAttention(parts, head_dim, kv_heads, rotated["helper"], scale, *scores[1:], "gates" in outer)
 
 
 def _pair(both: Any) -> tuple[Expr, Expr]:
