@@ -49,7 +49,6 @@ def gated_delta_rule(
 
     too_wide = key_width > _WIDEST_KEYS and not q.is_cpu
     unsupported = f"the GPU kernels take keys of up to {_WIDEST_KEYS} elements" if too_wide else ""
-    unsupported = "" if q.is_cpu else "the kernels are not built yet"
     route = GATED_DELTA_RULE.choose(q, k, v, g, beta, initial_state, unsupported=unsupported)
     if route.fallback:
         options = {"return_state": return_state, "normalize_qk": normalize_qk, "cu_seqlens": cu_seqlens}

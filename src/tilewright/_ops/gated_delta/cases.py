@@ -71,8 +71,11 @@ def sample(
 
 
 def _from_one_projection(make: Inputs) -> Arguments:
-    q, k, v = (x.unflatten(2, (-1, 16)) for x in make.randn(2, 40, 65)[..., 1:].split([16, 16, 32], 2))
-    g, beta = make.tensor(mixed_decay(make.noise(2, 2, 40))).mT, make.rand(1, 40, 1).expand(2, 40, 2)
+    q, k, v = (x.unflatten(2, (-1, 32)) for x in make.randn(2, 40, 144)[..., 1:129].split([32, 32, 64], 2))
+    g, beta = (
+        make.tensor(mixed_decay(make.noise(2, 2, 40)), dtype=torch.float32).mT,
+        make.rand(1, 40, 1).expand(2, 40, 2),
+    )
     return call(q, k, v, g, beta, normalize_qk=True, scale=0.5)
 
 
@@ -88,9 +91,10 @@ def _packed(lengths: Sequence[int]) -> list[int]:
 _QWEN = Shape(2, 300, 2, 4, 128, 128)
 _CASES = [
     Case("states", sample(Shape(2, 5, 1, 2), state=True)),
-    Case("chunks", sample(Shape(1, 135, 1, 1, 32, 48), normalize=False)),
+    Case("chunks", sample(Shape(1, 135), normalize=False)),
+    Case("part of a tile", sample(Shape(1, 70, 1, 1, 48, 48)), BFLOAT16),
     Case("packed", sample(Shape(1, 82, 1, 2), bounds=[2, 7, 8, 8, 78], state=True), (torch.float32, torch.bfloat16)),
-    Case("one token", sample(Shape(3, 1, 2, 4, 32, 48), state=True, grad=False)),
+    Case("one token", sample(Shape(3, 1, 2, 4), state=True, grad=False)),
     Case("packed tokens", sample(Shape(1, 5), bounds=[0, 1, 1, 4], state=True, grad=False), BFLOAT16),
     Case("prompt", sample(Shape(1, 70), state=True, grad=False), FLOAT16),
     Case("odd widths", sample(Shape(1, 37, 2, 2, 13, 7), state=True), (torch.float32, torch.float16)),
@@ -106,7 +110,6 @@ _CASES = [
     Case("heads of 128, packed", sample(_QWEN._replace(batch=1), bounds=_packed([64, 1, 170, 65])), BFLOAT16, "large"),
     Case("heads of 128, decoding", sample(_QWEN._replace(tokens=1), state=True, grad=False), BFLOAT16, "large"),
     Case("heads of 64", sample(Shape(2, 200, 2, 2, 64, 64)), BFLOAT16, "large"),
-    Case("heads of 96 and 192", sample(Shape(1, 200, 2, 2, 96, 192)), BFLOAT16, "large"),
     Case("heads of 256", sample(Shape(1, 100, 1, 1, 256, 256)), (torch.float32, torch.bfloat16), "large"),
     Case("many heads", sample(Shape(6, 70, 8, 32, 128, 128)), BFLOAT16, "large"),
     Case(

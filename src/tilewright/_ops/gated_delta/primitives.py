@@ -7,19 +7,27 @@ from torch import Tensor
 
 from tilewright._runtime.layout import ceil_div, fresh_like, unit_stride
 from tilewright._runtime.primitive import mark_constant, primitive
+from tilewright._runtime.targets import target_of
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial, Tensor? cu_seqlens"
 
 
 def chunk_length(k: Tensor) -> int:
-    """On a GPU. Wider rows than these would not fit in shared memory."""
-    return 64 if k.itemsize == 2 and k.shape[3] <= 128 else 32
+    """On a GPU: the most that registers and shared memory have room for."""
+    if k.itemsize == 4:
+        return 16
+    return 64 if k.shape[3] <= 128 and target_of(k).family != "rdna" else 32
 
 
-def count_chunks(k: Tensor, cu_seqlens: Tensor | None) -> int:
-    """For packed sequences, the slots of `_kernels.sequences.gpu`."""
-    batch, tokens, length = *k.shape[:2], chunk_length(k)
-    return batch * ceil_div(tokens, length) if cu_seqlens is None else tokens // length + cu_seqlens.shape[0] - 1
+def padded_width(width: int) -> int:
+    return max(ceil_div(width, 16) * 16, 32)
+
+
+def new_states(k: Tensor, v: Tensor, given: int) -> Tensor:
+    """Room for the states between chunks on a GPU, and for `given` more at the ends of sequences."""
+    batch, tokens, heads, width = v.shape
+    slots = batch * tokens // chunk_length(k) + 1 + given
+    return v.new_empty(slots, heads, padded_width(k.shape[3]), padded_width(width))
 
 
 def _flops(k: Any, v: Any) -> int:
@@ -62,7 +70,7 @@ def forward(
     state = v.shape[2], k.shape[3], v.shape[3]
     out = fresh_like(v)
     final = v.new_empty((sequences, *state), dtype=torch.float32) if return_state else None
-    states = v.new_empty((count_chunks(k, cu_seqlens), *state)) if keep else None
+    states = new_states(k, v, 0 if initial is None else sequences) if keep else None
     kernels.gated_delta_forward(*_laid_out(q, k, v, g, beta, initial, cu_seqlens), out, final, states, scale, normalize)
     return out, final, states
 

@@ -1,0 +1,91 @@
+"""The arithmetic that the chunked kernels share: decays, and products of operands in two parts.
+
+Within a chunk, with γ the decay since its start, D[t, j] the decay from token j to t, and S the state that enters it:
+
+    L = (k kᵀ ∘ D) below the diagonal     P = (q kᵀ ∘ D) on and below it     T = (I + β L)⁻¹
+    R = v - γ k S     U = T β R     out = γ q S + P U     S ← γ[-1] S + (D[-1] k)ᵀ U
+
+q and k enter the products as they came: the normalisation and the scale are factors of rows and columns.
+No kernel transposes the result of a product, which Triton 3.4 to 3.7.0 can miscompile for Hopper.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright._kernels.delta.gpu import inverse_length
+from tilewright._kernels.gpu.math import exp
+
+
+class Decays(NamedTuple):
+    """Running sums of g in two parts. The coarse one is exact, so a large g does not blur the decays after it."""
+
+    coarse: tl.tensor
+    fine: tl.tensor
+    since_start: tl.tensor
+    until_end: tl.tensor
+
+
+@triton.jit
+def decays_of(g: tl.tensor) -> Decays:
+    g = tl.where(g < -128.0, -128.0, g)  # whose exponential is zero already
+    steps = (g * 256.0).to(tl.int32).to(tl.float32) * (1.0 / 256.0)
+    coarse, fine = tl.cumsum(steps, 0), tl.cumsum(g - steps, 0)
+    return Decays(coarse, fine, exp(coarse + fine), exp((tl.sum(steps) - coarse) + (tl.sum(g - steps) - fine)))
+
+
+@triton.jit
+def decay_between(sums: Decays, LATER: tl.constexpr) -> tl.tensor:
+    """D, for the later token along the axis LATER. The other triangle is for the caller to mask."""
+    coarse = tl.expand_dims(sums.coarse, 1 - LATER) - tl.expand_dims(sums.coarse, LATER)
+    return exp(coarse + (tl.expand_dims(sums.fine, 1 - LATER) - tl.expand_dims(sums.fine, LATER)))
+
+
+@triton.jit
+def inner(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of each row."""
+    return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
+
+
+@triton.jit
+def row_factors(x: tl.tensor, normalize: tl.tensor) -> tl.tensor:
+    return tl.where(normalize, inverse_length(inner(x, x)), 1.0)
+
+
+@triton.jit
+def scale_rows(x: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return (x.to(tl.float32) * factor[:, None]).to(DTYPE)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a, b, sums, input_precision="ieee")
+
+
+@triton.jit
+def rounded_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Still as float32. A conversion there and back would be of one element at a time, at a quarter of the rate."""
+    if DTYPE.is_fp32():
+        return x
+    else:
+        SPARE: tl.constexpr = 16 if DTYPE.is_bf16() else 13
+        return ((x.to(tl.int32, bitcast=True) + (1 << (SPARE - 1))) & -(1 << SPARE)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """x rounded, and what that left over.
+
+    Nearly equal keys make sums along a chunk cancel, and 16 bits are then too few for T, P and U.
+    """
+    high = rounded_to(x, DTYPE)
+    return high.to(DTYPE), (x - high).to(DTYPE)
+
+
+@triton.jit
+def dot_split(a: tl.tuple, b: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
+    high, low = a
+    if b.dtype != tl.float32:
+        sums = dot(low, b, sums)
+    return dot(high, b, sums)

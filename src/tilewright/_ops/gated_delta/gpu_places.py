@@ -1,0 +1,223 @@
+"""Where a program's sequence, chunk and states lie in memory. Tokens are numbered through the whole batch."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright._kernels.sequences.gpu import filler, first_slot, sequence_at
+
+# The rows of `factors`, a float32 (heads, 3, tokens): what multiplies q S and k S, and the decay since a chunk's start.
+QUERY_FACTOR, KEY_FACTOR, DECAY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Sizes(NamedTuple):
+    """All that the kernels are compiled for, besides their dtypes and tiles."""
+
+    key_width: int
+    width: int
+    keys: int  # `key_width`, rounded up to a power of 2
+    chunk: int
+
+
+class Call(NamedTuple):
+    """What a call has at run time. A flag says whether the tensor of its name is real."""
+
+    sequences: Any
+    length: Any  # of a row of the batch
+    tokens: Any
+    heads: Any
+    group: Any  # value heads to a key head
+    normalize: Any
+    initial: Any
+    final: Any  # or its gradient, in the backward
+    packed: Any
+
+    def disguised(self) -> tuple[int, ...]:
+        """Triton compiles apart for 1 and for multiples of 16, and `do_not_specialize` does not reach into a tuple."""
+        return tuple([2 * value + 3 for value in self])
+
+
+@triton.jit
+def undisguised(values: tl.tuple) -> Call:
+    sequences, length, tokens, heads, group, normalize, initial, final, packed = [(value - 3) >> 1 for value in values]
+    return Call(sequences, length, tokens, heads, group, normalize != 0, initial != 0, final != 0, packed != 0)
+
+
+class Span(NamedTuple):
+    """One head of a sequence, from the start of one of its chunks."""
+
+    call: Call
+    sequence: tl.tensor
+    head: tl.tensor
+    start: tl.tensor
+    left: tl.tensor  # tokens from the start to the sequence's end
+    is_first: tl.tensor
+
+
+@triton.jit
+def whole_sequence(call: Call, bounds: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> Span:
+    sequence = sequence.to(tl.int64)
+    start = tl.load(bounds + sequence, call.packed, sequence * call.length)
+    left = (tl.load(bounds + sequence + 1, call.packed, start + call.length) - start).to(tl.int32)
+    return Span(call, sequence, head.to(tl.int64), start, left, left == left)
+
+
+@triton.jit
+def chunk_of(whole: Span, index: tl.tensor, CHUNK: tl.constexpr) -> Span:
+    skipped = index * CHUNK
+    return Span(whole.call, whole.sequence, whole.head, whole.start + skipped, whole.left - skipped, index == 0)
+
+
+@triton.jit
+def with_head(at: Span, head: tl.tensor) -> Span:
+    return Span(at.call, at.sequence, head, at.start, at.left, at.is_first)
+
+
+@triton.jit
+def locate_chunk(call: Call, bounds: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr) -> Span:
+    """In a grid of chunks by `heads`. A slot that packed sequences do not use has no tokens left."""
+    slot, chunks = tl.program_id(0) // heads, tl.cdiv(call.length, CHUNK).to(tl.int32)
+    sequence, index = slot // tl.maximum(chunks, 1), slot % tl.maximum(chunks, 1)
+    if call.packed:
+        sequence = sequence_at(bounds, call.sequences, slot, CHUNK)
+        index = (slot - first_slot(bounds, sequence, CHUNK)).to(tl.int32)
+        index = tl.where(index < 0, chunks, index)
+    return chunk_of(whole_sequence(call, bounds, sequence, tl.program_id(0) % heads), index, CHUNK)
+
+
+@triton.jit
+def locate_columns(call: Call, bounds: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Span, tl.tensor]:
+    """In a grid of sequences by heads by blocks of columns: the sequence, and the first column."""
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    which, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    return whole_sequence(call, bounds, which // call.heads, which % call.heads), block * COLUMNS
+
+
+# Each place below is pointers and their mask.
+
+
+@triton.jit
+def load(place: tl.tuple) -> tl.tensor:
+    pointers, inside = place
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store(place: tl.tuple, value: tl.tensor) -> None:
+    pointers, inside = place
+    tl.store(pointers, value, inside)
+
+
+@triton.jit
+def _tile(
+    first_row: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    row, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = row < rows
+    if WIDTH // COLUMNS * COLUMNS != WIDTH:
+        inside &= column + columns < WIDTH
+    return first_row + column + (row * stride + columns), inside
+
+
+@triton.jit
+def first_row(x: tl.tuple, at: Span, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """In a (B, S, H, width) with its three outer strides: the span's first row, and the next one's offset."""
+    data, row_stride, token_stride, head_stride = x
+    row = tl.where(at.call.packed, 0, at.sequence)
+    return data + row * row_stride + (at.start - row * at.call.length) * token_stride + head * head_stride, token_stride
+
+
+@triton.jit
+def key_rows(x: tl.tuple, at: Span, SIZES: tl.constexpr) -> tl.tuple:
+    """A chunk of q or k, or of their gradients."""
+    first, stride = first_row(x, at, (at.head.to(tl.int32) // at.call.group).to(tl.int64))
+    return _tile(first, stride, at.left, 0, SIZES.key_width, SIZES.chunk, SIZES.keys)
+
+
+@triton.jit
+def value_rows(x: tl.tuple, at: Span, column: tl.tensor, SIZES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    first, stride = first_row(x, at, at.head)
+    return _tile(first, stride, at.left, column, SIZES.width, SIZES.chunk, COLUMNS)
+
+
+@triton.jit
+def scratch_rows(
+    x: tl.tensor, at: Span, column: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """A chunk of a contiguous (heads, tokens, WIDTH)."""
+    return _tile(x + (at.head * at.call.tokens + at.start) * WIDTH, WIDTH, at.left, column, WIDTH, CHUNK, COLUMNS)
+
+
+@triton.jit
+def square_of(x: tl.tensor, at: Span, CHUNK: tl.constexpr) -> tl.tuple:
+    """A matrix of a chunk's tokens by its tokens."""
+    return scratch_rows(x, at, 0, CHUNK, CHUNK, CHUNK)
+
+
+@triton.jit
+def scalars_of(x: tl.tensor, at: Span, CHUNK: tl.constexpr) -> tl.tuple:
+    """A chunk of a (tokens, heads), as g is."""
+    token = tl.arange(0, CHUNK)
+    return x + (at.start * at.call.heads + at.head) + token * at.call.heads, token < at.left
+
+
+@triton.jit
+def factors_of(factors: tl.tensor, WHICH: tl.constexpr, at: Span, CHUNK: tl.constexpr) -> tl.tuple:
+    token = tl.arange(0, CHUNK)
+    return factors + ((at.head * 3 + WHICH) * at.call.tokens + at.start) + token, token < at.left
+
+
+@triton.jit
+def whole_decay(factors: tl.tensor, at: Span, CHUNK: tl.constexpr) -> tl.tensor:
+    last = at.start + tl.minimum(at.left, CHUNK) - 1
+    return tl.load(factors + (at.head * 3 + DECAY) * at.call.tokens + last, at.left > 0, 0.0)
+
+
+@triton.jit
+def state_of(
+    states: tl.tensor, slot: tl.tuple, at: Span, column: tl.tensor, SIZES: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """`slot` is a number, and whether that state exists."""
+    number, exists = slot
+    first = states + (number * at.call.heads + at.head) * (SIZES.key_width * SIZES.width)
+    return _tile(first, SIZES.width, tl.where(exists, SIZES.key_width, 0), column, SIZES.width, SIZES.keys, COLUMNS)
+
+
+@triton.jit
+def entering(at: Span, CHUNK: tl.constexpr) -> tl.tuple:
+    """The slot of the state that enters a chunk.
+
+    States within sequences lie a chunk apart or more, so their places number them. Those at the sequences' ends follow
+    if the call has them, and are otherwise zero: many short sequences then take no room.
+    """
+    number = tl.where(at.is_first, at.call.tokens // CHUNK + 1 + at.sequence, at.start // CHUNK)
+    return number, at.call.initial | (at.is_first == 0)
+
+
+@triton.jit
+def leaving(at: Span, CHUNK: tl.constexpr) -> tl.tuple:
+    number = tl.where(at.left <= CHUNK, at.call.tokens // CHUNK + 1 + at.sequence, at.start // CHUNK + 1)
+    return number, at.call.final | (at.left > CHUNK)
+
+
+@triton.jit
+def store_last_state(
+    result: tl.tensor,
+    wanted: tl.tensor,
+    state: tl.tensor,
+    bounds: tl.tensor,
+    whole: Span,
+    column: tl.tensor,
+    SIZES: tl.constexpr,
+) -> None:
+    if wanted:
+        if whole.call.packed:
+            state += filler(bounds, whole.call.sequences)
+        store(state_of(result, (whole.sequence, wanted), whole, column, SIZES, state.shape[1]), state)

@@ -1,0 +1,109 @@
+"""All that a chunk can work out without the state: T, and from it what the scans multiply by."""
+
+import triton
+import triton.language as tl
+
+from tilewright._ops.gated_delta.gpu_chunks import (
+    decay_between,
+    decays_of,
+    dot,
+    dot_split,
+    rounded_to,
+    row_factors,
+    split,
+)
+from tilewright._ops.gated_delta.gpu_places import (
+    DECAY,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    factors_of,
+    key_rows,
+    load,
+    locate_chunk,
+    scalars_of,
+    scratch_rows,
+    square_of,
+    store,
+    undisguised,
+)
+
+
+@triton.jit
+def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """(I + lower)⁻¹, for a strictly lower triangle.
+
+    The inverses of the diagonal blocks double in size at each step, which is as stable as substitution. A series in
+    powers of `lower` is not: for equal keys its terms reach 10^17.
+    """
+    CHUNK: tl.constexpr = lower.shape[0]
+    apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
+    high, low = split(-lower, DTYPE)
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    for level in tl.static_range(1, 6):
+        if 1 << level < CHUNK:
+            rounded = inverse.to(DTYPE)
+            inverse = tl.where(apart >> level == 1, dot(dot(rounded, high).to(DTYPE), rounded), inverse)
+    if not DTYPE.is_fp32():  # a step of Newton's method finds what rounding lost
+        inverse = rounded_to(inverse, DTYPE)
+        rounded = inverse.to(DTYPE)
+        residual = dot(rounded, low, dot(rounded, high, tl.where(apart == 0, 1.0, 0.0) - inverse))
+        inverse = dot(residual.to(DTYPE), rounded, inverse)
+    return inverse
+
+
+@triton.jit(do_not_specialize_on_alignment=["g", "beta"])
+def tw_gated_delta_solve(
+    q: tl.tuple,
+    k: tl.tuple,
+    g: tl.tensor,
+    beta: tl.tensor,
+    bounds: tl.tensor,
+    scores: tl.tensor,
+    writes: tl.tensor,
+    factors: tl.tensor,
+    inverses: tl.tuple,
+    scale: tl.tensor,
+    disguised: tl.tuple,
+    SIZES: tl.constexpr,
+) -> None:
+    """Writes the scores P T β and the writes (T β)ᵀ D[-1] k, with which the forward needs no U.
+
+    For the backward, `inverses` gets T β. It needs the gradient of β R, so there β is in the keys' factor instead.
+    """
+    CHUNK: tl.constexpr = SIZES.chunk
+    DTYPE: tl.constexpr = scores.dtype.element_ty
+    call = undisguised(disguised)
+    at = locate_chunk(call, bounds, call.heads, CHUNK)
+    if at.left <= 0:
+        return
+    keys = load(key_rows(k, at, SIZES))
+    queries = load(key_rows(q, at, SIZES))
+    strength = load(scalars_of(beta, at, CHUNK)).to(tl.float32)
+    decays = decays_of(load(scalars_of(g, at, CHUNK)).to(tl.float32))
+    of_keys, of_queries = row_factors(keys, call.normalize), row_factors(queries, call.normalize) * scale
+    key_factor = decays.since_start * of_keys
+    if inverses is not None:
+        key_factor *= strength
+    store(factors_of(factors, QUERY_FACTOR, at, CHUNK), decays.since_start * of_queries)
+    store(factors_of(factors, KEY_FACTOR, at, CHUNK), key_factor)
+    store(factors_of(factors, DECAY, at, CHUNK), decays.since_start)
+
+    later, earlier = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    between = decay_between(decays, 0) * of_keys[None, :]
+    lower = tl.where(later > earlier, dot(keys, keys.T) * between * (strength * of_keys)[:, None], 0.0)
+    seen = split(tl.where(later >= earlier, dot(queries, keys.T) * between * of_queries[:, None], 0.0), DTYPE)
+    inverse = _invert(lower, DTYPE)
+    high, low = split(inverse * strength[None, :], DTYPE)
+    if inverses is None:
+        inverse *= strength[None, :]
+    else:
+        store(square_of(inverses[0], at, CHUNK), high)
+        store(square_of(inverses[1], at, CHUNK), low)
+        high, low = split(inverse, DTYPE)
+    mixed = dot_split(seen, high, None if DTYPE.is_fp32() else dot(seen[0], low))
+    store(square_of(scores, at, CHUNK), mixed)
+
+    high, low = split(inverse * (decays.until_end * of_keys)[:, None], DTYPE)
+    written = dot(keys.T, high, None if DTYPE.is_fp32() else dot(keys.T, low))
+    pointers, inside = scratch_rows(writes, at, 0, SIZES.key_width, CHUNK, SIZES.keys)
+    tl.store(pointers, written.to(DTYPE).T, inside)
