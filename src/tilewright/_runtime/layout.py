@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -24,6 +25,12 @@ def product_dtype(x: Tensor) -> torch.dtype:
     if any_autocast() and x.dtype is not torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """For a reference whose products stay in float32."""
+    device = x.device.type
+    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
 
 
 def alignment(*lengths: int) -> int:

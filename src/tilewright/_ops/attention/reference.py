@@ -1,13 +1,13 @@
 """Attention in plain PyTorch. It holds the whole score matrix."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright._kernels import dropout
+from tilewright._runtime.layout import without_autocast
 
 Window = tuple[int | None, int | None] | None
 
@@ -38,8 +38,7 @@ def _attend(
     """q, k, v: (B, H, S, D). `distance`, `mask` and `slopes` broadcast to the scores, and `sinks` to a column."""
     wide, group = torch.promote_types(q.dtype, torch.float32), q.shape[1] // max(k.shape[1], 1)
     k, v = (x.to(wide).repeat_interleave(group, 1) for x in (k, v))
-    device = q.device.type
-    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+    with without_autocast(q):
         scores = q.to(wide) @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)

@@ -10,7 +10,7 @@ from tilewright._kernels.sequences.gpu import count_slots, fill_outside, safe_bo
 from tilewright._ops.gated_delta import gpu_tiles
 from tilewright._ops.gated_delta.gpu_gradients import tw_gated_delta_key_gradients, tw_gated_delta_value_gradients
 from tilewright._ops.gated_delta.gpu_padding import Rooms, Strided, padded, strided
-from tilewright._ops.gated_delta.gpu_places import Call, Sizes
+from tilewright._ops.gated_delta.gpu_places import FACTORS, Call, Sizes
 from tilewright._ops.gated_delta.gpu_recurrent import tw_gated_delta_recurrent
 from tilewright._ops.gated_delta.gpu_scan import tw_gated_delta_scan, tw_gated_delta_scan_backward
 from tilewright._ops.gated_delta.gpu_solve import tw_gated_delta_solve
@@ -36,7 +36,9 @@ class _Problem:
     ) -> None:
         batch, length, heads, width = v.shape
         self._like, self._target, key_width = v, target_of(v), padded_width(k.shape[3])
-        self.sizes = Sizes(key_width, padded_width(width), next_power_of_2(key_width), chunk_length(k))
+        keys = next_power_of_2(key_width)
+        most = gpu_tiles.slice_for(self._target, v.itemsize)
+        self.sizes = Sizes(key_width, padded_width(width), keys, chunk_length(k), min(keys, most))
         if cu_seqlens is None:
             sequences, self.bounds = batch, v.new_empty(1, dtype=torch.int64)
             self._chunks = batch * ceil_div(length, self.sizes.chunk)
@@ -68,7 +70,7 @@ class _Problem:
         self._launch(kernel, self._chunks * heads, tile.threads, arguments, COLUMNS=tile.columns, STAGES=tile.stages)
 
     def solve(self, q: Strided, k: Strided, g: Tensor, beta: Tensor, inverses: Any, scale: float) -> _Solved:
-        factors = self._like.new_empty(self.call.heads, 3, self.call.tokens, dtype=torch.float32)
+        factors = self._like.new_empty(self.call.heads, FACTORS.value, self.call.tokens, dtype=torch.float32)
         solved = _Solved(self.scratch(self.sizes.chunk), self.scratch(self.sizes.key_width), factors)
         arguments = q, k, g, beta, self.bounds, *solved, inverses, scale
         self._launch(tw_gated_delta_solve, self._chunks * self.call.heads, self.tiles.solve_threads, arguments)
@@ -148,9 +150,9 @@ def gated_delta_backward(
 
     scanned = bounds, states, dstates, dresiduals
     for_keys = problem.scratch(sizes.width), solved.scores, problem.scratch(sizes.chunk)  # the scores are spent
-    inputs = queries, keys, values, grads, g, beta, *scanned, inverses
+    inputs = queries, keys, values, grads, beta, *scanned, solved.factors, inverses
     results: tuple[Any, ...] = rooms.of_rows(dv, sizes.width), dg, dbeta, *for_keys
-    problem.by_chunk(tw_gated_delta_value_gradients, tiles.values, v.shape[2], *inputs, *results, scale)
+    problem.by_chunk(tw_gated_delta_value_gradients, tiles.values, v.shape[2], *inputs, *results)
     inputs = queries, keys, grads, *scanned, *for_keys, solved.factors
     results = rooms.of_rows(dq, sizes.key_width), rooms.of_rows(dk, sizes.key_width)
     problem.by_chunk(tw_gated_delta_key_gradients, tiles.keys, k.shape[2], *inputs, *results)

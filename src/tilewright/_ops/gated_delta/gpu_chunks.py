@@ -14,7 +14,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright._kernels.delta.gpu import inverse_length
 from tilewright._kernels.gpu.math import exp
 
 
@@ -36,21 +35,16 @@ def decays_of(g: tl.tensor) -> Decays:
 
 
 @triton.jit
-def decay_between(sums: Decays, LATER: tl.constexpr) -> tl.tensor:
+def decay_between(coarse: tl.tensor, fine: tl.tensor, LATER: tl.constexpr) -> tl.tensor:
     """D, for the later token along the axis LATER. The other triangle is for the caller to mask."""
-    coarse = tl.expand_dims(sums.coarse, 1 - LATER) - tl.expand_dims(sums.coarse, LATER)
-    return exp(coarse + (tl.expand_dims(sums.fine, 1 - LATER) - tl.expand_dims(sums.fine, LATER)))
+    apart = tl.expand_dims(coarse, 1 - LATER) - tl.expand_dims(coarse, LATER)
+    return exp(apart + (tl.expand_dims(fine, 1 - LATER) - tl.expand_dims(fine, LATER)))
 
 
 @triton.jit
 def inner(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Of each row."""
     return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
-
-
-@triton.jit
-def row_factors(x: tl.tensor, normalize: tl.tensor) -> tl.tensor:
-    return tl.where(normalize, inverse_length(inner(x, x)), 1.0)
 
 
 @triton.jit

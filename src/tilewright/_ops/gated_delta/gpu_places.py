@@ -7,8 +7,11 @@ import triton.language as tl
 
 from tilewright._kernels.sequences.gpu import filler, first_slot, sequence_at
 
-# The rows of `factors`, a float32 (heads, 3, tokens): what multiplies q S and k S, and the decay since a chunk's start.
-QUERY_FACTOR, KEY_FACTOR, DECAY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# The rows of `factors`, a float32 (heads, FACTORS, tokens), in the terms of gpu_chunks.py.
+FACTORS = tl.constexpr(8)
+QUERY_FACTOR, KEY_FACTOR, DECAY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # of q S and of k S; and γ
+# Only for the backward: what normalises and scales q and k, the factor of kᵀ U, and the running sums of g.
+OF_QUERIES, OF_KEYS, WRITE_FACTOR, COARSE, FINE = (tl.constexpr(row) for row in range(3, 8))
 
 
 class Sizes(NamedTuple):
@@ -18,6 +21,7 @@ class Sizes(NamedTuple):
     width: int
     keys: int  # `key_width`, rounded up to a power of 2
     chunk: int
+    slice: int  # of `keys`, that a product over them takes at a time outside the scans
 
 
 class Call(NamedTuple):
@@ -135,10 +139,26 @@ def first_row(x: tl.tuple, at: Span, head: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def key_rows(x: tl.tuple, at: Span, SIZES: tl.constexpr) -> tl.tuple:
+def key_slice(x: tl.tuple, at: Span, column: tl.tensor, SIZES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """A chunk of q or k, or of their gradients."""
     first, stride = first_row(x, at, (at.head.to(tl.int32) // at.call.group).to(tl.int64))
-    return _tile(first, stride, at.left, 0, SIZES.key_width, SIZES.chunk, SIZES.keys)
+    return _tile(first, stride, at.left, column, SIZES.key_width, SIZES.chunk, COLUMNS)
+
+
+@triton.jit
+def key_rows(x: tl.tuple, at: Span, SIZES: tl.constexpr) -> tl.tuple:
+    return key_slice(x, at, 0, SIZES, SIZES.keys)
+
+
+@triton.jit
+def hold(x: tl.tuple, at: Span, SIZES: tl.constexpr) -> tl.tensor:
+    """For `load_slice`: a chunk of q or k, if it is a single slice and so can be read once."""
+    return load(key_rows(x, at, SIZES)) if SIZES.slice == SIZES.keys else 0
+
+
+@triton.jit
+def load_slice(x: tl.tuple, held: tl.tensor, at: Span, column: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    return held if SIZES.slice == SIZES.keys else load(key_slice(x, at, column, SIZES, SIZES.slice))
 
 
 @triton.jit
@@ -171,23 +191,37 @@ def scalars_of(x: tl.tensor, at: Span, CHUNK: tl.constexpr) -> tl.tuple:
 @triton.jit
 def factors_of(factors: tl.tensor, WHICH: tl.constexpr, at: Span, CHUNK: tl.constexpr) -> tl.tuple:
     token = tl.arange(0, CHUNK)
-    return factors + ((at.head * 3 + WHICH) * at.call.tokens + at.start) + token, token < at.left
+    return factors + ((at.head * FACTORS + WHICH) * at.call.tokens + at.start) + token, token < at.left
 
 
 @triton.jit
 def whole_decay(factors: tl.tensor, at: Span, CHUNK: tl.constexpr) -> tl.tensor:
     last = at.start + tl.minimum(at.left, CHUNK) - 1
-    return tl.load(factors + (at.head * 3 + DECAY) * at.call.tokens + last, at.left > 0, 0.0)
+    return tl.load(factors + (at.head * FACTORS + DECAY) * at.call.tokens + last, at.left > 0, 0.0)
+
+
+@triton.jit
+def state_slice(
+    states: tl.tensor,
+    slot: tl.tuple,
+    at: Span,
+    row: tl.tensor,
+    column: tl.tensor,
+    SIZES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """`slot` is a number, and whether that state exists."""
+    number, exists = slot
+    first = states + ((number * at.call.heads + at.head) * SIZES.key_width + row) * SIZES.width
+    return _tile(first, SIZES.width, tl.where(exists, SIZES.key_width - row, 0), column, SIZES.width, ROWS, COLUMNS)
 
 
 @triton.jit
 def state_of(
     states: tl.tensor, slot: tl.tuple, at: Span, column: tl.tensor, SIZES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """`slot` is a number, and whether that state exists."""
-    number, exists = slot
-    first = states + (number * at.call.heads + at.head) * (SIZES.key_width * SIZES.width)
-    return _tile(first, SIZES.width, tl.where(exists, SIZES.key_width, 0), column, SIZES.width, SIZES.keys, COLUMNS)
+    return state_slice(states, slot, at, 0, column, SIZES, SIZES.keys, COLUMNS)
 
 
 @triton.jit
@@ -197,13 +231,13 @@ def entering(at: Span, CHUNK: tl.constexpr) -> tl.tuple:
     States within sequences lie a chunk apart or more, so their places number them. Those at the sequences' ends follow
     if the call has them, and are otherwise zero: many short sequences then take no room.
     """
-    number = tl.where(at.is_first, at.call.tokens // CHUNK + 1 + at.sequence, at.start // CHUNK)
+    number = tl.where(at.is_first, (at.call.tokens - 1) // CHUNK + at.sequence, at.start // CHUNK - 1)
     return number, at.call.initial | (at.is_first == 0)
 
 
 @triton.jit
 def leaving(at: Span, CHUNK: tl.constexpr) -> tl.tuple:
-    number = tl.where(at.left <= CHUNK, at.call.tokens // CHUNK + 1 + at.sequence, at.start // CHUNK + 1)
+    number = tl.where(at.left <= CHUNK, (at.call.tokens - 1) // CHUNK + at.sequence, at.start // CHUNK)
     return number, at.call.final | (at.left > CHUNK)
 
 

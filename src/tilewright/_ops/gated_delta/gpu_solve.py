@@ -3,22 +3,29 @@
 import triton
 import triton.language as tl
 
+from tilewright._kernels.delta.gpu import inverse_length
 from tilewright._ops.gated_delta.gpu_chunks import (
     decay_between,
     decays_of,
     dot,
     dot_split,
+    inner,
     rounded_to,
-    row_factors,
     split,
 )
 from tilewright._ops.gated_delta.gpu_places import (
+    COARSE,
     DECAY,
+    FINE,
     KEY_FACTOR,
+    OF_KEYS,
+    OF_QUERIES,
     QUERY_FACTOR,
+    WRITE_FACTOR,
     factors_of,
-    key_rows,
+    hold,
     load,
+    load_slice,
     locate_chunk,
     scalars_of,
     scratch_rows,
@@ -76,22 +83,33 @@ def tw_gated_delta_solve(
     at = locate_chunk(call, bounds, call.heads, CHUNK)
     if at.left <= 0:
         return
-    keys = load(key_rows(k, at, SIZES))
-    queries = load(key_rows(q, at, SIZES))
+    held_keys, held_queries = hold(k, at, SIZES), hold(q, at, SIZES)
     strength = load(scalars_of(beta, at, CHUNK)).to(tl.float32)
     decays = decays_of(load(scalars_of(g, at, CHUNK)).to(tl.float32))
-    of_keys, of_queries = row_factors(keys, call.normalize), row_factors(queries, call.normalize) * scale
-    key_factor = decays.since_start * of_keys
+    lower, seen = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    key_squares, query_squares = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
+    for first in range(0, SIZES.key_width, SIZES.slice):
+        keys, queries = load_slice(k, held_keys, at, first, SIZES), load_slice(q, held_queries, at, first, SIZES)
+        lower, seen = dot(keys, keys.T, lower), dot(queries, keys.T, seen)
+        key_squares, query_squares = key_squares + inner(keys, keys), query_squares + inner(queries, queries)
+    of_keys = tl.where(call.normalize, inverse_length(key_squares), 1.0)
+    of_queries = tl.where(call.normalize, inverse_length(query_squares), 1.0) * scale
+    key_factor, write_factor = decays.since_start * of_keys, decays.until_end * of_keys
     if inverses is not None:
         key_factor *= strength
+        store(factors_of(factors, OF_QUERIES, at, CHUNK), of_queries)
+        store(factors_of(factors, OF_KEYS, at, CHUNK), of_keys)
+        store(factors_of(factors, WRITE_FACTOR, at, CHUNK), write_factor)
+        store(factors_of(factors, COARSE, at, CHUNK), decays.coarse)
+        store(factors_of(factors, FINE, at, CHUNK), decays.fine)
     store(factors_of(factors, QUERY_FACTOR, at, CHUNK), decays.since_start * of_queries)
     store(factors_of(factors, KEY_FACTOR, at, CHUNK), key_factor)
     store(factors_of(factors, DECAY, at, CHUNK), decays.since_start)
 
     later, earlier = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    between = decay_between(decays, 0) * of_keys[None, :]
-    lower = tl.where(later > earlier, dot(keys, keys.T) * between * (strength * of_keys)[:, None], 0.0)
-    seen = split(tl.where(later >= earlier, dot(queries, keys.T) * between * of_queries[:, None], 0.0), DTYPE)
+    between = decay_between(decays.coarse, decays.fine, 0) * of_keys[None, :]
+    lower = tl.where(later > earlier, lower * between * (strength * of_keys)[:, None], 0.0)
+    seen = split(tl.where(later >= earlier, seen * between * of_queries[:, None], 0.0), DTYPE)
     inverse = _invert(lower, DTYPE)
     high, low = split(inverse * strength[None, :], DTYPE)
     if inverses is None:
@@ -103,7 +121,8 @@ def tw_gated_delta_solve(
     mixed = dot_split(seen, high, None if DTYPE.is_fp32() else dot(seen[0], low))
     store(square_of(scores, at, CHUNK), mixed)
 
-    high, low = split(inverse * (decays.until_end * of_keys)[:, None], DTYPE)
-    written = dot(keys.T, high, None if DTYPE.is_fp32() else dot(keys.T, low))
-    pointers, inside = scratch_rows(writes, at, 0, SIZES.key_width, CHUNK, SIZES.keys)
-    tl.store(pointers, written.to(DTYPE).T, inside)
+    high, low = split(inverse * write_factor[:, None], DTYPE)
+    for first in range(0, SIZES.key_width, SIZES.slice):
+        keys = load_slice(k, held_keys, at, first, SIZES)
+        written = dot(keys.T, high, None if DTYPE.is_fp32() else dot(keys.T, low))
+        store(scratch_rows(writes, at, first, SIZES.key_width, CHUNK, SIZES.slice), written.to(DTYPE).T)

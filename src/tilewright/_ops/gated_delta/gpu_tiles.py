@@ -35,3 +35,8 @@ def tiles_for(target: Target, sizes: Sizes, itemsize: int, states: int) -> Tiles
     tiles = target.pick(_HALF if itemsize == 2 else _FLOAT32)
     most = next_power_of_2(sizes.width)
     return Tiles(tiles.solve_threads, *(tile._replace(columns=min(tile.columns, most)) for tile in tiles[1:]))
+
+
+def slice_for(target: Target, itemsize: int) -> int:
+    """Where both of a product's operands pass through registers, whole rows of keys would spill."""
+    return 256 if target.wgmma and itemsize == 2 else 32

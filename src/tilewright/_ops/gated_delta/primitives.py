@@ -26,13 +26,13 @@ def padded_width(width: int) -> int:
 def new_states(k: Tensor, v: Tensor, given: int) -> Tensor:
     """Room for the states between chunks on a GPU, and for `given` more at the ends of sequences."""
     batch, tokens, heads, width = v.shape
-    slots = batch * tokens // chunk_length(k) + 1 + given
+    slots = max(batch * tokens - 1, 0) // chunk_length(k) + given
     return v.new_empty(slots, heads, padded_width(k.shape[3]), padded_width(width))
 
 
-def _flops(k: Any, v: Any) -> int:
+def _flops(k: Tensor, v: Tensor) -> int:
     """The recurrence's three products with the state."""
-    return 6 * v[0] * v[1] * v[2] * v[3] * k[3]
+    return 6 * v.numel() * k.shape[3]
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

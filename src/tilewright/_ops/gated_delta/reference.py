@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.sequences import membership
+from tilewright._runtime.layout import without_autocast
 
 
 def normalized(x: Tensor) -> Tensor:
@@ -11,9 +12,10 @@ def normalized(x: Tensor) -> Tensor:
 
 
 def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    state, k = state * g.exp()[..., None, None], k[..., None]
-    state = state + k * (beta[..., None] * (v - (state * k).sum(-2)))[..., None, :]
-    return state, (state * q[..., None]).sum(-2)
+    state, k = state * g.exp()[..., None, None], k[..., None, :]
+    with without_autocast(state):
+        state = state + k.mT @ (beta[..., None, None] * (v[..., None, :] - k @ state))
+        return state, (q[..., None, :] @ state).squeeze(-2)
 
 
 def gated_delta_rule(
