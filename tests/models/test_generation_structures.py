@@ -24,6 +24,13 @@ def twins_of(model_type, device="cpu", **config):
     return stock, patched, zoo.prompts(stock)
 
 
+def naming_its_cache(forward):
+    """As this release does."""
+    names = tuple(CACHE if name == "cache" else name for name in forward.__code__.co_varnames)
+    forward.__code__ = forward.__code__.replace(co_varnames=names)
+    return forward
+
+
 # Interleaved and partial RoPE, sinks, a softmax after the top-k, a shared expert, and images with one or three
 # positions a token.
 @pytest.mark.parametrize(
@@ -33,6 +40,26 @@ def test_other_families_give_stocks_logits(native, model_type):
     stock, patched, inputs = twins_of(model_type, native.device)
     generate_alike(stock, patched, inputs, **LOGITS)
     assert tw.patch(patched).notes[-1].startswith("generate runs on the fused")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "packs"), [("llava", True), ("qwen2_5_vl", True), ("qwen3_5", True), ("gemma3", False)]
+)
+def test_prompts_without_images_run_without_their_padding(native, model_type, packs):
+    stock, patched, _ = twins_of(model_type, native.device)
+    inputs = prompts(native.device)
+    inputs["input_ids"] = inputs["input_ids"] % 100 + 40 * inputs["attention_mask"]  # so none stands for an image
+    generate_alike(stock, patched, inputs, **LOGITS)
+    assert ("with their padding" not in str(tw.explain(patched.generate, **inputs, max_new_tokens=1))) == packs
+
+
+def test_a_head_that_takes_no_logits_to_keep():
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, labels=None, cache=None, **kwargs):
+        output = self.model(input_ids, attention_mask, position_ids, **{CACHE: cache}, use_cache=True)
+        return CausalLMOutputWithPast(logits=self.lm_head(output.last_hidden_state), **{CACHE: output[CACHE]})
+
+    models = with_method(eval_twins(), "", "forward", naming_its_cache(forward))
+    generate_alike(*models, because="takes no logits_to_keep", **LOGITS)
 
 
 def test_a_chat_about_an_image_goes_on_from_its_cache():
@@ -137,9 +164,7 @@ def test_a_head_that_takes_the_images_itself():
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         return CausalLMOutputWithPast(logits=self.lm_head(output.last_hidden_state[:, kept]), **{CACHE: output[CACHE]})
 
-    names = tuple(CACHE if name == "cache" else name for name in forward.__code__.co_varnames)
-    forward.__code__ = forward.__code__.replace(co_varnames=names)
-    *models, inputs = with_method(eval_twins(), "", "forward", forward)
+    *models, inputs = with_method(eval_twins(), "", "forward", naming_its_cache(forward))
     generate_alike(*models, inputs | {"pixel_values": torch.randn(3, 1, SIZES["hidden_size"])}, **LOGITS)
 
 

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, with_lora
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._fused import small_batch
@@ -174,6 +175,12 @@ def test_explain_says_why_there_is_no_graph(native):
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_a_graph_does_not_leave_out_an_attentions_gate(calls):
+    tw.patch(model := with_lora(tiny_or_skip("qwen3_5_text", use_cache=False), target_modules="all-linear"))
+    assert "a gate or another rotation" in str(tw.explain(model, **ragged("cpu", 9, 5)))
+    assert not calls
+
+
 def test_under_anomaly_detection(native):
     with torch.autograd.detect_anomaly():
         assert_trains_alike(*adapted_twins("llama", native.device), batch(native.device), REPLAYED)

@@ -91,7 +91,9 @@ def _attending(plan: LayerPlan, attention: Any, x: Tensor, options: dict[str, An
     if not (isinstance(mask, Packing) or (mask is None and _is_causal(attention, options))):
         return "the attention has a dense mask, or is not causal"
     found = read_attention(plan, attention, _NEEDED, x, options)
-    return found if isinstance(found, str) or found.is_llamas else "the attention has a cap, sinks or another rotation"
+    if isinstance(found, str) or found.is_llamas:
+        return found
+    return "the attention has a cap, sinks, a gate or another rotation"
 
 
 def _is_causal(attention: Any, options: dict[str, Any]) -> bool:

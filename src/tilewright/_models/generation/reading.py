@@ -70,7 +70,7 @@ class Reading(NamedTuple):
     backbone: Any
     names: Backbone  # its role as at the start: another thread may unpatch the model
     head: Any
-    is_wrapped: bool  # the backbone, as in an image-text model
+    wrappers_look: bool  # as in `Structure`
     rotaries: tuple[Any, ...]
     forms: tuple[Form | None, ...]  # of each layer's rotation
     position_rows: tuple[int, ...] = ()  # the sizes that the call's positions have before (B, S)
@@ -174,7 +174,7 @@ def _read(model: Any, inputs: Signature) -> Reading:
     )
     rotaries = tuple(at(model, path) for path in structure.rotaries)
     return Reading(
-        decoder, backbone, names, head_layer, bool(structure.wrappers), rotaries, tuple(form for _, form in layers)
+        decoder, backbone, names, head_layer, structure.wrappers_look, rotaries, tuple(form for _, form in layers)
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tilewright._models.expressions import Expr, callee, global_called, is_op, rewritten, value_at, walk
-from tilewright._models.head_flow import number_of
+from tilewright._models.head_flow import number_of, operands_of
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_wrappers import child_handed_on
 from tilewright._models.recognition import backbones
@@ -61,6 +61,7 @@ class Structure(NamedTuple):
     layers: tuple[Path, ...]
     masks: tuple[str, ...]  # for each layer, the function that makes its mask
     rotaries: tuple[Path, ...]
+    wrappers_look: bool  # at the mask or the cache, and do not only pass them on
 
 
 def structure_of(model: Any, child: str, signature: Signature) -> Structure | str:
@@ -70,10 +71,11 @@ def structure_of(model: Any, child: str, signature: Signature) -> Structure | st
 
 
 def _read(follower: Follower, path: Path, signature: Signature) -> Structure:
-    wrappers, embedded = [], None
+    wrappers, embedded, wrappers_look = [], None, False
     while not active_role(at(follower.root, path), Backbone):
         wrappers.append(path)
-        path, signature, embedded = _through_wrapper(follower, path, signature, embedded)
+        path, signature, embedded, looks = _through_wrapper(follower, path, signature, embedded)
+        wrappers_look |= looks
     named = backbones.parameters_of(backbone := at(follower.root, path))
     if others := [name for name, value in signature if value is not None and name not in _STEP_INPUTS]:
         raise RefusedError(f"the call gives the model {others[0]}")
@@ -102,7 +104,7 @@ def _read(follower: Follower, path: Path, signature: Signature) -> Structure:
         ways.add((embedding, earlier + factors, tuple(layers), tuple(masks)))
     if len(ways) != 1:
         raise RefusedError("the backbone branches on its inputs")
-    return Structure(tuple(wrappers), path, *ways.pop(), tuple(rotaries.modules))
+    return Structure(tuple(wrappers), path, *ways.pop(), tuple(rotaries.modules), wrappers_look)
 
 
 _Embedded = tuple[Path, tuple[Factor, ...]]
@@ -113,8 +115,11 @@ _STEP_INPUTS = frozenset(
 
 def _through_wrapper(
     follower: Follower, path: Path, signature: Signature, embedded: _Embedded | None
-) -> tuple[Path, Signature, _Embedded | None]:
-    """Of a module that may embed the token, and gives its child that with the call's own mask, positions and cache."""
+) -> tuple[Path, Signature, _Embedded | None, bool]:
+    """Of a module that may embed the token, and gives its child that with the call's own mask, positions and cache.
+
+    The last result is whether it does anything else with the mask or the cache.
+    """
     wrapper, given = at(follower.root, path), dict(signature)
     if not any(active_role(each, Backbone) for each in wrapper.modules()):
         why = backbones.find_parts(wrapper)
@@ -144,7 +149,9 @@ def _through_wrapper(
     inputs = {name: argument(name) if type(each) is Given else each for name, each in expected.items()}
     if passed != {name: each for name, each in inputs.items() if name != "inputs_embeds"}:
         raise refusal
-    return (*path, *callee(calls[0])), tuple(expected.items()), embedded
+    kept = [argument(name) for name in ("attention_mask", *backbones.CACHES)]
+    looks = any(each != calls[0] and any(x in kept for x in operands_of(each)) for each in walk(trace.steps))
+    return (*path, *callee(calls[0])), tuple(expected.items()), embedded, looks
 
 
 def _makes_masks(value: Any, wrapper: Any) -> bool:
