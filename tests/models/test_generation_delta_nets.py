@@ -254,6 +254,15 @@ def test_an_op_that_is_skipped(name):
     generate_alike(made(), patched, prompts(), FORWARD, "in layer 0", max_new_tokens=2)
 
 
+def test_a_kernel_that_is_wrapped_later_is_called_for_each_token(monkeypatch):
+    model, calls, name = with_twin(made())[1], [], "torch_recurrent_gated_delta_rule"
+    run = functools.partial(tw.explain, model.generate, **prompts(), max_new_tokens=3, min_new_tokens=3)
+    assert which_ran(run()) == OURS
+    rule = getattr(modeling := inspect.getmodule(type(made())), name)
+    monkeypatch.setattr(modeling, name, lambda *args, **kwargs: calls.append(1) or rule(*args, **kwargs))
+    assert (which_ran(run()), len(calls)) == (FORWARD, 2)
+
+
 def test_a_convolution_alone_is_no_delta_net():
     models = with_twin(tiny_or_skip("lfm2", layer_types=["conv", "full_attention"] * 2).eval())
     generate_alike(*models, prompts(), FORWARD, max_new_tokens=2)

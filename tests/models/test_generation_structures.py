@@ -53,13 +53,20 @@ def test_prompts_without_images_run_without_their_padding(native, model_type, pa
     assert ("with their padding" not in str(tw.explain(patched.generate, **inputs, max_new_tokens=1))) == packs
 
 
-def test_a_head_that_takes_no_logits_to_keep():
-    def forward(self, input_ids=None, attention_mask=None, position_ids=None, labels=None, cache=None, **kwargs):
-        output = self.model(input_ids, attention_mask, position_ids, **{CACHE: cache}, use_cache=True)
+@pytest.mark.parametrize("keeps", [False, True], ids=["every token's logits", "logits_to_keep"])
+def test_a_head_that_passes_its_arguments_by_place(keeps):
+    def whole(self, input_ids=None, attention_mask=None, position_ids=None, labels=None, cache=None, **kwargs):
+        output = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True)
         return CausalLMOutputWithPast(logits=self.lm_head(output.last_hidden_state), **{CACHE: output[CACHE]})
 
-    models = with_method(eval_twins(), "", "forward", naming_its_cache(forward))
-    generate_alike(*models, because="takes no logits_to_keep", **LOGITS)
+    def last(self, input_ids, attention_mask, position_ids, labels=None, cache=None, logits_to_keep=0, **kwargs):
+        output = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        return CausalLMOutputWithPast(logits=self.lm_head(output.last_hidden_state[:, kept]), **{CACHE: output[CACHE]})
+
+    models = with_method(eval_twins(), "", "forward", naming_its_cache(last if keeps else whole))
+    generate_alike(*models, **LOGITS)
+    assert ("with their padding" not in str(tw.explain(models[1].generate, **models[2], max_new_tokens=1))) == keeps
 
 
 def test_a_chat_about_an_image_goes_on_from_its_cache():

@@ -69,12 +69,12 @@ class Backbone(Role):
         padded = functools.partial(_with_sequences, stock, order) if self.recurrent else stock
 
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if type(kwargs.get("attention_mask")) is Packing:  # from `generate`, which found that nothing watches
-                return packed_prompts(model, **kwargs)
+            options = dict(zip(order, args, strict=False)) | kwargs if args else kwargs
+            if type(options.get("attention_mask")) is Packing:  # from `generate`, which found that nothing watches
+                return packed_prompts(model, **options)
             mode, compiling = model.__dict__["_tilewright"].padding, torch.compiler.is_compiling()
             if mode == "keep" or (compiling and mode == "auto"):
                 return padded(model, *args, **kwargs)
-            options = dict(zip(order, args, strict=False)) | kwargs if args else kwargs
             tokens = _tokens_of(options) if len(options) == len(args) + len(kwargs) else None
             if tokens is None or (padding.wants_cache(options) and (compiling or not _is_a_wrappers_cache(model))):
                 return stock(model, *args, **kwargs)

@@ -9,6 +9,7 @@ from tilewright._models.assumptions import changed
 from tilewright._models.expressions import value_at
 from tilewright._models.norm import GatedNorm
 from tilewright._models.observers import collects_nothing, unobserved
+from tilewright._models.padding_mixers import why_not_mixers
 from tilewright._models.projections import read_projections
 from tilewright._models.recognition.backbones import CACHES, parameters_of
 from tilewright._models.recognition.whole_attention import Parts
@@ -34,12 +35,10 @@ def _cache_keyword(layer: Any) -> str:
 
 def read_delta_layer(layer: Any, mixer: Any, width: int) -> DeltaLayer | str:
     """Of a patched layer with a patched `mixer`, on a hidden state of that `width`; or why not."""
-    if skipped := vars(mixer)["_tilewright"].skip.intersection(mixer._tilewright_role.ops(mixer)):
-        return f"{min(skipped)} is named in skip"
+    if why := why_not_mixers(layer, ((layer._tilewright_role.attention,),)):
+        return why
     if not collects_nothing(mixer):
         return "the linear attention is hooked or wrapped"
-    if name := changed(mixer._tilewright_role.assumes, mixer):
-        return f"the linear attention's {name} is not what it was when it was patched"
     if not (cache := _cache_keyword(layer)):
         return "the layer gives its linear attention more or less than a mask and a cache"
     if isinstance(whole := whole_delta_net(mixer, width, cache), str):
