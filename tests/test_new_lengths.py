@@ -71,6 +71,20 @@ def test_attention_rope_norms_and_gating(specialisations, monkeypatch, layout, h
     assert ("tw_attention_forward_hopper" if "Hopper" in layout else "tw_attention_forward") in names
 
 
+def test_the_delta_rule(specialisations):
+    from tilewright._ops.gated_delta.cases import Shape, sample
+    from tilewright._testing.suite import Inputs
+
+    def step(batch, tokens, heads, **options):
+        inputs, options = sample(Shape(batch, tokens, 1, heads), **options)(Inputs(torch.bfloat16, "cpu"))
+        tw.gated_delta_rule(*inputs, **options | {"return_state": False}).sum().backward()
+        return set(specialisations)
+
+    first = step(1, 70, 2, bounds=[0, 5, 70])
+    assert sum("gated_delta" in name for name, _ in first) == 6
+    assert step(1, 1, 1) == step(2, 64, 16, state=True) == step(3, 33, 3, normalize=False) == first
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_the_first_generate_compiles_for_the_later_ones(monkeypatch, format):

@@ -47,7 +47,8 @@ class _Problem:
             self._chunks = count_slots(length, sequences, self.sizes.chunk) if sequences else 0
         group, packed = heads // max(k.shape[2], 1), cu_seqlens is not None
         self.call = Call(sequences, length, batch * length, heads, group, normalize, initial, final, packed)
-        self.tiles = gpu_tiles.tiles_for(self._target, self.sizes, v.itemsize, sequences * heads)
+        crowded = sequences * heads * ceil_div(width, 32) > 2 * self._target.cores
+        self.tiles = gpu_tiles.tiles_for(self._target, self.sizes, v.itemsize, crowded)
         self.rooms = Rooms()
 
     def scratch(self, width: int) -> Tensor:

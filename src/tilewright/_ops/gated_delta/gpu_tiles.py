@@ -31,7 +31,7 @@ _FLOAT32 = {"default": Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256))}
 
 
 @functools.cache
-def tiles_for(target: Target, sizes: Sizes, itemsize: int, states: int) -> Tiles:
+def tiles_for(target: Target, sizes: Sizes, itemsize: int, crowded: bool) -> Tiles:
     tiles = target.pick(_HALF if itemsize == 2 else _FLOAT32)
     most = next_power_of_2(sizes.width)
     return Tiles(tiles.solve_threads, *(tile._replace(columns=min(tile.columns, most)) for tile in tiles[1:]))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ _CHUNK = 64
 
 
 def chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
-    """The usual form in plain PyTorch: float32 inside, with a triangular system for each chunk."""
+    """The usual form in plain PyTorch, with a triangular system for each chunk. The state's products take v's dtype."""
     tokens, dtype, initial = v.shape[1], v.dtype, options.get("initial_state")
     if not (v.numel() and k.numel()):
         return reference.gated_delta_rule(q, k, v, g, beta, **options)
@@ -36,10 +37,11 @@ def chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options:
     parts = u, w, q * kept, (q @ k.mT) * decay, k.mT * decay[..., -1:, :], kept[..., -1:, :]
     state = v.new_zeros(*v.shape[:2], k.shape[-1], v.shape[-1]) if initial is None else initial.float()
     outputs = []
-    for values, reads, queries, scores, writes, left in zip(*(x.unbind(2) for x in parts), strict=True):
-        values = values - reads @ state
-        outputs.append(queries @ state + scores @ values)
-        state = left * state + writes @ values
+    with torch.autocast(v.device.type, dtype) if dtype.itemsize == 2 else nullcontext():
+        for values, reads, queries, scores, writes, left in zip(*(x.unbind(2) for x in parts), strict=True):
+            values = values - reads @ state
+            outputs.append(queries @ state + scores @ values)
+            state = left * state + writes @ values
     out = torch.cat(outputs, 2)[:, :, :tokens].transpose(1, 2).to(dtype)
     return (out, state) if options.get("return_state") else out
 
