@@ -63,4 +63,5 @@ def _read_net(mixer: Any, whole: WholeDeltaNet, plan: LayerPlan) -> DeltaNet | s
     ):
         return "a parameter of the linear attention has another shape"
     heads = whole.layout, whole.key_heads, whole.key_dim
-    return DeltaNet(tuple(inputs), output[0], *heads, taps.squeeze(1), *(bias or [None]), a_log, dt_bias, parameters)
+    convolution = taps.squeeze(1), bias[0] if bias else None
+    return DeltaNet(tuple(inputs), output[0], *heads, *convolution, a_log, dt_bias, parameters)

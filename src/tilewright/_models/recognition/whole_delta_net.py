@@ -246,7 +246,7 @@ def _read_convolution(given: dict[str, Any]) -> tuple[Any, Path, Path]:
 def _read_rule(given: dict[str, Any]) -> tuple[tuple[Any, ...], Any, Any, Path, Path]:
     """q, k and v; b; a; and where `a_log` and `dt_bias` are."""
     qkv = tuple(given.pop(name, None) for name in ("query", "key", "value"))
-    rate = apply("softplus", apply("add", hole("a"), Expr("attribute", hole("dt_bias"))))  # type: ignore[arg-type]
+    rate = apply("softplus", apply("add", hole("a"), Expr("attribute", hole("dt_bias"))))
     decay = apply("mul", apply("neg", apply("exp", hole("a_log"))), rate)
     gates = match((decay, apply("sigmoid", hole("b"))), (given.pop("g", None), given.pop("beta", None)))
     if not gates:
