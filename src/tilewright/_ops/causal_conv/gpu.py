@@ -35,8 +35,8 @@ class _Tuning(NamedTuple):
     longest_run: int  # in the backward it also keeps the float32 sums short
 
 
-_FORWARD = {"sm90": _Tuning(128, 16, 4, 3, 512, 128), "default": _Tuning(128, 8, 8, 1, 512, 128)}
-_BACKWARD = {"sm90": _Tuning(128, 8, 4, 3, 512, 1024), "default": _Tuning(128, 8, 4, 1, 512, 1024)}
+_FORWARD = {"sm90": _Tuning(128, 8, 16, 1, 512, 32), "default": _Tuning(128, 8, 8, 1, 512, 64)}
+_BACKWARD = {"sm90": _Tuning(128, 8, 8, 1, 512, 1024), "default": _Tuning(128, 8, 4, 1, 512, 1024)}
 _SHORTEST_RUN = 2 * HEAD.value
 _RUN_TIME = ["row_stride", "token_stride", "sequences", "tokens", "channels", "run"]
 
@@ -151,10 +151,10 @@ def tw_causal_conv1d_forward(
     channel, _, run_start, run_end = _locate(channels, run, BLOCK)
     inside = channel < channels
     taps, shift = _load_taps(weight, channel, inside, WIDTH), load_parameter(bias, channel, inside, 0.0)
-    first, last, valid = sequences_of_run(bounds, sequences, tokens, run_start, run_end)
+    first, touched, valid = sequences_of_run(bounds, sequences, tokens, run_start, run_end)
 
-    for index in range(first, last):
-        sequence = tl.cast(index, tl.int64)
+    for index in range(touched):
+        sequence = first + index
         row, start, end, begin, count, owns = piece_of(bounds, sequence, tokens, run_start, run_end, valid)
         source = x + row * row_stride + channel
         window = _window_before(
@@ -224,11 +224,11 @@ def tw_causal_conv1d_backward(
     channel, part, run_start, run_end = _locate(channels, run, BLOCK)
     inside = channel < channels
     taps, shift = _load_taps(weight, channel, inside, WIDTH), load_parameter(bias, channel, inside, 0.0)
-    first, last, valid = sequences_of_run(bounds, sequences, tokens, run_start, run_end)
+    first, touched, valid = sequences_of_run(bounds, sequences, tokens, run_start, run_end)
     dtaps, dshift = _zeros(channel, WIDTH), tl.zeros((BLOCK,), tl.float32)
 
-    for index in range(first, last):
-        sequence = tl.cast(index, tl.int64)
+    for index in range(touched):
+        sequence = first + index
         row, start, end, begin, count, owns = piece_of(bounds, sequence, tokens, run_start, run_end, valid)
         source, dy_source = x + row * row_stride + channel, dy + row * dy_row_stride + channel
         used = inside & (end > start)  # what an empty sequence's state holds must reach no sum

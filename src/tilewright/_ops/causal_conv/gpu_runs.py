@@ -16,18 +16,17 @@ _SCAN = tl.constexpr(256)
 def sequences_of_run(
     bounds: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, run_start: tl.tensor, run_end: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The range of sequences that the run touches, and whether the boundaries are valid. If not, all are empty.
+    """The first sequence that the run touches, how many it does, and whether the boundaries are valid.
 
-    Each program checks them as it searches them, which spares a launch.
+    Each program checks them as it searches them, which spares a launch. If they are bad, every sequence is empty.
+    Loops that follow must count from 0: from Triton 3.7 on, one that starts at a value that an earlier loop gave
+    loses its wide stores.
     """
     if bounds is None:
         first, last, valid = run_start // (tokens + HEAD), tl.cdiv(run_end, tokens + HEAD), True
     else:
-        passed, reached, faults = (
-            tl.zeros((_SCAN,), tl.int32),
-            tl.zeros((_SCAN,), tl.int32),
-            tl.zeros((_SCAN,), tl.int32),
-        )
+        passed = tl.zeros((_SCAN,), tl.int32)
+        reached, faults = passed, passed
         for scanned in range(0, sequences + 1, _SCAN):
             index = scanned + tl.arange(0, _SCAN)
             exists = index <= sequences
@@ -40,7 +39,7 @@ def sequences_of_run(
         valid = tl.max(faults) == 0
         first = tl.where(valid, tl.sum(passed), run_start // HEAD)
         last = tl.where(valid, tl.sum(reached), tl.cdiv(run_end, HEAD))
-    return first, tl.minimum(last, sequences), valid
+    return first, tl.minimum(last, sequences) - first, valid
 
 
 @triton.jit
@@ -91,6 +90,6 @@ def fill_outside(
         heads = tl.cast(sequences, tl.int64) * HEAD
         for token in range(run_start, tl.minimum(run_end, tl.load(bounds, valid, 0).to(tl.int64))):
             tl.store(columns + tl.cast(token, tl.int64) * channels, zeros, inside)
-        tail = tl.load(bounds + sequences, valid, 0).to(tl.int64)
-        for token in range(tl.maximum(run_start - heads, tail), tl.minimum(run_end - heads, tokens)):
-            tl.store(columns + tl.cast(token, tl.int64) * channels, zeros, inside)
+        tail = tl.maximum(run_start - heads, tl.load(bounds + sequences, valid, 0).to(tl.int64))
+        for token in range(tl.minimum(run_end - heads, tokens) - tail):
+            tl.store(columns + (tail + token) * channels, zeros, inside)

@@ -28,12 +28,9 @@ from tilewright._runtime.targets import Target, target_of
 _LIMITS = TileLimits(
     most_padding=2.0, smallest_block=1, most_chunks=1, most_rows=256, fewest_per_thread=4, unaligned_cost=2
 )
-_FORWARD = {
-    "sm90": [Tuning(widest=8192, tile=2048, per_thread=16)],
-    "default": [Tuning(widest=8192, tile=2048, per_thread=16)],
-}
+_FORWARD = {"default": [Tuning(widest=8192, tile=2048, per_thread=16)]}
 _BACKWARD = {
-    "sm90": [Tuning(widest=4096, tile=2048, per_thread=8, resident_threads=512, stages=3)],
+    "sm90": [Tuning(widest=4096, tile=4096, per_thread=16, resident_threads=256, stages=3)],
     "default": [Tuning(widest=4096, tile=2048, per_thread=8, resident_threads=1024)],
 }
 _WIDE = {"default": Tile(elements=4096, threads=512)}
