@@ -184,8 +184,7 @@ def tw_decode_attend(
     g, d = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     sums, gap = sums + row.to(tl.int64) * stride, rows * stride
     PITCH: tl.constexpr = 2 * HEAD_DIM if GATED else HEAD_DIM
-    queries = sums + (head * GROUP + g) * PITCH
-    q = _heads(queries, g < GROUP, splits, gap, q_turn, q_norm, HEAD_DIM).to(keys.dtype)
+    q = _heads(sums + (head * GROUP + g) * PITCH, g < GROUP, splits, gap, q_turn, q_norm, HEAD_DIM).to(keys.dtype)
     sums += KV_HEADS * GROUP * PITCH + head * HEAD_DIM
     key = _heads(sums, True, splits, gap, k_turn, k_norm, HEAD_DIM).to(keys.dtype)
     value = load_sums(sums + KV_HEADS * HEAD_DIM + d, d < HEAD_DIM, splits, gap, _MOST_SPLITS).to(keys.dtype)
@@ -216,9 +215,7 @@ def tw_decode_attend(
 
     query, inside = tl.program_id(0).to(tl.int64) * GROUP + g, (g < GROUP) & (d < HEAD_DIM)
     result = result / total[:, None]
-    if GATED:  # in each piece, since they are joined by a weighted sum
-        result *= sigmoid(load_sums(queries + HEAD_DIM + d, inside, splits, gap, _MOST_SPLITS))
-    if tl.num_programs(1) == 1:
+    if not GATED and tl.num_programs(1) == 1:
         tl.store(out + query * HEAD_DIM + d, result, inside)
     else:
         query = query * tl.num_programs(1) + piece
@@ -226,22 +223,32 @@ def tw_decode_attend(
         tl.store(log_sums + query, (largest + tl.log2(total))[:, None], g < GROUP)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "splits", "rows"])
 def tw_decode_join(
     pieces: tl.tensor,
     log_sums: tl.tensor,
     count: tl.tensor,
     out: tl.tensor,
+    sums: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    """With `sums`, it applies their gates too, for which the kernel before has no registers left on RDNA."""
     await_earlier_kernels()
     query, piece, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_D)
     logs = tl.load(log_sums + query * count + piece, piece < count, float("-inf"))
     at = pieces + (query * count + piece) * HEAD_DIM + d[None, :]
     results, shares = tl.load(at, (piece < count) & (d < HEAD_DIM)[None, :], 0.0), tl.exp2(logs - tl.max(logs))
-    tl.store(out + query * HEAD_DIM + d, tl.sum(results * shares, 0) / tl.sum(shares), d < HEAD_DIM)
+    if sums is not None:
+        gates = sums + query // HEADS * stride + (2 * (query % HEADS) + 1) * HEAD_DIM + d
+        gates = sigmoid(load_sums(gates, d < HEAD_DIM, splits, rows * stride, _MOST_SPLITS))
+    result = tl.sum(results * shares, 0) / tl.sum(shares)
+    tl.store(out + query * HEAD_DIM + d, result if sums is None else result * gates, d < HEAD_DIM)
 
 
 def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache) -> Tensor:
@@ -295,7 +302,15 @@ def attend(batch: Batch, sums: Sums, attention: SelfAttention, cache: LayerCache
         num_warps=target.warps(tile.threads * ceil_div(block_t * block_d, tile.elements)),
         num_stages=1,
     )
-    if count > 1:
-        shape = {"HEAD_DIM": head_dim, "BLOCK_P": _MOST_PIECES, "BLOCK_D": block_d, "num_warps": target.warps(128)}
-        batch.launch(tw_decode_join, (batch.rows * heads,), pieces, log_sums, count, out, **shape)
+    if count > 1 or attention.gated:
+        batch.launch(
+            tw_decode_join,
+            (batch.rows * heads,),
+            *(pieces, log_sums, count, out, *(sums.arguments if attention.gated else (None,) * 4)),
+            HEADS=heads,
+            HEAD_DIM=head_dim,
+            BLOCK_P=_MOST_PIECES,
+            BLOCK_D=block_d,
+            num_warps=target.warps(128),
+        )
     return out

@@ -18,8 +18,11 @@ from tilewright._kernels.gpu.tiles import Tile
 
 MOST_SPLITS = 4  # of the product that it reads
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
-# Of a head's state, at a time.
-_TILES = {"nvidia": Tile(elements=16384, threads=256), "default": Tile(elements=8192, threads=256)}
+# Of a head's state, at a time: where there are few programs, and many. Those that share a core hide each other's waits.
+_TILES = {
+    "nvidia": (Tile(elements=8192, threads=128), Tile(elements=4096, threads=128)),
+    "default": (Tile(elements=8192, threads=256), Tile(elements=4096, threads=256)),
+}
 
 
 class _Window(NamedTuple):
@@ -139,14 +142,15 @@ def tw_decode_recur(
 
 
 def recur(batch: Batch, sums: Sums, net: DeltaNet, cache: DeltaCache) -> Tensor:
-    tile = batch.target.pick(_TILES)
+    programs = batch.rows * net.value_heads
+    tile = batch.target.pick(_TILES)[programs > batch.target.cores]
     # No fewer elements than threads: two threads with the same one would race, as it is updated in place.
     block_k, values = (max(16, triton.next_power_of_2(size)) for size in (net.key_dim, net.value_dim))
     block_v = min(values, tile.elements // block_k)
     out = batch.scratch("attended", batch.rows, net.value_heads * net.value_dim, dtype=batch.dtype)
     batch.launch(
         tw_decode_recur,
-        (batch.rows * net.value_heads,),
+        (programs,),
         *(*sums.arguments, batch.places, cache, len(cache.state)),
         *(net.taps, net.taps_bias, net.a_log, net.dt_bias, as_argument(net.norm), out),
         LAYOUT=net.layout,
