@@ -51,6 +51,26 @@ def test_every_way_to_run_a_job_trains_on_the_same_tokens(bench):
     assert training_race.format_result(result).count("×") == len(jobs)
 
 
+@pytest.fixture
+def qwen35(monkeypatch):
+    sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "head_dim": 32}
+    config = training_jobs.SHAPES["qwen35-small"][0] | sizes | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    monkeypatch.setitem(training_jobs.SHAPES, "qwen35-small", (config, (2, 16)))
+    modeling = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    names = dict(vars(modeling))
+    yield config
+    vars(modeling).update(names)  # a contender expects a process of its own
+
+
+def test_a_job_says_what_ran_in_the_delta_nets(bench, qwen35):
+    status, result = bench(
+        "--train", job := "qwen35-small,float32,lora,r4,short", "--contenders", "tilewright", "eager"
+    )
+    ours, eager = result["jobs"][job].values()
+    assert status == 0 and ours["last_loss"] == pytest.approx(eager["last_loss"], rel=1e-4)
+    assert "eager's delta nets ran transformers' PyTorch code" in training_race.format_result(result)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="TRL 1.15's own head needs Triton's interpreter on a CPU")
 def test_a_grpo_step_is_timed_with_its_rollouts(bench, monkeypatch):
     events, trainer = [], pytest.importorskip("trl").GRPOTrainer

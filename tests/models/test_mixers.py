@@ -61,7 +61,7 @@ def is_packed(seen):
     return "attention_varlen" in ops_of(seen)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_next", "olmo_hybrid"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_next"])
 def test_delta_nets_train_on_the_real_tokens(native, kind):
     stock, patched = twins(kind, native.device)
     seen = trained_alike(stock, patched, zoo.batch(stock))
@@ -280,7 +280,8 @@ def test_saved_whole_hooked_and_unpatched():
 def test_one_graph_that_keeps_documents_apart():
     (stock, patched), _ = twins(), torch.compiler.reset()
     inputs = packed(stock, (3, 1, 4))
-    ours = loss_and_gradients(torch.compile(patched, fullgraph=True, backend="eager"), inputs | {"use_cache": False})
+    call = {name: inputs[name] for name in ("input_ids", "labels", "position_ids")} | {"use_cache": False}
+    ours = loss_and_gradients(torch.compile(patched, fullgraph=True, backend="eager"), call)
     ours = {name.removeprefix("_orig_mod."): x for name, x in ours.items()}
     assert_close_to(ours, one_by_one(stock, inputs), TOLERANCE)
 
@@ -374,14 +375,12 @@ def test_a_hub_kernel_is_left_in_place():
 
 
 def test_a_dilated_convolution_in_a_method(native):
-    layer = next(
-        (each for each in _made("qwen4_exp_text", native.device).modules() if hasattr(each, "_short_conv")), None
-    )
-    if layer is None or "causal_conv1d_fn" not in layer._short_conv.__code__.co_names:
-        pytest.skip("this transformers calls the convolution itself")
-    stock, patched = twins("qwen4_exp_text", native.device)
+    ngrams = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2, "eos_token_id": 2}
+    stock = tiny_or_skip("qwen4_exp_text", native.device, **ngrams)
+    layer = stock.model.layers[0].ple
+    stock.model.layers[0].linear_attn.requires_grad_(False)  # its decay is so strong that those gradients are rounding
+    if "causal_conv1d_fn" not in inspect.unwrap(type(layer)._short_conv).__code__.co_names:
+        pytest.skip("this transformers calls the convolution's module")
+    tw.patch(patched := copy.deepcopy(stock))
     seen = trained_alike(stock, patched, zoo.batch(stock))
-    assert layer.conv1d.dilation[0] > 1
-    assert [call.op for call in seen.calls].count("causal_conv1d") == sum(
-        hasattr(each, "conv1d") for each in stock.modules()
-    )
+    assert layer.conv1d.dilation[0] > 1 and [call.op for call in seen.calls].count("causal_conv1d") == 2

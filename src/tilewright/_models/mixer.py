@@ -41,6 +41,7 @@ class Mixer(Role):
     inputs: tuple[str, ...] = ()  # projections of the hidden state, in the order of use
     output: str = ""
     repeats: tuple[str, ...] = ()  # it repeats q and k for the rule, unless these two counts of heads are equal
+    is_tokenwise: bool = False  # but for those kernels, as it was when it was patched
     skips_left_pads: bool = False  # masked tokens before the first real one leave no state, if it has no biases
 
     @property
@@ -48,7 +49,8 @@ class Mixer(Role):
         return any(kind is Kind.DELTA_RULE for _, kind in self.kernels)
 
     def ops(self, module: Any) -> tuple[str, ...]:
-        return tuple(sorted({kind.op for _, kind in self.kernels}))
+        convolves = any(kind is not Kind.DELTA_RULE for _, kind in self.kernels)
+        return ("causal_conv1d",) * convolves + ("gated_delta_rule",) * self.has_rule
 
     def describe(self, module: Any, settings: Settings) -> str:
         return "; ".join((super().describe(module, settings), *self.stays))

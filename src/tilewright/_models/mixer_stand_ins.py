@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright._models.declared_kernels import SILU, Declared, Kind
 from tilewright._models.fallback import or_stock
+from tilewright._models.padding_layout import boundaries_at
 from tilewright._models.swapping import Forward
 from tilewright._ops.causal_conv import causal_conv1d
 from tilewright._ops.gated_delta import gated_delta_rule
@@ -132,7 +133,7 @@ def _delta_rule(given: dict[str, Any], boundaries: Tensor | None, numbers: Tenso
         if initial is not None or wants_state:  # a row's states are those of its first and its last sequence
             firsts = torch.searchsorted(boundaries, shape[1] * torch.arange(shape[0] + 1, device=boundaries.device))
         if initial is not None:
-            initial = initial.new_zeros(len(boundaries) - 1, *initial.shape[1:]).index_copy(0, firsts[:-1], initial)
+            initial = initial.new_zeros(boundaries.shape[0] - 1, *initial.shape[1:]).index_copy(0, firsts[:-1], initial)
     out = gated_delta_rule(*operands, initial_state=initial, return_state=wants_state, cu_seqlens=boundaries, **options)
     out, final = out if wants_state else (out, None)
     if numbers is not None:
@@ -141,11 +142,9 @@ def _delta_rule(given: dict[str, Any], boundaries: Tensor | None, numbers: Tenso
 
 
 def _boundaries(op: str, numbers: Tensor, batch: int, length: int) -> Tensor:
-    """Of the flattened batch. A GPU synchronises."""
     if numbers.shape not in ((batch, length), (1, length)):
         raise ValueError(f"{op}: seq_idx must have shape ({batch}, {length}); got {tuple(numbers.shape)}")
-    starts = F.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=True).expand(batch, -1)
-    return F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1).int()
+    return boundaries_at((numbers[:, 1:] != numbers[:, :-1]).expand(batch, -1)).int()
 
 
 _OURS: dict[Kind, Forward] = {

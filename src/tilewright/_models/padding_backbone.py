@@ -34,7 +34,7 @@ class Backbone(Role):
 
     layers: str = "layers"
     norm: str = "norm"
-    recurrent: bool = False  # it makes a mask for convolutions or linear attention
+    recurrent: bool = False  # it makes a mask for mixers, and takes any keywords
 
     def ops(self, module: Any) -> tuple[str, ...]:
         return ("attention_varlen",)
@@ -98,16 +98,18 @@ def recognise(module: nn.Module) -> Backbone | str | None:
     parts = backbones.find_parts(module)
     if not isinstance(parts, tuple):
         return parts
-    return Backbone(*parts, recurrent=backbones.RECURRENT in body_of(module).__code__.co_names)
+    code = body_of(module).__code__
+    return Backbone(
+        *parts, recurrent=backbones.RECURRENT in code.co_names and bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    )
 
 
 def _with_sequences(stock: Forward, order: list[str], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The stock call, in which the mixers keep apart what the attention's mask does."""
-    if not torch.compiler.is_compiling():
-        options = dict(zip(order, args, strict=False)) | kwargs
-        caches = padding.wants_cache(options) or _caches_by_default(model, options)
-        if not caches and (tokens := _tokens_of(options)) is not None:
-            kwargs |= sequences_of(model, options, tokens)
+    options = dict(zip(order, args, strict=False)) | kwargs
+    caches = padding.wants_cache(options) or _caches_by_default(model, options)
+    if not caches and (tokens := _tokens_of(options)) is not None:
+        kwargs = kwargs | sequences_of(model, options, tokens)
     return stock(model, *args, **kwargs)
 
 

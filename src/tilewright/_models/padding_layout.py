@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._models.masks import Packing
+from tilewright._runtime.torch_internals import promise
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,16 @@ def read_dense(masks: dict[str, Any], window: int | None) -> tuple[Tensor, dict[
 def of_packed_rows(position_ids: Tensor, batch: int, device: torch.device) -> Layout | str:
     """A sequence starts wherever a position is not the last one plus 1, as in transformers. Empty if only rows do."""
     positions = position_ids.cpu().expand(batch, -1)
-    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
-    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1)
+    boundaries = boundaries_at(positions.diff() != 1)
     return Layout(batch, positions.shape[1], packing_of(boundaries, device)) if len(boundaries) > batch + 1 else ""
+
+
+def boundaries_at(restarts: Tensor) -> Tensor:
+    """Of the flattened batch, from (B, S - 1) flags for all but each row's first token. A GPU synchronises."""
+    starts = F.pad(restarts, (1, 0), value=True)
+    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1)
+    promise(boundaries.shape[0] >= 2)
+    return boundaries
 
 
 def packing_of(boundaries: Tensor, device: torch.device) -> Packing:

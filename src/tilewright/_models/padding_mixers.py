@@ -1,23 +1,21 @@
 """What convolutions and delta rules add to the question of packed rows: a state that each sequence must have alone."""
 
-import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._models import padding_layout
 from tilewright._models.assumptions import changed
 from tilewright._models.attention import Attention
 from tilewright._models.expressions import Path
 from tilewright._models.mixer import MASK, Mixer, has_hub_kernels
-from tilewright._models.recognition.token_axes import per_token
-from tilewright._models.recognition.tokenwise import RECURRENT_MASK, Follower, at, name_at, remembered
+from tilewright._models.padding_layout import boundaries_at
+from tilewright._models.recognition.tokenwise import at, name_at
 from tilewright._models.swapping import active_role, has_only_device_hook
 from tilewright._runtime import scope
 from tilewright._runtime.registry import PLAIN_TYPES
-from tilewright._runtime.torch_internals import functorch_active
+from tilewright._runtime.torch_internals import children_of, functorch_active
 
 SEQUENCES = "seq_idx", "cu_seq_lens_q"  # transformers' keywords for rows that the caller has packed
 
@@ -29,8 +27,8 @@ def why_not_mixers(backbone: Any, paths: tuple[Path, ...]) -> str:
         state = vars(module := at(backbone, path))
         if name := changed(module._tilewright_role.assumes, module):
             return f"{name_at(path)} runs stock code, since its {name} is wrapped or replaced"
-        if skipped := state["_tilewright"].skip.intersection(module._tilewright_role.ops(module)):
-            return f"{min(skipped)} is named in skip"
+        if skipped := [op for op in module._tilewright_role.ops(module) if op in state["_tilewright"].skip]:
+            return f"{skipped[0]} is named in skip"
         if ("forward" in state and not has_only_device_hook(module)) or has_hub_kernels(module):
             return f"{name_at(path)} is wrapped, or calls Hub kernels"
         if "layer_idx" not in state or state["layer_idx"] in layers:
@@ -53,34 +51,40 @@ def why_left_pads_count(backbone: Any, paths: tuple[Path, ...]) -> str:
 def sequences_of(backbone: Any, options: dict[str, Any], tokens: Tensor) -> dict[str, Tensor]:
     """The keywords that tell the mixers where `position_ids` restart, in an uncached call that keeps its rows."""
     positions: Any = options.get("position_ids")
-    if type(positions) not in PLAIN_TYPES or any(options.get(name) is not None for name in (MASK, *SEQUENCES)):
+    if not isinstance(positions, Tensor) or any(options.get(name) is not None for name in (MASK, *SEQUENCES)):
         return {}
-    if positions.is_meta or functorch_active() or (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not (compiling := torch.compiler.is_compiling()) and not _has_values(positions):
         return {}
     batch, length = tokens.shape[:2]
-    positions = (
-        positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
-    )  # the text's, then an image's
+    if positions.ndim == 3 and positions.shape[0] == 4:  # the text's, then an image's three
+        positions = positions[0]
     if positions.shape not in ((1, length), (batch, length)):
         return {}
-    if isinstance(layout := padding_layout.of_packed_rows(positions, batch, tokens.device), str):
+    restarts = (positions.diff() != 1).expand(batch, -1).to(tokens.device)
+    if not (compiling or restarts.any()):
         return {}
-    paths = remembered(backbone, sequences_of, _follow_mixers)
-    if why := paths if isinstance(paths, str) else why_not_mixers(backbone, paths):
+    if why := _why_not_apart(backbone):
         scope.note(f"a state ran from one packed sequence into the next, as in the stock model, since {why}")
         return {}
-    numbers = F.pad(positions.diff() != 1, (1, 0)).cumsum(1, dtype=torch.int32).expand(batch, -1).to(tokens.device)
-    return {"seq_idx": numbers} | ({"cu_seq_lens_q": layout.packing.boundaries} if batch == 1 else {})
+    numbers = {"seq_idx": F.pad(restarts, (1, 0)).cumsum(1, dtype=torch.int32)}
+    return numbers | {"cu_seq_lens_q": boundaries_at(restarts).int()} if batch == 1 else numbers
 
 
-def _follow_mixers(follower: Follower) -> tuple[Path, ...] | str:
-    backbone: Any = follower.root
-    if not inspect.unwrap(type(backbone).forward).__code__.co_flags & inspect.CO_VARKEYWORDS:
-        return "the backbone takes no other keywords"
-    for number, layer in getattr(backbone, layers := backbone._tilewright_role.layers).named_children():
-        found = [name for name, each in layer.named_modules() if active_role(each, Mixer)]
-        for name in found:
-            follower.call((layers, number, *name.split(".")), (per_token(),), {MASK: RECURRENT_MASK})
-        if not found and not any(active_role(each, Attention) for each in layer.modules()):
+def _has_values(x: Tensor) -> bool:
+    capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return type(x) in PLAIN_TYPES and not (x.is_meta or functorch_active() or capturing)
+
+
+def _why_not_apart(backbone: Any) -> str:
+    """The compiler follows this too."""
+    paths, layers = [], backbone._tilewright_role.layers
+    for number, layer in children_of(getattr(backbone, layers)).items():
+        children = {name: each for name, each in children_of(layer).items() if each is not None}
+        mixers = [name for name, each in children.items() if active_role(each, Mixer) is not None]
+        if not mixers and all(active_role(each, Attention) is None for each in children.values()):
             return f"{layers}.{number} has no attention that is ours"
-    return tuple(follower.mixers)
+        for name in mixers:
+            if not children[name]._tilewright_role.is_tokenwise:
+                return f"{layers}.{number}.{name} may mix tokens in other ways"
+            paths.append((layers, number, name))
+    return why_not_mixers(backbone, tuple(paths))

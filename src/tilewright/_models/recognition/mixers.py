@@ -33,7 +33,8 @@ from tilewright._models.mixer import MASK, Mixer
 from tilewright._models.observers import origin, unobserved
 from tilewright._models.recognition import parameters_of
 from tilewright._models.recognition.attention_calls import HIDDEN, projections_of
-from tilewright._models.recognition.tokenwise import is_library
+from tilewright._models.recognition.token_axes import per_token
+from tilewright._models.recognition.tokenwise import RECURRENT_MASK, Follower, RefusedError, is_library
 from tilewright._models.rotary import written_function
 from tilewright._models.swapping import body_of, stock_class
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
@@ -188,9 +189,18 @@ def _with_traces(module: Any, role: Mixer) -> Mixer:
         inputs=projections_of(module, found),
         output=name_of(found.result.args[0]) if callee(found.result) else "",
         repeats=_repeats(module, role, found),
+        is_tokenwise=_is_tokenwise(module, role),
         skips_left_pads=skips,
         assumes=tuple(dict.fromkeys(assumes)),
     )
+
+
+def _is_tokenwise(module: Any, role: Mixer) -> bool:
+    try:
+        Follower(module).mixer(module, role, (), (per_token(),), {MASK: RECURRENT_MASK})
+    except (RefusedError, Exception):  # anyone's modules, in shapes that no rule foresees
+        return False
+    return True
 
 
 def _kernel_calls(role: Mixer, value: Any) -> list[tuple[Kind, Expr]]:

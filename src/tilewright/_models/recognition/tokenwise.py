@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from tilewright._models import mixer
+from tilewright._models import mixer as mixers
 from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.declared_kernels import SILU, Kind, declared
 from tilewright._models.experts import Experts
@@ -121,7 +121,7 @@ class Follower:
         if self._has_known_experts(module, path):
             return _experts(path, *args, *options.values())
         if role := active_role(module, Mixer):
-            return self._mixer(module, role, path, args, options)
+            return self.mixer(module, role, path, args, options)
         if written.startswith(_LINEAR_LAYERS):
             return _linear(module, path, *args, *options.values())
         try:
@@ -131,15 +131,15 @@ class Follower:
                 raise
         return _linear(module, path, *args, *options.values())
 
-    def _mixer(self, module: Any, role: Mixer, path: Path, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def mixer(self, module: Any, role: Mixer, path: Path, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """As our `forward` calls its code for a `Packing`: without a cache, and with a flag for each token or none."""
-        if options.get(mixer.MASK) is not RECURRENT_MASK or len(args) > 1 or not role.sees_every_call:
+        if options.get(mixers.MASK) is not RECURRENT_MASK or len(args) > 1 or not role.sees_every_call:
             raise RefusedError(f"{name_at(path)} cannot be told where its sequences begin")
-        options = options | dict.fromkeys(name for name in mixer.CACHES if options.get(name) is CACHE)
+        options = options | dict.fromkeys(name for name in mixers.CACHES if options.get(name) is CACHE)
         results = []
         for mask in (None, Axes((Count.BATCH, Count.LENGTH))):
             mixing = _Mixing(dict(role.kernels), [])
-            results.append(_Call(self, module, path, mixing).run(args, options | {mixer.MASK: mask}))
+            results.append(_Call(self, module, path, mixing).run(args, options | {mixers.MASK: mask}))
             if len(mixing.called) > len(set(mixing.called)):  # a cache has one state of each kind for it
                 raise RefusedError(f"{name_at(path)} has several convolutions or delta rules")
         self.mixers.append(path)
