@@ -37,8 +37,8 @@ class _Problem:
         batch, length, heads, width = v.shape
         self._like, self._target, key_width = v, target_of(v), padded_width(k.shape[3])
         keys = next_power_of_2(key_width)
-        most = gpu_tiles.slice_for(self._target, v.itemsize)
-        self.sizes = Sizes(key_width, padded_width(width), keys, chunk_length(k), min(keys, most))
+        part = gpu_tiles.slice_for(self._target, v.itemsize, keys)
+        self.sizes = Sizes(key_width, padded_width(width), keys, chunk_length(k), part)
         if cu_seqlens is None:
             sequences, self.bounds = batch, v.new_empty(1, dtype=torch.int64)
             self._chunks = batch * ceil_div(length, self.sizes.chunk)
@@ -47,8 +47,8 @@ class _Problem:
             self._chunks = count_slots(length, sequences, self.sizes.chunk) if sequences else 0
         group, packed = heads // max(k.shape[2], 1), cu_seqlens is not None
         self.call = Call(sequences, length, batch * length, heads, group, normalize, initial, final, packed)
-        crowded = sequences * heads * ceil_div(width, 32) > 2 * self._target.cores
-        self.tiles = gpu_tiles.tiles_for(self._target, self.sizes, v.itemsize, crowded)
+        self.tiles = gpu_tiles.tiles_for(self._target, self.sizes, v.itemsize)
+        self.is_crowded = sequences * heads * ceil_div(width, self.tiles.scan.columns) >= 4 * self._target.cores
         self.rooms = Rooms()
 
     def scratch(self, width: int) -> Tensor:
@@ -145,9 +145,8 @@ def gated_delta_backward(
     solved = problem.solve(queries, keys, g, beta, inverses, scale)
     dresiduals, dstates = problem.scratch(sizes.width), new_states(k, v, problem.call.sequences * problem.call.final)
     inputs: tuple[Any, ...] = queries, keys, grads, problem.given(dfinal), bounds, *solved
-    problem.by_sequence(
-        tw_gated_delta_scan_backward, tiles.scan, *inputs, dresiduals, problem.wanted(dinitial), dstates
-    )
+    tile = tiles.crowded_scan if problem.is_crowded else tiles.scan
+    problem.by_sequence(tw_gated_delta_scan_backward, tile, *inputs, dresiduals, problem.wanted(dinitial), dstates)
 
     scanned = bounds, states, dstates, dresiduals
     for_keys = problem.scratch(sizes.width), solved.scores, problem.scratch(sizes.chunk)  # the scores are spent

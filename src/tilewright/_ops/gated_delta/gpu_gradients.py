@@ -120,7 +120,7 @@ def tw_gated_delta_value_gradients(
         residual = load(value_rows(v, at, column, SIZES, COLUMNS)).to(tl.float32) - known
         dstrength += inner(residual, dresidual)
         reads += tl.sum(asked * query_factor[:, None] * grads.to(tl.float32) - known * dvalues, 1)
-        update = dot_split(inverse, residual.to(DTYPE))
+        update = dot_split(inverse, scale_rows(residual, strength, DTYPE))
         decayed = update * write_factor[:, None]
         store(scratch_rows(updates, at, column, SIZES.width, CHUNK, COLUMNS), decayed)
         writes += inner(dupdate, decayed)

@@ -9,7 +9,6 @@ from tilewright._ops.gated_delta.gpu_chunks import (
     decays_of,
     dot,
     dot_split,
-    inner,
     rounded_to,
     split,
 )
@@ -36,8 +35,8 @@ from tilewright._ops.gated_delta.gpu_places import (
 
 
 @triton.jit
-def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """(I + lower)⁻¹, for a strictly lower triangle.
+def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """(I + lower)⁻¹ for a strictly lower triangle: rounded to DTYPE, and what that left over.
 
     The inverses of the diagonal blocks double in size at each step, which is as stable as substitution. A series in
     powers of `lower` is not: for equal keys its terms reach 10^17.
@@ -50,12 +49,19 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         if 1 << level < CHUNK:
             rounded = inverse.to(DTYPE)
             inverse = tl.where(apart >> level == 1, dot(dot(rounded, high).to(DTYPE), rounded), inverse)
-    if not DTYPE.is_fp32():  # a step of Newton's method finds what rounding lost
-        inverse = rounded_to(inverse, DTYPE)
-        rounded = inverse.to(DTYPE)
+    inverse = rounded_to(inverse, DTYPE)
+    rounded = inverse.to(DTYPE)
+    if DTYPE.is_fp32():
+        return inverse, tl.zeros_like(inverse)
+    else:  # a step of Newton's method finds what rounding lost
         residual = dot(rounded, low, dot(rounded, high, tl.where(apart == 0, 1.0, 0.0) - inverse))
-        inverse = dot(residual.to(DTYPE), rounded, inverse)
-    return inverse
+        return inverse, dot(residual.to(DTYPE), rounded)
+
+
+@triton.jit
+def _diagonal(x: tl.tensor) -> tl.tensor:
+    token = tl.arange(0, x.shape[0])
+    return tl.sum(tl.where(token[:, None] == token[None, :], x, 0.0), 1)
 
 
 @triton.jit(do_not_specialize_on_alignment=["g", "beta"])
@@ -75,7 +81,7 @@ def tw_gated_delta_solve(
 ) -> None:
     """Writes the scores P T β and the writes (T β)ᵀ D[-1] k, with which the forward needs no U.
 
-    For the backward, `inverses` gets T β. It needs the gradient of β R, so there β is in the keys' factor instead.
+    For the backward, `inverses` gets T. It needs the gradient of β R, so there β is in the keys' factor instead.
     """
     CHUNK: tl.constexpr = SIZES.chunk
     DTYPE: tl.constexpr = scores.dtype.element_ty
@@ -86,14 +92,13 @@ def tw_gated_delta_solve(
     held_keys, held_queries = hold(k, at, SIZES), hold(q, at, SIZES)
     strength = load(scalars_of(beta, at, CHUNK)).to(tl.float32)
     decays = decays_of(load(scalars_of(g, at, CHUNK)).to(tl.float32))
-    lower, seen = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    key_squares, query_squares = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
+    lower = tl.zeros((CHUNK, CHUNK), tl.float32)
+    seen, squares = lower, lower
     for first in range(0, SIZES.key_width, SIZES.slice):
         keys, queries = load_slice(k, held_keys, at, first, SIZES), load_slice(q, held_queries, at, first, SIZES)
-        lower, seen = dot(keys, keys.T, lower), dot(queries, keys.T, seen)
-        key_squares, query_squares = key_squares + inner(keys, keys), query_squares + inner(queries, queries)
-    of_keys = tl.where(call.normalize, inverse_length(key_squares), 1.0)
-    of_queries = tl.where(call.normalize, inverse_length(query_squares), 1.0) * scale
+        squares, lower, seen = dot(queries, queries.T, squares), dot(keys, keys.T, lower), dot(queries, keys.T, seen)
+    of_keys = tl.where(call.normalize, inverse_length(_diagonal(lower)), 1.0)
+    of_queries = tl.where(call.normalize, inverse_length(_diagonal(squares)), 1.0) * scale
     key_factor, write_factor = decays.since_start * of_keys, decays.until_end * of_keys
     if inverses is not None:
         key_factor *= strength
@@ -110,18 +115,18 @@ def tw_gated_delta_solve(
     between = decay_between(decays.coarse, decays.fine, 0) * of_keys[None, :]
     lower = tl.where(later > earlier, lower * between * (strength * of_keys)[:, None], 0.0)
     seen = split(tl.where(later >= earlier, seen * between * of_queries[:, None], 0.0), DTYPE)
-    inverse = _invert(lower, DTYPE)
-    high, low = split(inverse * strength[None, :], DTYPE)
+    inverse, rest = _invert(lower, DTYPE)
+    high, low = inverse.to(DTYPE), rest.to(DTYPE)
+    mixed = dot_split(seen, high, None if DTYPE.is_fp32() else dot(seen[0], low))
+    inverse = (inverse + rest) * write_factor[:, None]
     if inverses is None:
-        inverse *= strength[None, :]
+        mixed, inverse = mixed * strength[None, :], inverse * strength[None, :]
     else:
         store(square_of(inverses[0], at, CHUNK), high)
         store(square_of(inverses[1], at, CHUNK), low)
-        high, low = split(inverse, DTYPE)
-    mixed = dot_split(seen, high, None if DTYPE.is_fp32() else dot(seen[0], low))
     store(square_of(scores, at, CHUNK), mixed)
 
-    high, low = split(inverse * write_factor[:, None], DTYPE)
+    high, low = split(inverse, DTYPE)
     for first in range(0, SIZES.key_width, SIZES.slice):
         keys = load_slice(k, held_keys, at, first, SIZES)
         written = dot(keys.T, high, None if DTYPE.is_fp32() else dot(keys.T, low))

@@ -17,26 +17,27 @@ class Tile(NamedTuple):
 class Tiles(NamedTuple):
     solve_threads: int
     scan: Tile
+    crowded_scan: Tile  # the backward's, when the states would fill the GPU several times over
     values: Tile
     keys: Tile
     recurrent: Tile = Tile(32, 128)
 
 
 _HALF = {
-    "sm90": Tiles(128, Tile(32, 128, 3), Tile(32, 128, 3), Tile(64, 128, 2)),
-    "nvidia": Tiles(128, Tile(32, 128, 2), Tile(16, 256), Tile(32, 256, 2)),
-    "default": Tiles(256, Tile(32, 256), Tile(16, 256), Tile(16, 256)),
+    "sm90": Tiles(128, Tile(32, 128, 3), Tile(64, 128, 3), Tile(16, 128, 3), Tile(64, 128, 2)),
+    "nvidia": Tiles(128, Tile(32, 128, 2), Tile(32, 128, 2), Tile(16, 128), Tile(32, 256, 2)),
+    "default": Tiles(256, Tile(32, 256), Tile(32, 256), Tile(16, 256), Tile(16, 256)),
 }
-_FLOAT32 = {"default": Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256))}
+_NARROW = Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256), Tile(16, 256))
 
 
 @functools.cache
-def tiles_for(target: Target, sizes: Sizes, itemsize: int, crowded: bool) -> Tiles:
-    tiles = target.pick(_HALF if itemsize == 2 else _FLOAT32)
+def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
+    tiles = target.pick(_HALF) if itemsize == 2 and sizes.keys <= 128 else _NARROW
     most = next_power_of_2(sizes.width)
     return Tiles(tiles.solve_threads, *(tile._replace(columns=min(tile.columns, most)) for tile in tiles[1:]))
 
 
-def slice_for(target: Target, itemsize: int) -> int:
+def slice_for(target: Target, itemsize: int, keys: int) -> int:
     """Where both of a product's operands pass through registers, whole rows of keys would spill."""
-    return 256 if target.wgmma and itemsize == 2 else 32
+    return keys if target.wgmma and itemsize == 2 and keys <= 128 else 32
