@@ -30,13 +30,12 @@ class _Tuning(NamedTuple):
     threads: int
     thread_bytes: int  # of one token
     step: int  # tokens that are loaded together
-    stages: int
-    resident_threads: int  # on one core
-    longest_run: int  # in the backward it also keeps the float32 sums short
+    resident_threads: int  # on one core, whichever Triton compiles the kernel
+    longest_run: int  # short ones keep the programs near each other in memory, but each adds partial sums to a backward
 
 
-_FORWARD = {"sm90": _Tuning(128, 8, 16, 1, 512, 32), "default": _Tuning(128, 8, 8, 1, 512, 64)}
-_BACKWARD = {"sm90": _Tuning(128, 8, 8, 1, 512, 1024), "default": _Tuning(128, 8, 4, 1, 512, 1024)}
+_FORWARD = {"sm90": _Tuning(128, 8, 16, 512, 32), "default": _Tuning(128, 8, 8, 512, 64)}
+_BACKWARD = {"sm90": _Tuning(128, 8, 12, 384, 1024), "default": _Tuning(128, 8, 4, 512, 1024)}
 _SHORTEST_RUN = 2 * HEAD.value
 _RUN_TIME = ["row_stride", "token_stride", "sequences", "tokens", "channels", "run"]
 
@@ -140,7 +139,6 @@ def tw_causal_conv1d_forward(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     await_earlier_kernels(False)
     channels, row_stride, token_stride = (
@@ -168,7 +166,7 @@ def tw_causal_conv1d_forward(
                 kept = final + (sequence * (WIDTH - 1) + tap) * channels + channel
                 tl.store(kept, spoiled(ending[tap + 1], bounds, valid), inside & owns)
 
-        for done in tl.range(0, count, STEP, num_stages=STAGES):
+        for done in range(0, count, STEP):
             values = _load_step(source + begin * token_stride, token_stride, done, count, inside, STEP)
             target = y + (row * tokens + begin + done) * channels + channel
             for i in tl.static_range(STEP):
@@ -207,7 +205,6 @@ def tw_causal_conv1d_backward(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """An input's gradient is complete WIDTH - 1 tokens after it, so the stores lag the loads by that many.
 
@@ -238,7 +235,7 @@ def tw_causal_conv1d_backward(
         grads = _zeros(channel, WIDTH)  # before the activation
         reach = tl.minimum(end - begin, count + LAG).to(tl.int32)
 
-        for done in tl.range(0, count + LAG, STEP, num_stages=STAGES):
+        for done in range(0, count + LAG, STEP):
             values = _load_step(source + begin * token_stride, token_stride, done, reach, inside, STEP)
             incoming = _load_step(dy_source + begin * dy_token_stride, dy_token_stride, done, reach, inside, STEP)
             target = dx + (row * tokens + begin + done - LAG) * channels + channel
@@ -303,7 +300,6 @@ def _plan(
         BLOCK=threads * per_thread,
         ALIGN=min(multiple, per_thread),
         STEP=max(2, tuning.step // (crowding if plain else 2 * crowding)),
-        STAGES=tuning.stages,
         num_warps=warps,
     )
     blocks = ceil_div(channels, threads * per_thread)

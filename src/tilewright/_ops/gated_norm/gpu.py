@@ -121,7 +121,7 @@ def tw_gated_rms_norm_backward(
         rstd = tl.where(row < rows, tl.rsqrt(tl.sum(value * value, 1) * per_column + eps)[:, None], 0.0)
         normed, scaled = value * rstd, grad * scale
         dnormed = scaled * opening
-        projection = tl.sum(dnormed * normed, 1)[:, None] * per_column
+        projection = tl.sum(dnormed * value, 1)[:, None] * (rstd * per_column)
         tl.store(dgate + row * width + column, scaled * normed * slope, inside)
         tl.store(dx + row * width + column, (dnormed - normed * projection) * rstd, inside)
         dweight += grad * opening * normed
