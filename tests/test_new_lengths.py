@@ -85,6 +85,22 @@ def test_the_delta_rule(specialisations):
     assert step(1, 1, 1) == step(2, 64, 16, state=True) == step(3, 33, 3, normalize=False) == first
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_convolution_and_the_gated_norm(specialisations, packed):
+    weight, scales = torch.ones(64, 4, requires_grad=True), torch.ones(32, requires_grad=True)
+    after_the_first = None
+    for sequences, length in [(2, 301), (1, 1), (16, 16), (15, 1), (300, 7)]:
+        projected = torch.ones(sequences, length, 128, requires_grad=True)
+        projected = projected.flatten(0, 1)[None] if packed else projected
+        cu_seqlens = torch.arange(sequences + 1) * length if packed else None
+        x = tw.causal_conv1d(projected[..., :64], weight, activation="silu", cu_seqlens=cu_seqlens)
+        y = tw.gated_rms_norm(x.unflatten(2, (2, 32)), projected[..., 64:].unflatten(2, (2, 32)), scales)
+        y.backward(torch.ones_like(y))
+        after_the_first = after_the_first or set(specialisations)
+    assert specialisations == after_the_first
+    assert {name for name, _ in specialisations} >= {"tw_causal_conv1d_backward", "tw_gated_rms_norm_backward"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_the_first_generate_compiles_for_the_later_ones(monkeypatch, format):

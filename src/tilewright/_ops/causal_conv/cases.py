@@ -136,6 +136,7 @@ SUITES = {
             Case("no tokens", _conv(2, 0, 16, bias=True, states=True), FLOAT32),
             Case("empty batch", _conv(0, 5, 16), BFLOAT16),
             Case("no channels", _conv(2, 5, 0), FLOAT32),
+            Case("width 32", _packed([3, 300, 0, 20], 130, 32, bias=True, states=True), BFLOAT16, "large"),
             Case("long", _conv(2, 600, 530, bias=True, states=True), FLOAT32 + BFLOAT16, "large"),
             Case("streamed", _sliced(2, 515, 4096, 0, 64), FLOAT32, "large"),
             Case("many documents", _packed(_documents(3000, 600), 72, states=True), BFLOAT16, "large"),

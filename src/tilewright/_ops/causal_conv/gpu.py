@@ -285,9 +285,9 @@ class _Plan(NamedTuple):
 
 @functools.cache
 def _plan(
-    backward: bool, target: Target, channels: int, width: int, itemsize: int, multiple: int, silu: bool, plain: bool
+    backward: bool, target: Target, channels: int, width: int, itemsize: int, multiple: int, silu: bool, extras: int
 ) -> _Plan:
-    """`plain` says that no gradient of a state is wanted or given, each of which costs registers."""
+    """`extras` counts the backward's bias and gradients of states, each of which takes registers from the step."""
     tuning = target.pick(_BACKWARD if backward else _FORWARD)
     crowding = next_power_of_2(ceil_div(width, 4))
     per_thread = max(1, min(tuning.thread_bytes // itemsize // crowding, multiple))
@@ -299,7 +299,7 @@ def _plan(
         SILU=silu,
         BLOCK=threads * per_thread,
         ALIGN=min(multiple, per_thread),
-        STEP=max(2, tuning.step // (crowding if plain else 2 * crowding)),
+        STEP=max(2, (tuning.step - 2 * extras) // crowding),
         num_warps=warps,
     )
     blocks = ceil_div(channels, threads * per_thread)
@@ -359,7 +359,7 @@ def causal_conv1d_forward(
     inputs, (channels, width), strides = _inputs(x, weight, bias, initial, cu_seqlens), weight.shape, _strides(x)
     if not channels:
         return
-    plan = _plan(False, target_of(x), channels, width, x.itemsize, _multiple(x, *strides), silu, True)
+    plan = _plan(False, target_of(x), channels, width, x.itemsize, _multiple(x, *strides), silu, 0)
     runs, held = _share_out(plan, x, cu_seqlens), None if initial is None else initial.stride()
     sizes = (*strides, runs.sequences, x.shape[1], channels, runs.length)
     plan.launch((plan.blocks * runs.parts,), *inputs, y, final, held, *sizes)
@@ -382,9 +382,9 @@ def causal_conv1d_backward(
     inputs, (channels, width) = _inputs(x, weight, bias, initial, cu_seqlens), weight.shape
     if not channels:
         return
-    strides, plain = (*_strides(dy), *_strides(x)), dfinal is None and dinitial is None
+    strides, extras = (*_strides(dy), *_strides(x)), sum(extra is not None for extra in (bias, dfinal, dinitial))
     multiple = min(_multiple(dy), _multiple(x, *strides))
-    plan = _plan(True, target_of(x), channels, width, x.itemsize, multiple, silu, plain)
+    plan = _plan(True, target_of(x), channels, width, x.itemsize, multiple, silu, extras)
     runs, held = _share_out(plan, x, cu_seqlens), None if initial is None else initial.stride()
     totals = dweight, dbias
     partials = [t if t is None else x.new_empty((runs.parts, t.numel()), dtype=torch.float32) for t in totals]
