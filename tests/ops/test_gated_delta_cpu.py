@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from places import EVERYWHERE
 
 import tilewright as tw
-from tilewright._ops.gated_delta import reference
+from tilewright._ops.gated_delta import peers, reference
 from tilewright._ops.gated_delta.cases import Shape, resets, sample
 from tilewright._testing.suite import FLOATS, Inputs
 
-on_each_isa = pytest.mark.parametrize("isa", [place for place in EVERYWHERE if place.backend == "cpu"], ids=str)
+ISAS = [place for place in EVERYWHERE if place.backend == "cpu"]
+on_each_isa = pytest.mark.parametrize("isa", ISAS, ids=str)
 NAMES = "out", "final", "dq", "dk", "dv", "dg", "dbeta", "dinitial"
 
 
@@ -42,20 +43,21 @@ HARD = {
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_float32_is_as_accurate_as_the_recurrence(name):
+def test_float32_is_as_accurate_as_pytorchs(name):
     arguments = sample(Shape(1, 150, 1, 2, 64, 64), state=True, **HARD[name])
     exact = results(reference.gated_delta_rule, arguments, widen=True)
-    recurrent = results(reference.gated_delta_rule, arguments)
-    for isa in on_each_isa.args[1]:
+    # Nothing damps the errors of reflections, and in any chunked form they are half as large again.
+    eager = results(peers.chunked if name == "reflections" else reference.gated_delta_rule, arguments)
+    for isa in ISAS:
         with isa.entered():
             ours = results(tw.gated_delta_rule, arguments)
-        for what, result, theirs, right in zip(NAMES, ours, recurrent, exact, strict=True):
+        for what, result, theirs, right in zip(NAMES, ours, eager, exact, strict=True):
             assert error(result, right) <= max(2 * error(theirs, right), 8), (isa, what)
 
 
 @on_each_isa
 @given(
-    lengths=st.lists(st.sampled_from([0, 1, 5, 8, 9, 16, 17, 64, 65]), min_size=1, max_size=2),
+    lengths=st.lists(st.sampled_from([0, 1, 5, 12, 13, 16, 17, 64, 65, 100]), min_size=1, max_size=2),
     heads=st.sampled_from([(1, 1), (1, 3), (2, 4)]),
     widths=st.tuples(st.integers(2, 50), st.integers(1, 170)),
     dtype=st.sampled_from(FLOATS),

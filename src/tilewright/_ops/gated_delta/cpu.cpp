@@ -5,7 +5,7 @@ namespace tw::TW_ISA::delta {
 namespace {
 
 // Up to this length a sequence goes token by token, which spares laying its state out in panels.
-constexpr Index kShortSequence = 8;
+constexpr Index kShortSequence = 12;
 
 // Roughly the multiplications of one of a unit's sweeps.
 double unit_work(const Problem& problem, const Sequence& sequence) {
@@ -28,7 +28,7 @@ struct Piece {
   Index first_segment = 0;  // among those of all the divided units
 };
 
-// Whole units, longest first, for as long as they leave the threads evenly loaded; then the rest in pieces.
+// Whole units, longest first, for as long as the threads would finish no sooner with the rest in pieces.
 struct Division {
   std::vector<Piece> whole, pieces;
   Index segments = 0;  // of the divided units
@@ -44,12 +44,15 @@ struct Division {
     const Index threads = thread_count();
     std::vector<double> loads(threads);
     std::vector<Unit> rest;
+    double placed = 0, longest = 0;
     for (const Sequence& sequence : order) {
       const double cost = unit_work(problem, sequence);
       for (Index head = 0; head < problem.key_heads; ++head) {
         double& load = *std::min_element(loads.begin(), loads.end());
-        if (load + cost <= overhead * work / threads || count_segments(sequence) < 2 || problem.strips == 0) {
-          load += cost;
+        const double if_divided = std::max(longest, (placed + overhead * (work - placed)) / threads);
+        if (load + cost <= if_divided || count_segments(sequence) < 2 || problem.strips == 0) {
+          placed += cost;
+          longest = std::max(longest, load += cost);
           whole.push_back({{sequence, head}, {0, problem.strips}});
         } else {
           divided_work += cost;
@@ -131,11 +134,19 @@ void gated_delta_forward(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Te
   run_workers<Forward>(division.whole, division.work, problem, out, final);
 }
 
+// Memory that grows with the length. Faults on its small pages would take a tenth of the backward's time.
+struct LongBuffer : Buffer<float> {
+  explicit LongBuffer(Index count) : Buffer(count) {
+    const Index stride = 1;
+    advise_huge_pages({data(), DType::f32, 1, &count, &stride});
+  }
+};
+
 // What the divided units keep between their two rounds.
 struct Shared {
   const Problem& problem;
   Index segments, state_size = problem.strips * problem.strip_size;
-  Buffer<float> records{segments * Record::segment_size(problem)}, dstates{segments * state_size};
+  LongBuffer records{segments * Record::segment_size(problem)}, dstates{segments * state_size};
 
   Record record(const Piece& piece) const {
     return {problem, records.data() + piece.first_segment * Record::segment_size(problem)};
@@ -161,7 +172,8 @@ struct Backward {
   FlushSubnormals flush{};
   Sweep sweep{problem};
   ReverseSweep reverse{problem, grads};
-  Buffer<float> own_record{most_segments * Record::segment_size(problem)}, own_dstate{shared.state_size};
+  LongBuffer own_record{most_segments * Record::segment_size(problem)};
+  Buffer<float> own_dstate{shared.state_size};
 
   void run(const BackwardTask& task) {
     const Piece& piece = task.piece;
@@ -170,15 +182,15 @@ struct Backward {
       case BackwardTask::kRecord: return sweep.record(piece.unit, piece.strips, shared.record(piece));
       case BackwardTask::kCarry: return reverse.carry(piece.unit, piece.strips, shared.dstate(piece, 0));
       case BackwardTask::kOneSegment:
-        reverse.segment(piece.unit, task.segment, shared.record(piece), shared.dstate(piece, task.segment));
+        reverse.run(piece.unit, {task.segment, task.segment + 1}, shared.record(piece),
+                    shared.dstate(piece, task.segment));
         if (task.segment == 0) problem.store_state(shared.dstate(piece, 0), piece.unit, all, grads.dinitial);
         return;
       case BackwardTask::kWhole:
         const Record record{problem, own_record.data()};
         sweep.record(piece.unit, all, record);
         problem.load_state(grads.dfinal, piece.unit, all, own_dstate.data());
-        for (Index segment = count_segments(piece.unit.sequence) - 1; segment >= 0; --segment)
-          reverse.segment(piece.unit, segment, record, own_dstate.data());
+        reverse.run(piece.unit, {0, count_segments(piece.unit.sequence)}, record, own_dstate.data());
         problem.store_state(own_dstate.data(), piece.unit, all, grads.dinitial);
     }
   }
@@ -192,6 +204,7 @@ void gated_delta_backward(Tensor dout, Tensor dfinal, Tensor q, Tensor k, Tensor
   problem.g.read();
   problem.beta.read();
   for (const Tensor& gradient : {dq, dk, dv}) touch_pages(gradient), problem.zero_unused(gradient);
+  if (dinitial) advise_huge_pages(dinitial);
   if (cu_seqlens) std::fill_n(grads.dg.at(0, 0), dg.numel(), 0.f), std::fill_n(grads.dbeta.at(0, 0), dg.numel(), 0.f);
 
   const Division division(problem, 0, 1.4);

@@ -33,8 +33,8 @@ struct KeyGradients {
       for (int i = 0; i < kChunk; i += kLanes) store(dots[j] + i, load(dots[j] + i) + load(mirrored[j] + i));
     }
     for (Index at = 0; at < depth * kPair; at += kChunk * kPair) {
-      multiply<kPair>(ahead, product<kPair, 1, kPair>(values + at, dots[0], kChunk), onto<kPair>(sums + at));
-      multiply<kChunk>(ahead, product<kPair, 1, kChunk>(values + at + kChunk, mirrored[kChunk], kChunk),
+      multiply<kPair>(product<kPair, 1, kPair>(values + at, dots[0], kChunk, ahead), onto<kPair>(sums + at));
+      multiply<kChunk>(product<kPair, 1, kChunk>(values + at + kChunk, mirrored[kChunk], kChunk, ahead),
                        onto<kPair>(sums + at));
     }
     for (int i = 0; problem.normalize && i < kPair; i += kLanes) {
@@ -94,40 +94,41 @@ class ReverseSweep {
     }
   }
 
-  // All the gradients of one segment. `dstate` goes from the one at its end to the one at its start.
-  void segment(const Unit& unit, Index segment, const Record& record, float* dstate) {
+  // All the gradients of some segments. `dstate` goes from the one at their end to the one at their start.
+  void run(const Unit& unit, Range segments, const Record& record, float* dstate) {
+    if (segments.size() == 0) return;
+    const Index end = std::min(segments.end * kSegment, unit.sequence.chunks());
+    for (Index chunk = (segments.end - 1) * kSegment; chunk < end; ++chunk) load_keys(unit, chunk);
+    for (Index chunk = end; chunk < segments.end * kSegment && segments.size() > 1; ++chunk)
+      load_keys(unit, chunk - kSegment);
+    for (Index segment = segments.end - 1; segment >= segments.begin; --segment)
+      run_segment(unit, segment, segment > segments.begin, record, dstate);
+  }
+
+ private:
+  void load_keys(const Unit& unit, Index chunk) {
+    keys_[chunk % kSegment].load_chunk<kPair>(problem_, unit, unit.sequence.chunk(chunk), ahead_);
+    dkeys_[chunk % kSegment].clear(problem_.depth);
+  }
+
+  // Value head by value head. As the last is done with a chunk, the keys of the segment before take its place, if
+  // `more`. Rows are asked for one chunk ahead: they all fall in the same few sets of a cache, which holds no more.
+  void run_segment(const Unit& unit, Index segment, bool more, const Record& record, float* dstate) {
     const Problem& p = problem_;
     const Sequence& sequence = unit.sequence;
     const Index first = segment * kSegment, count = std::min(kSegment, sequence.chunks() - first);
     const Index state_size = p.panels * p.strip_size;
-    const Range tokens{sequence.chunk(first).begin, sequence.chunk(first + count - 1).end};
-    const Range earlier{segment ? sequence.chunk(first - kSegment).begin : tokens.begin, tokens.begin};
-    for (Index i = 0; i < count; ++i) {
-      keys_[i].load_chunk<kPair>(p, unit, sequence.chunk(first + i), ahead_);
-      dkeys_[i].clear(p.depth);
-    }
     for (Index member = 0; member < p.group; ++member) {
       const Columns head = p.whole_head(unit, member);
       const bool last = member + 1 == p.group;
-      ahead_.clear();
-      for (Index i = count - 1; i >= 0; --i) {
-        ahead_.expect(p.rows(grads_.dout, sequence, sequence.chunk(first + i), head));
-        ahead_.expect(p.rows(grads_.dv, sequence, sequence.chunk(first + i), head));
-      }
-      if (last) {
-        for (const Tensor& x : {grads_.dk, grads_.dq}) ahead_.expect(p.rows(x, sequence, tokens, unit.key_head));
-        Keys::expect<kPair>(p, unit, earlier, ahead_);
-      }
-      if (!last || segment) {
-        const Index next = segment - last, strip = last ? 0 : head.strip + p.panels;
-        ahead_.expect(record.state(next, strip), state_size);
-        for (Index i = 0; i < kSegment; ++i)
-          ahead_.expect(record.errors(next * kSegment + i, strip), p.panels * kBlock);
-      }
-
       const auto state = [&](Index i) {
         return i ? states_.data() + (i - 1) * state_size : record.state(segment, head.strip);
       };
+      const auto expect_values = [&](Index i) {
+        ahead_.expect(p.rows(grads_.dout, sequence, sequence.chunk(first + i), head));
+        ahead_.expect(p.rows(grads_.dv, sequence, sequence.chunk(first + i), head));
+      };
+      expect_values(count - 1);
       for (Index i = 0; i < count; ++i)
         gates_[i].load_chunk<kPair>(p, sequence, sequence.chunk(first + i), head.head, keys_[i]);
       for (Index panel = 0; panel < p.panels; ++panel) {
@@ -137,17 +138,26 @@ class ReverseSweep {
         }
       }
       for (Index i = count - 1; i >= 0; --i) {
+        const Range tokens = sequence.chunk(first + i);
+        const Rows dk = p.rows(grads_.dk, sequence, tokens, unit.key_head);
+        const Rows dq = p.rows(grads_.dq, sequence, tokens, unit.key_head);
+        ahead_.clear();
+        if (i) expect_values(i - 1);
+        if (last) ahead_.expect(dk), ahead_.expect(dq);
+        if (last && more) Keys::expect<kPair>(p, unit, sequence.chunk(first + i - kSegment), ahead_);
+        if (!last || more) {
+          const Index next = segment - last, strip = last ? 0 : head.strip + p.panels;
+          ahead_.expect(record.errors(next * kSegment + i, strip), p.panels * kBlock);
+          ahead_.expect(record.state(next, strip) + i * state_size / kSegment, state_size / kSegment);
+        }
         const Chunk chunk{keys_[i], gates_[i], state(i), record.errors(first + i, head.strip)};
-        differentiate(chunk, sequence, sequence.chunk(first + i), head, dstate + member * state_size, dkeys_[i]);
+        differentiate(chunk, sequence, tokens, head, dstate + member * state_size, dkeys_[i]);
+        if (last) dkeys_[i].finish(p, keys_[i], dk, dq, ahead_);
+        if (last && more) load_keys(unit, first + i - kSegment);
       }
-    }
-    for (Index i = 0; i < count; ++i) {
-      const auto rows = [&](const Tensor& x) { return p.rows(x, sequence, sequence.chunk(first + i), unit.key_head); };
-      dkeys_[i].finish(p, keys_[i], rows(grads_.dk), rows(grads_.dq), ahead_);
     }
   }
 
- private:
   // One value head's chunk, as the forward saw it.
   struct Chunk {
     const Keys& keys;
@@ -250,7 +260,7 @@ class ReverseSweep {
   // What passes from token to token within the chunk.
   __attribute__((noinline)) void through_weights(const Gates& gates, KeyGradients& dkeys, DecayGradients& ddecay) {
     alignas(64) float dweights[kChunk][kPair];
-    multiply<kPair>(ahead_, product<1, kChunk, kPair>(updates_.data(), asked_.data(), problem_.panels * kPanel),
+    multiply<kPair>(product<1, kChunk, kPair>(updates_.data(), asked_.data(), problem_.panels * kPanel, ahead_),
                     into<kPair>(dweights[0]));
     for (int j = 0; j < kChunk; ++j) {
       for (int i = 0; i < kChunk; i += kLanes) {
@@ -272,11 +282,11 @@ class ReverseSweep {
     const Index panels = problem_.panels, strip_size = problem_.strip_size;
     const Gates& gates = chunk.gates;
     // Sums over V, with the state's rows on the left, so that it needs no transpose.
-    const auto over_values = [=]<int Width>(const float* state, const float* right) TW_LAMBDA {
-      return [=](auto& tile, int row, int column) TW_LAMBDA {
+    const auto over_values = [=, this]<int Width>(const float* state, const float* right) TW_LAMBDA {
+      return [=, this](auto& tile, int row, int column) TW_LAMBDA {
         for (Index panel = 0; panel < panels; ++panel)
-          product<kPanel, 1, Width>(state + panel * strip_size, right + panel * kPanel * Width, kPanel)(tile, row,
-                                                                                                        column);
+          product<kPanel, 1, Width>(state + panel * strip_size, right + panel * kPanel * Width, kPanel, ahead_)(
+              tile, row, column);
       };
     };
     alignas(64) float to_end[kChunk];
@@ -285,8 +295,8 @@ class ReverseSweep {
     for (Index top = 0; top < problem_.depth; top += kChunk) {
       const float *before = chunk.state + top * kPanel, *dafter = dstate + top * kPanel;
       alignas(64) float read[kChunk][kPair], written[kChunk][kChunk];
-      multiply<kPair>(ahead_, over_values.operator()<kPair>(before, asked_.data()), into<kPair>(read[0]));
-      multiply<kChunk>(ahead_, over_values.operator()<kChunk>(dafter, updates_.data()), into<kChunk>(written[0]));
+      multiply<kPair>(over_values.operator()<kPair>(before, asked_.data()), into<kPair>(read[0]));
+      multiply<kChunk>(over_values.operator()<kChunk>(dafter, updates_.data()), into<kChunk>(written[0]));
       Vec products{};
       for (Index at = 0; at < panels * strip_size; at += strip_size)
         products += column_dots<kLanes, kLanes>(before + at, dafter + at, kBlock / kLanes);

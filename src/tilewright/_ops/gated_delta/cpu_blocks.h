@@ -22,36 +22,42 @@ struct Rows {
 };
 
 // A head's rows lie pages apart, where no hardware prefetcher follows them, and asking for a chunk's at once would
-// stall. So they wait here, and each tile of a product asks for one.
+// stall. So they wait here, and each tile of a product asks for a few cache lines.
 class Prefetcher {
  public:
   void expect(const Rows& rows) {
-    if (rows.count > 0 && end_ - next_ < kCapacity) queue_[end_++ % kCapacity] = rows;
+    if (rows.count > 0 && rows.bytes > 0 && end_ - next_ < kCapacity) queue_[end_++ % kCapacity] = rows;
   }
   void expect(const float* values, Index count) {
-    constexpr Index kBytes = 512;
-    expect({reinterpret_cast<char*>(const_cast<float*>(values)), kBytes, kBytes, count * 4 / kBytes});
+    expect({reinterpret_cast<char*>(const_cast<float*>(values)), 0, count * 4, 1});
   }
-  void clear() { next_ = end_; }
+  void clear() { next_ = end_, done_ = 0; }
 
-  TW_INLINE void fetch() {
-    if (next_ == end_) return;
-    Rows& rows = queue_[next_ % kCapacity];
-    for (Index offset = 0; offset < rows.bytes; offset += 64) __builtin_prefetch(rows.first + offset, 0, 2);
-    if (--rows.count) rows.first += rows.stride;
-    else ++next_;
+  // Asks for up to `bursts` times kBurst bytes.
+  TW_INLINE void fetch(int bursts) {
+    for (; bursts > 0 && next_ != end_; --bursts) {
+      Rows& rows = queue_[next_ % kCapacity];
+#pragma GCC unroll 4
+      for (int line = 0; line < kBurst; line += 64)
+        __builtin_prefetch(rows.first + std::min(done_ + line, rows.bytes - 1), 0, 2);
+      if ((done_ += kBurst) < rows.bytes) continue;
+      done_ = 0;
+      if (--rows.count) rows.first += rows.stride;
+      else ++next_;
+    }
   }
 
  private:
+  static constexpr int kBurst = 256;
   static constexpr size_t kCapacity = 32;
   Rows queue_[kCapacity];
   size_t next_ = 0, end_ = 0;
+  Index done_ = 0;  // bytes of the next row
 };
 
 // A product of kChunk rows, in tiles of even height. add(tile, row, column) adds to the tile that starts there, and
 // finish(row, column, sum) gets each vector.
-template <int Columns, int Row = 0, class Add, class Finish>
-TW_INLINE void multiply(Prefetcher& ahead, Add add, Finish finish) {
+template <int Columns, int Row = 0, class Add, class Finish> TW_INLINE void multiply(Add add, Finish finish) {
   constexpr int kVectors = std::min(Columns / kLanes, kTileVectors), kLeft = kChunk - Row;
   constexpr int kRows = ceil_div(kLeft, ceil_div(kLeft, kTileRows * kTileVectors / kVectors));
   // Tiles of one height share their code.
@@ -60,19 +66,19 @@ TW_INLINE void multiply(Prefetcher& ahead, Add add, Finish finish) {
   for (int top = Row; top < kEnd; top += kRows) {
 #pragma GCC unroll 1
     for (int left = 0; left < Columns; left += kVectors * kLanes) {
-      ahead.fetch();
       Tile<kRows, kVectors> tile{};
       add(tile, top, left);
       tile.for_each([&](int row, int column, Vec sum) TW_LAMBDA { finish(top + row, left + column, sum); });
     }
   }
-  if constexpr (kEnd < kChunk) multiply<Columns, kEnd>(ahead, add, finish);
+  if constexpr (kEnd < kChunk) multiply<Columns, kEnd>(add, finish);
 }
 
 // `add` for multiply: Σ left[row · RowStride + step · StepStride] · right[step · Pitch + column].
 template <int RowStride, int StepStride, int Pitch>
-TW_INLINE auto product(const float* left, const float* right, Index steps) {
-  return [=](auto& tile, int row, int column) TW_LAMBDA {
+TW_INLINE auto product(const float* left, const float* right, Index steps, Prefetcher& ahead) {
+  return [=, &ahead](auto& tile, int row, int column) TW_LAMBDA {
+    ahead.fetch(steps > kPair ? 2 : 1);
     tile.add_product(left + row * RowStride, RowStride, StepStride, right + column, Pitch, steps);
   };
 }

@@ -12,6 +12,22 @@
 
 namespace tw::TW_ISA::delta {
 
+// Normalizes the column in each lane, and returns the factors. An error in a key's length is one in β too, which no
+// later token damps when β is near 2. So the factor is found in double, and applied in two parts.
+inline Vec normalize_columns(float* values, Index depth) {
+  typedef double Doubles __attribute__((vector_size(kLanes * 8)));
+  Doubles squares = Doubles{} + kNormEps;
+  for (Index at = 0; at < depth * kPair; at += kChunk * kPair)
+    squares += __builtin_convertvector((column_dots<kPair, kPair>(values + at, values + at, kChunk)), Doubles);
+  const Vec inverse = 1.f / sqrt(__builtin_convertvector(squares, Vec));
+  const Doubles wide = __builtin_convertvector(inverse, Doubles);
+  const Vec rest = __builtin_convertvector(0.5 * wide * (1. - squares * wide * wide), Vec);  // a step of Newton's
+#pragma GCC unroll 4
+  for (Index at = 0; at < depth * kPair; at += kPair)
+    store(values + at, fma(load(values + at), inverse, load(values + at) * rest));
+  return inverse;
+}
+
 // A chunk of one key head. Tokens run along the vectors.
 struct Keys {
   explicit Keys(const Problem& problem) : columns(problem.depth * kPair) {}
@@ -23,13 +39,9 @@ struct Keys {
     load_transposed(problem.rows(problem.k, unit.sequence, tokens, unit.key_head), depth, values);
     if (Width == kPair)
       load_transposed(problem.rows(problem.q, unit.sequence, tokens, unit.key_head), depth, values + kChunk);
-    for (int i = 0; problem.normalize && i < Width; i += kLanes) {
-      const Vec inverse = 1.f / sqrt(column_dots<kPair, kPair>(values + i, values + i, depth) + kNormEps);
-      store(inverse_norms + i, inverse);
-#pragma GCC unroll 4
-      for (Index row = 0; row < depth; ++row) store(values + row * kPair + i, load(values + row * kPair + i) * inverse);
-    }
-    multiply<Width>(ahead, product<1, kPair, kPair>(values, values, depth), into<kPair>(dots[0]));
+    for (int i = 0; problem.normalize && i < Width; i += kLanes)
+      store(inverse_norms + i, normalize_columns(values + i, depth));
+    multiply<Width>(product<1, kPair, kPair>(values, values, depth, ahead), into<kPair>(dots[0]));
   }
 
   template <int Width> static void expect(const Problem& problem, const Unit& unit, Range tokens, Prefetcher& ahead) {
@@ -83,7 +95,7 @@ __attribute__((noinline)) void add_outer_products(const float* before, float kep
   const float* columns = keys.columns.data();
   for (; depth > 0; depth -= kChunk, columns += kChunk * kPair, before += kBlock, after += kBlock) {
     multiply<kPanel>(
-        ahead, product<kPair, 1, kPanel>(columns, rows, Steps), [=](int row, int column, Vec sum) TW_LAMBDA {
+        product<kPair, 1, kPanel>(columns, rows, Steps, ahead), [=](int row, int column, Vec sum) TW_LAMBDA {
           store(after + row * kPanel + column, fma(splat(kept), load(before + row * kPanel + column), sum));
         });
   }
@@ -92,7 +104,7 @@ __attribute__((noinline)) void add_outer_products(const float* before, float kep
 // target[i] = Sᵀ columnᵢ, for kChunk of the keys' columns and one strip.
 __attribute__((noinline)) inline void read_state(const float* columns, const float* state, Index depth, float* target,
                                                  Prefetcher& ahead) {
-  multiply<kPanel>(ahead, product<1, kPair, kPanel>(columns, state, depth), into<kPanel>(target));
+  multiply<kPanel>(product<1, kPair, kPanel>(columns, state, depth, ahead), into<kPanel>(target));
 }
 
 // One strip's state after the chunk, from its errors.
