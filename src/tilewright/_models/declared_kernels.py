@@ -131,7 +131,7 @@ def _why_not_values(kernel: Declared) -> str:
 
 def _probes(kernel: Declared, random: Callable[..., Tensor]) -> list[dict[str, Any]]:
     if kernel.kind is Kind.DELTA_RULE:
-        given = []
+        given: list[dict[str, Any]] = []
         for tokens, whole in ((67, True), (3, False)):  # more than a chunk
             query, key, value = random(2, tokens, 2, 4), random(2, tokens, 2, 4), random(2, tokens, 2, 3)
             g, beta, state = -random(2, tokens, 2).abs() / 4, 2 * random(2, tokens, 2).sigmoid(), random(2, 2, 4, 3)

@@ -88,7 +88,7 @@ class Mixer(Role):
             if has_hub_kernels(module):
                 scope.note(f"{type(module).__name__} ran stock code, since it calls Hub kernels")
                 return stock(module, *args, **kwargs)
-            skip, parts = module.__dict__["_tilewright"].skip, {}
+            skip = module.__dict__["_tilewright"].skip
             if 1 < len(args) <= len(order):
                 args, kwargs = args[:1], dict(zip(order[1:], args[1:], strict=False), **kwargs)
             hidden: Any = args[0] if args else kwargs.get(order[0])
@@ -107,8 +107,7 @@ class Mixer(Role):
             if not self.takes_stand_in:
                 return written(module, *args, **kwargs)
 
-            for name, method in methods.items():
-                parts[name] = functools.partial(method, module)
+            parts: dict[str, Any] = {name: functools.partial(method, module) for name, method in methods.items()}
             if tilewright_projected is not None:  # the layer computed these together with its norm
                 parts |= projected_children(module, self.inputs, hidden, tilewright_projected)
             if is_unpatched_lora(output := children_of(module).get(self.output)) and "lora" not in skip:

@@ -137,7 +137,7 @@ def _delta_rule(given: dict[str, Any], boundaries: Tensor | None, numbers: Tenso
     out = gated_delta_rule(*operands, initial_state=initial, return_state=wants_state, cu_seqlens=boundaries, **options)
     out, final = out if wants_state else (out, None)
     if numbers is not None:
-        out, final = out.view(shape), final[firsts[1:] - 1] if wants_state else None
+        out, final = out.view(shape), None if final is None else final[firsts[1:] - 1]
     return out.to(given["query"].dtype), final
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tilewright._models.expressions import Expr, Path, apply, callee, hole, is_op, match, name_of
-from tilewright._models.generation.structure import Factor
+from tilewright._models.generation.structure import WEIGHT, Factor
 from tilewright._models.recognition import backbones
 from tilewright._models.recognition.backbones import Given
 from tilewright._models.recognition.token_axes import per_token
@@ -94,14 +94,11 @@ def _read(follower: Follower, first_of_pair: bool) -> Routing:
         chosen, weights = result[first], result[second]
 
     logits, k, normalizes = _top_of_softmax(chosen, weights)
-    if is_op(logits, "linear") and logits.args[1:] in ((_WEIGHT,), (_WEIGHT, None)) and _rows(logits.args[0]) == x:
+    if is_op(logits, "linear") and logits.args[1:] in ((WEIGHT,), (WEIGHT, None)) and _rows(logits.args[0]) == x:
         return Routing((path,), False, Factor(path, k), normalizes, *shared)
     if callee(logits) and len(logits.args) == 2 and _rows(logits.args[1]) == x:
         return Routing((path, (*path, *callee(logits))), True, Factor(path, k), normalizes, *shared)
     raise RefusedError(_OTHER)
-
-
-_WEIGHT = Expr("attribute", ("weight",))
 
 
 def _softmax_of(value: Any) -> Any:

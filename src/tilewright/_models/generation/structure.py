@@ -219,8 +219,8 @@ def _is_number(value: Any) -> bool:
     return is_op(value, "attribute") or isinstance(value, Real)
 
 
-_WEIGHT = Expr("attribute", ("weight",))
-_WEIGHT_DTYPE = Expr("getattr", (_WEIGHT, "dtype"))
+WEIGHT = Expr("attribute", ("weight",))
+_WEIGHT_DTYPE = Expr("getattr", (WEIGHT, "dtype"))
 
 
 def _embedding(follower: Follower, path: Path, source: Any) -> Path:
@@ -241,7 +241,7 @@ def embedding_scale(module: nn.Module) -> float | None:
         first = backbones.parameters_of(module)[0]
         trace = backbones.follow(follower, (), ((first, Given(Tensor, 2)),)).trace
         source, factors = _without_factors(trace.result, ())
-        plain = is_op(source, "embedding") and source.args[:2] == (argument(first), _WEIGHT) and not trace.effects
+        plain = is_op(source, "embedding") and source.args[:2] == (argument(first), WEIGHT) and not trace.effects
         return factors if plain and source.args[3:4] in ((), (None,)) and source.option("max_norm") is None else None
 
     factors = remembered(module, embedding_scale, read)

@@ -68,7 +68,8 @@ def recognise(module: nn.Module) -> Mixer | str | None:
     helpers = {name: each for name in called if _is_in(names, each := _unwatched(names[name]))}
     helpers = {name: each for name, each in helpers.items() if not hasattr(each, "__wrapped__")}
 
-    kernels, stays, assumes = {}, {}, []
+    kernels, stays = {}, {}
+    assumes: list[Assumption] = []
     for name in _globals(names, body, *methods.values(), *helpers.values()):
         if kernel := declared(names[name]):
             if isinstance(found := check(kernel), str):
