@@ -154,4 +154,10 @@ _BENCHMARKS = [
     _decoding("cpu", 8),
 ]
 
+_AT_THE_LIMIT = 192, "twice the threads measured 45% slower or more on an H100"
+ALLOWED_SPILLS = {
+    ("sm90", "gpu_gradients.tw_gated_delta_value_gradients"): _AT_THE_LIMIT,
+    ("sm90", "gpu_gradients.tw_gated_delta_key_gradients"): _AT_THE_LIMIT,
+}
+
 SUITES = {"gated_delta_rule": Suite(_CASES, _BENCHMARKS, peers.chunked, peers.PEERS, rounded_intermediates)}

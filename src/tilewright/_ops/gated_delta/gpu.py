@@ -10,13 +10,13 @@ from tilewright._kernels.sequences.gpu import count_slots, fill_outside, safe_bo
 from tilewright._ops.gated_delta import gpu_tiles
 from tilewright._ops.gated_delta.gpu_gradients import tw_gated_delta_key_gradients, tw_gated_delta_value_gradients
 from tilewright._ops.gated_delta.gpu_padding import Rooms, Strided, padded, strided
-from tilewright._ops.gated_delta.gpu_places import FACTORS, Call, Sizes
+from tilewright._ops.gated_delta.gpu_places import FACTORS, Call
 from tilewright._ops.gated_delta.gpu_recurrent import tw_gated_delta_recurrent
 from tilewright._ops.gated_delta.gpu_scan import tw_gated_delta_scan, tw_gated_delta_scan_backward
 from tilewright._ops.gated_delta.gpu_solve import tw_gated_delta_solve
 from tilewright._ops.gated_delta.gpu_tiles import Tile
 from tilewright._ops.gated_delta.primitives import chunk_length, new_states, padded_width
-from tilewright._runtime.layout import ceil_div, next_power_of_2
+from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
 _RECURRENT_TOKENS = 4  # a sequence, up to which chunks do not pay
@@ -35,10 +35,9 @@ class _Problem:
         self, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, initial: bool, final: bool, normalize: bool
     ) -> None:
         batch, length, heads, width = v.shape
-        self._like, self._target, key_width = v, target_of(v), padded_width(k.shape[3])
-        keys = next_power_of_2(key_width)
-        part = gpu_tiles.slice_for(self._target, v.itemsize, keys)
-        self.sizes = Sizes(key_width, padded_width(width), keys, chunk_length(k), part)
+        self._like, self._target = v, target_of(v)
+        widths = padded_width(k.shape[3]), padded_width(width)
+        self.sizes = gpu_tiles.sizes_for(self._target, *widths, chunk_length(k), v.itemsize)
         if cu_seqlens is None:
             sequences, self.bounds = batch, v.new_empty(1, dtype=torch.int64)
             self._chunks = batch * ceil_div(length, self.sizes.chunk)

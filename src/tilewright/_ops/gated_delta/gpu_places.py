@@ -21,7 +21,8 @@ class Sizes(NamedTuple):
     width: int
     keys: int  # `key_width`, rounded up to a power of 2
     chunk: int
-    slice: int  # of `keys`, that a product over them takes at a time outside the scans
+    band: int  # of `keys`, that a product over them takes at a time in the scans
+    slice: int  # and elsewhere
 
 
 class Call(NamedTuple):
@@ -245,13 +246,16 @@ def leaving(at: Span, CHUNK: tl.constexpr) -> tl.tuple:
 def store_last_state(
     result: tl.tensor,
     wanted: tl.tensor,
-    state: tl.tensor,
+    bands: tl.tuple,
     bounds: tl.tensor,
     whole: Span,
     column: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = bands[0].shape[0]
+    COLUMNS: tl.constexpr = bands[0].shape[1]
     if wanted:
-        if whole.call.packed:
-            state += filler(bounds, whole.call.sequences)
-        store(state_of(result, (whole.sequence, wanted), whole, column, SIZES, state.shape[1]), state)
+        spoiler = filler(bounds, whole.call.sequences) if whole.call.packed else 0.0
+        for i in tl.static_range(len(bands)):
+            place = state_slice(result, (whole.sequence, wanted), whole, i * ROWS, column, SIZES, ROWS, COLUMNS)
+            store(place, bands[i] + spoiler)

@@ -55,4 +55,4 @@ def tw_gated_delta_recurrent(
         key *= tl.where(call.normalize, inverse_length(tl.sum(key * key)), 1.0)
         state, result = advance(state, query, key, value, decay, strength)
         store(_row(out, at, at.head, columns, SIZES.width), result)
-    store_last_state(final, call.final, state, bounds, whole, column, SIZES)
+    store_last_state(final, call.final, (state,), bounds, whole, column, SIZES)

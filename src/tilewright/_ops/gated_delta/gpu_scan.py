@@ -1,4 +1,7 @@
-"""The state's walk through a sequence's chunks, and its gradient's walk back. A program takes some of its columns."""
+"""The state's walk through a sequence's chunks, and its gradient's walk back.
+
+A program holds some of the state's columns in registers, as a tuple of bands of rows.
+"""
 
 import triton
 import triton.language as tl
@@ -10,22 +13,35 @@ from tilewright._ops.gated_delta.gpu_chunks import (
 from tilewright._ops.gated_delta.gpu_places import (
     KEY_FACTOR,
     QUERY_FACTOR,
+    Span,
     chunk_of,
     entering,
     factors_of,
-    key_rows,
+    key_slice,
     leaving,
     load,
     locate_columns,
     scratch_rows,
     square_of,
-    state_of,
+    state_slice,
     store,
     store_last_state,
     undisguised,
     value_rows,
     whole_decay,
 )
+
+
+@triton.jit
+def _first_state(
+    given: tl.tensor, exists: tl.tensor, whole: Span, column: tl.tensor, SIZES: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    BAND: tl.constexpr = SIZES.band
+    BANDS: tl.constexpr = (SIZES.key_width + SIZES.band - 1) // SIZES.band
+    bands = ()
+    for i in tl.static_range(BANDS):
+        bands += (load(state_slice(given, (whole.sequence, exists), whole, i * BAND, column, SIZES, BAND, COLUMNS)),)
+    return bands
 
 
 @triton.jit
@@ -47,29 +63,33 @@ def tw_gated_delta_scan(
     STAGES: tl.constexpr,
 ) -> None:
     CHUNK: tl.constexpr = SIZES.chunk
+    BAND: tl.constexpr = SIZES.band
     DTYPE: tl.constexpr = scores.dtype.element_ty
     call = undisguised(disguised)
     whole, column = locate_columns(call, bounds, SIZES.width, COLUMNS)
-    state = load(state_of(initial, (whole.sequence, call.initial), whole, column, SIZES, COLUMNS))
+    state = _first_state(initial, call.initial, whole, column, SIZES, COLUMNS)
     decay = whole_decay(factors, whole, CHUNK)
     for index in tl.range(0, tl.cdiv(whole.left, CHUNK), num_stages=STAGES):
         at = chunk_of(whole, index, CHUNK)
         next_decay = whole_decay(factors, chunk_of(whole, index + 1, CHUNK), CHUNK)
-        rounded = state.to(DTYPE)
-        if states is not None:
-            store(state_of(states, entering(at, CHUNK), at, column, SIZES, COLUMNS), rounded)
-        keys = load(key_rows(k, at, SIZES))
-        values = load(value_rows(v, at, column, SIZES, COLUMNS))
-        key_factor = load(factors_of(factors, KEY_FACTOR, at, CHUNK))
-        residual = (values.to(tl.float32) - dot(keys, rounded) * key_factor[:, None]).to(DTYPE)
-        queries = load(key_rows(q, at, SIZES))
-        query_factor = load(factors_of(factors, QUERY_FACTOR, at, CHUNK))
-        result = dot(queries, rounded) * query_factor[:, None]
+        known = tl.zeros((CHUNK, COLUMNS), tl.float32)
+        result = known
+        for i in tl.static_range(len(state)):
+            rounded = state[i].to(DTYPE)
+            if states is not None:
+                store(state_slice(states, entering(at, CHUNK), at, i * BAND, column, SIZES, BAND, COLUMNS), rounded)
+            known = dot(load(key_slice(k, at, i * BAND, SIZES, BAND)), rounded, known)
+            result = dot(load(key_slice(q, at, i * BAND, SIZES, BAND)), rounded, result)
+        known *= load(factors_of(factors, KEY_FACTOR, at, CHUNK))[:, None]
+        residual = (load(value_rows(v, at, column, SIZES, COLUMNS)).to(tl.float32) - known).to(DTYPE)
+        result *= load(factors_of(factors, QUERY_FACTOR, at, CHUNK))[:, None]
         result = dot(load(square_of(scores, at, CHUNK)), residual, result)
-        written = load(scratch_rows(writes, at, 0, SIZES.key_width, CHUNK, SIZES.keys))
-        state = dot(written.T, residual, state * decay)
+        bands = ()
+        for i in tl.static_range(len(state)):
+            written = load(scratch_rows(writes, at, i * BAND, SIZES.key_width, CHUNK, BAND))
+            bands += (dot(written.T, residual, state[i] * decay),)
         store(value_rows(out, at, column, SIZES, COLUMNS), result)
-        decay = next_decay
+        state, decay = bands, next_decay
     store_last_state(final, call.final, state, bounds, whole, column, SIZES)
 
 
@@ -93,28 +113,29 @@ def tw_gated_delta_scan_backward(
 ) -> None:
     """`dresiduals` gets the gradient of β R, and `dstates` that of the state that leaves each chunk."""
     CHUNK: tl.constexpr = SIZES.chunk
+    BAND: tl.constexpr = SIZES.band
     DTYPE: tl.constexpr = dresiduals.dtype.element_ty
     call = undisguised(disguised)
     whole, column = locate_columns(call, bounds, SIZES.width, COLUMNS)
-    dstate = load(state_of(dfinal, (whole.sequence, call.final), whole, column, SIZES, COLUMNS))
+    dstate = _first_state(dfinal, call.final, whole, column, SIZES, COLUMNS)
     chunks = tl.cdiv(whole.left, CHUNK)
     decay = whole_decay(factors, chunk_of(whole, tl.maximum(chunks - 1, 0), CHUNK), CHUNK)
     for done in tl.range(0, chunks, num_stages=STAGES):
         index = chunks - 1 - done
         at = chunk_of(whole, index, CHUNK)
         next_decay = whole_decay(factors, chunk_of(whole, tl.maximum(index - 1, 0), CHUNK), CHUNK)
-        rounded = dstate.to(DTYPE)
-        store(state_of(dstates, leaving(at, CHUNK), at, column, SIZES, COLUMNS), rounded)
         grads = load(value_rows(dout, at, column, SIZES, COLUMNS))
         dresidual = dot(load(square_of(scores, at, CHUNK)).T, grads)
-        written = load(scratch_rows(writes, at, 0, SIZES.key_width, CHUNK, SIZES.keys))
-        dresidual = dot(written, rounded, dresidual)
-        queries = load(key_rows(q, at, SIZES))
-        query_factor = load(factors_of(factors, QUERY_FACTOR, at, CHUNK))
-        dstate = dot(queries.T, scale_rows(grads, query_factor, DTYPE), dstate * decay)
-        keys = load(key_rows(k, at, SIZES))
-        key_factor = load(factors_of(factors, KEY_FACTOR, at, CHUNK))
-        dstate = dot(keys.T, scale_rows(dresidual, -key_factor, DTYPE), dstate)
+        for i in tl.static_range(len(dstate)):
+            rounded = dstate[i].to(DTYPE)
+            store(state_slice(dstates, leaving(at, CHUNK), at, i * BAND, column, SIZES, BAND, COLUMNS), rounded)
+            dresidual = dot(load(scratch_rows(writes, at, i * BAND, SIZES.key_width, CHUNK, BAND)), rounded, dresidual)
+        dasked = scale_rows(grads, load(factors_of(factors, QUERY_FACTOR, at, CHUNK)), DTYPE)
+        dknown = scale_rows(dresidual, -load(factors_of(factors, KEY_FACTOR, at, CHUNK)), DTYPE)
+        bands = ()
+        for i in tl.static_range(len(dstate)):
+            band = dot(load(key_slice(q, at, i * BAND, SIZES, BAND)).T, dasked, dstate[i] * decay)
+            bands += (dot(load(key_slice(k, at, i * BAND, SIZES, BAND)).T, dknown, band),)
         store(scratch_rows(dresiduals, at, column, SIZES.width, CHUNK, COLUMNS), dresidual)
-        decay = next_decay
+        dstate, decay = bands, next_decay
     store_last_state(dinitial, call.initial, dstate, bounds, whole, column, SIZES)

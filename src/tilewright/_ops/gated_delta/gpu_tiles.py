@@ -38,6 +38,13 @@ def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
     return Tiles(tiles.solve_threads, *(tile._replace(columns=min(tile.columns, most)) for tile in tiles[1:]))
 
 
-def slice_for(target: Target, itemsize: int, keys: int) -> int:
+@functools.cache
+def sizes_for(target: Target, key_width: int, width: int, chunk: int, itemsize: int) -> Sizes:
     """Where both of a product's operands pass through registers, whole rows of keys would spill."""
-    return keys if target.wgmma and itemsize == 2 and keys <= 128 else 32
+    keys = next_power_of_2(key_width)
+    if target.family == "rdna":  # where each half of a wave holds its own copy of them
+        return Sizes(key_width, width, keys, chunk, band=32, slice=min(keys // 2, 32))
+    whole = target.wgmma and itemsize == 2 and keys <= 128
+    return Sizes(
+        key_width, width, keys, chunk, band=min(keys, 128 if itemsize == 2 else 32), slice=keys if whole else 32
+    )
