@@ -238,12 +238,16 @@ def norms(mesh):
     def added(x, residual, weight):
         return rms(x + residual, weight), x + residual
 
+    def gated(x, gate, weight):
+        return rms(x, weight) * F.silu(gate)
+
     x, residual, weight, bias = torch.randn(1, 7, 37), torch.randn(1, 7, 37), torch.randn(37), torch.randn(37)
     for split, parameter in ((SEQUENCE, WHOLE), (SEQUENCE, None), (ROWS, WHOLE), (COLUMNS, ROWS), (WHOLE, WHOLE)):
         for results, forward, _ in (
             compare(mesh, tw.rms_norm, rms, (x, weight), (split, parameter)),
             compare(mesh, tw.layer_norm, layer, (x, weight, bias), (split, parameter, parameter)),
             compare(mesh, tw.add_rms_norm, added, (x, residual, weight), (split, split, parameter)),
+            compare(mesh, tw.gated_rms_norm, gated, (x, residual, weight), (split, split, parameter)),
         ):
             assert all(result.placements == (split,) for result in results)
             assert bool(forward) == (split == COLUMNS)

@@ -86,14 +86,23 @@ def _window_before(
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """A window that ends with the WIDTH - 1 inputs before `token`, of a sequence that begins at `start`."""
-    window = _zeros(channel, WIDTH)
+    # The pointers step, since a wide window's offsets would all be kept in registers.
+    window, oldest = _zeros(channel, WIDTH), tl.cast(token, tl.int64) - (WIDTH - 1)
+    early = tl.maximum(start - oldest, 0).to(tl.int32)  # how many come from the state
+    source += oldest * token_stride
+    if state is not None:
+        held = (
+            state
+            + sequence * state_strides[0]
+            + (oldest + (WIDTH - 1) - start) * state_strides[1]
+            + channel * state_strides[2]
+        )
     for tap in tl.static_range(WIDTH - 1):
-        at = tl.cast(token, tl.int64) - (WIDTH - 1 - tap)
-        value = tl.load(source + at * token_stride, inside & (at >= start), 0.0).to(tl.float32)
+        value = tl.load(source, inside & (tap >= early), 0.0).to(tl.float32)
+        source += token_stride
         if state is not None:
-            held = sequence * state_strides[0] + (at - start + (WIDTH - 1)) * state_strides[1]
-            early = tl.load(state + held + channel * state_strides[2], inside & (at < start), 0.0)
-            value = tl.where(at < start, early.to(tl.float32), value)
+            value = tl.where(tap < early, tl.load(held, inside & (tap < early), 0.0).to(tl.float32), value)
+            held += state_strides[1]
         window = _pushed(window, value)
     return window
 
@@ -162,9 +171,10 @@ def tw_causal_conv1d_forward(
             ending = _window_before(
                 end, start, source, token_stride, initial, initial_strides, sequence, channel, inside & owns, WIDTH
             )
-            for tap in tl.static_range(WIDTH - 1):
-                kept = final + (sequence * (WIDTH - 1) + tap) * channels + channel
-                tl.store(kept, spoiled(ending[tap + 1], bounds, valid), inside & owns)
+            kept = final + sequence * (WIDTH - 1) * channels + channel
+            for tap in tl.static_range(1, WIDTH):
+                tl.store(kept, spoiled(ending[tap], bounds, valid), inside & owns)
+                kept += channels
 
         for done in range(0, count, STEP):
             values = _load_step(source + begin * token_stride, token_stride, done, count, inside, STEP)
