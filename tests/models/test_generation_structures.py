@@ -53,7 +53,7 @@ def test_prompts_without_images_run_without_their_padding(native, model_type, pa
     assert ("with their padding" not in str(tw.explain(patched.generate, **inputs, max_new_tokens=1))) == packs
 
 
-@pytest.mark.parametrize("keeps", [False, True], ids=["every token's logits", "logits_to_keep"])
+@pytest.mark.parametrize("keeps", [False, True], ids=["every token's logits", "logits_to_keep is only a count"])
 def test_a_head_that_passes_its_arguments_by_place(keeps):
     def whole(self, input_ids=None, attention_mask=None, position_ids=None, labels=None, cache=None, **kwargs):
         output = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True)
@@ -61,12 +61,12 @@ def test_a_head_that_passes_its_arguments_by_place(keeps):
 
     def last(self, input_ids, attention_mask, position_ids, labels=None, cache=None, logits_to_keep=0, **kwargs):
         output = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True)
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        return CausalLMOutputWithPast(logits=self.lm_head(output.last_hidden_state[:, kept]), **{CACHE: output[CACHE]})
+        logits = self.lm_head(output.last_hidden_state[:, -logits_to_keep:])
+        return CausalLMOutputWithPast(logits=logits, **{CACHE: output[CACHE]})
 
     models = with_method(eval_twins(), "", "forward", naming_its_cache(last if keeps else whole))
     generate_alike(*models, **LOGITS)
-    assert ("with their padding" not in str(tw.explain(models[1].generate, **models[2], max_new_tokens=1))) == keeps
+    assert "with their padding" not in str(tw.explain(models[1].generate, **models[2], max_new_tokens=1))
 
 
 def test_a_chat_about_an_image_goes_on_from_its_cache():

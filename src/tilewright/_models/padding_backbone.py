@@ -62,8 +62,11 @@ class Backbone(Role):
             return run(model, parts, options | {"attention_mask": call.mask})
 
         def prompts(model: Any, **options: Any) -> Any:
-            layers = [_Part(each, _run_packed, options["attention_mask"]) for each in getattr(model, self.layers)]
-            return run(model, {self.layers: layers}, options)
+            """Gives the hidden state of each one's last token only."""
+            packing = options["attention_mask"]
+            layers = [_Part(each, _run_packed, packing) for each in getattr(model, self.layers)]
+            norm = _Part(getattr(model, self.norm), lambda norm, x: norm(x[:, packing.boundaries[1:] - 1]))
+            return run(model, {self.layers: layers, self.norm: norm}, options)
 
         packed, packed_prompts = with_body(stock, body), with_body(stock, prompts)
         padded = functools.partial(_with_sequences, stock, order) if self.recurrent else stock

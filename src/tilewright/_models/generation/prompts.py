@@ -13,7 +13,6 @@ from tilewright._models.generation.request import Request
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_layout import packing_of
 from tilewright._models.padding_obstacles import why_by_structure
-from tilewright._models.recognition.backbones import parameters_of
 from tilewright._models.swapping import active_role
 from tilewright._runtime import scope
 
@@ -34,8 +33,8 @@ def _why_padded(request: Request) -> str:
         positions.ndim == 3 and (positions != positions[0]).any()
     ):
         return "they may hold images"
-    if request.reading.wrappers_look or "logits_to_keep" not in parameters_of(request.model):
-        return "the model reads its mask or its cache outside its backbone, or takes no logits_to_keep"
+    if request.reading.wrappers_look:
+        return "the model reads its mask or its cache outside its backbone"
     if request.past or request.options.get("inputs_embeds") is not None or request.config.prefill_chunk_size:
         return "they continue a cache, are embeddings, or run in chunks"
     if not mask[:, -1].all() or (mask[:, :-1] > mask[:, 1:]).any():
@@ -81,8 +80,7 @@ def _run_packed(request: Request, cache: Cache) -> Tensor:
     index = slice(None) if is_new.all() else prompt_of.to(device, non_blocking=True)
     options = {
         "position_ids": positions.expand(*request.reading.position_rows, 1, -1),
-        "attention_mask": packing_of(boundaries, device),
-        "logits_to_keep": (boundaries[1:] - 1).to(device, non_blocking=True),
+        "attention_mask": packing_of(boundaries, device),  # with which the backbone keeps the last tokens only
         request.cache_name: _Filling(cache, tokens, index),
     }
     if getattr(request.model.config, "output_router_logits", False):  # their loss would read the mask

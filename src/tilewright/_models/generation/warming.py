@@ -77,7 +77,7 @@ def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
                 )
                 options = {"attention_mask": mask, "position_embeddings": turns, request.cache_name: _Unkept()}
                 layers[number].forward(x, **options)
-            reading.head(norm(x)[:, :rows])
+            reading.head(norm(x[:, :rows]))
     for count in _BATCHES:
         _step(sample, tables, count, like)
 
