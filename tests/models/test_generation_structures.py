@@ -49,6 +49,8 @@ def test_prompts_without_images_run_without_their_padding(native, model_type, pa
     stock, patched, _ = twins_of(model_type, native.device)
     inputs = prompts(native.device)
     inputs["input_ids"] = inputs["input_ids"] % 100 + 40 * inputs["attention_mask"]  # so none stands for an image
+    if model_type.startswith("qwen"):  # as their processors give it for text too
+        inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     generate_alike(stock, patched, inputs, **LOGITS)
     assert ("with their padding" not in str(tw.explain(patched.generate, **inputs, max_new_tokens=1))) == packs
 

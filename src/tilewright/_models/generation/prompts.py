@@ -28,7 +28,8 @@ def run_prompts(request: Request, cache: Cache) -> Tensor | None:
 
 def _why_padded(request: Request) -> str:
     backbone, mask = request.reading.backbone, request.mask
-    positions, others = request.options["position_ids"], further_inputs(request.options).values()
+    positions = request.options["position_ids"]
+    others = [each for name, each in further_inputs(request.options).items() if name not in request.reading.inputs]
     if any(type(each) is not dict or each for each in others) or (
         positions.ndim == 3 and (positions != positions[0]).any()
     ):

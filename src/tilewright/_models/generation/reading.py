@@ -71,6 +71,7 @@ class Reading(NamedTuple):
     names: Backbone  # its role as at the start: another thread may unpatch the model
     head: Any
     wrappers_look: bool  # as in `Structure`
+    inputs: frozenset[str]  # the names of those that it was read for. Any beyond the step's own, it ignores
     rotaries: tuple[Any, ...]
     forms: tuple[Form | None, ...]  # of each layer's rotation
     position_rows: tuple[int, ...] = ()  # the sizes that the call's positions have before (B, S)
@@ -173,9 +174,8 @@ def _read(model: Any, inputs: Signature) -> Reading:
         head.softcap,
     )
     rotaries = tuple(at(model, path) for path in structure.rotaries)
-    return Reading(
-        decoder, backbone, names, head_layer, structure.wrappers_look, rotaries, tuple(form for _, form in layers)
-    )
+    forms, given = tuple(form for _, form in layers), frozenset(dict(inputs))
+    return Reading(decoder, backbone, names, head_layer, structure.wrappers_look, given, rotaries, forms)
 
 
 def _only_asks_for_gradients(module: Any) -> bool:
