@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from places import EVERYWHERE, INTERPRETER, TRITON
 
 import tilewright as tw
-from tilewright._fused.decoding import bind_step, reference
+from tilewright._fused.decoding import bind_step, gpu_projections, reference
 from tilewright._fused.decoding.cases import Model
 from tilewright._fused.decoding.records import Rows
 from tilewright._fused.projection import Dense, Quantized
@@ -190,6 +190,17 @@ def test_any_model_matches_float64_for_two_steps(where, drawn, seed):
                 assert error(result, expected) < _TOLERANCES[dtype], model
             batch.advance()
             wide.advance()
+
+
+@pytest.mark.parametrize("where", TRITON, ids=str)
+def test_a_hybrids_kernels_add_up_products_that_are_split(where, monkeypatch):
+    """As those of any model of a real width are, for a few rows."""
+    monkeypatch.setattr(gpu_projections, "_SHORTEST_SPLIT", 32)
+    model = Model((6, -1, 1), width=96, layers=2, delta_nets=1, gated=True, experts=6, hidden=32, shared=64)
+    batch, wide = (Batch(model, device=where.device, widen=widen) for widen in (False, True))
+    with where.entered(), use_target(TARGETS["sm90"]) if where is INTERPRETER else nullcontext():
+        for result, expected in zip(batch.stepped(), wide.expected(), strict=True):
+            assert error(result, expected) < _TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("joined", [False, True], ids=["apart", "interleaved"])
