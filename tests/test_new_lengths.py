@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from tiny_models import tiny
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._ops.attention import tuning
@@ -125,7 +126,7 @@ def test_the_first_generate_compiles_for_the_later_ones(monkeypatch, format):
     assert torch.equal(reply(1, 20), first)
 
 
-def test_a_rehearsal_reaches_the_kernels_of_a_call(specialisations, monkeypatch):
+def rehearsed(model, monkeypatch):
     from tilewright._models.generation import methods, warming
 
     class RehearsedError(Exception):
@@ -136,9 +137,25 @@ def test_a_rehearsal_reaches_the_kernels_of_a_call(specialisations, monkeypatch)
         raise RehearsedError
 
     monkeypatch.setattr(methods, "warm_up", rehearse)
-    tw.patch(model := tiny("qwen3_moe", dtype=torch.bfloat16, output_router_logits=False).eval())
+    tw.patch(model.eval())
     with pytest.raises(RehearsedError):
         model.generate(torch.tensor([[3, 4]]), max_new_tokens=3)
+    monkeypatch.setattr(methods, "warm_up", lambda request: None)
+    return model
+
+
+def test_after_a_rehearsal_no_prompt_of_a_delta_net_needs_another_kernel(specialisations, monkeypatch):
+    model = rehearsed(tiny_or_skip("qwen3_5_text", dtype=torch.bfloat16), monkeypatch)
+    known = set(specialisations)
+    assert {name for name, _ in known} >= {"tw_decode_recur", "tw_gated_delta_scan", "tw_causal_conv1d_forward"}
+    for rows, length in [(1, 1), (1, 3), (8, 41), (1, 301)]:
+        ids = (3 + torch.arange(rows * length) % 97).view(rows, length)
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, min_new_tokens=2)
+    assert specialisations == known
+
+
+def test_a_rehearsal_reaches_the_kernels_of_a_call(specialisations, monkeypatch):
+    rehearsed(tiny("qwen3_moe", dtype=torch.bfloat16, output_router_logits=False), monkeypatch)
     expected = {"decode_vector", "decode_dense", "decode_join", "decode_route", "attention_forward", "experts_sort"}
     assert {name.removeprefix("tw_") for name, _ in specialisations} >= expected | {"next_tokens_advance"}
 

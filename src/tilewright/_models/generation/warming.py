@@ -26,7 +26,7 @@ from tilewright._runtime.registry import HAS_TRITON
 SMALLEST_HEAD = 2**24  # weights. A toy's few calls would not repay it
 # Between them, these take every tile.
 _BATCHES = (1, 8, 16, 32, 64, 256)
-_PROMPTS = ((1, 8), (1, 16), (1, 32), (1, 64), (1, 128), (1, 256), (1, 1024), (16, 128), (1, 4096), (32, 128))
+_PROMPTS = (*((1, length) for length in (4, 8, 16, 32, 64, 128, 256, 1024, 4096)), (16, 128), (32, 128))
 _CAPACITY = 4096  # long enough to be read in pieces
 
 _warm: set[Hashable] = set()
