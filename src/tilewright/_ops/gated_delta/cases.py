@@ -156,6 +156,10 @@ _BENCHMARKS = [
 
 _AT_THE_LIMIT = 192, "twice the threads measured 45% slower or more on an H100"
 ALLOWED_SPILLS = {
+    ("sm90", "gpu_solve.tw_gated_delta_solve"): (
+        192,
+        "a third program on each multiprocessor is 21% faster on an H100",
+    ),
     ("sm90", "gpu_gradients.tw_gated_delta_value_gradients"): _AT_THE_LIMIT,
     ("sm90", "gpu_gradients.tw_gated_delta_key_gradients"): _AT_THE_LIMIT,
 }

@@ -73,7 +73,8 @@ class _Problem:
         factors = self._like.new_empty(self.call.heads, FACTORS.value, self.call.tokens, dtype=torch.float32)
         solved = _Solved(self.scratch(self.sizes.chunk), self.scratch(self.sizes.key_width), factors)
         arguments = q, k, g, beta, self.bounds, *solved, inverses, scale
-        self._launch(tw_gated_delta_solve, self._chunks * self.call.heads, self.tiles.solve_threads, arguments)
+        limit = {"maxnreg": self.tiles.solve_registers} if self.tiles.solve_registers else {}
+        self._launch(tw_gated_delta_solve, self._chunks * self.call.heads, self.tiles.solve_threads, arguments, **limit)
         return solved
 
     def finish(self, *by_token: Tensor) -> None:

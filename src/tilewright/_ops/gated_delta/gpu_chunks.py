@@ -54,17 +54,11 @@ def scale_rows(x: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
-    return tl.dot(a, b, sums, input_precision="ieee")
-
-
-@triton.jit
-def rounded_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Still as float32. A conversion there and back would be of one element at a time, at a quarter of the rate."""
-    if DTYPE.is_fp32():
-        return x
+    if sums is not None and a.dtype == tl.float32:
+        # One long chain of additions would lose too much. Triton would make it again of a plain sum.
+        return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, sums)
     else:
-        SPARE: tl.constexpr = 16 if DTYPE.is_bf16() else 13
-        return ((x.to(tl.int32, bitcast=True) + (1 << (SPARE - 1))) & -(1 << SPARE)).to(tl.float32, bitcast=True)
+        return tl.dot(a, b, sums, input_precision="ieee")
 
 
 @triton.jit
@@ -73,7 +67,10 @@ def split(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
     Nearly equal keys make sums along a chunk cancel, and 16 bits are then too few for T, P and U.
     """
-    high = rounded_to(x, DTYPE)
+    high = x
+    if not DTYPE.is_fp32():  # a conversion there and back would be of single elements, at a quarter of the rate
+        SPARE: tl.constexpr = 16 if DTYPE.is_bf16() else 13
+        high = ((x.to(tl.int32, bitcast=True) + (1 << (SPARE - 1))) & -(1 << SPARE)).to(tl.float32, bitcast=True)
     return high.to(DTYPE), (x - high).to(DTYPE)
 
 

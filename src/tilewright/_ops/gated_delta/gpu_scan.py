@@ -124,18 +124,20 @@ def tw_gated_delta_scan_backward(
         index = chunks - 1 - done
         at = chunk_of(whole, index, CHUNK)
         next_decay = whole_decay(factors, chunk_of(whole, tl.maximum(index - 1, 0), CHUNK), CHUNK)
+        rounded = [band.to(DTYPE) for band in dstate]
+        for i in tl.static_range(len(dstate)):
+            store(state_slice(dstates, leaving(at, CHUNK), at, i * BAND, column, SIZES, BAND, COLUMNS), rounded[i])
         grads = load(value_rows(dout, at, column, SIZES, COLUMNS))
         dresidual = dot(load(square_of(scores, at, CHUNK)).T, grads)
         for i in tl.static_range(len(dstate)):
-            rounded = dstate[i].to(DTYPE)
-            store(state_slice(dstates, leaving(at, CHUNK), at, i * BAND, column, SIZES, BAND, COLUMNS), rounded)
-            dresidual = dot(load(scratch_rows(writes, at, i * BAND, SIZES.key_width, CHUNK, BAND)), rounded, dresidual)
+            written = load(scratch_rows(writes, at, i * BAND, SIZES.key_width, CHUNK, BAND))
+            dresidual = dot(written, rounded[i], dresidual)
         dasked = scale_rows(grads, load(factors_of(factors, QUERY_FACTOR, at, CHUNK)), DTYPE)
         dknown = scale_rows(dresidual, -load(factors_of(factors, KEY_FACTOR, at, CHUNK)), DTYPE)
         bands = ()
         for i in tl.static_range(len(dstate)):
-            band = dot(load(key_slice(q, at, i * BAND, SIZES, BAND)).T, dasked, dstate[i] * decay)
-            bands += (dot(load(key_slice(k, at, i * BAND, SIZES, BAND)).T, dknown, band),)
+            summed = dot(load(key_slice(q, at, i * BAND, SIZES, BAND)).T, dasked, dstate[i] * decay)
+            bands += (dot(load(key_slice(k, at, i * BAND, SIZES, BAND)).T, dknown, summed),)
         store(scratch_rows(dresiduals, at, column, SIZES.width, CHUNK, COLUMNS), dresidual)
         dstate, decay = bands, next_decay
     store_last_state(dinitial, call.initial, dstate, bounds, whole, column, SIZES)

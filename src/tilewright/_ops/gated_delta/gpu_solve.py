@@ -9,7 +9,6 @@ from tilewright._ops.gated_delta.gpu_chunks import (
     decays_of,
     dot,
     dot_split,
-    rounded_to,
     split,
 )
 from tilewright._ops.gated_delta.gpu_places import (
@@ -42,20 +41,18 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     powers of `lower` is not: for equal keys its terms reach 10^17.
     """
     CHUNK: tl.constexpr = lower.shape[0]
-    apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     high, low = split(-lower, DTYPE)
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, -lower, 0.0)).to(DTYPE)
     for level in tl.static_range(1, 6):
         if 1 << level < CHUNK:
-            rounded = inverse.to(DTYPE)
-            inverse = tl.where(apart >> level == 1, dot(dot(rounded, high).to(DTYPE), rounded), inverse)
-    inverse = rounded_to(inverse, DTYPE)
-    rounded = inverse.to(DTYPE)
+            joined = dot(dot(inverse, high).to(DTYPE), inverse)
+            inverse += tl.where((row >> level) ^ 1 == column >> level, joined, 0.0).to(DTYPE)
     if DTYPE.is_fp32():
         return inverse, tl.zeros_like(inverse)
     else:  # a step of Newton's method finds what rounding lost
-        residual = dot(rounded, low, dot(rounded, high, tl.where(apart == 0, 1.0, 0.0) - inverse))
-        return inverse, dot(residual.to(DTYPE), rounded)
+        residual = dot(inverse, low, dot(inverse, high, tl.where(row == column, 1.0, 0.0) - inverse.to(tl.float32)))
+        return inverse, dot(residual.to(DTYPE), inverse)
 
 
 @triton.jit
@@ -115,10 +112,10 @@ def tw_gated_delta_solve(
     between = decay_between(decays.coarse, decays.fine, 0) * of_keys[None, :]
     lower = tl.where(later > earlier, lower * between * (strength * of_keys)[:, None], 0.0)
     seen = split(tl.where(later >= earlier, seen * between * of_queries[:, None], 0.0), DTYPE)
-    inverse, rest = _invert(lower, DTYPE)
-    high, low = inverse.to(DTYPE), rest.to(DTYPE)
+    high, rest = _invert(lower, DTYPE)
+    low = rest.to(DTYPE)
     mixed = dot_split(seen, high, None if DTYPE.is_fp32() else dot(seen[0], low))
-    inverse = (inverse + rest) * write_factor[:, None]
+    inverse = (high.to(tl.float32) + rest) * write_factor[:, None]
     if inverses is None:
         mixed, inverse = mixed * strength[None, :], inverse * strength[None, :]
     else:

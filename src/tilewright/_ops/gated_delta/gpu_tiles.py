@@ -21,10 +21,11 @@ class Tiles(NamedTuple):
     values: Tile
     keys: Tile
     recurrent: Tile = Tile(32, 128)
+    solve_registers: int = 0  # a limit, to fit more programs on a multiprocessor
 
 
 _HALF = {
-    "sm90": Tiles(128, Tile(32, 128, 3), Tile(64, 128, 3), Tile(16, 128, 3), Tile(64, 128, 2)),
+    "sm90": Tiles(128, Tile(32, 128, 3), Tile(64, 128, 3), Tile(16, 128, 3), Tile(64, 128, 2), solve_registers=168),
     "nvidia": Tiles(128, Tile(32, 128, 2), Tile(32, 128, 2), Tile(16, 128), Tile(32, 256, 2)),
     "default": Tiles(256, Tile(32, 256), Tile(32, 256), Tile(16, 256), Tile(16, 256)),
 }
@@ -35,7 +36,12 @@ _NARROW = Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256), Tile(16, 256))
 def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
     tiles = target.pick(_HALF) if itemsize == 2 and sizes.keys <= 128 else _NARROW
     most = next_power_of_2(sizes.width)
-    return Tiles(tiles.solve_threads, *(tile._replace(columns=min(tile.columns, most)) for tile in tiles[1:]))
+    narrowed = {
+        name: tile._replace(columns=min(tile.columns, most))
+        for name, tile in tiles._asdict().items()
+        if isinstance(tile, Tile)
+    }
+    return tiles._replace(**narrowed)
 
 
 @functools.cache

@@ -103,14 +103,14 @@ def backward(
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    *inputs, ctx.scale, ctx.normalize, _, _ = arguments
+    *inputs, ctx.scale, ctx.normalize, _return_state, _keep = arguments
     states = results[-1]
     mark_constant(ctx, states)
     return *inputs, states
 
 
 def _differentiate(
-    ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dfinal: Tensor | None, _: None
+    ctx: Any, saved: tuple[Any, ...], dout: Tensor | None, dfinal: Tensor | None, _dstates: None
 ) -> tuple[Any, ...]:
     _, _, v, *_ = saved
     return backward(ctx.route, torch.zeros_like(v) if dout is None else dout, dfinal, *saved, ctx.scale, ctx.normalize)
