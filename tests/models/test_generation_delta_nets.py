@@ -264,7 +264,7 @@ def test_a_kernel_that_is_wrapped_later_is_called_for_each_token(monkeypatch):
 
 
 def test_a_convolution_alone_is_no_delta_net():
-    models = with_twin(tiny_or_skip("lfm2", layer_types=["conv", "full_attention"] * 2).eval())
+    models = with_twin(tiny_or_skip("lfm2").eval())
     generate_alike(*models, prompts(), FORWARD, max_new_tokens=2)
 
 

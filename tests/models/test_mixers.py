@@ -14,6 +14,7 @@ import torch
 import transformers
 import zoo
 from tiny_models import assert_close_to, loss_and_gradients, with_lora
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo_models import tiny_or_skip
 
@@ -22,6 +23,7 @@ import tilewright as tw
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 TOLERANCE = 5e-4
+LEAK = "from one packed sequence into the next"
 
 
 @functools.cache
@@ -164,17 +166,17 @@ def one_by_one(stock, inputs):
     return loss_and_gradients(stock, {"input_ids": ids, "labels": labels, "use_cache": False})
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next", "lfm2_moe"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "lfm2"])
 def test_a_delta_net_does_not_leak_across_documents(native, kind):
     stock, patched = twins(kind, native.device)
     inputs = packed(stock, (5, 1, 70))
     expected = one_by_one(stock, inputs)
-    for padding, given in itertools.product(("auto", "keep"), ((), ("seq_idx", "cu_seq_lens_q"))):
+    for padding, given in itertools.product(("auto", "keep"), ((), ("seq_idx",), ("cu_seq_lens_q",))):
         tw.patch(patched, padding=padding)
         call = {name: inputs[name] for name in ("input_ids", "labels", "position_ids", *given)} | {"use_cache": False}
         seen = tw.explain(loss_and_gradients, patched, call)
         assert_close_to(seen.result, expected, TOLERANCE)
-        assert is_packed(seen) == (padding == "auto")
+        assert is_packed(seen) == (padding == "auto") and LEAK not in " ".join(seen.notes)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -212,11 +214,24 @@ def test_boundaries_that_do_not_fit_are_refused():
         mixer(x, seq_idx=torch.zeros(2, 7))
 
 
-def test_a_leak_that_we_cannot_stop_is_explained():
-    _, patched = twins("jamba")
-    inputs = packed(patched, (5, 4))
-    seen = tw.explain(patched, inputs["input_ids"], position_ids=inputs["position_ids"], use_cache=False)
-    assert "from one packed sequence into the next" in " ".join(seen.notes)
+@pytest.mark.parametrize(
+    ("kind", "use_cache", "why"),
+    [
+        ("jamba", False, "may mix tokens in other ways"),
+        ("mamba", False, "no causal backbone"),
+        ("qwen4_text", False, "no causal backbone"),
+        ("qwen3_5_text", True, "pass use_cache=False"),
+    ],
+)
+@torch.no_grad()
+def test_a_leak_that_we_cannot_stop_is_explained(kind, use_cache, why):
+    stock, patched = twins(kind)
+    for lengths in ((5, 4), (9,)):
+        inputs = packed(patched, lengths)
+        call = {"input_ids": inputs["input_ids"], "position_ids": inputs["position_ids"], "use_cache": use_cache}
+        seen = tw.explain(patched, **call)
+        assert [why in note for note in seen.notes if LEAK in note] == [True] * (len(lengths) - 1)
+        assert_close_to({"logits": seen.result.logits}, {"logits": stock(**call).logits}, TOLERANCE)
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -277,13 +292,17 @@ def test_saved_whole_hooked_and_unpatched():
     assert not trained_alike(stock, loaded, inputs, 0).calls
 
 
-def test_one_graph_that_keeps_documents_apart():
-    (stock, patched), _ = twins(), torch.compiler.reset()
-    inputs = packed(stock, (3, 1, 4))
+@pytest.mark.parametrize(("kind", "lengths"), [("qwen3_5_text", [(3, 1, 4), (2, 6)]), ("lfm2", [(3, 1, 4)])])
+def test_one_graph_that_keeps_documents_apart(kind, lengths):
+    (stock, patched), graphs = twins(kind, config={"conv_bias": True} if kind == "lfm2" else None), []
+    torch.compiler.reset()
+    inputs = packed(stock, *lengths)
     call = {name: inputs[name] for name in ("input_ids", "labels", "position_ids")} | {"use_cache": False}
-    ours = loss_and_gradients(torch.compile(patched, fullgraph=True, backend="eager"), call)
+    # With fullgraph=True, the compiler would also take sizes that depend on values.
+    ours = loss_and_gradients(torch.compile(patched, backend=lambda graph, _: graphs.append(graph) or graph), call)
     ours = {name.removeprefix("_orig_mod."): x for name, x in ours.items()}
     assert_close_to(ours, one_by_one(stock, inputs), TOLERANCE)
+    assert len(graphs) == 1
 
 
 def test_q_and_k_are_not_repeated_or_sliced():
@@ -374,13 +393,28 @@ def test_a_hub_kernel_is_left_in_place():
     assert "calls Hub kernels" in " ".join(seen.notes) and "use_kernels=False" in str(tw.patch(patched))
 
 
+class InFloat64(TorchFunctionMode):
+    """Stock code converts to float32 for its norms and its delta rule, whatever the model's dtype."""
+
+    def __torch_function__(self, function, kinds, args=(), kwargs=None):
+        def wide(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(wide, args), **{name: wide(each) for name, each in (kwargs or {}).items()})
+
+
 def test_a_dilated_convolution_in_a_method(native):
+    """The decay is so strong that in float32, stock's own gradients of it are off by several percent."""
     ngrams = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2, "eos_token_id": 2}
     stock = tiny_or_skip("qwen4_exp_text", native.device, **ngrams)
-    layer = stock.model.layers[0].ple
-    stock.model.layers[0].linear_attn.requires_grad_(False)  # its decay is so strong that those gradients are rounding
+    layer, inputs = stock.model.layers[0].ple, zoo.batch(stock)
     if "causal_conv1d_fn" not in inspect.unwrap(type(layer)._short_conv).__code__.co_names:
         pytest.skip("this transformers calls the convolution's module")
     tw.patch(patched := copy.deepcopy(stock))
-    seen = trained_alike(stock, patched, zoo.batch(stock))
+    seen = tw.explain(loss_and_gradients, patched, inputs)
+    stock.double().set_experts_implementation("eager")
+    with InFloat64():
+        exact = loss_and_gradients(stock, inputs)
+    assert_close_to(seen.result, {name: x.float() for name, x in exact.items()}, TOLERANCE)
     assert layer.conv1d.dilation[0] > 1 and [call.op for call in seen.calls].count("causal_conv1d") == 2

@@ -32,6 +32,7 @@ from tilewright._models.head_stand_ins import (
     stock_loss_of,
 )
 from tilewright._models.outputs import without_logits
+from tilewright._models.packed_rows import note_shared_states
 from tilewright._models.quantized_weight import PackedWeight
 from tilewright._models.swapping import Forward, Role, Settings, is_suspended, settings_of, stock_class
 from tilewright._runtime import scope
@@ -104,6 +105,8 @@ class CausalLM(Role):
         compiled = for_the_compiler(stock)
 
         def forward(model: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+            if kwargs.get("position_ids") is not None and scope.is_explaining():
+                note_shared_states(model, dict(zip(order, args, strict=False)) | kwargs)
             settings = model.__dict__["_tilewright"]
             skip_logits = settings.skip_logits if skip_logits is None else skip_logits
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")

@@ -101,7 +101,10 @@ def _convolution(given: dict[str, Any], boundaries: Tensor | None, numbers: Tens
     if numbers is not None:
         if numbers.ndim == 2 and 0 < numbers.shape[1] < length:  # a cache has put earlier inputs in front
             numbers = torch.cat((numbers[:, :1].expand(-1, length - numbers.shape[1]), numbers), 1)
-        boundaries = _boundaries("causal_conv1d", numbers, batch, length)
+        restarts = _restarts("causal_conv1d", numbers, batch, length)
+        if torch.compiler.is_compiling():
+            return _masked_convolution(x, given, restarts).mT
+        boundaries = boundaries_at(restarts).int()
         return _convolve(x.flatten(0, 1).unsqueeze(0), given, cu_seqlens=boundaries).view(x.shape).mT
     if dilation == 1:
         return _convolve(x, given, cu_seqlens=boundaries).mT
@@ -110,6 +113,16 @@ def _convolution(given: dict[str, Any], boundaries: Tensor | None, numbers: Tens
     bias = None if given["bias"] is None else given["bias"].repeat(dilation)
     y = _convolve(rows, given | {"weight": given["weight"].repeat(dilation, 1), "bias": bias})
     return y.unflatten(2, (dilation, channels)).flatten(1, 2)[:, :length].mT
+
+
+def _masked_convolution(x: Tensor, given: dict[str, Any], restarts: Tensor) -> Tensor:
+    """For the compiler to fuse. Our op needs boundaries, and counting those would break its graph."""
+    wide, length, history = torch.promote_types(x.dtype, torch.float32), x.shape[1], given["weight"].shape[1] - 1
+    rows, numbers = F.pad(x.to(wide), (0, 0, history, 0)), F.pad(restarts, (history + 1, 0)).cumsum(1).unsqueeze(2)
+    y: Any = 0 if given["bias"] is None else given["bias"]
+    for tap, column in enumerate(given["weight"].unbind(1)):
+        y = y + column * rows.narrow(1, tap, length).where(numbers.narrow(1, tap, length) == numbers[:, history:], 0)
+    return (F.silu(y) if given["activation"] else y).to(x.dtype)
 
 
 def _update(given: dict[str, Any], boundaries: Tensor | None, numbers: Tensor | None) -> Tensor:
@@ -125,26 +138,20 @@ def _operands(given: dict[str, Any]) -> list[Tensor]:
 
 
 def _delta_rule(given: dict[str, Any], boundaries: Tensor | None, numbers: Tensor | None) -> tuple[Tensor, Any]:
-    operands, initial, wants_state = _operands(given), given["initial_state"], bool(given["output_final_state"])
-    shape, options = given["value"].shape, {"normalize_qk": given["use_qk_l2norm_in_kernel"]}
-    if numbers is not None:
-        boundaries = _boundaries("gated_delta_rule", numbers, shape[0], shape[1])
-        operands = [x.flatten(0, 1).unsqueeze(0) for x in operands]
-        if initial is not None or wants_state:  # a row's states are those of its first and its last sequence
-            firsts = torch.searchsorted(boundaries, shape[1] * torch.arange(shape[0] + 1, device=boundaries.device))
-        if initial is not None:
-            initial = initial.new_zeros(boundaries.shape[0] - 1, *initial.shape[1:]).index_copy(0, firsts[:-1], initial)
-    out = gated_delta_rule(*operands, initial_state=initial, return_state=wants_state, cu_seqlens=boundaries, **options)
+    (q, k, v, g, beta), wants_state = _operands(given), bool(given["output_final_state"])
+    if numbers is not None:  # a sequence's first token forgets everything
+        g = g.masked_fill(F.pad(_restarts("gated_delta_rule", numbers, *v.shape[:2]), (1, 0)).unsqueeze(2), -torch.inf)
+    options = {"initial_state": given["initial_state"], "normalize_qk": given["use_qk_l2norm_in_kernel"]}
+    out = gated_delta_rule(q, k, v, g, beta, return_state=wants_state, cu_seqlens=boundaries, **options)
     out, final = out if wants_state else (out, None)
-    if numbers is not None:
-        out, final = out.view(shape), None if final is None else final[firsts[1:] - 1]
-    return out.to(given["query"].dtype), final
+    return out.to(q.dtype), final
 
 
-def _boundaries(op: str, numbers: Tensor, batch: int, length: int) -> Tensor:
+def _restarts(op: str, numbers: Tensor, batch: int, length: int) -> Tensor:
+    """(B, S - 1) flags, for all but each row's first token."""
     if numbers.shape not in ((batch, length), (1, length)):
         raise ValueError(f"{op}: seq_idx must have shape ({batch}, {length}); got {tuple(numbers.shape)}")
-    return boundaries_at((numbers[:, 1:] != numbers[:, :-1]).expand(batch, -1)).int()
+    return (numbers[:, 1:] != numbers[:, :-1]).expand(batch, -1)
 
 
 _OURS: dict[Kind, Forward] = {

@@ -86,6 +86,11 @@ def wants_cache(arguments: dict[str, Any]) -> bool:
     return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in CACHES)
 
 
+def caches_by_default(model: Any, options: dict[str, Any]) -> bool:
+    checkpoints = getattr(model, "gradient_checkpointing", False) and model.training and torch.is_grad_enabled()
+    return options.get("use_cache") is None and getattr(model.config, "use_cache", False) and not checkpoints
+
+
 def is_dropping(backbone: nn.Module) -> bool:
     task = graph_task()
     blocks = [block for block in _this_thread.blocks if block.task == task]

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from tilewright._models import padding
 from tilewright._models.masks import Packing
+from tilewright._models.packed_rows import SEQUENCES, note_shared_states, sequences_of
 from tilewright._models.padding_layout import Causal, Layout, of_packed_rows, read_dense, without_padding
-from tilewright._models.padding_mixers import SEQUENCES, sequences_of, why_left_pads_count
+from tilewright._models.padding_mixers import why_left_pads_count
 from tilewright._models.padding_obstacles import plan_for
 from tilewright._models.padding_plan import Input, Plan
 from tilewright._models.recognition import backbones
@@ -110,7 +111,9 @@ def recognise(module: nn.Module) -> Backbone | str | None:
 def _with_sequences(stock: Forward, order: list[str], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The stock call, in which the mixers keep apart what the attention's mask does."""
     options = dict(zip(order, args, strict=False)) | kwargs
-    caches = padding.wants_cache(options) or _caches_by_default(model, options)
+    if scope.is_explaining():
+        note_shared_states(model, options)
+    caches = padding.wants_cache(options) or padding.caches_by_default(model, options)
     if not caches and (tokens := _tokens_of(options)) is not None:
         kwargs = kwargs | sequences_of(model, options, tokens)
     return stock(model, *args, **kwargs)
@@ -272,11 +275,6 @@ def _is_per_token(value: Any, tokens: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == tokens.shape[:2]
 
 
-def _caches_by_default(model: Any, options: dict[str, Any]) -> bool:
-    checkpoints = getattr(model, "gradient_checkpointing", False) and model.training and torch.is_grad_enabled()
-    return options.get("use_cache") is None and getattr(model.config, "use_cache", False) and not checkpoints
-
-
 def _predicting(loss: padding.Loss, mask: Tensor) -> Tensor:
     """Which tokens predict a label; all, if the labels are not one a token."""
     if loss.shift_labels.numel() != mask.numel():
@@ -289,7 +287,7 @@ def _why_not_wanted(model: Any, options: dict[str, Any], loss: padding.Loss | No
     if padding.is_dropping(model):
         return None
     if model.__dict__["_tilewright"].padding == "drop":
-        caches = loss is None and not model.training and _caches_by_default(model, options)
+        caches = loss is None and not model.training and padding.caches_by_default(model, options)
         return "the call returns a cache; pass use_cache=False" if caches else None
     if loss is None:
         return ""
@@ -303,7 +301,7 @@ def _call_of(model: Any, tokens: Tensor, options: dict[str, Any]) -> _Call | str
     positions: Any = options.get("position_ids")
     mask, loss = options.get("attention_mask"), None
     batch, length = tokens.shape[:2]
-    caches = padding.wants_cache(options) or _caches_by_default(model, options)
+    caches = padding.wants_cache(options) or padding.caches_by_default(model, options)
     window = getattr(model.config, "sliding_window", None)
     if mask is None:
         if getattr(positions, "shape", None) not in ((1, length), (batch, length)) or caches:

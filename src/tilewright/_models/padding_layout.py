@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._models.masks import Packing
-from tilewright._runtime.torch_internals import promise
 
 
 @dataclass(frozen=True)
@@ -146,9 +145,7 @@ def of_packed_rows(position_ids: Tensor, batch: int, device: torch.device) -> La
 def boundaries_at(restarts: Tensor) -> Tensor:
     """Of the flattened batch, from (B, S - 1) flags for all but each row's first token. A GPU synchronises."""
     starts = F.pad(restarts, (1, 0), value=True)
-    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1)
-    promise(boundaries.shape[0] >= 2)
-    return boundaries
+    return F.pad(starts.flatten(), (0, 1), value=True).nonzero().squeeze(1)
 
 
 def packing_of(boundaries: Tensor, device: torch.device) -> Packing:

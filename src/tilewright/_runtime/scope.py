@@ -131,6 +131,11 @@ def record_vendor(op: str, part: str, reason: str) -> None:
         record(Call(op, "vendor", f"its {part}: {reason}", part))
 
 
+def is_explaining() -> bool:
+    """Whether anyone would read a `note`."""
+    return not is_dynamo_compiling() and bool(this_thread.records)
+
+
 def note(text: str) -> None:
     """Tells `explain` that a faster path was off, and why."""
     if not is_dynamo_compiling():

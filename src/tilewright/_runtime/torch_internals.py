@@ -79,7 +79,6 @@ is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 wrapper_subclass: Any = Tensor._make_wrapper_subclass  # a tensor with no memory of its own
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-promise = torch._check  # tells the compiler something about a size that depends on values
 copy_to = torch.ops.aten._to_copy.default
 
 

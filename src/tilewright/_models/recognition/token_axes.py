@@ -37,6 +37,13 @@ class Opaque:
 
 
 @dataclass(frozen=True)
+class Minus(Opaque):
+    """Of a `Count`. A slice of that axis may start there, and then takes it all."""
+
+    count: Count
+
+
+@dataclass(frozen=True)
 class Axes:
     """A tensor. Each size is a `Count`, a `Fixed` or an int."""
 
@@ -136,7 +143,7 @@ def _pointwise(*args: Any, **options: Any) -> Any:
 
 def _same(x: Axes, *args: Any, **options: Any) -> Axes:
     """Of the other arguments, only dtypes and devices count."""
-    if type(x) is not Axes or any(isinstance(each, Count) for each in leaves((*args, *options.values()))):
+    if type(x) is not Axes or any(isinstance(each, (Count, Minus)) for each in leaves((*args, *options.values()))):
         raise MixesError
     return x
 
@@ -184,7 +191,7 @@ def _index(x: Any, index: Any) -> Any:
     if type(index) is Axes and not has_tokens(x):  # a table's entries
         return Axes((*index.sizes, *x.sizes[1:]))
     items = list(index) if type(index) is tuple else [index]
-    if not all(each is None or each is ... or type(each) in (int, slice) for each in items) or has_tokens(items):
+    if not all(each is None or each is ... or type(each) in (int, slice) for each in items):
         raise MixesError
     items += [...] * (... not in items)
     at, taken = items.index(...), sum(each is not None and each is not ... for each in items)
@@ -192,9 +199,9 @@ def _index(x: Any, index: Any) -> Any:
     sizes, rest = [], list(x.sizes)
     for each in items:
         size = 1 if each is None else rest.pop(0)
-        if each is None or is_whole(each):
+        if each is None or is_whole(each) or each == slice(Minus(size), None):
             sizes.append(size)
-        elif isinstance(size, Count):
+        elif isinstance(size, Count) or has_tokens(each):
             raise MixesError
         elif type(each) is slice:
             sizes.append(Fixed())
@@ -425,6 +432,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "mm": lambda left, right, out_dtype=None: _matmul(left, right),
     "mul": _multiply,
+    "neg": lambda x: Minus(x) if isinstance(x, Count) else _pointwise(x),
     "normalize": lambda x, p=2, dim=1, eps=0: _along(x, dim),
     "permute": _permute,
     "repeat": _repeat,
