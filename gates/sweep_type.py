@@ -252,9 +252,8 @@ def sweep_type(model_type: str, device: str, dtype: torch.dtype) -> Outcome:
     drops_padding = whole.ops["attention_varlen"] and (real_tokens, WIDTH) in whole.saved_shapes
     outcome.structure = everything.structure()
     outcome.got = {
-        "norms": _share(
-            layers.count("norms") + 2 * layers.count("delta rule"), counts["norms"]
-        ),  # with its q's and k's
+        # A delta rule normalises its q and k itself.
+        "norms": _share(layers.count("norms") + 2 * layers.count("delta rule"), counts["norms"]),
         "MLP": _reached(layers, "experts") if has_experts else _reached(layers, "gates", counts["gates"] > 0),
         "residual": _reached(layers, "residual"),
         "RoPE": _reached(layers, "RoPE", counts["rope"] > 0),

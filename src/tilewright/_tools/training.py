@@ -76,6 +76,8 @@ def run(args: argparse.Namespace, device: str) -> dict[str, Any]:
         return training_race.run([parse_job(text, args.dtype) for text in args.train], names, device, args.steps)
     if any(name.startswith("unsloth") for name in args.contenders or ()):
         raise output.UsageError("Unsloth runs LoRA jobs only, as in --train 1b,lora")
+    if "liger-logits" in (args.contenders or ()):
+        raise output.UsageError("liger-logits runs jobs only, as in --train qwen35")
     shape = args.shape or ("llama" if device == "cuda" else "smollm2")
     result: dict[str, Any] = {
         "shape": shape,

@@ -24,7 +24,9 @@ def takes(name: str, job: Job) -> bool:
         return False
     if name == "unsloth-trainer":  # its padding-free mode, which only its trainer reaches
         return job.lora and job.varied and not job.dpo
-    return job.lora and not job.grpo if name == "unsloth" else not (name in ("liger", "compile") and job.trl)
+    if name == "unsloth":
+        return job.lora and not job.grpo
+    return not (name.startswith(("liger", "compile")) and job.trl)
 
 
 def loads_from_disk(name: str, job: Job) -> bool:
@@ -79,14 +81,16 @@ def _bitsandbytes_model(job: Job, device: str, folder: Path) -> Any:
 
 def _model(name: str, job: Job, device: str, folder: Path) -> tuple[Any, Any]:
     """The base model, and PEFT's config if it is to get adapters."""
-    if name == "liger":
+    if name.startswith("liger"):
         patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
-        patches.MODEL_TYPE_TO_APPLY_LIGER_FN[job.config["model_type"]]()
+        # Its fused loss cuts a large vocabulary's few tokens into slivers, and is then the slower of the two.
+        loss = {"fused_linear_cross_entropy": False, "cross_entropy": True} if name == "liger-logits" else {}
+        patches.MODEL_TYPE_TO_APPLY_LIGER_FN[job.config["model_type"]](**loss)
     if loads_from_disk(name, job):
         model = _bitsandbytes_model(job, device, folder)
     else:
         model = random_model(job.config, device, job.dtype)
-        if name == "liger" and job.images:
+        if name.startswith("liger") and job.images:
             _more_of_liger(model, patches)
         if job.nf4:
             tw.quantize_model(model, "nf4")

@@ -22,12 +22,13 @@ def prepare(name: str, model: Any) -> str:
     This replaces functions for the whole process.
     """
     mixers = [each for each in model.modules() if type(each).__name__.endswith("GatedDeltaNet")]
-    if not mixers or name not in ("eager", "compile", "liger"):
+    is_liger = name.startswith("liger")
+    if not (mixers and (is_liger or name in ("eager", "compile"))):
         return ""
     modeling: Any = sys.modules[type(mixers[0]).__module__]
-    if name != "liger" or importlib.util.find_spec("fla") is None:
+    if not is_liger or importlib.util.find_spec("fla") is None:
         _use_pytorch(modeling)
-        return "transformers' PyTorch code" + ", since flash-linear-attention is not installed" * (name == "liger")
+        return "transformers' PyTorch code" + ", since flash-linear-attention is not installed" * is_liger
     modeling.causal_conv1d_fn = _convolution
     for mixer in mixers:
         mixer.norm.forward = types.MethodType(_gated_norm, mixer.norm)

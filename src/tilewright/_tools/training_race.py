@@ -13,8 +13,13 @@ from tilewright._tools.training_contenders import loads_from_disk, run_job, save
 from tilewright._tools.training_jobs import Job
 from tilewright._tools.training_meter import SETTLED_AFTER
 
-CONTENDERS = ("eager", "tilewright", "liger", "compile", "unsloth", "unsloth-trainer")
-_PACKAGES = {"liger": "liger_kernel", "unsloth": "unsloth", "unsloth-trainer": "unsloth"}
+CONTENDERS = ("eager", "tilewright", "liger", "liger-logits", "compile", "unsloth", "unsloth-trainer")
+_PACKAGES = {
+    "liger": "liger_kernel",
+    "liger-logits": "liger_kernel",
+    "unsloth": "unsloth",
+    "unsloth-trainer": "unsloth",
+}
 _HEADER = (
     *("job", "contender", "tokens/s", "our speed", "step, ms", "mean, ms", "peak memory", "first step, s"),
     *(f"compiled after step {SETTLED_AFTER}", "last loss"),

@@ -103,9 +103,8 @@ class _Planner:
         batch, x, stacks = self._batch, self._normed(norm), mlp.stacks
         activation, shared = mlp.shared and _ACTIVATIONS[mlp.shared.activation], None
         chosen, weights, hidden, share = route(batch, Products(batch, mlp.inputs).sums(x), mlp, activation)
-        if (
-            mlp.shared is not None and hidden is not None
-        ):  # first, so that its weights load while the experts are chosen
+        # First, so that its weights load while the experts are chosen.
+        if mlp.shared is not None and hidden is not None:
             shared = Products(batch, [mlp.shared.output]).sums(Input(hidden), scratch="shared")
         if chosen.numel() <= outputs_of(mlp.router) and can_gate(halves(stacks[0])) and is_decoded(stacks[1]):
             update = swiglu_by_choice(batch, x.x, stacks, chosen, weights, silu)

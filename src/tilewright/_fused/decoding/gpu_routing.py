@@ -65,9 +65,8 @@ def tw_decode_route(
         logits = load_sums(at + expert, expert < experts, splits, gap, _MOST_SPLITS)
         if out.share is not None:
             tl.store(out.share + row, sigmoid(load_sums(at + experts, True, splits, gap, _MOST_SPLITS)))
-        ids, best = _choose(
-            logits.to(DTYPE).to(tl.float32), experts, TOP_K, NORMALIZES
-        )  # rounded, to tie as stock's do
+        rounded = logits.to(DTYPE).to(tl.float32)  # to tie as stock's do
+        ids, best = _choose(rounded, experts, TOP_K, NORMALIZES)
         tl.store(out.chosen + row * TOP_K + choice, ids, choice < TOP_K)
         tl.store(out.weights + row * TOP_K + choice, best, choice < TOP_K)
     elif SHARED > 0:

@@ -181,9 +181,8 @@ def outputs_of(projection: Projection) -> int:
 
 
 def heads_of(attention: SelfAttention) -> int:
-    return (sum(map(outputs_of, attention.inputs)) // attention.head_dim - 2 * attention.kv_heads) // (
-        1 + attention.gated
-    )
+    queries = sum(map(outputs_of, attention.inputs)) // attention.head_dim - 2 * attention.kv_heads
+    return queries // (1 + attention.gated)
 
 
 def projections_of(layer: Layer) -> list[Projection]:

@@ -40,7 +40,7 @@ class Opaque:
 class Minus(Opaque):
     """Of a `Count`. A slice of that axis may start there, and then takes it all."""
 
-    count: Count
+    count: Count | int
 
 
 @dataclass(frozen=True)

@@ -149,17 +149,14 @@ _BENCHMARKS = [
     *_rows("cuda", Shape(1, sum(_CHATS), 16, 32, 128, 128), _CHATS),
     *_rows("cuda", Shape(8, 2048, 16, 16, 64, 64)),
     _decoding("cuda", 64),
-    *_rows("cpu", Shape(1, 2048, 16, 16, 128, 128), dtype=torch.float32),
+    *_rows("cpu", Shape(1, 2048, 16, 16, 128, 128), dtype=torch.float32, hot=True),
     *_rows("cpu", Shape(2, 512, 16, 32, 128, 128)),
     _decoding("cpu", 8),
 ]
 
 _AT_THE_LIMIT = 192, "twice the threads measured 45% slower or more on an H100"
 ALLOWED_SPILLS = {
-    ("sm90", "gpu_solve.tw_gated_delta_solve"): (
-        192,
-        "a third program on each multiprocessor is 21% faster on an H100",
-    ),
+    ("sm90", "gpu_solve.tw_gated_delta_solve"): (192, "a third program on each core is 21% faster on an H100"),
     ("sm90", "gpu_gradients.tw_gated_delta_value_gradients"): _AT_THE_LIMIT,
     ("sm90", "gpu_gradients.tw_gated_delta_key_gradients"): _AT_THE_LIMIT,
 }

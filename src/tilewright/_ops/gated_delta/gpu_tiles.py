@@ -1,7 +1,7 @@
 """The tiles of the delta rule's kernels, for each target."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright._ops.gated_delta.gpu_places import Sizes
 from tilewright._runtime.layout import next_power_of_2
@@ -36,7 +36,7 @@ _NARROW = Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256), Tile(16, 256))
 def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
     tiles = target.pick(_HALF) if itemsize == 2 and sizes.keys <= 128 else _NARROW
     most = next_power_of_2(sizes.width)
-    narrowed = {
+    narrowed: Any = {
         name: tile._replace(columns=min(tile.columns, most))
         for name, tile in tiles._asdict().items()
         if isinstance(tile, Tile)

@@ -52,10 +52,8 @@ def _one_by_one(*inputs: Tensor, cu_seqlens: Tensor, initial_state: Any = None, 
         return reference.gated_delta_rule(*inputs, cu_seqlens=cu_seqlens, initial_state=initial_state, **options)
     sequences = zip(*(x.tensor_split(bounds, 1)[1:-1] for x in inputs), strict=True)
     initials = [None] * (len(bounds) - 1) if initial_state is None else initial_state.split(1)
-    results = [
-        chunked(*sequence, initial_state=initial, **options | {"return_state": True})
-        for sequence, initial in zip(sequences, initials, strict=True)
-    ]
+    alone: Any = options | {"return_state": True}
+    results = [chunked(*each, initial_state=state, **alone) for each, state in zip(sequences, initials, strict=True)]
     outputs, finals = zip(*results, strict=True)
     out = F.pad(torch.cat(outputs, 1), (0, 0, 0, 0, bounds[0], v.shape[1] - bounds[-1]))
     return (out, torch.cat(finals)) if options.get("return_state") else out
