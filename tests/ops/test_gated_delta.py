@@ -86,6 +86,32 @@ def test_either_result_may_go_unused(place, result):
     place.check(OP, arguments, torch.bfloat16, adapter=lambda rule, *args, **options: rule(*args, **options)[result])
 
 
+@pytest.mark.parametrize("bounds", [(), (1, 3, 36)], ids=str)
+def test_a_graph_that_was_exported_without_gradients_has_them(place, bounds):
+    inputs, options = made(Shape(1, 37), place.device, bounds=bounds, state=True)
+    leaves = *inputs, options.pop("initial_state")
+
+    class Rule(torch.nn.Module):
+        def forward(self, q, k, v, g, beta, state):
+            return tw.gated_delta_rule(q, k, v, g, beta, initial_state=state, **options)[0]
+
+    exported = torch.export.export(Rule(), tuple(x.detach() for x in leaves)).module()
+    found, expected = (torch.autograd.grad(rule(*leaves).sum(), leaves) for rule in (exported, Rule()))
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize(("tokens", "bounds"), [(3, ()), (0, ()), (3, (2,))], ids=str)
+def test_the_reference_differentiates_what_the_kernels_do(tokens, bounds):
+    """Results that are changed in place, and calls without a step."""
+    inputs, options = made(Shape(1, tokens), "cpu", bounds=bounds, state=True)
+    found = []
+    for backend in ("reference", "cpu"):
+        with tw.use_backend(backend):
+            loss = sum(x.mul_(2).sum() for x in tw.gated_delta_rule(*inputs, **options))
+        found.append(torch.autograd.grad(loss, (*inputs, options["initial_state"])))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
 @on_triton
 @settings(max_examples=5)
 @given(

@@ -126,7 +126,7 @@ def gated_delta_backward(
     beta: Tensor,
     initial: Tensor | None,
     cu_seqlens: Tensor | None,
-    states: Tensor,
+    states: Tensor | None,
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
@@ -140,6 +140,9 @@ def gated_delta_backward(
     sizes, tiles, bounds, rooms = problem.sizes, problem.tiles, problem.bounds, problem.rooms
     queries, keys = strided(q, sizes.key_width), strided(k, sizes.key_width)
     values, grads = strided(v, sizes.width), strided(dout, sizes.width)
+    if states is None:  # the forward was traced or exported on inputs that needed no gradient
+        states = new_states(k, v, problem.call.sequences * problem.call.initial)
+        gated_delta_forward(q, k, v, g, beta, initial, cu_seqlens, dv, None, states, scale, normalize)
 
     inverses = problem.scratch(sizes.chunk), problem.scratch(sizes.chunk)
     solved = problem.solve(queries, keys, g, beta, inverses, scale)

@@ -47,7 +47,7 @@ def gated_delta_rule(
     steps = zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True)
     outputs = []
     if cu_seqlens is None:
-        final = initial.clone()
+        final = initial
         for step in steps:
             final, output = _advance(final, *step)
             outputs.append(output)
@@ -60,7 +60,9 @@ def gated_delta_rule(
             state, output = _advance(state, *step)
             final = final.index_add(0, sequence, state.where(member.after[t] == 0, 0))
             outputs.append(output)
-    out = torch.stack(outputs, 1) if outputs else v.clone()
+    # Without a step, an empty sum keeps every input in the graph.
+    out = torch.stack(outputs, 1) if outputs else v + sum(x[:0].sum() for x in (q, k, g, beta, initial))
     if cu_seqlens is not None:
         out, final = (x * torch.where(member.valid, 1.0, torch.nan) for x in (out, final))
-    return (out.to(dtype), final) if return_state else out.to(dtype)
+    # A copy, which the caller may change: the last step's backward reads the state.
+    return (out.to(dtype), final.clone()) if return_state else out.to(dtype)
