@@ -8,12 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from places import GPUS, INTERPRETER, TRITON
+from places import GPUS, INTERPRETER, NATIVE, TRITON
 
 import tilewright as tw
 from tilewright._kernels import sequences
 from tilewright._ops.gated_delta.cases import Shape, sample
-from tilewright._runtime import targets
+from tilewright._runtime import replay, targets
 from tilewright._testing.suite import FLOATS, Inputs
 
 OP = "gated_delta_rule"
@@ -191,6 +191,16 @@ def test_under_autocast_the_products_take_its_dtype(native):
     expected = tw.gated_delta_rule(q.bfloat16(), k.bfloat16(), v.bfloat16(), g, beta, **options)
     assert (out.dtype, final.dtype) == (torch.bfloat16, torch.float32)
     assert all(map(torch.equal, (out, final), expected))
+
+
+@pytest.mark.parametrize("device", [place.device for place in NATIVE])
+def test_autocast_is_heeded_after_many_calls_without_it(device):
+    """With no back end forced, since that turns replays off."""
+    inputs, options = made(Shape(1, 1), device, state=True, grad=False)
+    for _ in range(replay.CALLS_BEFORE_WATCHING + 2):
+        tw.gated_delta_rule(*inputs, **options)
+    with torch.autocast(device, torch.bfloat16):
+        assert tw.gated_delta_rule(*inputs, **options)[0].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

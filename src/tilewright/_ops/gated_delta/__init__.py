@@ -12,7 +12,8 @@ from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.primitive import wants_gradients
 from tilewright._runtime.registry import Op
 
-GATED_DELTA_RULE = Op("gated_delta_rule", __name__, reference.gated_delta_rule, replays=True, matrix_units=True)
+# Only its primitives replay: the dtype depends on autocast, which no signature shows.
+GATED_DELTA_RULE = Op("gated_delta_rule", __name__, reference.gated_delta_rule, matrix_units=True)
 _WIDEST_KEYS = 256  # on a GPU, where a state's columns stay in registers
 
 
