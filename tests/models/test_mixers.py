@@ -234,6 +234,42 @@ def test_a_leak_that_we_cannot_stop_is_explained(kind, use_cache, why):
         assert_close_to({"logits": seen.result.logits}, {"logits": stock(**call).logits}, TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("kind", "skip"), [("lfm2", ["causal_conv1d"]), ("qwen3_5_text", ["causal_conv1d", "gated_delta_rule"])]
+)
+@torch.no_grad()
+def test_a_leak_through_a_mixer_that_is_skipped_is_explained(kind, skip):
+    inputs = packed(patched := twins(kind, skip=skip)[1], (5, 4))
+    seen = tw.explain(patched, inputs["input_ids"], position_ids=inputs["position_ids"], use_cache=False)
+    assert LEAK in " ".join(seen.notes)
+
+
+@pytest.mark.parametrize("kind", ["zamba", "bamba"])
+@torch.no_grad()
+def test_packed_rows_beside_another_scan_are_stocks_to_run_or_refuse(kind):
+    stock, patched = twins(kind)
+    call = {name: x for name, x in packed(stock, (5, 4)).items() if name != "labels"} | {"use_cache": False}
+    try:
+        expected = stock(**call).logits
+    except ValueError:  # in newer releases
+        with pytest.raises(ValueError, match="packed sequences"):
+            patched(**call)
+    else:
+        assert_close_to({"logits": patched(**call).logits}, {"logits": expected}, TOLERANCE)
+
+
+@pytest.mark.parametrize(("padding", "keyword"), [("auto", "seq_idx"), ("keep", "cu_seq_lens_q")])
+def test_a_configs_cache_does_not_join_the_documents_that_a_call_names(padding, keyword):
+    stock, patched = twins("qwen3_5", padding=padding)
+    patched.config.get_text_config().use_cache = True  # as `Trainer` leaves it
+    inputs = packed(stock, (5, 1, 7))
+    inputs["input_ids"] += 40  # so none stands for an image
+    call = {name: inputs[name] for name in ("input_ids", "labels", "position_ids", keyword)}
+    seen = tw.explain(loss_and_gradients, patched, call)
+    assert_close_to(seen.result, one_by_one(stock, inputs), TOLERANCE)
+    assert LEAK not in " ".join(seen.notes) and patched(**call, use_cache=True)[CACHE].get_seq_length() == 13
+
+
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_lora_with_checkpoints(native, patch_first):
     stock, patched = twins(device=native.device)

@@ -65,7 +65,9 @@ class Mixer(Role):
         names, order = dict(body.__globals__), body.__code__.co_varnames[1 : body.__code__.co_argcount]
         kernels: dict[str, Any] = {name: declared(names[name]) for name, _ in self.kernels}
         helpers = {name: written_function(names[name]) for name in self.helpers}
-        ours = {name: in_place_of(names[name], each, self.has_rule) for name, each in kernels.items()}
+        ours = {
+            name: in_place_of(names[name], each, self.has_rule, self.is_tokenwise) for name, each in kernels.items()
+        }
         by_name = {each.path[0]: each.value for each in self.assumes if each.holder is None}
 
         def copy(replacements: dict[str, Any], compiling: bool = False) -> tuple[Forward, dict[str, Forward]]:

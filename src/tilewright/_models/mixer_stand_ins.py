@@ -49,8 +49,11 @@ def on_packed(kernel: Declared, packed: Packed) -> Forward:
     return rule if kernel.kind is Kind.DELTA_RULE else convolve
 
 
-def in_place_of(stock: Forward, kernel: Declared, beside_a_rule: bool) -> Forward:
-    """A convolution reads `seq_idx`, as its library does. `beside_a_rule` it reads the rule's boundaries too."""
+def in_place_of(stock: Forward, kernel: Declared, beside_a_rule: bool, is_tokenwise: bool) -> Forward:
+    """A convolution reads `seq_idx`, as its library does. `beside_a_rule` it reads the rule's boundaries too.
+
+    Beside a scan that is not ours, packed rows are left to stock, whose refusal may be all that stops a leak.
+    """
     ours, op = _OURS[kernel.kind], kernel.kind.op
     lengths = "cu_seqlens" if kernel.kind is Kind.DELTA_RULE else "cu_seq_lens_q" if beside_a_rule else ""
 
@@ -69,7 +72,7 @@ def in_place_of(stock: Forward, kernel: Declared, beside_a_rule: bool) -> Forwar
         if boundaries is not None and numbers is not None:
             boundaries, numbers = (boundaries, None) if x.shape[0] == 1 else (None, numbers)
         is_packed = boundaries is not None or numbers is not None
-        if why := _why_stock(kernel.kind, x, given, is_packed):
+        if why := _why_stock(kernel.kind, x, given, is_packed, beside_a_rule or is_tokenwise):
             scope.note(f"transformers' {op} ran, since {why}")
             return theirs(*args, **kwargs)
         if is_packed:  # stock might run one sequence into the next
@@ -79,9 +82,11 @@ def in_place_of(stock: Forward, kernel: Declared, beside_a_rule: bool) -> Forwar
     return call
 
 
-def _why_stock(kind: Kind, x: Tensor, given: dict[str, Any], is_packed: bool) -> str:
+def _why_stock(kind: Kind, x: Tensor, given: dict[str, Any], is_packed: bool, keeps_apart: bool) -> str:
     if is_dtensor(x):
         return "its input is sharded"
+    if is_packed and not keeps_apart:
+        return "the row is packed, and its module may mix tokens in other ways"
     if given.get("activation") not in (None, *SILU):
         return f"no kernel has its activation, {given['activation']}"
     if is_packed:  # for which our references will do

@@ -35,18 +35,29 @@ def sequences_of(backbone: Any, options: dict[str, Any], tokens: Tensor) -> dict
     return numbers | {"cu_seq_lens_q": boundaries_at(restarts).int()}  # which spares each mixer a wait for the GPU
 
 
+def spares_cache(backbone: Any, options: dict[str, Any]) -> bool:
+    """Whether a call that names its sequences goes without a cache that only the config asks for.
+
+    Stock may refuse such a call. With the cache, the attention would see across the sequences that we keep apart.
+    """
+    if all(options.get(name) is None for name in SEQUENCES) or wants_cache(options):
+        return False
+    return caches_by_default(backbone, options) and _restarts(options) is not None and not _why_not_apart(backbone)
+
+
 def note_shared_states(model: Any, options: dict[str, Any]) -> None:
     """Tells `explain` if `model`'s mixers may not keep apart the sequences that this call's `position_ids` mark."""
     mixers = {each for each in model.modules() if active_role(each, Mixer)}
-    if not mixers or _restarts(options) is None:
-        return
     holders = [each for each in model.modules() if getattr(active_role(each, Role), "recurrent", False)]
+    if not (mixers or holders) or _restarts(options) is None:
+        return
     if not (backbone := next((each for each in holders if mixers <= set(each.modules())), None)):
         why = "its layers are in no causal backbone that we can follow"
-    elif wants_cache(options) or caches_by_default(backbone, options):
-        why = "the call returns a cache; pass use_cache=False"
-    elif not (why := _why_not_apart(backbone)):
-        why = plan if isinstance(plan := plan_of(backbone, text_call(backbone, use_cache=False)), str) else ""
+    elif not (why := _why_not_apart(backbone)) and mixers:
+        if wants_cache(options) or (caches_by_default(backbone, options) and not spares_cache(backbone, options)):
+            why = "the call returns a cache; pass use_cache=False"
+        elif isinstance(plan := plan_of(backbone, text_call(backbone, use_cache=False)), str):
+            why = plan
     if why:
         scope.note(f"a state may run from one packed sequence into the next, as in the stock model, since {why}")
 
@@ -76,7 +87,7 @@ def _why_not_apart(backbone: Any) -> str:
         children = {name: each for name, each in children_of(layer).items() if each is not None}
         mixers = [name for name, each in children.items() if active_role(each, Mixer) is not None]
         if not mixers and all(active_role(each, Attention) is None for each in children.values()):
-            return f"{layers}.{number} has no attention that is ours"
+            return f"{layers}.{number} has no attention or convolution that is ours"
         for name in mixers:
             if not children[name]._tilewright_role.is_tokenwise:
                 return f"{layers}.{number}.{name} may mix tokens in other ways"

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from tilewright._models import padding
 from tilewright._models.masks import Packing
-from tilewright._models.packed_rows import SEQUENCES, note_shared_states, sequences_of
+from tilewright._models.packed_rows import SEQUENCES, note_shared_states, sequences_of, spares_cache
 from tilewright._models.padding_layout import Causal, Layout, of_packed_rows, read_dense, without_padding
 from tilewright._models.padding_mixers import why_left_pads_count
 from tilewright._models.padding_obstacles import plan_for
@@ -76,6 +76,8 @@ class Backbone(Role):
             options = dict(zip(order, args, strict=False)) | kwargs if args else kwargs
             if type(options.get("attention_mask")) is Packing:  # from `generate`, which found that nothing watches
                 return packed_prompts(model, **options)
+            if self.recurrent and len(options) == len(args) + len(kwargs) and spares_cache(model, options):
+                args, kwargs = (), (options := options | {"use_cache": False})
             mode, compiling = model.__dict__["_tilewright"].padding, torch.compiler.is_compiling()
             if mode == "keep" or (compiling and mode == "auto"):
                 return padded(model, *args, **kwargs)
