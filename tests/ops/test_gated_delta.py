@@ -144,6 +144,20 @@ def test_nearly_equal_keys_without_decay(gpu):
 
 
 @on_triton
+@pytest.mark.parametrize(("length", "loss_scale"), [(0.001, 1), (0.01, 1024), (300, 1)])
+def test_float16_gradients_of_short_and_long_keys(gpu, length, loss_scale):
+    """They fit in float16, and the gradients of k qᵀ and k kᵀ do not."""
+    (q, k, *others), options = made(Shape(1, 70, 1, 2), gpu.device, torch.float16, state=True)
+    inputs = q * length, k * length, *others
+    incoming = loss_scale / 8 * torch.randn_like(others[0]), torch.zeros_like(options["initial_state"])
+    with gpu.entered():
+        ours = with_gradients(inputs, options, *incoming)
+    exact = with_gradients([x.double() for x in inputs], options, *(x.double() for x in incoming))
+    for result, right in zip(ours[2:4], exact[2:4], strict=True):
+        assert (result - right).abs().max() <= 3 * 2**-10 * right.abs().max()
+
+
+@on_triton
 def test_many_empty_sequences_keep_no_states(gpu):
     inputs, options = made(Shape(1, 70), gpu.device, torch.bfloat16, bounds=[0] * 140 + [3, 70])
     sizes = []

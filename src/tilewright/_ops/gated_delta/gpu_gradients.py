@@ -16,6 +16,7 @@ from tilewright._ops.gated_delta.gpu_places import (
     COARSE,
     DECAY,
     FINE,
+    GAIN,
     KEY_FACTOR,
     OF_KEYS,
     OF_QUERIES,
@@ -23,6 +24,7 @@ from tilewright._ops.gated_delta.gpu_places import (
     WRITE_FACTOR,
     Span,
     entering,
+    factor_at,
     factors_of,
     hold,
     key_rows,
@@ -133,9 +135,16 @@ def tw_gated_delta_value_gradients(
     coarse, fine = load(factors_of(factors, COARSE, at, CHUNK)), load(factors_of(factors, FINE, at, CHUNK))
     between = tl.where((earlier <= later) & (later < at.left), decay_between(coarse, fine, 1), 0.0) * of_keys[:, None]
     with_dout *= between * load(factors_of(factors, OF_QUERIES, at, CHUNK))[None, :]
-    store(square_of(dscores, at, CHUNK), with_dout)
+    if not DTYPE.is_fp16():
+        store(square_of(dscores, at, CHUNK), with_dout)
     with_dresidual = tl.where(earlier < later, with_dresidual * between * -of_keys[None, :], 0.0)
-    store(square_of(dlower, at, CHUNK), with_dresidual * strength[None, :])
+    with_keys = with_dresidual * strength[None, :]
+    if DTYPE.is_fp16():  # each holds two rows' inverse lengths, so it may pass the range where dq and dk do not
+        gain = 2.0**15 / tl.maximum(tl.max(tl.maximum(tl.abs(with_dout), tl.abs(with_keys))), 2.0**-40)
+        store(factors_of(factors, GAIN, at, CHUNK), gain)
+        store(square_of(dscores, at, CHUNK), with_dout * gain)
+        with_keys *= gain
+    store(square_of(dlower, at, CHUNK), with_keys)
     through_keys = with_dresidual * _products(k, held_keys, k, held_keys, at, SIZES)
     store(scalars_of(dbeta, at, CHUNK), dstrength + tl.sum(through_keys, 0))
 
@@ -204,10 +213,15 @@ def tw_gated_delta_key_gradients(
 
     keys, queries = load(key_rows(k, first, SIZES)), load(key_rows(q, first, SIZES))
     for member in tl.range(0, call.group, num_stages=1):
-        with_queries = load(square_of(dscores, with_head(first, first.head + member), CHUNK))
-        with_keys = load(square_of(dlower, with_head(first, first.head + member), CHUNK))
+        at = with_head(first, first.head + member)
+        with_queries, with_keys = load(square_of(dscores, at, CHUNK)), load(square_of(dlower, at, CHUNK))
+        if keys.dtype.is_fp16():
+            gain = factor_at(factors, GAIN, at, 0)
+            dqueries, dkeys = dqueries * gain, dkeys * gain
         dqueries = dot(with_queries.T, keys, dqueries)
         dkeys = dot(with_keys.T, keys, dot(with_keys, keys, dot(with_queries, queries, dkeys)))
+        if keys.dtype.is_fp16():
+            dqueries, dkeys = dqueries * (1.0 / gain), dkeys * (1.0 / gain)
     dqueries, dkeys = _through_norm(dqueries, queries, call.normalize), _through_norm(dkeys, keys, call.normalize)
     store(key_rows(dq, first, SIZES), dqueries)
     store(key_rows(dk, first, SIZES), dkeys)

@@ -8,10 +8,11 @@ import triton.language as tl
 from tilewright._kernels.sequences.gpu import filler, first_slot, sequence_at
 
 # The rows of `factors`, a float32 (heads, FACTORS, tokens), in the terms of gpu_chunks.py.
-FACTORS = tl.constexpr(8)
+FACTORS = tl.constexpr(9)
 QUERY_FACTOR, KEY_FACTOR, DECAY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # of q S and of k S; and γ
 # Only for the backward: what normalises and scales q and k, the factor of kᵀ U, and the running sums of g.
 OF_QUERIES, OF_KEYS, WRITE_FACTOR, COARSE, FINE = (tl.constexpr(row) for row in range(3, 8))
+GAIN = tl.constexpr(8)  # what brought the gradients of a chunk's k qᵀ and k kᵀ into float16's range
 
 
 class Sizes(NamedTuple):
@@ -140,9 +141,34 @@ def first_row(x: tl.tuple, at: Span, head: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def first_key(x: tl.tuple, at: Span) -> tuple[tl.tensor, tl.tensor]:
+    return first_row(x, at, (at.head.to(tl.int32) // at.call.group).to(tl.int64))
+
+
+@triton.jit
+def first_scratch(x: tl.tensor, at: Span, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """In a contiguous (heads, tokens, WIDTH)."""
+    return x + (at.head * at.call.tokens + at.start) * WIDTH, WIDTH
+
+
+@triton.jit
+def load_band(rows: tl.tuple, at: Span, INDEX: tl.constexpr, SIZES: tl.constexpr) -> tl.tensor:
+    """Of a chunk of keys, or the like, whose rows past the end will be multiplied by zero.
+
+    Among several bands those repeat the last row. On AMD a mask is a branch, past which every band would stay live.
+    """
+    first, stride = rows
+    if SIZES.key_width > SIZES.band and SIZES.key_width % SIZES.band == 0:
+        row = tl.minimum(tl.arange(0, SIZES.chunk), at.left - 1)[:, None]
+        return tl.load(first + INDEX * SIZES.band + (row * stride + tl.arange(0, SIZES.band)[None, :]))
+    else:
+        return load(_tile(first, stride, at.left, INDEX * SIZES.band, SIZES.key_width, SIZES.chunk, SIZES.band))
+
+
+@triton.jit
 def key_slice(x: tl.tuple, at: Span, column: tl.tensor, SIZES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """A chunk of q or k, or of their gradients."""
-    first, stride = first_row(x, at, (at.head.to(tl.int32) // at.call.group).to(tl.int64))
+    first, stride = first_key(x, at)
     return _tile(first, stride, at.left, column, SIZES.key_width, SIZES.chunk, COLUMNS)
 
 
@@ -172,8 +198,7 @@ def value_rows(x: tl.tuple, at: Span, column: tl.tensor, SIZES: tl.constexpr, CO
 def scratch_rows(
     x: tl.tensor, at: Span, column: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """A chunk of a contiguous (heads, tokens, WIDTH)."""
-    return _tile(x + (at.head * at.call.tokens + at.start) * WIDTH, WIDTH, at.left, column, WIDTH, CHUNK, COLUMNS)
+    return _tile(first_scratch(x, at, WIDTH)[0], WIDTH, at.left, column, WIDTH, CHUNK, COLUMNS)
 
 
 @triton.jit
@@ -196,9 +221,13 @@ def factors_of(factors: tl.tensor, WHICH: tl.constexpr, at: Span, CHUNK: tl.cons
 
 
 @triton.jit
+def factor_at(factors: tl.tensor, WHICH: tl.constexpr, at: Span, token: tl.tensor) -> tl.tensor:
+    return tl.load(factors + (at.head * FACTORS + WHICH) * at.call.tokens + (at.start + token), at.left > 0, 0.0)
+
+
+@triton.jit
 def whole_decay(factors: tl.tensor, at: Span, CHUNK: tl.constexpr) -> tl.tensor:
-    last = at.start + tl.minimum(at.left, CHUNK) - 1
-    return tl.load(factors + (at.head * FACTORS + DECAY) * at.call.tokens + last, at.left > 0, 0.0)
+    return factor_at(factors, DECAY, at, tl.minimum(at.left, CHUNK) - 1)
 
 
 @triton.jit

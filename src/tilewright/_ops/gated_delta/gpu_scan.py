@@ -1,15 +1,13 @@
 """The state's walk through a sequence's chunks, and its gradient's walk back.
 
-A program holds some of the state's columns in registers, as a tuple of bands of rows.
+A program holds some of the state's columns in registers, as a tuple of bands of rows. There are several where registers
+are few. Then nothing is hoisted from the loop, and no masked access comes between a product's operands and its use.
 """
 
 import triton
 import triton.language as tl
 
-from tilewright._ops.gated_delta.gpu_chunks import (
-    dot,
-    scale_rows,
-)
+from tilewright._ops.gated_delta.gpu_chunks import dot, scale_rows
 from tilewright._ops.gated_delta.gpu_places import (
     KEY_FACTOR,
     QUERY_FACTOR,
@@ -17,9 +15,11 @@ from tilewright._ops.gated_delta.gpu_places import (
     chunk_of,
     entering,
     factors_of,
-    key_slice,
+    first_key,
+    first_scratch,
     leaving,
     load,
+    load_band,
     locate_columns,
     scratch_rows,
     square_of,
@@ -64,31 +64,37 @@ def tw_gated_delta_scan(
 ) -> None:
     CHUNK: tl.constexpr = SIZES.chunk
     BAND: tl.constexpr = SIZES.band
+    BANDED: tl.constexpr = SIZES.key_width > SIZES.band
     DTYPE: tl.constexpr = scores.dtype.element_ty
     call = undisguised(disguised)
     whole, column = locate_columns(call, bounds, SIZES.width, COLUMNS)
     state = _first_state(initial, call.initial, whole, column, SIZES, COLUMNS)
     decay = whole_decay(factors, whole, CHUNK)
-    for index in tl.range(0, tl.cdiv(whole.left, CHUNK), num_stages=STAGES):
+    for index in tl.range(0, tl.cdiv(whole.left, CHUNK), num_stages=STAGES, disable_licm=BANDED):
         at = chunk_of(whole, index, CHUNK)
         next_decay = whole_decay(factors, chunk_of(whole, index + 1, CHUNK), CHUNK)
+        rounded = [band.to(DTYPE) for band in state]
+        if states is not None:
+            for i in tl.static_range(len(state)):
+                store(state_slice(states, entering(at, CHUNK), at, i * BAND, column, SIZES, BAND, COLUMNS), rounded[i])
+        key_factor = load(factors_of(factors, KEY_FACTOR, at, CHUNK))
+        query_factor = load(factors_of(factors, QUERY_FACTOR, at, CHUNK))
+        values, mixed = load(value_rows(v, at, column, SIZES, COLUMNS)), load(square_of(scores, at, CHUNK))
         known = tl.zeros((CHUNK, COLUMNS), tl.float32)
         result = known
         for i in tl.static_range(len(state)):
-            rounded = state[i].to(DTYPE)
-            if states is not None:
-                store(state_slice(states, entering(at, CHUNK), at, i * BAND, column, SIZES, BAND, COLUMNS), rounded)
-            known = dot(load(key_slice(k, at, i * BAND, SIZES, BAND)), rounded, known)
-            result = dot(load(key_slice(q, at, i * BAND, SIZES, BAND)), rounded, result)
-        known *= load(factors_of(factors, KEY_FACTOR, at, CHUNK))[:, None]
-        residual = (load(value_rows(v, at, column, SIZES, COLUMNS)).to(tl.float32) - known).to(DTYPE)
-        result *= load(factors_of(factors, QUERY_FACTOR, at, CHUNK))[:, None]
-        result = dot(load(square_of(scores, at, CHUNK)), residual, result)
+            known = dot(load_band(first_key(k, at), at, i, SIZES), rounded[i], known)
+            result = dot(load_band(first_key(q, at), at, i, SIZES), rounded[i], result)
+        residual = (values.to(tl.float32) - known * key_factor[:, None]).to(DTYPE)
+        result = dot(mixed, residual, result * query_factor[:, None])
+        if BANDED:
+            store(value_rows(out, at, column, SIZES, COLUMNS), result)
         bands = ()
         for i in tl.static_range(len(state)):
-            written = load(scratch_rows(writes, at, i * BAND, SIZES.key_width, CHUNK, BAND))
+            written = load_band(first_scratch(writes, at, SIZES.key_width), at, i, SIZES)
             bands += (dot(written.T, residual, state[i] * decay),)
-        store(value_rows(out, at, column, SIZES, COLUMNS), result)
+        if not BANDED:  # the next chunk waits only for the state
+            store(value_rows(out, at, column, SIZES, COLUMNS), result)
         state, decay = bands, next_decay
     store_last_state(final, call.final, state, bounds, whole, column, SIZES)
 
@@ -114,13 +120,14 @@ def tw_gated_delta_scan_backward(
     """`dresiduals` gets the gradient of β R, and `dstates` that of the state that leaves each chunk."""
     CHUNK: tl.constexpr = SIZES.chunk
     BAND: tl.constexpr = SIZES.band
+    BANDED: tl.constexpr = SIZES.key_width > SIZES.band
     DTYPE: tl.constexpr = dresiduals.dtype.element_ty
     call = undisguised(disguised)
     whole, column = locate_columns(call, bounds, SIZES.width, COLUMNS)
     dstate = _first_state(dfinal, call.final, whole, column, SIZES, COLUMNS)
     chunks = tl.cdiv(whole.left, CHUNK)
     decay = whole_decay(factors, chunk_of(whole, tl.maximum(chunks - 1, 0), CHUNK), CHUNK)
-    for done in tl.range(0, chunks, num_stages=STAGES):
+    for done in tl.range(0, chunks, num_stages=STAGES, disable_licm=BANDED):
         index = chunks - 1 - done
         at = chunk_of(whole, index, CHUNK)
         next_decay = whole_decay(factors, chunk_of(whole, tl.maximum(index - 1, 0), CHUNK), CHUNK)
@@ -130,14 +137,14 @@ def tw_gated_delta_scan_backward(
         grads = load(value_rows(dout, at, column, SIZES, COLUMNS))
         dresidual = dot(load(square_of(scores, at, CHUNK)).T, grads)
         for i in tl.static_range(len(dstate)):
-            written = load(scratch_rows(writes, at, i * BAND, SIZES.key_width, CHUNK, BAND))
+            written = load_band(first_scratch(writes, at, SIZES.key_width), at, i, SIZES)
             dresidual = dot(written, rounded[i], dresidual)
         dasked = scale_rows(grads, load(factors_of(factors, QUERY_FACTOR, at, CHUNK)), DTYPE)
         dknown = scale_rows(dresidual, -load(factors_of(factors, KEY_FACTOR, at, CHUNK)), DTYPE)
         bands = ()
         for i in tl.static_range(len(dstate)):
-            summed = dot(load(key_slice(q, at, i * BAND, SIZES, BAND)).T, dasked, dstate[i] * decay)
-            bands += (dot(load(key_slice(k, at, i * BAND, SIZES, BAND)).T, dknown, summed),)
+            summed = dot(load_band(first_key(q, at), at, i, SIZES).T, dasked, dstate[i] * decay)
+            bands += (dot(load_band(first_key(k, at), at, i, SIZES).T, dknown, summed),)
         store(scratch_rows(dresiduals, at, column, SIZES.width, CHUNK, COLUMNS), dresidual)
         dstate, decay = bands, next_decay
     store_last_state(dinitial, call.initial, dstate, bounds, whole, column, SIZES)

@@ -4,13 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright._kernels.delta.gpu import inverse_length
-from tilewright._ops.gated_delta.gpu_chunks import (
-    decay_between,
-    decays_of,
-    dot,
-    dot_split,
-    split,
-)
+from tilewright._ops.gated_delta.gpu_chunks import decay_between, decays_of, dot, dot_split, split
 from tilewright._ops.gated_delta.gpu_places import (
     COARSE,
     DECAY,

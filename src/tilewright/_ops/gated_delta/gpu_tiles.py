@@ -30,11 +30,17 @@ _HALF = {
     "default": Tiles(256, Tile(32, 256), Tile(32, 256), Tile(16, 256), Tile(16, 256)),
 }
 _NARROW = Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256), Tile(16, 256))
+_NARROWEST = Tiles(256, Tile(16, 512), Tile(16, 512), Tile(16, 256), Tile(16, 512))
 
 
 @functools.cache
 def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
-    tiles = target.pick(_HALF) if itemsize == 2 and sizes.keys <= 128 else _NARROW
+    if sizes.keys <= 128:
+        tiles = target.pick(_HALF) if itemsize == 2 else _NARROW
+    else:
+        tiles = _NARROW if itemsize == 2 else _NARROWEST
+    if sizes.keys < 64:  # the limit would spill
+        tiles = tiles._replace(solve_registers=0)
     most = next_power_of_2(sizes.width)
     narrowed: Any = {
         name: tile._replace(columns=min(tile.columns, most))
@@ -48,9 +54,8 @@ def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
 def sizes_for(target: Target, key_width: int, width: int, chunk: int, itemsize: int) -> Sizes:
     """Where both of a product's operands pass through registers, whole rows of keys would spill."""
     keys = next_power_of_2(key_width)
-    if target.family == "rdna":  # where each half of a wave holds its own copy of them
-        return Sizes(key_width, width, keys, chunk, band=32, slice=min(keys // 2, 32))
-    whole = target.wgmma and itemsize == 2 and keys <= 128
-    return Sizes(
-        key_width, width, keys, chunk, band=min(keys, 128 if itemsize == 2 else 32), slice=keys if whole else 32
-    )
+    # On RDNA each half of a wave holds its own copy of them.
+    band = min(keys, 128 if itemsize == 2 and target.family != "rdna" else 32)
+    if target.wgmma and itemsize == 2 and keys <= 128:
+        return Sizes(key_width, width, keys, chunk, band, slice=keys)
+    return Sizes(key_width, width, keys, chunk, band, slice=min(keys // 2, 32) if target.vendor == "amd" else 32)
