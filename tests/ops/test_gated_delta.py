@@ -1,5 +1,6 @@
 """The gated delta rule on every back end: what its cases do not say."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -22,6 +23,11 @@ on_triton = pytest.mark.parametrize("gpu", TRITON, ids=str)
 
 def made(shape, device, dtype=torch.float32, **options):
     return sample(shape, **options)(Inputs(dtype, device))
+
+
+def with_long_chunks(gpu):
+    """The interpreter's own target has short ones, which the cases cover."""
+    return targets.use_target(targets.TARGETS["sm90"]) if gpu == INTERPRETER else contextlib.nullcontext()
 
 
 def with_gradients(inputs, options, dout, dfinal):
@@ -124,7 +130,8 @@ def test_the_reference_differentiates_what_the_kernels_do(tokens, bounds):
 def test_any_lengths_and_widths(gpu, lengths, heads, widths, state, normalize):
     bounds = list(itertools.accumulate([1, *lengths]))
     shape = Shape(1, bounds[-1] + 2, *heads, *widths)
-    gpu.check(OP, sample(shape, bounds=bounds, state=state, normalize=normalize), torch.bfloat16)
+    with with_long_chunks(gpu):
+        gpu.check(OP, sample(shape, bounds=bounds, state=state, normalize=normalize), torch.bfloat16)
 
 
 @on_triton
@@ -136,7 +143,7 @@ def test_nearly_equal_keys_without_decay(gpu):
     hard = {"decay": torch.zeros_like, "strength": lambda noise: (noise + 5).sigmoid(), "spread": 0.05}
     inputs, options = made(Shape(1, 128, 1, 1, 128, 128), gpu.device, torch.bfloat16, state=True, **hard)
     incoming = torch.randn_like(inputs[2]), torch.randn_like(options["initial_state"])
-    with gpu.entered():
+    with gpu.entered(), with_long_chunks(gpu):
         ours = with_gradients(inputs, options, *incoming)
     exact = with_gradients([x.double() for x in inputs], options, *(x.double() for x in incoming))
     for result, right in zip(ours[:5], exact, strict=False):
@@ -144,12 +151,12 @@ def test_nearly_equal_keys_without_decay(gpu):
 
 
 @on_triton
-@pytest.mark.parametrize(("length", "loss_scale"), [(0.001, 1), (0.01, 1024), (300, 1)])
+@pytest.mark.parametrize(("length", "loss_scale"), [(0.001, 1), (0.01, 128), (300, 1)])
 def test_float16_gradients_of_short_and_long_keys(gpu, length, loss_scale):
     """They fit in float16, and the gradients of k qᵀ and k kᵀ do not."""
     (q, k, *others), options = made(Shape(1, 70, 1, 2), gpu.device, torch.float16, state=True)
     inputs = q * length, k * length, *others
-    incoming = loss_scale / 8 * torch.randn_like(others[0]), torch.zeros_like(options["initial_state"])
+    incoming = loss_scale * torch.randn_like(others[0]), torch.zeros_like(options["initial_state"])
     with gpu.entered():
         ours = with_gradients(inputs, options, *incoming)
     exact = with_gradients([x.double() for x in inputs], options, *(x.double() for x in incoming))

@@ -3,6 +3,8 @@
 import functools
 from typing import Any, NamedTuple
 
+import triton
+
 from tilewright._ops.gated_delta.gpu_places import Sizes
 from tilewright._runtime.layout import next_power_of_2
 from tilewright._runtime.targets import Target
@@ -24,13 +26,20 @@ class Tiles(NamedTuple):
     solve_registers: int = 0  # a limit, to fit more programs on a multiprocessor
 
 
+_CROWDED = Tile(64, 128 if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")) else 256, 3)  # 3.9 would spill
 _HALF = {
-    "sm90": Tiles(128, Tile(32, 128, 3), Tile(64, 128, 3), Tile(16, 128, 3), Tile(64, 128, 2), solve_registers=168),
-    "nvidia": Tiles(128, Tile(32, 128, 2), Tile(32, 128, 2), Tile(16, 128), Tile(32, 256, 2)),
+    "sm90": Tiles(128, Tile(32, 128, 3), _CROWDED, Tile(16, 128, 3), Tile(64, 128, 2), solve_registers=168),
+    "nvidia": Tiles(128, Tile(32, 128, 2), Tile(32, 128, 2), Tile(32, 128), Tile(32, 256, 2)),
     "default": Tiles(256, Tile(32, 256), Tile(32, 256), Tile(16, 256), Tile(16, 256)),
 }
 _NARROW = Tiles(256, Tile(16, 256), Tile(16, 256), Tile(16, 256), Tile(16, 256))
-_NARROWEST = Tiles(256, Tile(16, 512), Tile(16, 512), Tile(16, 256), Tile(16, 512))
+# For keys of more than 128 elements. These have only been chosen not to spill.
+_WIDE_HALF = {"blackwell": _NARROW._replace(values=Tile(32, 256)), "default": _NARROW}
+_WIDE_FLOAT32 = {
+    "sm100": _NARROW._replace(scan=Tile(16, 256, 2), crowded_scan=Tile(16, 256, 2)),
+    "nvidia": _NARROW._replace(scan=Tile(16, 512), crowded_scan=Tile(16, 512)),
+    "default": _NARROW._replace(keys=Tile(16, 512)),
+}
 
 
 @functools.cache
@@ -38,8 +47,8 @@ def tiles_for(target: Target, sizes: Sizes, itemsize: int) -> Tiles:
     if sizes.keys <= 128:
         tiles = target.pick(_HALF) if itemsize == 2 else _NARROW
     else:
-        tiles = _NARROW if itemsize == 2 else _NARROWEST
-    if sizes.keys < 64:  # the limit would spill
+        tiles = target.pick(_WIDE_HALF if itemsize == 2 else _WIDE_FLOAT32)
+    if sizes.keys < 128:  # the limit would spill too much
         tiles = tiles._replace(solve_registers=0)
     most = next_power_of_2(sizes.width)
     narrowed: Any = {

@@ -14,9 +14,10 @@ _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial,
 
 def chunk_length(k: Tensor) -> int:
     """On a GPU: the most that registers and shared memory have room for."""
-    if k.itemsize == 4:
+    target, is_wide = target_of(k), k.shape[3] > 128
+    if k.itemsize == 4 or (is_wide and target.family == "rdna"):
         return 16
-    return 64 if k.shape[3] <= 128 and target_of(k).family != "rdna" else 32
+    return 64 if (target.wgmma or target.family == "cdna") and not is_wide else 32
 
 
 def padded_width(width: int) -> int:
