@@ -32,7 +32,7 @@ def test_without_matrix_units_attention_and_products_are_pytorchs():
         x = torch.empty(2, 2, 64, 64, device="cuda", dtype=torch.float16)
         routes = {op.name: op.choose(x).backend for op in OPS.values()}
     assert {name for name, backend in routes.items() if backend != "triton"} == {
-        *("attention", "attention_varlen", "paged_attention", "quantized_linear"),
+        *("attention", "attention_varlen", "paged_attention", "gated_delta_rule", "quantized_linear"),
         *("matmul", "linear", "grouped_matmul", "grouped_swiglu", "moe_swiglu", "lora_moe_swiglu", "lora_linear"),
     }
 
