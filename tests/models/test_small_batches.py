@@ -174,13 +174,13 @@ def test_explain_says_why_there_is_no_graph(native):
     assert "pass use_cache=False" in str(tw.explain(model, **batch(native.device), use_cache=True))
 
 
-@pytest.mark.filterwarnings("ignore:Anomaly Detection")
 def test_a_graph_does_not_leave_out_an_attentions_gate(calls):
     tw.patch(model := with_lora(tiny_or_skip("qwen3_5_text", use_cache=False), target_modules="all-linear"))
     assert "a gate or another rotation" in str(tw.explain(model, **ragged("cpu", 9, 5)))
     assert not calls
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
 def test_under_anomaly_detection(native):
     with torch.autograd.detect_anomaly():
         assert_trains_alike(*adapted_twins("llama", native.device), batch(native.device), REPLAYED)
