@@ -1,14 +1,17 @@
 """Tiny transformers models, and comparing a patched one with its stock twin."""
 
 import copy
+import inspect
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.masking_utils import create_causal_mask
 
 import tilewright as tw
 from tilewright._models.quantized import along_k, packed_weights
 from tilewright._ops.quantize import reference
 
+CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 SIZES = {
     "vocab_size": 211,
     "hidden_size": 64,

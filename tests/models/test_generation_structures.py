@@ -1,13 +1,12 @@
 """The step serves the models whose structure is its own, whatever the family, and no others."""
 
 import copy
-import inspect
 
 import pytest
 import torch
 import zoo
 from generating import FORWARD, OURS, THEIRS, eval_twins, generate_alike, prompts
-from tiny_models import SIZES, tiny, with_lora
+from tiny_models import CACHE, SIZES, tiny, with_lora
 from transformers import LlamaForCausalLM
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
@@ -15,7 +14,6 @@ from zoo_models import tiny_or_skip
 
 import tilewright as tw
 
-CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 8, "min_new_tokens": 8}
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from tiny_models import assert_close_to, loss_and_gradients, with_lora
+from tiny_models import CACHE, assert_close_to, loss_and_gradients, with_lora
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo_models import tiny_or_skip
@@ -21,7 +21,6 @@ from zoo_models import tiny_or_skip
 import tilewright as tw
 
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
-CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 TOLERANCE = 5e-4
 LEAK = "from one packed sequence into the next"
 
