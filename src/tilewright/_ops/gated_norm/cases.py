@@ -60,11 +60,11 @@ def _fla() -> Callable[..., Any]:
     return lambda x, gate, weight: rms_norm_gated(x, gate, weight, None, "swish", eps=1e-6)
 
 
-def _rows(device: Any, rows: int, width: int, *, hot: bool = False) -> list[Benchmark]:
+def _rows(device: Any, rows: int, width: int) -> list[Benchmark]:
     arguments, size = _plain(rows, width), rows * width * 2
     return [
-        Benchmark(f"{rows}x{width}", device, arguments, 3 * size, hot=hot),
-        Benchmark(f"{rows}x{width} +bwd", device, arguments, 8 * size, backward=True, hot=hot),
+        Benchmark(f"{rows}x{width}", device, arguments, 3 * size),
+        Benchmark(f"{rows}x{width} +bwd", device, arguments, 8 * size, backward=True),
     ]
 
 
