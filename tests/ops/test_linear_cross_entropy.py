@@ -76,6 +76,16 @@ def test_the_weight_gradient_accumulates_in_float32(native):
     assert max(relative_errors(ours, stock(x, weight, bias, target), (weight, bias))) < 1e-2
 
 
+@pytest.mark.parametrize("retained", [False, True])
+def test_only_the_last_backward_scales_the_sums_in_place(retained):
+    (x, weight, bias), target = head("cpu")
+    loss = tw.linear_cross_entropy(x, weight, target, linear_bias=bias)
+    sums = loss.grad_fn.saved_tensors[2].data_ptr()
+    (3 * loss).backward(retain_graph=retained)
+    assert (weight.grad.data_ptr() == sums) != retained
+    torch.testing.assert_close(weight.grad, torch.autograd.grad(3 * stock(x, weight, bias, target), weight)[0])
+
+
 def test_no_products_for_gradients_that_nobody_wants(monkeypatch):
     products, product = [], chunks.product
     monkeypatch.setattr(chunks, "product", lambda *args, **kwargs: products.append(product(*args, **kwargs)))

@@ -48,6 +48,7 @@ def schema_arguments(op: Any) -> list[Any]:
 # Autograd.
 
 graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # true outside a backward pass too
 next_sequence_number = torch.autograd._get_sequence_nr
 
 

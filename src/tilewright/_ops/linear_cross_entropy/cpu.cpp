@@ -4,13 +4,13 @@
 namespace tw::TW_ISA {
 namespace {
 
-// `factor` has one value, or one for each row of `sums`.
+// `factor` has one value, or one for each row of `sums`. `result` may be `sums`.
 // What no token contributed to stays 0 under any factor, such as that of a division by a count of 0.
 void scale_and_round(Tensor sums, Tensor factor, Tensor result) {
   constexpr Index kPiece = 4096;
   if (!sums.numel()) return;
   const Index width = sums.numel() / factor.numel(), pieces = ceil_div(width, kPiece);
-  const bool streaming = prepare_output(result);
+  const bool streaming = result.data != sums.data && prepare_output(result);
   with_float_type(result.dtype, [&]<class T>(T) {
     parallel_for(factor.numel() * pieces, std::min(width, kPiece), [&](Index begin, Index end) {
       for (Index piece = begin; piece < end; ++piece) {
