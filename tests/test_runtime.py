@@ -118,6 +118,13 @@ def test_torch_func_and_forward_mode_take_the_reference():
     torch.testing.assert_close(derivative, torch.func.jvp(stock, (x,), (tangent,))[1])
 
 
+def test_a_list_that_holds_itself_is_refused():
+    looped = []
+    looped += [looped, looped]
+    with pytest.raises(TypeError, match="rms_norm: x must not be a list that holds itself"):
+        tw.rms_norm(looped)
+
+
 def test_a_lazily_negated_view_keeps_its_sign():
     x = torch.randn(3, 1, dtype=torch.complex64).conj().imag
     assert x.is_neg()

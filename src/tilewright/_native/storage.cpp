@@ -49,12 +49,15 @@ bool read_view(nb::handle value, dlpack::View& view) {
   return holds_its_values(value) && dlpack::try_view(value.ptr(), view);
 }
 
-nb::handle first_without_storage(nb::handle value) {
+// Or the first list that lies too deep to enter, as in one that holds itself.
+nb::handle first_without_storage(nb::handle value, int depth = 0) {
+  constexpr int kDeepest = 100;
   const unsigned long flags = dlpack::is_plain(value.ptr()) ? 0 : PyType_GetFlags(Py_TYPE(value.ptr()));
   if (flags & (Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_LIST_SUBCLASS)) {
+    if (depth == kDeepest) return value;
     const auto item = flags & Py_TPFLAGS_TUPLE_SUBCLASS ? PyTuple_GetItem : PyList_GetItem;
     for (Py_ssize_t i = 0; i < Py_SIZE(value.ptr()); ++i) {
-      if (nb::handle found = first_without_storage(item(value.ptr(), i))) return found;
+      if (nb::handle found = first_without_storage(item(value.ptr(), i), depth + 1)) return found;
     }
     return {};
   }

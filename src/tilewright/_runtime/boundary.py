@@ -48,6 +48,8 @@ def with_own_code(closure: Function) -> Function:
 def check_storage(op: str, name: str, value: Any) -> None:
     """For a tensor, or lists and tuples of them."""
     if not is_dynamo_compiling() and (tensor := find_freed((value,))) is not None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: {name} must not be a list that holds itself, or lists nested that deeply")
         raise StorageError(
             f"{op}: {name} must lie inside its storage; got shape {tuple(tensor.shape)} at offset "
             f"{tensor.storage_offset()} of a storage of {tensor.untyped_storage().nbytes()} bytes, which was freed or "
