@@ -15,6 +15,8 @@ KERNEL_DTYPES = frozenset((torch.float32, torch.float16, torch.bfloat16))
 FLOAT_DTYPES = KERNEL_DTYPES | {torch.float64}
 INDEX_DTYPES = frozenset((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
 REDUCTIONS = ("mean", "sum", "none")
+# Kernels take their numbers as float32, and a GPU may flush a subnormal one to zero.
+SMALLEST, LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def debugging() -> bool:
@@ -70,21 +72,36 @@ def dtype(op: str, name: str, value: Tensor, expected: torch.dtype) -> None:
         raise TypeError(f"{op}: {name} must have dtype {expected}; got {value.dtype}")
 
 
-def number(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value` as a float in [low, high]."""
+def number(op: str, name: str, value: Any, low: float = -LARGEST, high: float = LARGEST) -> float:
+    """`value` as a float in [low, high]. A `high` past float32's range is for a limit, which may become infinite."""
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
             raise TypeError(f"{op}: {name} must be a number; got {describe(value)}")
-        value = float(value)
+        try:
+            value = float(value)
+        except OverflowError:
+            value = math.inf if value > 0 else -math.inf
     if not low <= value <= high:
+        if value > high == LARGEST or value < low == -LARGEST:
+            raise ValueError(f"{op}: {name} must be finite in float32; got {value}")
+        low, high = -math.inf if low == -LARGEST else low, math.inf if high == LARGEST else high
         raise ValueError(f"{op}: {name} must be between {low} and {high}; got {value}")
     return value
 
 
-def positive(op: str, name: str, value: Any) -> float:
-    value = number(op, name, value)
-    if not 0.0 < value < math.inf:
-        raise ValueError(f"{op}: {name} must be positive and finite; got {value}")
+def positive(op: str, name: str, value: Any, high: float = LARGEST) -> float:
+    """A number that a kernel can divide by."""
+    value = number(op, name, value, -math.inf, math.inf)
+    if not SMALLEST <= value <= high:
+        raise ValueError(f"{op}: {name} must be positive and finite in float32; got {value}")
+    return value
+
+
+def epsilon(op: str, value: Any) -> float:
+    """An `eps`, which is there to keep a divisor from 0."""
+    value = number(op, "eps", value, 0.0)
+    if 0.0 < value < SMALLEST:
+        raise ValueError(f"{op}: eps must be 0, or positive in float32; got {value}")
     return value
 
 

@@ -1,5 +1,6 @@
 """The options of a parameter group."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,7 @@ def with_torchs_options_of(group: Mapping[str, Any], saved: Mapping[str, Any]) -
 
 
 def check_limit(max_grad_norm: Any) -> float | None:
-    return None if max_grad_norm is None else checks.number(NAME, "max_grad_norm", max_grad_norm, 0.0)
+    return None if max_grad_norm is None else checks.number(NAME, "max_grad_norm", max_grad_norm, 0.0, math.inf)
 
 
 def check_group(group: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The checks of a step's arguments."""
 
-import sys
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +12,6 @@ from tilewright._ops.adamw.records import Rule, Scaling, States, moment_dtype
 from tilewright._runtime import checks
 from tilewright._runtime.boundary import check_storage
 from tilewright._runtime.registry import PLAIN_TYPES
-
-_LARGEST = sys.float_info.max
 
 
 def check_tensors(op: str, params: Any, grads: Sequence[Tensor], states: States, seeds: Sequence[int]) -> str:
@@ -63,12 +61,12 @@ def check_rule(op: str, rule: Rule) -> Rule:
     if isinstance(lr, Tensor):
         check_scalar(op, "lr", lr, None)
     else:
-        lr = checks.number(op, "lr", lr, 0.0, _LARGEST)
+        lr = checks.number(op, "lr", lr, 0.0)
     beta1, beta2 = checks.number(op, "betas[0]", rule.beta1), checks.number(op, "betas[1]", rule.beta2)
     if not (0.0 <= beta1 < 1.0 and 0.0 <= beta2 < 1.0):
         raise ValueError(f"{op}: betas must be at least 0 and less than 1; got {(beta1, beta2)}")
-    eps = checks.number(op, "eps", rule.eps, 0.0, _LARGEST)
-    return Rule(lr, beta1, beta2, eps, checks.number(op, "weight_decay", rule.weight_decay, 0.0, _LARGEST))
+    eps = checks.epsilon(op, rule.eps)
+    return Rule(lr, beta1, beta2, eps, checks.number(op, "weight_decay", rule.weight_decay, 0.0))
 
 
 def check_scaling(op: str, scaling: Scaling, beside: Tensor) -> Scaling:
@@ -76,7 +74,7 @@ def check_scaling(op: str, scaling: Scaling, beside: Tensor) -> Scaling:
     for name, value in (("norm", norm), ("grad_scale", grad_scale), ("found_inf", found_inf)):
         if value is not None:
             check_scalar(op, name, value, beside)
-    return Scaling(norm, checks.number(op, "max_norm", max_norm, 0.0), grad_scale, found_inf)
+    return Scaling(norm, checks.number(op, "max_norm", max_norm, 0.0, math.inf), grad_scale, found_inf)
 
 
 def check_scalar(op: str, name: str, value: Tensor, beside: Tensor | None) -> None:

@@ -104,7 +104,7 @@ def score_options(op: str, is_causal: Any, window: Any, scale: Any, softcap: Any
             raise TypeError(f"{op}: window must be a pair (left, right), with None for an open side; got {window!r}")
         left, right = (OPEN if side is None else min(checks.integer(op, "window", side, 0), OPEN) for side in window)
     if scale is not None:
-        scale = checks.number(op, "scale", scale, -3e38, 3e38)
+        scale = checks.number(op, "scale", scale)
     softcap = 0.0 if softcap is None else checks.positive(op, "softcap", softcap)
     return ScoreOptions(left, 0 if flag(op, "is_causal", is_causal) else right, scale, softcap)
 

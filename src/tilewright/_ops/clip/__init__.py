@@ -140,10 +140,12 @@ def _clip_in_place(route: Route, grads: list[Tensor], norm: Tensor | None, p: fl
 def _check_numbers(op: str, max_norm: Any, norm_type: Any) -> tuple[float, float]:
     if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
         max_norm = max_norm.item()
-    p = math.inf if norm_type == "inf" else checks.number(op, "norm_type", norm_type)
+    p = math.inf if norm_type == "inf" else checks.number(op, "norm_type", norm_type, -math.inf, math.inf)
     if p <= 0:
         raise ValueError(f"{op}: norm_type must be positive or inf; got {p}")
-    return checks.number(op, "max_norm", max_norm, 0.0), p
+    if p < math.inf:
+        checks.positive(op, "norm_type", p)
+    return checks.number(op, "max_norm", max_norm, 0.0, math.inf), p
 
 
 def _check_gradient(op: str, grad: Any) -> None:

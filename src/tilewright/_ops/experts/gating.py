@@ -52,5 +52,5 @@ def checked_gating(
     alpha, up_offset = checks.positive(op, "alpha", alpha), checks.number(op, "up_offset", up_offset)
     if alpha != 1 and gate_activation != "silu":
         raise ValueError(f"{op}: alpha must be 1 unless gate_activation is 'silu'; got {alpha}")
-    limit = math.inf if limit is None else checks.number(op, "limit", limit, 0.0)
+    limit = math.inf if limit is None else checks.number(op, "limit", limit, 0.0, math.inf)
     return Gating(ACTIVATIONS.index(gate_activation), bool(interleaved), alpha, limit, bool(limit_activated), up_offset)

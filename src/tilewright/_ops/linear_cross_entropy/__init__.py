@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewright._kernels.cross_entropy import Formula, check_formula, check_target
 from tilewright._ops.linear_cross_entropy import one_chunk, reference, sharded
-from tilewright._ops.linear_cross_entropy.chunks import Head, check_chunk_size, check_head
+from tilewright._ops.linear_cross_entropy.chunks import Head, check_chunk_size, check_cooled, check_head
 from tilewright._ops.linear_cross_entropy.counted import Counted, gather, scatter
 from tilewright._ops.linear_cross_entropy.primitives import PerToken, Reduced, per_token, reduced
 from tilewright._runtime import boundary, checks
@@ -185,7 +185,7 @@ def _check_logprobs(
     checks.indices(op, "target", target, input)
     checks.shape(op, "target", target, input.shape[:-1])
     scale = 1 / checks.positive(op, "temperature", temperature)
-    cap = 0.0 if softcap is None else checks.positive(op, "softcap", softcap) * scale
+    cap = 0.0 if softcap is None else check_cooled(op, "softcap", softcap, scale)
     return Formula(checks.integer(op, "ignore_index", ignore_index), softcap=cap, logit_scale=scale)
 
 

@@ -55,6 +55,11 @@ def check_chunk_size(op: str, chunk_size: int | None) -> int:
     return 0 if chunk_size is None else checks.integer(op, "chunk_size", chunk_size, 1)
 
 
+def check_cooled(op: str, name: str, value: Any, cooling: float) -> float:
+    """A positive number over the temperature, which is how the kernels take it."""
+    return checks.positive(op, f"{name} / temperature", checks.positive(op, name, value) * cooling)
+
+
 def wanted_gradients(ctx: Any) -> list[bool]:
     """For an autograd node whose first inputs are a head's input, weight and bias."""
     want_dinput, want_dweight, want_dbias, *_ = ctx.needs_input_grad

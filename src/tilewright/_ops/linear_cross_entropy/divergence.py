@@ -11,6 +11,7 @@ from tilewright._ops.linear_cross_entropy.chunks import (
     Head,
     Logits,
     check_chunk_size,
+    check_cooled,
     check_head,
     float16_grad_scale,
     sweep,
@@ -103,10 +104,10 @@ def linear_divergence(
     cooling = 1 / checks.positive(_OP, "temperature", temperature)
     constants = (
         checks.number(_OP, "beta", beta, 0.0, 1.0),
-        checks.positive(_OP, "logit_scale", logit_scale) * cooling,
-        0.0 if softcap is None else checks.positive(_OP, "softcap", softcap) * cooling,
-        checks.positive(_OP, "teacher_logit_scale", teacher_logit_scale) * cooling,
-        0.0 if teacher_softcap is None else checks.positive(_OP, "teacher_softcap", teacher_softcap) * cooling,
+        check_cooled(_OP, "logit_scale", logit_scale, cooling),
+        0.0 if softcap is None else check_cooled(_OP, "softcap", softcap, cooling),
+        check_cooled(_OP, "teacher_logit_scale", teacher_logit_scale, cooling),
+        0.0 if teacher_softcap is None else check_cooled(_OP, "teacher_softcap", teacher_softcap, cooling),
     )
 
     route = LINEAR_DIVERGENCE.choose(

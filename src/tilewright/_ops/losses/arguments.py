@@ -1,6 +1,5 @@
 """Checks and shape rules that the losses share."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,13 +21,6 @@ def real(op: str, name: str, value: Any, beside: Tensor) -> None:
 
 def reduction(op: str, value: Any) -> None:
     checks.one_of(op, "reduction", value, checks.REDUCTIONS)
-
-
-def finite(op: str, name: str, value: Any, low: float = -math.inf) -> float:
-    value = checks.number(op, name, value, low)
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{op}: {name} must be finite; got {value}")
-    return value
 
 
 def broadcast(op: str, names: Sequence[str], tensors: Sequence[Tensor]) -> Sequence[Tensor]:

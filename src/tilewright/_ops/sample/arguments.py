@@ -44,7 +44,7 @@ def check_seeds(op: str, seeds: Any, beside: Tensor, draws: int) -> None:
 
 def options_of(op: str, logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any, **rest: Any) -> Options:
     """Each is None, a number, or a tensor with one value or one a row. `rest` is more fields of the record."""
-    temperatures, temperature = _real(op, "temperature", temperature, logits, 1.0, torch.finfo(torch.float32).max)
+    temperatures, temperature = _real(op, "temperature", temperature, logits, 1.0, checks.LARGEST)
     top_ps, top_p = _real(op, "top_p", top_p, logits, 1.0, 1.0)
     min_ps, min_p = _real(op, "min_p", min_p, logits, 0.0, 1.0)
     top_ks = None
@@ -70,7 +70,7 @@ def _by_row(op: str, name: str, value: Tensor, logits: Tensor) -> Tensor:
 
 def check_values(op: str, options: Options) -> None:
     """Reads the tensors, so it is only for those on a CPU, or for debugging."""
-    limits = {"temperature": torch.finfo(torch.float32).max, "top_k": math.inf, "top_p": 1.0, "min_p": 1.0}
+    limits = {"temperature": checks.LARGEST, "top_k": math.inf, "top_p": 1.0, "min_p": 1.0}
     for (name, most), values in zip(limits.items(), options, strict=False):
         if isinstance(values, Tensor) and values.numel() and (values.is_cpu or (values.is_cuda and checks.debugging())):
             for extreme in values.aminmax():

@@ -1,5 +1,6 @@
 """Losses whose every element depends on one element of each argument."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -56,13 +57,14 @@ def log_cosh_loss(pred: Tensor, target: Tensor, reduction: str = "mean") -> Tens
 def huber_loss(pred: Tensor, target: Tensor, delta: float = 1.0, reduction: str = "mean") -> Tensor:
     """`½ e²` where `|e| <= delta`, and `delta (|e| - ½ delta)` beyond, for `e = pred - target`."""
     pair = _paired("huber_loss", pred, target, reduction)
-    return _run(HUBER, "huber", pair, reduction, checks.positive("huber_loss", "delta", delta), factor=1.0)
+    delta = checks.positive("huber_loss", "delta", delta, sys.float_info.max)
+    return _run(HUBER, "huber", pair, reduction, delta, factor=1.0)
 
 
 def smooth_l1_loss(pred: Tensor, target: Tensor, beta: float = 1.0, reduction: str = "mean") -> Tensor:
     """`huber_loss(pred, target, beta) / beta`, and `mae_loss` for a beta of 0."""
     pair = _paired("smooth_l1_loss", pred, target, reduction)
-    beta = arguments.finite("smooth_l1_loss", "beta", beta, 0.0)
+    beta = checks.number("smooth_l1_loss", "beta", beta, 0.0)
     if beta < _SMALLEST_BETA:
         return _run(MAE, "absolute", pair, reduction)
     return _run(HUBER, "huber", pair, reduction, beta, factor=1 / beta)
@@ -119,7 +121,7 @@ def _binary(op: str, logits: Tensor, targets: Tensor, pos_weight: Any, neg_weigh
     arguments.real(op, "targets", targets, logits)
     checks.shape(op, "targets", targets, logits.shape)
     arguments.reduction(op, reduction)
-    weights = arguments.finite(op, "pos_weight", pos_weight), arguments.finite(op, "neg_weight", neg_weight)
+    weights = checks.number(op, "pos_weight", pos_weight), checks.number(op, "neg_weight", neg_weight)
     return _run(BCE, "binary", [logits, targets], reduction, *weights)
 
 

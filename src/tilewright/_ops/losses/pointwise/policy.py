@@ -1,5 +1,6 @@
 """Policy-gradient losses, on the pointwise skeleton."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -86,7 +87,7 @@ def cispo_policy_loss(
     """
     op = "cispo_policy_loss"
     _check_tokens(op, logp_new, logp_old, mask, reduction)
-    cap = checks.number(op, "epsilon_high", epsilon_high, 0.0)
+    cap = checks.number(op, "epsilon_high", epsilon_high, 0.0, math.inf)
     ref_logp, kl_coef = _optional_term(op, "ref_logp", ref_logp, "kl_coef", kl_coef, logp_new)
     advantages = _group_advantages(op, rewards, advantages, group_dim, logp_new)
     route = CISPO.choose(logp_new, logp_old, advantages, ref_logp, mask)
@@ -109,7 +110,7 @@ def _clipped(
     kl_coef: float,
     reduction: str,
 ) -> Tensor:
-    epsilon = checks.number(op, "clip_epsilon", epsilon, 0.0)
+    epsilon = checks.number(op, "clip_epsilon", epsilon, 0.0, math.inf)
     operands = (new, old, advantages, ref_logp, entropy)
     route = PPO.choose(*operands, mask)
     if route.fallback:
@@ -151,7 +152,7 @@ def _optional_term(
     op: str, name: str, value: Tensor | None, coef_name: str, coef: float, logp_new: Tensor
 ) -> tuple[Tensor | None, float]:
     """The term and its coefficient. With a coefficient of 0 it is left out, and never read."""
-    coef = arguments.finite(op, coef_name, coef)
+    coef = checks.number(op, coef_name, coef)
     if value is not None:
         checks.shaped(op, name, value, logp_new, logp_new.shape)
     elif coef != 0:

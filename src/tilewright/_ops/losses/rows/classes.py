@@ -36,14 +36,14 @@ def focal_loss(
     checks.floating(op, "logits", logits, None, 1)
     checks.indices(op, "targets", targets, logits)
     checks.shape(op, "targets", targets, logits.shape[:-1])
-    gamma, classes = arguments.finite(op, "gamma", gamma, 0.0), logits.shape[-1]
+    gamma, classes = checks.number(op, "gamma", gamma, 0.0), logits.shape[-1]
     arguments.reduction(op, reduction)
     if classes == 0 and targets.numel():
         raise ValueError(f"{op}: logits must have at least one class; got shape {tuple(logits.shape)}")
     if isinstance(alpha, Tensor):
         checks.shaped(op, "alpha", alpha, logits, (classes,))
     else:
-        alpha = 1.0 if alpha is None else arguments.finite(op, "alpha", alpha)
+        alpha = 1.0 if alpha is None else checks.number(op, "alpha", alpha)
     route = FOCAL.choose(logits, targets, alpha if isinstance(alpha, Tensor) else None)
     if route.fallback:
         return route.fallback(logits, targets, gamma, alpha, reduction)

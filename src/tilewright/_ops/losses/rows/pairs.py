@@ -42,7 +42,7 @@ def triplet_loss(
     """`max(0, ‖anchor - positive‖ - ‖anchor - negative‖ + margin)` over the last axis."""
     op = TRIPLET.name
     operands = arguments.vectors(op, ("anchor", "positive", "negative"), (anchor, positive, negative), reduction)
-    margin = arguments.finite(op, "margin", margin)
+    margin = checks.number(op, "margin", margin)
     route = TRIPLET.choose(*operands)
     if route.fallback:
         return route.fallback(*operands, margin, reduction)
@@ -91,7 +91,7 @@ def _labelled_pair(
     arguments.real(op.name, "target", target, x1)
     if target.ndim and target.shape != (1,) * (pair[0].ndim - 1):  # one target may serve every pair
         checks.shape(op.name, "target", target, pair[0].shape[:-1])
-    margin = arguments.finite(op.name, "margin", margin)
+    margin = checks.number(op.name, "margin", margin)
     route = op.choose(*pair, target)
     if route.fallback:
         return route.fallback(*pair, target, margin, reduction)
