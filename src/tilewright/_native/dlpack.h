@@ -8,7 +8,7 @@
 namespace tw::dlpack {
 
 constexpr int32_t kCpu = 1, kCuda = 2, kRocm = 10;
-constexpr uint8_t kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6;
+constexpr uint8_t kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6;
 
 struct View {
   void* data;

@@ -53,6 +53,14 @@ struct Tensor {
   }
 };
 
+// An element of an int64 or int32 tensor.
+TW_INLINE Index index_at(const Tensor& indices, Index offset) {
+  return indices.dtype == DType::i64 ? indices.as<int64_t>()[offset] : indices.as<int32_t>()[offset];
+}
+
+// Where a row starts, in elements.
+TW_INLINE Index row_offset(const Tensor& tensor, Index row) { return tensor.row<char>(row) - tensor.as<char>(); }
+
 struct TensorList {
   const Tensor* items;
   Index count;

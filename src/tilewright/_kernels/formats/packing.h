@@ -1,9 +1,8 @@
 // Moving codes between vector lanes, bytes and packed bit streams.
 #pragma once
 
-#include <utility>
-
 #include "_kernels/simd/kernel.h"
+#include "_kernels/simd/shuffles.h"
 
 namespace tw::TW_ISA {
 
@@ -13,13 +12,6 @@ typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t Words __attribute__((vector_size(kVectorBytes)));
 typedef uint8_t Bytes16 __attribute__((vector_size(16)));
 typedef uint32_t Bits16 __attribute__((vector_size(16)));
-
-// Lanes kFirst, kFirst + 2 and so on, of a followed by b.
-template <int kFirst, class V> TW_INLINE V alternate(V a, V b) {
-  return [&]<size_t... lanes>(std::index_sequence<lanes...>) TW_LAMBDA {
-    return __builtin_shufflevector(a, b, (2 * lanes + kFirst)...);
-  }(std::make_index_sequence<sizeof(V) / sizeof(a[0])>{});
-}
 
 // The low byte of every lane, in order.
 TW_INLINE Bytes low_bytes(Bits a, Bits b, Bits c, Bits d) {
@@ -62,8 +54,6 @@ TW_INLINE Ints load_bytes(const int8_t* source) {
   return Ints{source[0], source[1], source[2], source[3]};
 #endif
 }
-
-TW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 
 // Packs `count` codes of 4 or 6 bits, one to a byte, into a stream. Both buffers need two vectors to spare.
 inline void pack_codes(const uint8_t* codes, Index count, int bits, uint8_t* stream) {

@@ -1,7 +1,7 @@
 // The register-blocked core of every matrix product. gemm_pack.h lays operands out for it.
 //
 //   using F = Factor<T>;
-//   pack_panels<kTileColumns>(b, b_column_stride, b_row_stride, columns, size_k, right);
+//   pack_panels_along<kTileColumns>(b, b_column_stride, columns, size_k, right);
 //   pack_row(a + row * a_stride, size_k, left + row * pitch);  // each row; float32 rows can be read in place
 //   Tile<kTileRows, kTileVectors> tile{};
 //   tile.add_product(left, pitch, 1, right, kTileColumns, steps_for<F>(size_k));
@@ -89,8 +89,8 @@ __attribute__((noinline)) void multiply_row_of_tiles(const F* left, Index row_st
   }
 }
 
-// sums = (sums if add) + left · right, for 1 to kTileRows rows of `left` and all the panels that
-// pack_panels<kTileColumns> made. Whole vectors are written: a row of `sums` holds round_up(columns, kLanes).
+// sums = (sums if add) + left · right, for 1 to kTileRows rows of `left` and all the panels of
+// kTileColumns columns. Whole vectors are written: a row of `sums` holds round_up(columns, kLanes).
 template <class F>
 void multiply_strip(const F* left, Index row_stride, Index step_stride, Index rows, const F* panels, Index columns,
                     Index steps, float* sums, Index pitch, bool add) {

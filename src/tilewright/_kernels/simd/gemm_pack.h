@@ -3,9 +3,9 @@
 #pragma once
 
 #include <type_traits>
-#include <utility>
 
 #include "loops.h"
+#include "shuffles.h"
 
 namespace tw::TW_ISA {
 
@@ -29,11 +29,6 @@ template <int Width> TW_INLINE constexpr Index panel_size(Index steps) {
   return steps * Width + (Width % kLanes ? kLanes : 0);
 }
 
-// The first `count` elements, which may be more than a vector holds, or none; zeros after them.
-template <class T> TW_INLINE Vec load_up_to(const T* source, Index count) {
-  return count >= kLanes ? load(source) : count > 0 ? load(source, Partial{static_cast<int>(count)}) : Vec{};
-}
-
 // A vector of factors along K, where `size_k` elements are left.
 template <class F, class T> TW_INLINE Vec load_along(const T* source, Index size_k) {
 #ifdef TW_ISA_avx512bf16
@@ -46,41 +41,6 @@ template <class F, class T> TW_INLINE Vec load_along(const T* source, Index size
 // The pairs of two vectors that hold bfloat16 values exactly.
 TW_INLINE Vec pair_up(Vec first, Vec second) { return (Vec)((Bits)first >> 16 | (Bits)second); }
 
-template <class Source, size_t... lane>
-TW_INLINE Vec shuffle(Vec a, Vec b, Source source, std::index_sequence<lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Source{}(lane)...);
-#else
-  return __builtin_shuffle(a, b, Ints{source(lane)...});
-#endif
-}
-
-// Interleaves runs of `Run` lanes from the low or high half of each `Span` lanes of a and b.
-template <int Run, int Span, bool kHigh> TW_INLINE Vec interleave(Vec a, Vec b) {
-  constexpr auto source = [](int lane) constexpr {
-    const int run = lane % Span / Run;
-    return run % 2 * kLanes + lane / Span * Span + kHigh * Span / 2 + run / 2 * Run + lane % Run;
-  };
-  return shuffle(a, b, source, std::make_index_sequence<kLanes>{});
-}
-
-// Transposes 4×4 subtiles within 128 bits, where shuffles are cheapest, and then swaps the subtiles.
-template <int Run = 1> TW_INLINE void transpose(Vec (&vectors)[kLanes]) {
-  constexpr int kSpan = std::max(4, 2 * Run);
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & Run) continue;
-    const Vec a = vectors[i], b = vectors[i + Run];
-    vectors[i] = interleave<Run, kSpan, false>(a, b);
-    vectors[i + Run] = interleave<Run, kSpan, true>(a, b);
-  }
-  if constexpr (Run == 2) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kLanes; i += 4) std::swap(vectors[i + 1], vectors[i + 2]);
-  }
-  if constexpr (2 * Run < kLanes) transpose<2 * Run>(vectors);
-}
-
 // One dense row as factors, with zeros up to a whole vector of them.
 template <class F, class T> TW_INLINE void pack_row(const T* source, Index size_k, F* target) {
   constexpr int kStride = kLanes * kDepthPerStep<F>;
@@ -90,9 +50,12 @@ template <class F, class T> TW_INLINE void pack_row(const T* source, Index size_
   if (k < size_k) write_bytes(target, load_along<F>(source + k, size_k - k));
 }
 
-// pack_panels for an MN-major operand. `at_k(k)` is the address of its element (0, k). With `whole_k`, this fills only
-// `size_k` of panels that are that deep. `spare_mn` more elements may be read after the last, which saves a partial
-// load where a panel is narrower than a vector.
+// panels[mn / Width][step][mn % Width] = the operand's element (mn, k), and zeros up to a whole panel. Each panel takes
+// panel_size<Width>(steps_for<F>(size_k)) factors.
+//
+// This is for an MN-major operand, whose element (0, k) is at `at_k(k)`. With `whole_k`, it fills only `size_k` of
+// panels that are that deep. `spare_mn` more elements may be read after the last, which saves a partial load where a
+// panel is narrower than a vector.
 template <int Width, class F, class AtK>
 void pack_panels_across(AtK at_k, Index size_mn, Index size_k, F* panels, Index whole_k = 0, Index spare_mn = 0) {
   constexpr int kPaddedWidth = round_up(Width, kLanes), kAhead = 8;
@@ -120,7 +83,7 @@ void pack_panels_across(AtK at_k, Index size_mn, Index size_k, F* panels, Index 
   }
 }
 
-// pack_panels for a K-major operand. The width is a multiple of kLanes.
+// The same for a K-major operand. The width is a multiple of kLanes.
 template <int Width, class F, class T>
 void pack_panels_along(const T* source, Index stride, Index size_mn, Index size_k, F* panels) {
   static_assert(Width % kLanes == 0);
@@ -151,15 +114,6 @@ void pack_panels_along(const T* source, Index stride, Index size_mn, Index size_
         write_bytes(target + i * Width, vectors[i]);
     }
   }
-}
-
-// panels[mn / Width][step][mn % Width] = source[mn · mn_stride + k · k_stride], and zeros up to a whole
-// panel; each takes panel_size<Width>(steps_for<F>(size_k)) factors. One of the strides is 1, or its axis has one
-// element.
-template <int Width, class F, class T>
-void pack_panels(const T* source, Index mn_stride, Index k_stride, Index size_mn, Index size_k, F* panels) {
-  if (mn_stride != 1 && size_mn > 1) return pack_panels_along<Width>(source, mn_stride, size_mn, size_k, panels);
-  pack_panels_across<Width>([=](Index k) { return source + k * k_stride; }, size_mn, size_k, panels);
 }
 
 }  // namespace tw::TW_ISA

@@ -1,7 +1,7 @@
 // The sums of four vectors' lanes, for little more than the price of one.
 #pragma once
 
-#include "gemm_pack.h"
+#include "shuffles.h"
 
 namespace tw::TW_ISA {
 

@@ -31,6 +31,19 @@ template <class T> __attribute__((noinline)) void store(T* target, Vec value, Pa
 }
 #endif
 
+// The first `count` elements, which may be more than a vector holds, or none; zeros after them.
+template <class T> TW_INLINE Vec load_up_to(const T* source, Index count) {
+  return count >= kLanes ? load(source) : count > 0 ? load(source, Partial{static_cast<int>(count)}) : Vec{};
+}
+
+template <class T> TW_INLINE void store_up_to(T* target, Vec value, Index count) {
+  if (count >= kLanes) store(target, value);
+  else if (count > 0) store(target, value, Partial{static_cast<int>(count)});
+}
+
+TW_INLINE int lane_count(Full) { return kLanes; }
+TW_INLINE int lane_count(Partial lanes) { return lanes.count; }
+
 TW_INLINE Ints lane_numbers() {
   Ints numbers{};
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
@@ -43,6 +56,7 @@ TW_INLINE Vec pad(Vec value, Partial lanes, float padding) {
   return lane_numbers() < lanes.count ? value : splat(padding);
 }
 
+TW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 TW_INLINE Vec abs(Vec value) { return (Vec)((Bits)value & 0x7fffffff); }
 TW_INLINE Vec copy_sign(Vec magnitude, Vec sign) { return (Vec)((Bits)abs(magnitude) | ((Bits)sign & 0x80000000)); }
 

@@ -107,8 +107,9 @@ void update_coded(const Rule rule, Index start, Index length, T* param, const G*
       const float first_scale = scale[0], second_scale = scale[1];
       Vec top_first{}, top_second{};
       for (Index j = block; j < block + kBlock; j += kLanes) {
-        const Vec code = load_integers(first + run + j);
-        const Moments old{code * abs(code) * first_scale, raised<4>(load_integers(second + run + j)) * second_scale};
+        const Vec code = to_floats(load_bytes(first + run + j));
+        const Vec root = to_floats((Ints)load_bytes(second + run + j));
+        const Moments old{code * abs(code) * first_scale, raised<4>(root) * second_scale};
         const Moments moved = rule.advance(old, load(grad + run + j));
         store(firsts + j, moved.first), store(seconds + j, moved.second);
         top_first = larger_magnitude(top_first, abs(moved.first));

@@ -1,9 +1,8 @@
-// What only AdamW asks of each instruction set: lanes from bytes and as halves with no rounding, and short cuts.
+// What only AdamW asks of each instruction set: lanes as halves with no rounding, and short cuts.
 #pragma once
 
 #include <bit>
 #include <cmath>
-#include <type_traits>
 
 #include "_kernels/simd/kernel.h"
 
@@ -36,19 +35,6 @@ TW_INLINE float largest_of(Vec magnitudes) {
 #else
   return std::isnan(reduce_sum(magnitudes)) ? kNaN : reduce_max(magnitudes);
 #endif
-}
-
-template <class Byte> TW_INLINE Vec load_integers(const Byte* source) {
-#if defined(TW_MASKED_ACCESS)
-  const __m128i bytes = read_bytes<__m128i>(source);
-  const Ints integers = (Ints)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
-#elif defined(TW_ISA_avx2)
-  const __m128i bytes = _mm_cvtsi64_si128(read_bytes<int64_t>(source));
-  const Ints integers = (Ints)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
-#else
-  const Ints integers{source[0], source[1], source[2], source[3]};
-#endif
-  return __builtin_convertvector(integers, Vec);
 }
 
 TW_INLINE void store_upper_halves(BFloat16* target, Bits bits, Full) {

@@ -22,10 +22,6 @@ struct Sequence {
   Index lower, upper;  // query i sees the keys from i + lower to i + upper
 };
 
-inline Index index_at(const Tensor& indices, Index offset) {
-  return indices.dtype == DType::i64 ? indices.as<int64_t>()[offset] : indices.as<int32_t>()[offset];
-}
-
 // The start of a row of a (B, H, S, D) tensor.
 inline char* row_at(const Tensor& x, Index batch, Index head, Index token) {
   return x.as<char>() + (batch * x.strides[0] + head * x.strides[1] + token * x.strides[2]) * item_size(x.dtype);

@@ -10,7 +10,6 @@ namespace tw::TW_ISA::attention {
 constexpr Index kKeys = 96;             // keys packed at a time
 constexpr Index kPanel = kTileColumns;  // rows scored at a time
 
-TW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 TW_INLINE Vec finite_or_zero(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
 using dropout::mix;

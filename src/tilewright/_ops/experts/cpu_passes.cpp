@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "_kernels/simd/activations.h"
-#include "_kernels/simd/gemm_pack.h"
+#include "_kernels/simd/shuffles.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -29,18 +29,6 @@ struct Pairs {
   Vec gate, up;
 };
 
-template <int kFirst> TW_INLINE Vec every_other(Vec low, Vec high) {
-  return shuffle(low, high, [](int lane) constexpr { return 2 * lane + kFirst; }, std::make_index_sequence<kLanes>{});
-}
-
-TW_INLINE int count_of(Full) { return kLanes; }
-TW_INLINE int count_of(Partial lanes) { return lanes.count; }
-
-template <class T> TW_INLINE void store_up_to(T* target, Vec value, int count) {
-  if (count >= kLanes) store(target, value, Full{});
-  else if (count > 0) store(target, value, Partial{count});
-}
-
 // As in gating.py. Its comparisons let NaN through.
 struct Gating {
   static constexpr std::string_view kLetters = "iirrir";
@@ -60,20 +48,14 @@ struct Gating {
 
   template <class T> TW_INLINE Pairs read(const T* row, Index width, Index i, auto lanes) const {
     if (!interleaved) return {load(row + i, lanes), load(row + width + i, lanes)};
-    const int count = 2 * count_of(lanes);
-    const Vec low = load_up_to(row + 2 * i, count), high = load_up_to(row + 2 * i + kLanes, count - kLanes);
-    return {every_other<0>(low, high), every_other<1>(low, high)};
+    const auto [gate, up] = load_pairs(row + 2 * i, lanes);
+    return {gate, up};
   }
 
   template <class T> TW_INLINE void write(T* row, Index width, Index i, Pairs pairs, auto lanes) const {
-    if (interleaved) {
-      const int count = 2 * count_of(lanes);
-      store_up_to(row + 2 * i, interleave<1, kLanes, false>(pairs.gate, pairs.up), count);
-      store_up_to(row + 2 * i + kLanes, interleave<1, kLanes, true>(pairs.gate, pairs.up), count - kLanes);
-    } else {
-      store(row + i, pairs.gate, lanes);
-      store(row + width + i, pairs.up, lanes);
-    }
+    if (interleaved) return store_pairs(row + 2 * i, pairs.gate, pairs.up, lanes);
+    store(row + i, pairs.gate, lanes);
+    store(row + width + i, pairs.up, lanes);
   }
 
   TW_INLINE Activated of_gate(Vec gate) const {

@@ -112,11 +112,6 @@ template <int Columns, int SourcePitch, int TargetPitch> void transpose_block(co
   }
 }
 
-template <class T> TW_INLINE void store_up_to(T* target, Vec value, Index count) {
-  if (count >= kLanes) store(target, value);
-  else if (count > 0) store(target, value, Partial{static_cast<int>(count)});
-}
-
 // panels[panel][row][column] = factor · rows[row][panel · kPanel + column], and zeros up to `height` rows.
 inline void load_panels(const Rows& rows, Index height, float factor, float* panels) {
   with_float_type(rows.dtype, [=]<class T>(T) {

@@ -49,14 +49,14 @@ void gated_rms_norm_forward(Tensor x, Tensor gate, Tensor weight, Tensor y, floa
         float rstds[kLongestBatch];
         for (Index row = 0; row < count; ++row) rstds[row] = inverse_rms(sources[row] = xs.next(), width, eps);
         for (Index row = 0; row < count; ++row) {
-          const T *source = sources[row], *opening = gates.next();
+          const T *source = sources[row], *gate_row = gates.next();
           T* target = y.as<T>() + (first + row) * width;
           const float rstd = rstds[row], *scale = scales.data();
           const Index ahead = batch * width;
           for_each_vector(width, streaming, [=](Index i, auto lanes) TW_LAMBDA {
-            prefetch_ahead(norms::beyond(source + i, ahead)), prefetch_ahead(opening + i);
+            prefetch_ahead(norms::beyond(source + i, ahead)), prefetch_ahead(gate_row + i);
             const Vec normed = load(source + i, lanes) * rstd * load(scale + i, lanes);
-            store(target + i, normed * Silu::at(load(opening + i, lanes)).value, lanes);
+            store(target + i, normed * Silu::at(load(gate_row + i, lanes)).value, lanes);
           });
         }
       }
@@ -81,13 +81,13 @@ template <class T> struct Backward {
       float rstds[kLongestBatch], projections[kLongestBatch];
       for (Index row = 0; row < count; ++row) rstds[row] = inverse_rms(sources[row] = xs.next(), width, eps);
       for (Index row = 0; row < count; ++row) {
-        const T *source = sources[row], *opening = gates.next(), *incoming = dys.next();
+        const T *source = sources[row], *gate_row = gates.next(), *incoming = dys.next();
         T* target = dgate.as<T>() + (first + row) * width;
         const float rstd = rstds[row], *scale = scales;
         float* kept = dnormed + row * width;
         const double sum = sum_vectors(width, [=](Vec projection, Index i, auto lanes) TW_LAMBDA {
-          prefetch_ahead(norms::beyond(source + i, ahead)), prefetch_ahead(opening + i), prefetch_ahead(incoming + i);
-          const Activated activated = Silu::at(load(opening + i, lanes));
+          prefetch_ahead(norms::beyond(source + i, ahead)), prefetch_ahead(gate_row + i), prefetch_ahead(incoming + i);
+          const Activated activated = Silu::at(load(gate_row + i, lanes));
           const Vec normed = load(source + i, lanes) * rstd, grad = load(incoming + i, lanes);
           const Vec scaled = grad * load(scale + i, lanes), inner = scaled * activated.value;
           store(target + i, scaled * normed * activated.slope, lanes);

@@ -28,18 +28,15 @@ void copy_token(const Tensor& tokens, Index token, const Tensor& cache, Index sl
 
 void append_paged_kv(Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots) {
   const Index tokens = k.size(0), capacity = k_cache.size(0) * k_cache.size(1);
-  const auto slot_of = [&](Index token) -> Index {
-    return slots.dtype == DType::i64 ? slots.as<int64_t>()[token] : slots.as<int32_t>()[token];
-  };
   for (Index token = 0; token < tokens; ++token) {
-    if (const Index slot = slot_of(token); slot < -1 || slot >= capacity) {
+    if (const Index slot = index_at(slots, token); slot < -1 || slot >= capacity) {
       fail_index("append_paged_kv: slots must be between -1 and %lld; got %lld", capacity - 1LL, slot + 0LL);
     }
   }
   const Index threads = std::clamp<Index>((k.numel() + v.numel()) / (4 * kElementsPerThread), 1, thread_count());
   parallel_tasks(threads, [&](Index thread) {
     for (Index token = 0; token < tokens; ++token) {
-      const Index slot = slot_of(token);
+      const Index slot = index_at(slots, token);
       if (slot < 0 || slot >= capacity || slot / kSlotRun % threads != thread) continue;
       copy_token(k, token, k_cache, slot);
       copy_token(v, token, v_cache, slot);

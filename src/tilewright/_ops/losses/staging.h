@@ -62,9 +62,6 @@ __attribute__((noinline)) inline void unstage(const Tensor& target, Index offset
   });
 }
 
-// Where a row starts, in elements.
-TW_INLINE Index row_offset(const Tensor& tensor, Index row) { return tensor.row<char>(row) - tensor.as<char>(); }
-
 // One row of a tensor as float32, with zeros up to a whole vector.
 class WideRow {
  public:

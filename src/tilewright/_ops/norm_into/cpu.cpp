@@ -63,7 +63,7 @@ void norm_into(Tensor x, Tensor residual, Tensor weight, Tensor bias, Tensor sca
       double squares = read_row(x, residual, total, row, values);
       if (centered) squares = center_row(values, width);
       const float rstd = static_cast<float>(1 / std::sqrt(squares / width + eps));
-      char* target = out.as<char>() + (out.row<char>(row) - out.as<char>()) * item_size(out.dtype);
+      char* target = out.as<char>() + row_offset(out, row) * item_size(out.dtype);
       store_row(out.dtype, target, width, [=](Index i, auto lanes) TW_LAMBDA {
         return fma(load(values + i) * rstd, load(weights + i, lanes), load(biases + i, lanes)) * factor;
       });

@@ -94,9 +94,7 @@ void rope_at(Tensor q, Tensor k, Tensor q_out, Tensor k_out, Tensor positions, I
     std::fill_n(rates.data(), count, 0.0);
     fill_rates(rates.data(), angles, theta, scale, slope, intercept, backwards ? -1 : 1);
     for (Index token = begin; token < end; ++token) {
-      const Index position =
-          positions.dtype == DType::i64 ? positions.as<int64_t>()[token] : positions.as<int32_t>()[token];
-      fill_angles(angles, rates.data(), count, static_cast<double>(position));
+      fill_angles(angles, rates.data(), count, static_cast<double>(index_at(positions, token)));
       rotate_token(q, q_out, token, angles);
       rotate_token(k, k_out, token, angles);
     }

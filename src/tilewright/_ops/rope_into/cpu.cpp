@@ -7,10 +7,6 @@ namespace {
 // Threads divide the slots among them in runs of this many, so the last token for a repeated slot always wins.
 constexpr Index kSlotRun = 4;
 
-long long index_at(const Tensor& indices, Index i) {
-  return indices.dtype == DType::i64 ? indices.as<int64_t>()[i] : indices.as<int32_t>()[i];
-}
-
 // Paging in indices.py.
 struct Paging {
   Tensor batch_indices, positions, kv_indices, kv_indptr;

@@ -24,10 +24,6 @@ TW_INLINE uint32_t lanes_of(Ints mask) {
 #endif
 }
 
-TW_INLINE Index index_at(const Tensor& indices, Index i) {
-  return indices.dtype == DType::i64 ? indices.as<int64_t>()[i] : indices.as<int32_t>()[i];
-}
-
 // One row's values of `Options` in records.py.
 struct Filters {
   float temperature;

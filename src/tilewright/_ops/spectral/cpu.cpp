@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "_kernels/simd/gemm_pack.h"
 #include "_kernels/simd/kernel.h"
+#include "_kernels/simd/shuffles.h"
 
 namespace tw::TW_ISA {
 namespace {
@@ -30,32 +30,12 @@ TW_INLINE Vec reversed(Vec v, Partial lanes) {
   for (int lane = 0; lane < lanes.count; ++lane) result[lane] = v[lanes.count - 1 - lane];
   return result;
 }
-TW_INLINE int lane_count(Full) { return kLanes; }
-TW_INLINE int lane_count(Partial lanes) { return lanes.count; }
-
 // Lane i is the element i places before `last`.
 template <class T> TW_INLINE Vec load_backwards(const T* last, auto lanes) {
   return reversed(load(last + 1 - lane_count(lanes), lanes), lanes);
 }
 template <class T> TW_INLINE void store_backwards(T* last, Vec value, auto lanes) {
   store(last + 1 - lane_count(lanes), reversed(value, lanes), lanes);
-}
-
-struct Pairs {
-  Vec even, odd;
-};
-
-template <class T> TW_INLINE Pairs load_pairs(const T* source, auto lanes) {
-  const Vec low = load_up_to(source, 2 * lane_count(lanes)),
-            high = load_up_to(source + kLanes, 2 * lane_count(lanes) - kLanes);
-  return {shuffle(
-              low, high, [](int lane) constexpr { return 2 * lane; }, kEveryLane),
-          shuffle(low, high, [](int lane) constexpr { return 2 * lane + 1; }, kEveryLane)};
-}
-template <class T> TW_INLINE void store_pairs(T* target, Vec even, Vec odd, auto lanes) {
-  const Vec halves[] = {interleave<1, kLanes, false>(even, odd), interleave<1, kLanes, true>(even, odd)};
-  for_each_vector(2 * lane_count(lanes),
-                  [&](Index i, auto stored) TW_LAMBDA { store(target + i, halves[i / kLanes], stored); });
 }
 
 void spectral_frame(Tensor x, Tensor window, Tensor result, Index hop, Index offset, bool reflect, float scale) {

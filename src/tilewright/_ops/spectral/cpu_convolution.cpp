@@ -7,8 +7,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "_kernels/simd/gemm_pack.h"
 #include "_kernels/simd/kernel.h"
+#include "_kernels/simd/shuffles.h"
 
 namespace tw::TW_ISA {
 namespace {
