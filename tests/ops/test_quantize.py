@@ -242,7 +242,7 @@ def test_function_transforms_see_a_straight_line():
         ("nvfp4", 0.0, ValueError, "scale must be between"),
         ("nvfp4", -1, ValueError, "scale must be between"),
         ("nvfp4", math.nan, ValueError, "scale must be between"),
-        ("nvfp4", 1e39, ValueError, "scale must be between"),
+        ("nvfp4", 1e39, ValueError, "scale must be finite"),
         ("nvfp4", "auto", TypeError, "scale must be a number"),
         ("nvfp4", torch.ones(2), ValueError, "scale must have one element"),
         ("nvfp4", torch.tensor(0.0), ValueError, "scale must be between"),

@@ -134,7 +134,7 @@ def in_state(**changes):
         (in_group(amsgrad=True), "amsgrad is not supported"),
         (in_group(maximize=True), "maximize is not supported"),
         (in_group(decoupled_weight_decay=False), "Adam's update"),
-        (in_group(lr=torch.inf), "lr must be between"),
+        (in_group(lr=torch.inf), "lr must be finite"),
         (in_state(step=torch.tensor(torch.nan)), "step in the saved state of parameter 2 must be between"),
         (in_state(step=1.5), "must be a whole number"),
         (in_state(scales=torch.ones(2, 2)), r"scales in .* must have shape \(1, 2\)"),
