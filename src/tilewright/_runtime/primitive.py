@@ -138,6 +138,7 @@ class Primitive:
             return results
 
         def set_up_dispatched(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.dispatched = True  # so others may hold the results
             set_up(ctx, inputs[:-1], output, ROUTES[inputs[-1].partition("|")[0].removesuffix(_COMPILED)])
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}

@@ -27,7 +27,6 @@ from tilewright._kernels.cross_entropy import (
 from tilewright._ops.linear_cross_entropy import softmax_product
 from tilewright._ops.linear_cross_entropy.chunks import Head, float16_grad_scale, sweep, target_mass, wanted_gradients
 from tilewright._runtime.primitive import NO_KERNELS, mark_constant, primitive, runs_directly
-from tilewright._runtime.registry import Route
 from tilewright._runtime.torch_internals import keeps_graph
 
 _LAYER, _TARGETS = "Tensor input, Tensor linear_weight, Tensor? bias", "Tensor target, Tensor? weight"
@@ -262,12 +261,13 @@ def _save_reduced(ctx: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]
     return factor, *sums, *arguments[: len(sums)]
 
 
-def _gradient_of(route: Route, sums: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In place where no later backward can read the sums: on a CPU, fresh pages cost more than the scaling does."""
-    if not (sums.is_cpu and dtype == sums.dtype and runs_directly([sums, factor])) or keeps_graph():
-        return _scaled(route, sums, factor, dtype)
+def _gradient_of(ctx: Any, sums: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In place where nothing can read the sums again: on a CPU, fresh pages cost more than the scaling does."""
+    fits = sums.is_cpu and dtype == sums.dtype and runs_directly([sums, factor])
+    if not fits or hasattr(ctx, "dispatched") or keeps_graph():
+        return _scaled(ctx.route, sums, factor, dtype)
     increment_version(sums)  # a backward that is interrupted and run again must not scale them twice
-    route.kernels.scale_and_round(sums, factor, sums)
+    ctx.route.kernels.scale_and_round(sums, factor, sums)
     return sums
 
 
@@ -278,7 +278,7 @@ def scale_sums(ctx: Any, saved: tuple[Any, ...], dloss: Tensor, *unused: Any) ->
     # Applied in float32, after the products: 1/N would flush a float16 gradient to zero, and a loss scale overflow it.
     factor = factor * dloss
     return tuple(
-        total if total is None else _gradient_of(ctx.route, total, factor, like.dtype)
+        total if total is None else _gradient_of(ctx, total, factor, like.dtype)
         for total, like in zip(sums, tensors, strict=True)
     )
 
