@@ -14,6 +14,7 @@ from zoo_models import tiny_or_skip
 import tilewright as tw
 from tilewright._models import warming
 from tilewright._models.layer import DecoderLayer
+from tilewright._runtime import scope
 
 
 def trained(model, padded):
@@ -47,7 +48,7 @@ def rehearsals(monkeypatch, native):
             return halves(role, layer, x, options)
 
         monkeypatch.setattr(DecoderLayer, "_halves", rehearsed_first)
-        monkeypatch.setattr(warming, "_compile_launches_of", lambda function, x: function())
+        monkeypatch.setattr(warming, "compile_ahead", lambda rehearse, device: scope.unexplained()(rehearse)())
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return asked
 

@@ -115,7 +115,7 @@ def test_new_token_counts_need_no_other_kernels(where, target, lengths, monkeypa
 
         return launch
 
-    for module in ("gpu_groups", "gpu_routing", "gpu_passes", "gpu_hopper_groups"):
+    for module in ("gpu_groups", "gpu_routing", "gpu_sorting", "gpu_passes", "gpu_hopper_groups"):
         monkeypatch.setattr(f"tilewright._ops.experts.{module}.launcher", launcher)
     launches = []
     for tokens in lengths:

@@ -19,13 +19,14 @@ from tilewright._models.mixer import CACHES, Mixer
 from tilewright._models.mlp import GatedMLP
 from tilewright._models.observers import forward_origin, unobserved
 from tilewright._models.projections import reading_inside
+from tilewright._models.rehearsal import compile_ahead
 from tilewright._models.sdpa import is_stock_sdpa
 from tilewright._models.swapping import Role, active_role
 from tilewright._ops.linear_cross_entropy import head_loss
 from tilewright._ops.linear_cross_entropy.counted import Counted
-from tilewright._runtime import checks, scope, targets
+from tilewright._runtime import scope
 from tilewright._runtime.primitive import runs_directly
-from tilewright._runtime.registry import HAS_TRITON, PLAIN_TYPES
+from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import children_of, submodule_of, transforms_active
 
 NARROWEST = 512  # a toy's few calls would not repay it
@@ -61,16 +62,7 @@ def warm_up(layer: Any, role: Any, body: Body, x: Tensor, options: dict[str, Any
         return
     _warm.add(key)
     if _is_unseen(layer, attention, mlp):
-        _compile_launches_of(lambda: _rehearse(layer, submodule_of(layer, role.norm), body, x, options), x)
-
-
-def _compile_launches_of(function: Callable[[], None], x: Tensor) -> None:
-    # Under `debugging`, ops would read what no kernel has written.
-    if HAS_TRITON and not (targets.unknown_triton() or checks.debugging()):
-        from tilewright._kernels.gpu.compiling import compile_launches_of
-
-        with torch.cuda.device(x.device):
-            compile_launches_of(function)
+        compile_ahead(lambda: _rehearse(layer, submodule_of(layer, role.norm), body, x, options), x.device)
 
 
 def _is_unseen(layer: Any, attention: Any, mlp: Any) -> bool:
@@ -98,7 +90,6 @@ def _rehearse(layer: Any, norm: Any, body: Body, x: Tensor, options: dict[str, A
     """Makes the launches of the layer and of the head, forward and backward. Its `norm` stands in for the last one."""
     with (
         contextlib.suppress(Exception),  # the real call reports what is wrong
-        scope.unexplained(),
         torch.random.fork_rng([x.device] if x.is_cuda else []),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # in place of a checkpoint's
         torch.autograd.set_multithreading_enabled(False),  # launches are held back on this thread alone

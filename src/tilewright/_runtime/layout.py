@@ -3,11 +3,14 @@
 import functools
 import math
 from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from tilewright._runtime.torch_internals import any_autocast, is_alias
+
+OptionalTensor = TypeVar("OptionalTensor", Tensor, Tensor | None)
 
 
 def unit_stride(x: Tensor) -> Tensor:
@@ -17,6 +20,13 @@ def unit_stride(x: Tensor) -> Tensor:
 
 def contiguous(x: Tensor | None) -> Tensor | None:
     return x if x is None else x.contiguous()
+
+
+def dense(x: OptionalTensor) -> OptionalTensor:
+    """Contiguous, and on a 16-byte boundary."""
+    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def wide_indices(x: Tensor) -> Tensor:

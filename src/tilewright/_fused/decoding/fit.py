@@ -33,11 +33,10 @@ def tensors_in(record: Any) -> list[Tensor]:
     found: list[Tensor] = []
     waiting = [record]
     while waiting:
-        each = waiting.pop()
-        if isinstance(each, Mixture):
-            waiting += (each.router, each.stacks, each.shared, each.shared_gate)
-        elif isinstance(each, (tuple, list)):
-            waiting += each
+        if (each := waiting.pop()) is None:
+            continue
+        if isinstance(each, (tuple, list)):
+            waiting += (each.router, each.stacks, each.shared, each.shared_gate) if type(each) is Mixture else each
         elif isinstance(each, Tensor):
             found.append(each)
     return found
@@ -76,16 +75,18 @@ def _step_fits(step: Step, width: int) -> bool:
 
 def _outputs(projections: Sequence[Projection], inputs: int, dtype: torch.dtype) -> int:
     """Of them all; 0 if one does not fit."""
+    total = 0
     for each in projections:
         base = base_of(each)
-        if not (type(base) in (Dense, Quantized) and _shape(base.matrix(), dtype) and each.outputs_for(inputs)):
+        if not (type(base) in (Dense, Quantized) and _shape(base.matrix(), dtype)):
             return 0
-        small = [base.bias, *[matrix for adapter in adapters_in(each) for matrix in (adapter.a, adapter.b)]]
-        if any(tensor is not None and tensor.dtype not in KERNEL_DTYPES for tensor in small):
+        if not (outputs := each.outputs_for(inputs)) or not (base.bias is None or base.bias.dtype in KERNEL_DTYPES):
             return 0
-        if not all(0 <= adapter.dropout_p <= 1 for adapter in adapters_in(each)):
-            return 0
-    return sum(map(outputs_of, projections))
+        for adapter in adapters_in(each):
+            if not (KERNEL_DTYPES.issuperset((adapter.a.dtype, adapter.b.dtype)) and 0 <= adapter.dropout_p <= 1):
+                return 0
+        total += outputs
+    return total
 
 
 def _unfit_parts(layer: Layer, width: int, dtype: torch.dtype) -> Iterator[str]:

@@ -177,7 +177,7 @@ def matrix_of(projection: Projection) -> Any:
 
 def outputs_of(projection: Projection) -> int:
     matrix = matrix_of(projection)
-    return len(matrix.data if type(matrix) is Operand else matrix)
+    return (matrix.data if type(matrix) is Operand else matrix).shape[0]
 
 
 def heads_of(attention: SelfAttention) -> int:

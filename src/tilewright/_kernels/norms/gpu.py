@@ -17,12 +17,11 @@ from tilewright._kernels.norms.gpu_shared import (
     ForwardTensors,
     activated,
     before_activation,
-    dense,
     load_parameter,
     new_partials,
     sum_parameters,
 )
-from tilewright._runtime.layout import alignment, as_rows, ceil_div
+from tilewright._runtime.layout import alignment, as_rows, ceil_div, dense
 from tilewright._runtime.targets import Target, target_of
 
 _LIMITS = TileLimits(

@@ -128,10 +128,3 @@ def sum_parameters(partials: Tensor | None, dweight: Tensor | None, dbias: Tenso
 def on_boundary(x: Tensor) -> Tensor:
     """A dense tensor, copied if it is off a 16-byte boundary: that would change the order of a kernel's sums."""
     return x if x.data_ptr() % 16 == 0 else x.clone()
-
-
-def dense(parameter: Tensor | None) -> Tensor | None:
-    """Contiguous, and on a 16-byte boundary."""
-    if parameter is None or (parameter.is_contiguous() and parameter.data_ptr() % 16 == 0):
-        return parameter
-    return parameter.clone(memory_format=torch.contiguous_format)

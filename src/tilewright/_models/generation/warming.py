@@ -19,9 +19,8 @@ from tilewright._models.generation.reading import window_of
 from tilewright._models.generation.request import Request
 from tilewright._models.generation.states import zero_states
 from tilewright._models.padding_layout import packing_of
+from tilewright._models.rehearsal import compile_ahead
 from tilewright._ops.sample import Replies, Sampling, bind_next_tokens
-from tilewright._runtime import checks, scope, targets
-from tilewright._runtime.registry import HAS_TRITON
 
 SMALLEST_HEAD = 2**24  # weights. A toy's few calls would not repay it
 # Between them, these take every tile.
@@ -42,14 +41,10 @@ def warm_up(request: Request) -> None:
     }
     sample = decoder._replace(layers=tuple(decoder.layers[i] for i in kinds.values()))
     key = request.device, decoder.dtype, *kinds, *[(each.shape, each.dtype) for each in tensors_in(sample)]
-    # Under `debugging`, ops would read what no kernel has written.
-    if key in _warm or not HAS_TRITON or targets.unknown_triton() or checks.debugging():
-        return
-    from tilewright._kernels.gpu.compiling import compile_launches_of
-
-    with torch.cuda.device(request.device), scope.unexplained(), contextlib.suppress(torch.OutOfMemoryError):
-        compile_launches_of(lambda: rehearse(request, sample, list(kinds.values())))
-    _warm.add(key)
+    if key not in _warm:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            compile_ahead(lambda: rehearse(request, sample, list(kinds.values())), request.device)
+        _warm.add(key)
 
 
 def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:

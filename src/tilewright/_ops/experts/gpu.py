@@ -7,7 +7,7 @@ from torch import Tensor
 from tilewright._kernels.product.gpu_tiles import suits_hopper
 from tilewright._ops.experts.gpu_groups import GpuGroups
 from tilewright._ops.experts.gpu_packed_groups import PackedGroups, stand_in
-from tilewright._ops.experts.gpu_routing import Choices, sort_by_expert
+from tilewright._ops.experts.gpu_sorting import Choices, sort_by_expert
 from tilewright._ops.experts.routing import check_ids, checked_sizes
 from tilewright._ops.experts.stacks import PackedStack, Stack
 from tilewright._runtime.checks import debugging

@@ -11,7 +11,7 @@ from tilewright._kernels.product.operands import Term
 from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_products, gpu_routing
 from tilewright._ops.experts.gpu_passes import RowPasses
-from tilewright._ops.experts.gpu_routing import Choices
+from tilewright._ops.experts.gpu_sorting import Choices
 from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of

@@ -18,7 +18,7 @@ from tilewright._kernels.product.gpu_pipeline import (
 from tilewright._kernels.product.operands import Term
 from tilewright._ops.experts import gpu_hopper, gpu_routing
 from tilewright._ops.experts.gpu_groups import WIDEST_NARROW, GpuGroups
-from tilewright._ops.experts.gpu_routing import Choices
+from tilewright._ops.experts.gpu_sorting import Choices
 from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import ceil_div
 

@@ -28,7 +28,7 @@ from tilewright._kernels.product.plans import MatmulTile
 from tilewright._ops.experts import gpu_packed_products, gpu_routing
 from tilewright._ops.experts.gpu_groups import NO_TERM, GpuGroups, term_arguments
 from tilewright._ops.experts.gpu_passes import RowPasses
-from tilewright._ops.experts.gpu_routing import Choices
+from tilewright._ops.experts.gpu_sorting import Choices
 from tilewright._ops.experts.stacks import PackedStack, Stack
 from tilewright._ops.experts.terms import GateTerm, halves
 from tilewright._runtime.checks import debugging

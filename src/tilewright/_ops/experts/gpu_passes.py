@@ -12,7 +12,8 @@ from tilewright._kernels.product.gpu_tiles import span
 from tilewright._ops.experts import gpu_routing
 from tilewright._ops.experts.gating import Gating
 from tilewright._ops.experts.gpu_products import source_rows
-from tilewright._ops.experts.gpu_routing import Choices, expert_of_row, group_bounds, initial_sum
+from tilewright._ops.experts.gpu_routing import expert_of_row, group_bounds, initial_sum
+from tilewright._ops.experts.gpu_sorting import Choices
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import Target
 

@@ -1,10 +1,8 @@
-"""Routing on the device: sorting tokens by expert, cutting groups into tiles, and adding up each token's rows.
+"""Routing on the device: cutting groups into tiles, gathering their rows, and adding up each token's.
 
 A schedule is an int32 vector. After a header it has the experts' first rows and the end of the last, and then for each
 tile of rows its expert and that expert's first tile, first row and end.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,6 +13,7 @@ from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
 from tilewright._kernels.gpu.launch import launcher
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._kernels.product.gpu_tiles import locate, span
+from tilewright._ops.experts.gpu_sorting import Choices
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 
@@ -24,70 +23,10 @@ TILE_COUNT, INITIAL_SUM, TILE_COUNTER, _STARTS = (tl.constexpr(i) for i in range
 _NAN_BITS = tl.constexpr(0x7FC00000)
 _EXPERTS_AT_ONCE = tl.constexpr(128)
 
-_SORT_FEW, _SORT_MANY = Tile(elements=512, threads=128), Tile(elements=4096, threads=512)
 _SCHEDULE = Tile(elements=256, threads=128)
 _COMBINE = Tile(elements=1024, threads=128)
 _SUM_BY_CHOICE, _PARTS_AT_ONCE = Tile(elements=64, threads=128), 16
 _GATHER = Tile(elements=2048, threads=128)
-
-
-class Choices(NamedTuple):
-    """The (token, choice) pairs as rows, in order of expert."""
-
-    tokens: Tensor  # each row's token
-    positions: Tensor  # (T, top_k): each choice's row
-    scales: Tensor  # each row's routing weight, float32; NaN if its expert does not exist
-
-
-@triton.jit
-def _load_experts(ids: tl.tensor, choice: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each choice's expert, with 0 for one that does not exist, and whether it does."""
-    wanted = tl.load(ids + choice, choice < count, 0).to(tl.int64)
-    exists = (wanted >= 0) & (wanted < tl.num_programs(0))
-    return tl.where(choice < count, tl.where(exists, wanted, 0).to(tl.int32), tl.num_programs(0)), exists
-
-
-@triton.jit(do_not_specialize=["count", "top_k"])
-def tw_experts_sort(
-    ids: tl.tensor,
-    weights: tl.tensor,
-    sizes: tl.tensor,
-    tokens: tl.tensor,
-    positions: tl.tensor,
-    scales: tl.tensor,
-    count: tl.tensor,
-    top_k: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One expert finds where its rows start, and then takes its choices in order. No program waits for another."""
-    expert = tl.program_id(0)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, count, BLOCK):
-        earlier += (_load_experts(ids, first + tl.arange(0, BLOCK), count)[0] < expert).to(tl.int32)
-    start = tl.sum(earlier)
-    end = start
-    for first in range(0, count, BLOCK):
-        choice = first + tl.arange(0, BLOCK)
-        chosen, exists = _load_experts(ids, choice, count)
-        mine = chosen == expert
-        weight = tl.load(weights + choice, mine, 0.0).to(tl.float32)
-        row = end + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(positions + choice, row, mine)
-        tl.store(tokens + row, choice // top_k, mine)
-        tl.store(scales + row, tl.where(exists, weight, float("nan")), mine)
-        end += tl.sum(mine.to(tl.int32))
-    tl.store(sizes + expert, end - start)
-
-
-def sort_by_expert(ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, Choices]:
-    """The size of each expert's group, and its rows."""
-    count = ids.numel()
-    sizes, tokens = ids.new_empty(experts, dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
-    positions, scales = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(count, dtype=torch.float32)
-    tile = _SORT_FEW if count <= 1024 else _SORT_MANY
-    launch = launcher(tw_experts_sort, BLOCK=tile.elements, num_warps=target_of(ids).warps(tile.threads))
-    launch((experts,), ids.contiguous(), weights.contiguous(), sizes, tokens, positions, scales, count, ids.shape[1])
-    return sizes, Choices(tokens, positions, scales)
 
 
 @triton.jit(do_not_specialize=["experts", "rows", "block_m", "first_tiled", "tiled"])

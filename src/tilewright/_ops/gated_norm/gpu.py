@@ -21,8 +21,8 @@ from tilewright._kernels.gpu.row_planning import (
     wide_launcher,
 )
 from tilewright._kernels.gpu.tiles import Tile
-from tilewright._kernels.norms.gpu_shared import dense, load_parameter
-from tilewright._runtime.layout import alignment, as_rows, ceil_div
+from tilewright._kernels.norms.gpu_shared import load_parameter
+from tilewright._runtime.layout import alignment, as_rows, ceil_div, dense
 from tilewright._runtime.targets import Target, target_of
 
 _LIMITS = TileLimits(

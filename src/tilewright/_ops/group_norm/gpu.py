@@ -9,11 +9,11 @@ from tilewright._kernels.norms.gpu_shared import (
     BackwardInputs,
     ForwardTensors,
     GroupSizes,
-    dense,
     on_boundary,
     sum_parameters,
 )
 from tilewright._ops.group_norm import gpu_channels_last, gpu_planes, gpu_strips
+from tilewright._runtime.layout import dense
 
 __all__ = ["group_norm_backward", "group_norm_forward", "layer_norm_backward", "layer_norm_forward"]
 

@@ -22,6 +22,7 @@ from tilewright._kernels.product import product
 from tilewright._ops.linear_cross_entropy import softmax_product
 from tilewright._ops.linear_cross_entropy.chunks import Head, Logits, scaled_rows
 from tilewright._ops.linear_cross_entropy.primitives import product_flops, round_to
+from tilewright._runtime.layout import flat_rows
 from tilewright._runtime.primitive import NO_KERNELS, mark_constant, primitive
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import jit_tracing
@@ -71,7 +72,7 @@ def reduced(
 def _gradients(
     kernels: Any, input: Tensor, linear_weight: Tensor, dlogits: Tensor, row_factors: Tensor, op: str, want_dinput: bool
 ) -> tuple[Tensor | None, Tensor]:
-    rows, dinput = input.reshape(len(dlogits), -1).to(dlogits.dtype), None
+    rows, dinput = flat_rows(input).to(dlogits.dtype), None
     if want_dinput:
         product(op, dlogits, linear_weight.to(dlogits.dtype), sums := rows.new_empty(rows.shape, dtype=torch.float32))
         dinput = round_to(kernels, sums, row_factors, input.dtype).view(input.shape)

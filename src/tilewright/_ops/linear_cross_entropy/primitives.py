@@ -25,7 +25,7 @@ from tilewright._kernels.cross_entropy import (
 )
 from tilewright._ops.linear_cross_entropy import softmax_product
 from tilewright._ops.linear_cross_entropy.chunks import Head, float16_grad_scale, sweep, target_mass, wanted_gradients
-from tilewright._runtime.primitive import NO_KERNELS, mark_constant, primitive
+from tilewright._runtime.primitive import mark_constant, primitive
 
 _LAYER, _TARGETS = "Tensor input, Tensor linear_weight, Tensor? bias", "Tensor target, Tensor? weight"
 _INPUTS = f"{_LAYER}, {_TARGETS}"
@@ -123,7 +123,7 @@ def reduced(
         )
 
     fused = None
-    if kernels is not NO_KERNELS and softmax_product.suits(head, target, weight, formula):
+    if softmax_product.serves(kernels, head, target, weight, formula):
         fused = softmax_product.Forward(targets.indices, formula, statistics, losses, entropy, metrics, any(wanted))
     sums = sweep(op, kernels, head, wanted, visit, linear_weight.requires_grad, fused)
     loss, factor = reduce_losses(kernels, losses, statistics, mean)
@@ -167,7 +167,7 @@ def per_token(
             write_gradients(kernels, *known, ones[chunk], factor=grad_scale, dlogits=logits)
 
     fused = None
-    if kernels is not NO_KERNELS and softmax_product.suits(head, target, weight, formula):
+    if softmax_product.serves(kernels, head, target, weight, formula):
         results = statistics, losses.view(-1), entropy if entropy is None else entropy.view(-1), metrics
         fused = softmax_product.Forward(targets.indices, formula, *results, want_slopes)
     slopes, *_ = sweep(op, kernels, head, (want_slopes, False, False), visit, fused=fused)
@@ -230,7 +230,7 @@ def per_token_backward(
         )
 
     fused = None
-    if kernels is not NO_KERNELS and softmax_product.suits(head, target, weight, formula):
+    if softmax_product.serves(kernels, head, target, weight, formula):
         fused = softmax_product.Backward(targets.indices, formula, statistics, dlosses, entropy, dentropy)
     return round_gradients(kernels, head, sweep(op, kernels, head, wanted, visit, fused=fused), grad_scale)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tilewright._kernels.cross_entropy import Formula, take_rows
 from tilewright._ops.linear_cross_entropy.chunks import Head, Logits
+from tilewright._runtime.layout import dense
+from tilewright._runtime.primitive import NO_KERNELS
 from tilewright._runtime.targets import target_of
 
 SMALLEST_HEAD = 2**24  # weights. Below that, a pass over the logits takes less time than the further launches
@@ -25,11 +27,12 @@ def suits(head: Head, target: Tensor, class_weight: Tensor | None, formula: Form
     return plain and sized and target_of(head.input).hopper_kernels
 
 
+def serves(kernels: Any, head: Head, target: Tensor, class_weight: Tensor | None, formula: Formula) -> bool:
+    return kernels is not NO_KERNELS and suits(head, target, class_weight, formula)
+
+
 def _operands(source: Logits, chunk: slice, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    source.rows, source.weight = (
-        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-        for x in (source.rows, source.weight)
-    )
+    source.rows, source.weight = dense(source.rows), dense(source.weight)
     return source.rows[chunk], source.weight, indices[chunk]
 
 

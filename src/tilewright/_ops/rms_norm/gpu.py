@@ -10,10 +10,9 @@ from torch import Tensor
 from tilewright._kernels.gpu.math import aligned
 from tilewright._kernels.gpu.reductions import sum_partials
 from tilewright._kernels.gpu.row_planning import RowPlan, TileLimits, Tuning, plan_backward, plan_forward
-from tilewright._kernels.norms.gpu_shared import dense
 from tilewright._ops.rms_norm import gpu_wide
 from tilewright._ops.rms_norm.gpu_wide import BackwardStrides, BackwardTensors, load_scale, load_sum
-from tilewright._runtime.layout import alignment, as_rows, ceil_div
+from tilewright._runtime.layout import alignment, as_rows, ceil_div, dense
 from tilewright._runtime.targets import Target, target_of
 
 _FEW_TILES = 8  # one program takes these in less time than a second launch would need to add up several
