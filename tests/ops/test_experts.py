@@ -132,6 +132,23 @@ def test_new_token_counts_need_no_other_kernels(where, target, lengths, monkeypa
     assert all(each == launches[0] for each in launches)
 
 
+@on_triton
+@pytest.mark.parametrize(("tokens", "top_k", "count"), [(171, 3, 5), (1025, 1, 33), (300, 7, 70)])
+def test_choices_are_sorted_stably(where, tokens, top_k, count, monkeypatch):
+    from tilewright._ops.experts import gpu_sorting
+
+    monkeypatch.setattr(gpu_sorting, "_SCAN", gpu_sorting._SCAN._replace(elements=16))  # so that it takes two turns
+    ids, weights = torch.randint(-1, count + 1, (tokens, top_k)), torch.rand(tokens, top_k)
+    sizes, choices = gpu_sorting.sort_by_expert(ids.to(where.device), weights.to(where.device), count)
+    exists = (ids >= 0) & (ids < count)
+    order = (chosen := ids.where(exists, 0).view(-1)).argsort(stable=True)
+    assert torch.equal(sizes.cpu(), chosen.bincount(minlength=count))
+    assert torch.equal(choices.tokens.cpu(), order // top_k)
+    assert torch.equal(choices.positions.cpu().view(-1), order.argsort())
+    expected = weights.where(exists, torch.nan).view(-1)[order]
+    torch.testing.assert_close(choices.scales.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_matches_a_loop_over_tokens(place):
     gate, up, down = weights = experts(device=place.device)
     x, scales = torch.randn(7, 16, device=place.device), torch.rand(7, 2, device=place.device)

@@ -295,6 +295,7 @@ SUITES = {
             Case("gpt-oss, many tiles", _as_gpt_oss(_routed(400, 3, 5, 136, 1048, joined=True)), HALVES, "large"),
             Case("clamped, many tiles", _with(_routed(400, 3, 5, 136, 272), limit=1.5), BFLOAT16, "large"),
             Case("gpt-oss, over 2 GiB", _as_gpt_oss(_routed(80000, 8, 32, 256, 2048, joined=True)), BFLOAT16, "huge"),
+            Case("many choices", _routed(130, 8, 9, 16, 16, joined=True), FLOAT32),
             Case("no choices", _routed(3, 0, 4, 48, 80, joined=True), FLOAT32),
             Case(
                 "packed int4, decoding", _routed(2, 2, 4, 64, 32, joined=True, format="int4", group_size=32), BFLOAT16
