@@ -23,7 +23,6 @@ from tilewright._ops.experts.terms import GateTerm
 from tilewright._runtime.layout import ceil_div
 
 _STAGES = StageCounts(mainloop=4, epilogue=2)
-_WEIGHT_GRADIENT_STAGES = StageCounts(mainloop=3, epilogue=4)  # K is short, so these are bound by their writes
 
 
 def _describe_halves(gate_up: Tensor | None) -> tuple[Descriptor | None, Descriptor | None]:
@@ -112,6 +111,6 @@ class HopperGroups(GpuGroups):
             return
         left, right = self._by_row(left) if gather_left else left, self._by_row(right) if gather_right else right
         tiles = self.experts * ceil_div(rows, BLOCK_M.value) * ceil_div(columns, BLOCK_N.value)
-        launch = launcher(gpu_hopper.tw_experts_weight_gradient_hopper, **_WEIGHT_GRADIENT_STAGES.constants())
+        launch = launcher(gpu_hopper.tw_experts_weight_gradient_hopper, **_STAGES.constants())
         operands = describe_ragged(left), describe_ragged(right), describe(out)
         launch((self.target.cores,), self.schedule, *operands, tiles, rows, columns)
