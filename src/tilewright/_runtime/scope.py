@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewright._runtime.torch_internals import graph_task, next_sequence_number, running_node, sequence_number
@@ -151,6 +152,11 @@ def forced_kernels() -> str | None:
     else:
         backend = forced_backend() if open_scopes or (spans and graph_task() != -1) else None
     return backend if backend in ("cpu", "triton") else None
+
+
+def backend_for(x: Tensor) -> str:
+    """Whose kernels take `x`, in code below an op's choice of route. Triton's interpreter runs a CPU's tensors."""
+    return "triton" if x.is_cuda or forced_kernels() == "triton" else "cpu"
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

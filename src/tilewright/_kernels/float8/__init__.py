@@ -51,13 +51,9 @@ class Copies(NamedTuple):
         )
 
 
-def on_triton(x: Tensor) -> bool:
-    return x.is_cuda or scope.forced_kernels() == "triton"
-
-
 def has_units(x: Tensor) -> bool:
     """Whether the device of `x` multiplies float8."""
-    return on_triton(x) and target_of(x).float8_units is not None
+    return scope.backend_for(x) == "triton" and target_of(x).float8_units is not None
 
 
 def fuses(x: Tensor) -> bool:
@@ -66,7 +62,7 @@ def fuses(x: Tensor) -> bool:
 
 
 def kernels_for(x: Tensor) -> Any:
-    return kernels_in(__name__, "triton" if on_triton(x) else "cpu")
+    return kernels_in(__name__, scope.backend_for(x))
 
 
 def room(x: Tensor, forms: Forms, dtype: torch.dtype | None = None, groups: GroupTiles | None = None) -> Copies:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tilewright._kernels.float8 import COLUMNS, ROWS, TILE, Copies, Forms, has_units, kernels_for, on_triton, room
+from tilewright._kernels.float8 import COLUMNS, ROWS, TILE, Copies, Forms, has_units, kernels_for, room
+from tilewright._runtime import scope
 from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.targets import target_of
 from tilewright._runtime.torch_internals import graph_task
@@ -67,7 +68,7 @@ def _can_keep(weight: Tensor) -> bool:
 
 
 def _key(weight: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    maker = target_of(weight) if on_triton(weight) else None  # each has its own checksum
+    maker = target_of(weight) if scope.backend_for(weight) == "triton" else None  # each has its own checksum
     return weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, dtype, maker
 
 

@@ -42,12 +42,12 @@ def product(op: str, a: Tensor | Operand | Tiles, b: Any, out: Tensor, epilogue:
         scope.record_vendor(op, "products", reason)
         vendor.multiply(left, right, out, epilogue)
     else:
-        kernels_in(__name__, _backend(out)).multiply(left, right, out, epilogue)
+        kernels_in(__name__, scope.backend_for(out)).multiply(left, right, out, epilogue)
 
 
 def plan(a: Tensor | Operand | Tiles, b: Any, out: Tensor, epilogue: Epilogue = STORE) -> Plan:
     """What `product` would run: the kernel, its tiles and the reason."""
-    kernels = kernels_in(__name__, _backend(out))
+    kernels = kernels_in(__name__, scope.backend_for(out))
     if isinstance(a, Tiles):
         from tilewright._kernels.product import gpu_float8
 
@@ -88,7 +88,7 @@ def _packed(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
         if not b.transposed:
             return product(op, a, expanded(b, a.dtype), out, epilogue)
         a, b = permuted(a, b.permutation), b._replace(permutation=None)
-    kernels = kernels_in(__name__, _backend(out))
+    kernels = kernels_in(__name__, scope.backend_for(out))
     if not kernels.decodes(a, b, epilogue):
         product(op, a, expanded(b, a.dtype), out, epilogue)
     elif epilogue.terms or epilogue.residual is not None:
@@ -103,7 +103,7 @@ def _plan_sum(a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> Plan | None:
         return None
     if Operand in [type(term.b) for term in epilogue.terms]:
         return None
-    if not (HAS_TRITON and (out.is_cuda or scope.forced_kernels() == "triton")):
+    if not (HAS_TRITON and scope.backend_for(out) == "triton"):
         return None
     return kernels_in(__name__, "triton").plan_sum((Term(a, b), *epilogue.terms), out, epilogue.residual)
 
@@ -126,10 +126,6 @@ def _sum(op: str, a: Any, b: Any, out: Tensor, epilogue: Epilogue) -> None:
         out.add_(residual)
 
 
-def _backend(x: Tensor) -> str:
-    return "triton" if x.is_cuda or scope.forced_kernels() == "triton" else "cpu"
-
-
 def _choose(a: Any, b: Any, out: Tensor) -> tuple[Tensor, Tensor, str]:
     """The operands as the kernel takes them, and why the vendor's library should serve, if it should."""
     if not scope.forced_kernels() and (reason := vendor.serves(a, out)):
@@ -142,6 +138,6 @@ def expanded(x: Tensor | Operand, dtype: torch.dtype) -> Tensor:
     if isinstance(x, Tensor):
         return x
     rows = x.data.new_empty(x.data.shape[0], x.width, dtype=dtype)
-    kernels_in(formats.__name__, _backend(rows)).dequantize(x, rows)
+    kernels_in(formats.__name__, scope.backend_for(rows)).dequantize(x, rows)
     rows = unpermuted(rows, x.permutation)
     return rows.T if x.transposed else rows
