@@ -199,8 +199,9 @@ def test_a_batch_with_an_adapter_for_each_row():
     torch.testing.assert_close(patched, stock, rtol=1e-4, atol=1e-4)
 
 
-def test_skip_leaves_the_adapters_to_peft(native):
-    (stock, patched), inputs = adapted_twins(device=native.device, patch={"skip": "lora"}), batch(native.device)
+@pytest.mark.parametrize("name", ["lora", "lora_linear"])
+def test_skip_leaves_the_adapters_to_peft(native, name):
+    (stock, patched), inputs = adapted_twins(device=native.device, patch={"skip": name}), batch(native.device)
     assert "lora_linear" not in ops_called(patched, **inputs)
     assert_trains_alike(stock, patched, inputs)
 

@@ -3,14 +3,17 @@
 import copy
 import io
 from pathlib import Path
+from types import MethodType
 
+import accelerate
 import pytest
 import torch
-from accelerate.utils import convert_to_fp32
+from accelerate.utils import convert_outputs_to_fp32, convert_to_fp32, extract_model_from_parallel
 from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, twins
 from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
 
 import tilewright as tw
 
@@ -186,6 +189,46 @@ def test_the_report_of_a_quantized_model_says_what_will_run():
     assert "its weight is a" in report.left["lm_head"]
     assert "on the full logits" in report.replaced[""] and "logits are None" not in str(report)
     assert not ops_called(model, **batch()) & {"linear", "linear_cross_entropy"}
+
+
+def test_layers_that_compressed_tensors_has_yet_to_expand_are_left_to_it(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    tw.quantize_model(packed := tiny(num_hidden_layers=1), "int8")
+    packed.save_pretrained(tmp_path)
+    stock, patched = (AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+    report, ids = tw.patch(patched), batch()["input_ids"]
+    assert "another library" in report.left["model.layers.0.mlp.up_proj"]
+    assert "in 1 of 8 linear" in str(report)
+    seen = tw.explain(patched, ids)
+    assert {call.op for call in seen.calls} >= {"attention", "rope", "silu_and_mul"}
+    assert_close_to({"logits": seen.result.logits}, {"logits": stock(ids).logits})
+
+
+def offload_and_undo(model):
+    accelerate.hooks.remove_hook_from_submodules(accelerate.cpu_offload(model, "cpu"))
+
+
+def mix_precision_and_undo(model):
+    """As `Accelerator.prepare` wraps it, with no state for the whole process."""
+    model._original_forward = model.forward
+    model.forward = MethodType(convert_outputs_to_fp32(model.forward.__func__), model)
+    extract_model_from_parallel(model, keep_fp32_wrapper=False)
+
+
+@pytest.mark.parametrize("wrap_and_undo", [offload_and_undo, mix_precision_and_undo])
+@pytest.mark.parametrize("before", [False, True], ids=["stock", "patched"])
+def test_a_wrapper_that_was_taken_off_leaves_no_obstacle(wrap_and_undo, before):
+    stock, inputs = tiny(), batch()
+    model, never_wrapped = copy.deepcopy(stock), copy.deepcopy(stock)
+    if before:
+        tw.patch(model)
+    wrap_and_undo(model)
+    assert tw.patch(model) == tw.patch(never_wrapped)
+    assert ops_called(model, **inputs) == ops_called(never_wrapped, **inputs) >= {"linear_cross_entropy"}
+    assert_close_to(loss_and_gradients(model, inputs), loss_and_gradients(stock, inputs))
+    wrap_and_undo(model)
+    tw.unpatch(model)
+    assert tw.patch(model) == tw.patch(never_wrapped)
 
 
 def test_the_report_is_not_mistaken_for_the_model():

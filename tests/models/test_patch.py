@@ -83,6 +83,12 @@ def test_when_logits_are_returned():
         patched(inputs["input_ids"], skip_logits=True)
 
 
+@pytest.mark.parametrize("logits", ["auto", "keep"])
+def test_a_float64_model_has_stocks_float32_loss(logits):
+    (stock, patched), inputs = twins(dtype=torch.float64, patch={"logits": logits}), batch()
+    assert_close_to(loss_and_gradients(patched, inputs), loss_and_gradients(stock, inputs))
+
+
 def test_num_items_in_batch_and_shift_labels():
     (stock, patched), inputs = twins(), batch()
     for extra in ({"num_items_in_batch": 7}, {"num_items_in_batch": torch.tensor(7), "shift_labels": inputs["labels"]}):
@@ -220,7 +226,7 @@ def test_compiles_with_no_graph_break(native):
 
 def test_a_hub_kernel_is_left_with_advice():
     norm = (model := tiny()).model.norm
-    norm.forward, norm._kernel_repo = norm.forward, "kernels-community/liger"
+    norm.forward, norm._kernel_repo = lambda x: x, "kernels-community/liger"
     assert "use_kernels=False" in tw.patch(model).left["model.norm"]
 
 

@@ -43,11 +43,15 @@ def patch(
     skippable = sorted(["lora", "graphs", "generate", *(op.name for op in OPS.values() if not op.internal)])
     for name in skipped:
         checks.one_of("patch", "each name in skip", name, skippable)
+    if "lora_linear" in skipped:  # the report's name for the adapters
+        skipped.append("lora")
+    for module in model.modules():
+        swapping.drop_leftover_forward(module)
     reader = logits_reader(model)
     settings = Settings(frozenset(skipped), logits == "keep" or bool(reader), padding=padding, precision=precision)
     in_float8 = float8.choose(model, settings, role_of) if precision else {}
 
-    # Everything that can fail comes before the first change.
+    # Everything that can fail comes before the first change to what the model runs.
     report, changes = PatchReport(notes=[f"The logits are kept, since {reader} reads them."] if reader else []), []
     for path, module in model.named_modules():
         role = role_of(module)
@@ -81,6 +85,7 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`. Hooks and wrappers that other libraries added stay in place."""
     check_model("unpatch", model)
     for module in model.modules():
+        swapping.drop_leftover_forward(module)
         float8.forget(module)
         swapping.swap_out(module)
         late_adapters.forget(module)

@@ -78,10 +78,15 @@ def _count_adapters(report: PatchReport, model: nn.Module) -> str:
         )
         return f"LoRA runs on lora_linear in {ours} of {len(adapted)} adapted layers."
     linear = [each for each in model.modules() if isinstance(each, nn.Linear) or reading_inside(each)]
-    left = [each for each in linear if not reading_inside(each) or (is_four_bit(each) and why_bitsandbytes_runs(each))]
-    ours = len(linear) - len(left)
-    others = "; the others run a forward of their own" * bool(left)
+    ours = sum(map(_takes_our_adapters, linear))
+    others = "; the others run a forward of their own" * (ours < len(linear))
     return f"LoRA would run on lora_linear in {ours} of {len(linear)} linear layers{others}." if linear else ""
+
+
+def _takes_our_adapters(layer: nn.Module) -> bool:
+    if reading_inside(layer) is None or "forward" in vars(layer):
+        return False
+    return not (is_four_bit(layer) and why_bitsandbytes_runs(layer))
 
 
 def _on_packing(model: nn.Module) -> str:

@@ -115,6 +115,8 @@ class LossFunction:
             call.has_loss = True
         if loss is None and self._full:
             loss = cross_entropy(real(logits, "takes their loss").reshape(-1, vocab_size), target, **options)
+        if loss is not None and loss.dtype is torch.float64:  # stock rounds those logits to float32
+            loss = loss.float()
         if loss is None or (count := num_items_in_batch) is None:
             return loss
         count = count.to(loss.device) if isinstance(count, Tensor) else count

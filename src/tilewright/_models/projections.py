@@ -26,6 +26,8 @@ def is_linear(module: Any) -> bool:
 
 def unusable_weight(module: Any, weight: Any) -> str:
     """Why our kernels will not get this weight of `module` as a plain tensor; empty if they will."""
+    if weight is None:
+        return "it has no weight"
     gathered_by_fsdp = is_dtensor(weight) and is_managed_by_fsdp(module)
     return "" if type(weight) in PLAIN_TYPES or gathered_by_fsdp else f"its weight is a {type(weight).__name__}"
 

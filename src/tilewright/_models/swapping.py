@@ -8,14 +8,14 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright._models.assumptions import Assumption, changed
-from tilewright._models.observers import without_wrappers
+from tilewright._models.observers import forward_origin, without_wrappers
 from tilewright._runtime import scope
 from tilewright._runtime.boundary import with_own_code
 from tilewright._runtime.torch_internals import jit_trace
@@ -210,6 +210,24 @@ def swap_out(module: nn.Module) -> None:
     kind: Any = type(module)
     if "_tilewright_role" in vars(kind) and kind.forward is kind._tilewright_forward:  # or it holds someone's wrapper
         _set_class(module, kind._tilewright_base)
+
+
+def change_settings(module: nn.Module, **changes: Any) -> None:
+    """Nothing happens to a module that is not patched."""
+    if (settings := settings_of(module)) is not None:
+        module.__dict__["_tilewright"] = replace(settings, **changes)
+
+
+def drop_leftover_forward(module: nn.Module) -> None:
+    """Libraries undo a wrapper by binding the class's `forward` to the instance, where it would hide another class's.
+
+    accelerate's `unwrap_model` goes further down, and binds the function that is inside the decorators and ours.
+    """
+    bound = vars(module).get("forward")
+    if type(bound) is types.MethodType and bound.__self__ is module and forward_origin(module):
+        forward = type(module).forward
+        if bound.__func__ is forward or bound.__func__ is inspect.unwrap(forward):
+            del module.forward
 
 
 def has_only_device_hook(module: Any) -> bool:

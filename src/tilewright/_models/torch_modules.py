@@ -117,11 +117,12 @@ class Linear(Role):
         return "PyTorch's product, which is the faster for this CPU, dtype and size"
 
     def obstacle(self, module: Any, settings: Settings) -> str:
-        if is_matrix(module.weight, transposed=self.transposed):
+        weight: Any = getattr(module, "weight", None)  # compressed-tensors makes it at the model's first call
+        if is_matrix(weight, transposed=self.transposed):
             return super().obstacle(module, settings)
-        if obstacle := super().obstacle(module, settings) or unusable_weight(module, module.weight):
+        if obstacle := super().obstacle(module, settings) or unusable_weight(module, weight):
             return obstacle
-        on_host = module.weight.is_cpu or module.weight.is_meta
+        on_host = weight.is_cpu or weight.is_meta
         return "" if on_host or settings.float8_rows else "the vendor's product is faster on this device"
 
     def build(self, stock: Forward) -> Forward:
