@@ -52,7 +52,6 @@ class _Copies(NamedTuple):
 class Attention(Role):
     inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # projections of the hidden state, in the order of use
     rotary: bool = True  # it calls a rotary helper that we know
-    promotes: bool = True  # only models that were saved whole have another value, and nothing reads it
     eager: EagerCall | None = None
     why_eager_stays: str = "ours replaces 'sdpa'"
     why_rotary_stays: str = ""

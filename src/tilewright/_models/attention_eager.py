@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright._models.attention_masked import attend, attend_masked, attend_packed, steadily, why_not_on
 from tilewright._models.attention_vendor import may_choose
 from tilewright._models.masks import Packing
-from tilewright._models.observers import collects_nothing
+from tilewright._models.observers import CAPTURING, FSDP, collects_nothing
 from tilewright._models.recognition.attention_weights import drops
 from tilewright._models.recognition.eager_attention import Eager, eager_of, signature_of
 from tilewright._models.swapping import Forward, has_only_device_hook, module_behind
@@ -18,8 +18,7 @@ from tilewright._runtime import scope
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.torch_internals import has_global_forward_hooks, own_forward_hooks
 
-_CAPTURING = "transformers.utils.output_capturing"
-_BLIND_HOOKS = (_CAPTURING, "torch.distributed.fsdp.")
+_BLIND_HOOKS = (CAPTURING, FSDP)
 _PATCHED, _OUR_LAYER = "tilewright._models.swapping", "tilewright._models.layer"
 _PASSING_ON = (_PATCHED, "torch.nn.modules.module", "accelerate.hooks")
 
@@ -107,7 +106,7 @@ def why_weights_are_seen(module: Any, options: dict[str, Any]) -> str:
 
 
 def _is_collected(module: Any) -> bool:
-    collector = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+    collector = getattr(sys.modules.get(CAPTURING), "_active_collector", None)
     now = collector is None or any("attentions" in name for name in collector.get() or ())
     if now and torch.is_grad_enabled():
         _collected.add(module)

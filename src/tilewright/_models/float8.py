@@ -14,8 +14,9 @@ from tilewright._fused.linear import project
 from tilewright._fused.projection import Dense, LoRA, base_of
 from tilewright._kernels.float8 import TILE, has_units, weights
 from tilewright._models.fallback import or_stock
+from tilewright._models.head_lookup import head_of
 from tilewright._models.lora import is_lora
-from tilewright._models.swapping import Forward, Role, Settings, settings_of
+from tilewright._models.swapping import Forward, Role, Settings, change_settings, settings_of
 from tilewright._ops.float8_linear import float8_linear
 from tilewright._runtime import scope
 from tilewright._runtime.checks import KERNEL_DTYPES
@@ -50,7 +51,7 @@ def match_thresholds(reference: nn.Module, model: nn.Module) -> None:
     """So that the two round alike in calls of any size, although only one may have adapters."""
     if rows := max(map(_rows_for, model.modules())):
         for module in filter(_rows_for, reference.modules()):
-            vars(module)["_tilewright"] = dataclasses.replace(vars(module)["_tilewright"], float8_rows=rows)
+            change_settings(module, float8_rows=rows)
 
 
 def _is_large(outputs: int, inputs: int) -> bool:
@@ -65,15 +66,8 @@ def _exact_modules(model: nn.Module) -> Iterator[nn.Module]:
             yield module
         if isinstance(module, nn.MultiheadAttention) or type(module).__name__ == "LinearCrossEntropyLoss":
             yield from module.children()  # whose weights it reads, and which it never calls
-        if hasattr(type(module), "get_output_embeddings") and isinstance(head := _head_of(module), nn.Module):
+        if hasattr(type(module), "get_output_embeddings") and isinstance(head := head_of(module), nn.Module):
             yield from head.modules()
-
-
-def _head_of(model: Any) -> Any:
-    try:
-        return model.get_output_embeddings()
-    except (AttributeError, NotImplementedError):  # a model that has none
-        return None
 
 
 def _rows_for(module: Any) -> int:

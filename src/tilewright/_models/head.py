@@ -4,7 +4,6 @@ The stock `forward` runs as written, on a stand-in whose head defers its logits.
 """
 
 import contextlib
-import dataclasses
 import inspect
 import sys
 from collections.abc import Iterator
@@ -13,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilewright._models import padding, training_wrappers, warming
 from tilewright._models.callers import caller_reads_logits
 from tilewright._models.head_layer import why_logits
+from tilewright._models.head_lookup import path_to_head
 from tilewright._models.head_reading import Reading, forget, read_call, read_training
 from tilewright._models.head_stand_ins import (
     NEXT_TOKEN,
@@ -34,7 +34,7 @@ from tilewright._models.head_stand_ins import (
 from tilewright._models.outputs import without_logits
 from tilewright._models.packed_rows import note_shared_states
 from tilewright._models.quantized_weight import PackedWeight
-from tilewright._models.swapping import Forward, Role, Settings, is_suspended, settings_of, stock_class
+from tilewright._models.swapping import Forward, Role, Settings, change_settings, is_suspended, settings_of, stock_class
 from tilewright._runtime import scope
 
 _FUSED, _PLAIN = "linear_cross_entropy", "cross_entropy"
@@ -155,26 +155,14 @@ def recognise(module: Any) -> CausalLM | None:
         return None
     if "labels" not in inspect.signature(stock_class(module).forward).parameters:
         return None
-    heads = [_head_of(module)]
-    if hasattr(type(module), "generate"):
-        heads += [getattr(module, "lm_head", None), *map(_head_of, module.children())]
-    head = next((each for each in heads if isinstance(each, nn.Module)), None)
-    path = next((name for name, each in module.named_modules() if each is head), "")
-    if not path:
+    if not (path := path_to_head(module)):
         return None
     forget(module)
     reading = read_training(module, path)
     compiles = reading.compiles and not needs_an_instance(stock_class(module).forward)
     shifts = _calls_loss_function(module) and stock_loss_of(module) != SAME_TOKEN
     shifts = shifts and read_training(module, path, "shift_labels").takes_shifted
-    return CausalLM(path, compiles, reading.asks_classes, shifts)
-
-
-def _head_of(module: Any) -> Any:
-    try:
-        return module.get_output_embeddings()
-    except (AttributeError, NotImplementedError):
-        return None
+    return CausalLM(head=path, compiles=compiles, asks_classes=reading.asks_classes, takes_shifted=shifts)
 
 
 def _calls_loss_function(model: Any) -> bool:
@@ -212,9 +200,7 @@ def skipping_logits(model: Any, skip: bool) -> Iterator[None]:
     """As `skip_logits=` on the calls inside, with no keyword that the model's hooks and wrappers would see."""
     settings = settings_of(model)
     try:
-        if settings is not None:
-            model.__dict__["_tilewright"] = dataclasses.replace(settings, skip_logits=skip)
+        change_settings(model, skip_logits=skip)
         yield
     finally:
-        if settings is not None:
-            model.__dict__["_tilewright"] = settings
+        change_settings(model, skip_logits=settings and settings.skip_logits)

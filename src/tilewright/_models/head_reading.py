@@ -43,6 +43,13 @@ class Head(NamedTuple):
     softcap: float | None
 
 
+class _Plain(NamedTuple):
+    """A `forward` that only calls its backbone and its head."""
+
+    backbone: str
+    scales: tuple[tuple[Any, ...], ...]  # the steps after the head
+
+
 class Reading(NamedTuple):
     """Of one kind of call."""
 
@@ -52,7 +59,7 @@ class Reading(NamedTuple):
     asks_classes: bool = True  # by `super()`, or by `isinstance` of the model or its head
     only_loss: bool = False  # all that it takes from a token's hidden state is that token's loss
     takes_shifted: bool = False  # its losses get the call's `shift_labels`
-    plain: tuple[str, tuple[tuple[Any, ...], ...]] | None = None  # the backbone's name, and the steps after the head
+    plain: _Plain | None = None
     assumptions: tuple[Assumption, ...] = ()
     numbers: tuple[Path, ...] = ()  # that the trace took for other than None
 
@@ -97,9 +104,9 @@ def read_head(model: Any) -> Head | str:
     plain = read_call(model, layer, inputs).plain if "input_ids" in inputs else None
     if plain is None or getattr(model.config, "is_encoder_decoder", False):
         return "its forward does more than call a decoder and a head, and scale and cap the logits"
-    if (scaling := _scaling(model, plain[1])) is None:
+    if (scaling := _scaling(model, plain.scales)) is None:
         return "the logits' scale or cap is not a number"
-    return Head(plain[0], layer, scaling.divisor / scaling.multiplier, scaling.softcap)
+    return Head(plain.backbone, layer, scaling.divisor / scaling.multiplier, scaling.softcap)
 
 
 def _parameters(model: Any) -> Any:
@@ -233,7 +240,7 @@ def _root(value: Any, is_field: Any) -> Any:
     return value
 
 
-def _plain(model: Any, flow: Flow, given: dict[str, Any]) -> Any:
+def _plain(model: Any, flow: Flow, given: dict[str, Any]) -> _Plain | None:
     results = results_of(flow.trace)
     if flow.why or flow.trace.effects or not all(makes_record(model, each) for each in results):
         return None
@@ -241,7 +248,7 @@ def _plain(model: Any, flow: Flow, given: dict[str, Any]) -> Any:
     return ways.pop() if len(ways) == 1 else None
 
 
-def _plain_way(model: Any, chain: _Chain | None, given: dict[str, Any]) -> Any:
+def _plain_way(model: Any, chain: _Chain | None, given: dict[str, Any]) -> _Plain | None:
     if chain is None or not all(is_op(each, "getitem", "getattr", "contiguous") for each in chain.hidden):
         return None
     if not isinstance(backbone := value_at(model, path := chain.backbone.args[0].args), nn.Module):
@@ -249,4 +256,4 @@ def _plain_way(model: Any, chain: _Chain | None, given: dict[str, Any]) -> Any:
     order = list(_parameters(backbone))[1:]
     passed = dict(zip(order, chain.backbone.args[1:], strict=False)) | dict(chain.backbone.options)
     inputs = {name: each for name, each in passed.items() if each is not None and not name.startswith(_OF_OUTPUTS)}
-    return (".".join(path), chain.scales) if inputs == given else None
+    return _Plain(".".join(path), chain.scales) if inputs == given else None

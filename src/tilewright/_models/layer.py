@@ -41,7 +41,8 @@ class LayerInput(NamedTuple):
     argument: str
 
     def add(self, layer: Any, h: Tensor, given: Tensor) -> Tensor:
-        gate, activation, projection, norm = (submodule_of(layer, name) for name in self[:4])
+        names = self.gate, self.activation, self.projection, self.norm
+        gate, activation, projection, norm = (submodule_of(layer, name) for name in names)
         return h + norm(projection(activated_times(activation, gate(h), given)))
 
 

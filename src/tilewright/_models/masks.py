@@ -65,7 +65,13 @@ class Packing:
         return replace(self, boundaries=boundaries, in_sequences=flags)  # type: ignore[arg-type]
 
 
-_seen = WeakIdKeyDictionary()  # a mask -> what it was read for, its pattern, and the layers that have asked
+class _Seen(NamedTuple):
+    state: Hashable  # what the mask was read for
+    pattern: Pattern | None
+    layers: set[Hashable]  # that have asked
+
+
+_seen = WeakIdKeyDictionary()  # by the mask
 
 
 def pattern_of(mask: Tensor, q: Tensor, k: Tensor, model: Hashable, layer: Hashable, causal: bool) -> Pattern | None:
@@ -88,10 +94,10 @@ def pattern_of(mask: Tensor, q: Tensor, k: Tensor, model: Hashable, layer: Hasha
     state = writes_to(mask), model, queries, by_keys, torch.is_inference_mode_enabled()
     entry = _seen.get(mask)
     # A layer that asks again is in a new pass, and not every write to a tensor changes its version.
-    if entry is None or entry[0] != state or layer in entry[2]:
-        entry = _seen[mask] = state, _read_any(mask[:, 0], queries, square, by_keys), set()
-    entry[2].add(layer)
-    return entry[1]
+    if entry is None or entry.state != state or layer in entry.layers:
+        entry = _seen[mask] = _Seen(state, _read_any(mask[:, 0], queries, square, by_keys), set())
+    entry.layers.add(layer)
+    return entry.pattern
 
 
 def _read_any(mask: Tensor, queries: int, square: bool, by_keys: bool) -> Pattern | None:

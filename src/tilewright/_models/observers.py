@@ -17,7 +17,8 @@ from tilewright._runtime.torch_internals import (
 )
 
 _DECORATING_PACKAGES = ("transformers", "kernels")  # whose decorators are part of the stock code
-_CAPTURING = "transformers.utils.output_capturing"
+# Where the hooks are written with which transformers collects outputs, and FSDP gathers weights.
+CAPTURING, FSDP = "transformers.utils.output_capturing", "torch.distributed.fsdp."
 
 
 @constant_when_compiled
@@ -75,7 +76,7 @@ def collects_nothing(module: Any) -> bool:
     checkpoints = origin(type(module).__call__) == "transformers.modeling_layers.GradientCheckpointingLayer.__call__"
     if "forward" in module.__dict__ or has_global_forward_hooks() or is_call_intercepted(module, own_call=checkpoints):
         return False
-    return all(getattr(hook, "__module__", None) == _CAPTURING for hook in own_forward_hooks(module))
+    return all(getattr(hook, "__module__", None) == CAPTURING for hook in own_forward_hooks(module))
 
 
 def observed_only_by_fsdp(module: Any) -> bool:
@@ -83,6 +84,6 @@ def observed_only_by_fsdp(module: Any) -> bool:
     hooks = own_forward_hooks(module)
     return (
         bool(hooks)
-        and all((getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.") for hook in hooks)
+        and all((getattr(hook, "__module__", None) or "").startswith(FSDP) for hook in hooks)
         and not (has_global_forward_hooks() or _is_wrapped_or_traced(module))
     )

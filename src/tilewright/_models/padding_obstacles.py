@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tilewright._models.attention import Attention, why_not_ours
 from tilewright._models.expressions import Path
 from tilewright._models.mixer import Mixer
-from tilewright._models.observers import forward_origin, origin
+from tilewright._models.observers import CAPTURING, FSDP, forward_origin, origin
 from tilewright._models.padding_mixers import why_left_pads_count, why_not_mixers
 from tilewright._models.padding_plan import Plan, plan_of
 from tilewright._models.recognition import backbones
@@ -26,7 +26,7 @@ from tilewright._runtime.torch_internals import (
 
 # Where a class's `__call__` may come from, if it is to show nobody the tokens.
 _CALLS = ("torch.nn.modules.", "transformers.modeling_layers.")
-_BLIND_HOOKS = ("torch.distributed.fsdp.", "torch.distributed._composable.", "transformers.utils.output_capturing")
+_BLIND_HOOKS = (CAPTURING, FSDP, "torch.distributed._composable.")
 
 
 class _Survey(NamedTuple):

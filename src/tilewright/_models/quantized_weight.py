@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._kernels.formats.operand import Operand
+from tilewright._models.observers import FSDP
 from tilewright._ops.experts import grouped_matmul
 from tilewright._ops.matmul import linear
 from tilewright._ops.quantize import QuantizedTensor, dequantize
@@ -256,10 +257,7 @@ def _refuse_fsdp() -> None:
     """It would copy slices of the values into dense shards, and nobody would learn that the model had grown."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if (
-            frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")
-            and frame.f_code.co_name == "__init__"
-        ):
+        if frame.f_globals.get("__name__", "").startswith(FSDP) and frame.f_code.co_name == "__init__":
             raise RuntimeError("FSDP cannot shard a packed weight. Use DDP, or name it in FSDP's ignored_params")
 
 

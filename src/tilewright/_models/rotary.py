@@ -114,9 +114,9 @@ def written_function(function: Any) -> Any:
 
 def is_llamas(rotation: Rotation | str | None) -> bool:
     """Whether `helper(q, k, cos, sin)` is `rope(q, k, cos, sin)`, where the four have one dtype."""
-    if not isinstance(rotation, Rotation) or not len(rotation.parameters) - len(rotation.defaults) <= 4 <= len(
-        rotation.parameters
-    ):
+    if not isinstance(rotation, Rotation):
+        return False
+    if not len(rotation.parameters) - len(rotation.defaults) <= 4 <= len(rotation.parameters):
         return False
     (q, k, cos, sin, *_), form = rotation.parameters, rotation.form
     plain = form == Form(cos, sin, Table(form.table.axis), interleaved=False, partial=form.partial)

@@ -162,9 +162,8 @@ def _divergence(theirs: Any, *args: Any, **kwargs: Any) -> Any:
     """As `theirs`: the loss, the sum of the student's entropies, and the number of tokens."""
     given = _by_name(theirs, *args, **kwargs)
     try:
-        heads = [
-            given.pop(f"{who}_{what}") for who in ("student", "teacher") for what in ("hidden_states", "lm_head_weight")
-        ]
+        student, teacher = given.pop("student_hidden_states"), given.pop("teacher_hidden_states")
+        weight, teacher_weight = given.pop("student_lm_head_weight"), given.pop("teacher_lm_head_weight")
         options = {
             "beta": given.pop("beta"),
             "temperature": given.pop("temperature"),
@@ -180,13 +179,12 @@ def _divergence(theirs: Any, *args: Any, **kwargs: Any) -> Any:
     except KeyError as name:
         why = f"it has no argument {name}"
     else:
-        why = _obstacle(given, (heads[1], heads[3]), (options["logit_scale"], options["teacher_logit_scale"]))
+        why = _obstacle(given, (weight, teacher_weight), (options["logit_scale"], options["teacher_logit_scale"]))
     if why:
         scope.note(f"TRL's own divergence ran, since {why}")
         return theirs(*args, **kwargs)
-    loss, entropy = linear_divergence(
-        *heads, **options, reduction="mean" if divisor is None else "sum", return_entropy=True
-    )
+    options |= {"reduction": "mean" if divisor is None else "sum", "return_entropy": True}
+    loss, entropy = linear_divergence(student, weight, teacher, teacher_weight, **options)
     if divisor is not None:
         loss = loss / (divisor.to(loss.device) if isinstance(divisor, Tensor) else divisor)
     return loss, entropy.sum(), options["mask"].count_nonzero()
