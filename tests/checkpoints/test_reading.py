@@ -229,6 +229,29 @@ def test_transformers_keywords_keep_their_meaning():
     assert_same_weights(classifier, model)
 
 
+@pytest.mark.parametrize("has_code", [False, True])
+def test_trusting_remote_code_gives_the_class_that_the_checkpoint_names(has_code, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", os.fspath(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    saved = transformers.LlamaForSequenceClassification(small(tie_word_embeddings=True).config).eval()
+    saved.save_pretrained(tmp_path)
+    if has_code:
+        parent = "LlamaForSequenceClassification"
+        (tmp_path / "own.py").write_text(f"from transformers import {parent}\nclass Own({parent}): pass\n")
+        with editing(tmp_path / "config.json") as config:
+            config.update(architectures=["Own"], auto_map={"AutoModelForSequenceClassification": "own.Own"})
+    model = load(tmp_path, trust_remote_code=True, code_revision="main")
+    assert type(model).__name__ == ("Own" if has_code else type(saved).__name__)
+    assert_near(logits(model), logits(saved), 1e-5)
+
+
+def test_a_generation_config_that_transformers_would_pass_over_is_said(tmp_path):
+    (file := copy_of("awq", tmp_path) / "generation_config.json").write_text('{"eos_token_id": [2, 7],}')
+    with pytest.warns(UserWarning, match="generation_config.json is not JSON in UTF-8 .*line 1") as caught:
+        tw.from_pretrained(file.parent)
+    assert caught[0].filename == __file__
+
+
 def test_a_quantization_config_leaves_the_loading_to_transformers():
     model = load(FIXTURES / "gpt_oss", quantization_config=transformers.Mxfp4Config(dequantize=True)).float()
     assert not packed_weights(model)

@@ -185,6 +185,11 @@ def test_a_config_with_a_byte_order_mark(tmp_path):
         load(config.parent)
 
 
+def test_a_file_in_place_of_its_folder():
+    with pytest.raises(NotADirectoryError, match=r"must be a folder .*; got the file .*model\.safetensors"):
+        load(FIXTURES / "awq" / "model.safetensors")
+
+
 def test_neither_a_pickle_nor_an_adapter_is_read(tmp_path):
     (model := small()).config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")

@@ -22,6 +22,7 @@ from tiny_checkpoints import (
 )
 from tiny_models import with_lora
 from transformers import AutoModelForCausalLM
+from zoo_models import tiny_or_skip
 
 import tilewright as tw
 from tilewright._models.quantized import packed_weights
@@ -139,6 +140,12 @@ def test_one_librarys_checkpoint_becomes_compressed_tensors(name, tmp_path):
     tw.dequantize_model(like := load(FIXTURES / name))
     theirs = decoded_by_its_library(tmp_path, like)
     assert_near(logits(theirs), load_file(FIXTURES / name / "decoded.safetensors")["logits"], 3e-3)
+
+
+def test_experts_of_two_modules_that_a_checkpoint_numbers_as_one(tmp_path):
+    tw.quantize_model(model := tiny_or_skip("ernie4_5_vl_moe"), "int8")
+    model.save_pretrained(tmp_path)
+    assert_same_weights(load(tmp_path), model)
 
 
 def test_gpt_oss_keeps_its_own_layout(tmp_path):

@@ -22,11 +22,16 @@ def weight_files(name: str, config: Any, variant: str | None, hub: dict[str, Any
     )
 
 
-def _shards(name: str, path: str, hub: dict[str, Any]) -> list[str]:
+def read_json(path: Path) -> Any:
+    """As transformers does."""
     try:
-        index = json.loads(Path(path).read_text(encoding="utf-8"))
+        return json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise ValueError(f"from_pretrained: {path} is not JSON in UTF-8 ({error})") from error
+
+
+def _shards(name: str, path: str, hub: dict[str, Any]) -> list[str]:
+    index = read_json(Path(path))
     for key in ("weight_map", "metadata"):
         if not isinstance(index, dict) or not isinstance(index.get(key), dict):
             raise ValueError(f"from_pretrained: {path} must have a mapping called {key}")

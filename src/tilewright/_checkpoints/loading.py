@@ -5,8 +5,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers.utils import find_adapter_config_file
 
 from tilewright._checkpoints import ties
 from tilewright._checkpoints.files import Files
-from tilewright._checkpoints.finding import weight_files
+from tilewright._checkpoints.finding import read_json, weight_files
 from tilewright._checkpoints.layouts import layout_of
 from tilewright._checkpoints.quantizer import METHOD, Packing, Request
 from tilewright._kernels.formats import NAMES
@@ -37,6 +37,7 @@ def load(name: Any, packing: Packing, model_class: Any, kwargs: dict[str, Any]) 
     if find_adapter_config_file(name, **hub):
         raise ValueError(f"{_OP}: {name} holds an adapter. Load its base, and give that to PeftModel.from_pretrained")
     config = _config(name, hub, kwargs)
+    _check_generation_config(Path(name, hub.get("subfolder") or "", "generation_config.json"))
     saved_as, is_chosen = config.architectures or [], model_class is not None
     model_class = model_class or _class_for(config, kwargs)
     with ExitStack() as stack:
@@ -74,6 +75,8 @@ def _and_more(names: list[str]) -> str:
 def _check_arguments(name: Any, packing: Packing, model_class: Any, kwargs: dict[str, Any]) -> None:
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"{_OP}: name_or_path must be a folder or a name on the Hub; got {checks.describe(name)}")
+    if os.path.isfile(name):
+        raise NotADirectoryError(f"{_OP}: name_or_path must be a folder or a name on the Hub; got the file {name}")
     if model_class is not None and not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"{_OP}: model_class must be one of transformers' classes; got {model_class!r}")
     checks.one_of(_OP, "quantize", packing.format, (None, *NAMES))
@@ -112,11 +115,26 @@ def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     return config
 
 
+def _check_generation_config(path: Path) -> None:
+    """transformers passes over one that it cannot parse, and the model then has other end tokens."""
+    if path.is_file():
+        try:
+            read_json(path)
+        except ValueError as error:
+            warnings.warn(f"{error}, so generate takes its defaults from config.json", stacklevel=4)
+
+
 def _class_for(config: Any, kwargs: dict[str, Any]) -> Any:
-    names: Iterable[str] = () if kwargs.get("trust_remote_code") else config.architectures or ()
-    classes = (getattr(transformers, name, None) for name in names)
-    fitting = (each for each in classes if getattr(each, "config_class", None) is type(config))
-    return next(fitting, transformers.AutoModelForCausalLM)
+    """The one that the checkpoint names, or the auto class that finds it in the checkpoint's own code."""
+    names = config.architectures or ()
+    auto_map = getattr(config, "auto_map", None) if kwargs.get("trust_remote_code") else None
+    if remote := {auto: path for auto, path in (auto_map or {}).items() if auto.startswith("AutoModel")}:
+        fitting = [getattr(transformers, auto, None) for auto in remote if remote[auto].rpartition(".")[2] in names]
+    else:
+        kwargs.pop("code_revision", None)  # only an auto class takes it
+        classes = (getattr(transformers, name, None) for name in names)
+        fitting = [each for each in classes if getattr(each, "config_class", None) is type(config)]
+    return next(filter(None, fitting), transformers.AutoModelForCausalLM)
 
 
 def _pop_quantization_config(config: Any) -> Any:

@@ -26,6 +26,7 @@ from tilewright._models.quantized import along_k
 from tilewright._models.quantized_weight import PackedWeight
 
 _OP = "save_pretrained"
+_LAYER = re.compile(r".*?\.\d+\.|")  # the start of a name, up to its first number
 
 
 class SavePretrained:
@@ -114,12 +115,12 @@ def _write(model: Any, state: dict[str, Any]) -> Written:
 
 
 def _layers(model: Any, packed: Mapping[str, PackedWeight]) -> Iterator[Layer]:
-    neighbours: dict[str, dict[str, Any]] = defaultdict(dict)  # a checkpoint joins only these
+    neighbours: dict[str, dict[str, Any]] = defaultdict(dict)  # a checkpoint joins only those of one layer
     seen = set()
     for name, weight in packed.items():
         shared = weight.codes.data_ptr() in seen  # it is written under each name, which safetensors needs a copy for
         seen.add(weight.codes.data_ptr())
-        neighbours[name.rsplit(".", 2)[0]][name] = (weight.clone() if shared else weight).quantized()  # type: ignore[attr-defined]
+        neighbours[_LAYER.findall(name)[0]][name] = (weight.clone() if shared else weight).quantized()  # type: ignore[attr-defined]
     for weights in neighbours.values():
         rows = Rows(_OP, {name: q.cpu() for name, q in weights.items()})
         tracers = {name: along_k(model, name, tracer) for name, tracer in rows.tracers().items()}
