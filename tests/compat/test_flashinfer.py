@@ -254,6 +254,16 @@ def test_an_append_outside_a_requests_pages_writes_nothing(native, request_index
     assert not cache.any()
 
 
+def test_an_append_of_float8_with_any_strides(native):
+    device = native.device
+    k, v = torch.randn(2, 1, 9, 3, device=device).to(FLOAT8[0])[:, :, 1:].mT
+    cache, where = float8(5, 2, 4, 3, 8).to(device), (ints(1, device=device), ints(2, device=device))
+    flashinfer.append_paged_kv_cache(k, v, *where, cache, *paging(device))
+    assert torch.equal(cache[3, :, 2].float(), torch.cat((k.float(), v.float())))
+    with pytest.raises(ValueError, match="^append_paged_kv_cache: a float8 cache must have"):
+        flashinfer.append_paged_kv_cache(k[..., :7], v[..., :7], *where, cache[..., :7], *paging(device))
+
+
 def test_append_of_latents(native):
     device = native.device
     new, cache = halves(3, 48, device=device), torch.zeros(5, 4, 48, dtype=torch.float16, device=device)

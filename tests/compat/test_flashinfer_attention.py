@@ -194,8 +194,9 @@ def test_more_queries_than_planned_do_not_pass_for_padding_in_silence():
     batch = Batch("cpu", [4] * 3, (9, 5, 14))
     with pytest.raises(ValueError, match="q_len_per_req rows, 6; got 12"):
         batch.decoder(q_len_per_req=2).run(batch.q, batch.cache)
-    with pytest.warns(UserWarning, match="pass q_len_per_req to plan"):
+    with pytest.warns(UserWarning, match="pass q_len_per_req to plan") as caught:
         padded = batch.decoder().run(batch.q, batch.cache)
+    assert caught[0].filename == __file__
     torch.testing.assert_close(padded[:3], batch.decoder().run(batch.q[:3], batch.cache))
 
 
@@ -313,6 +314,7 @@ def test_a_bad_plan_is_refused_and_leaves_the_last_one(native, position, change,
         (lambda b: b.decoder("BHD"), ValueError, "kv_layout must be one of"),
         (lambda b: b.decoder(pos_encoding_mode="T5"), ValueError, "pos_encoding_mode must be one of"),
         (lambda b: b.decoder(seq_lens=torch.tensor([1, 1, 1, 1])), ValueError, "seq_lens must be what the pages hold"),
+        (lambda b: b.decoder(seq_lens=[9, 4, 0, 14]), TypeError, "seq_lens must be a tensor"),
         (lambda b: b.prefill("paged", prefix_len_ptr=torch.ones(4)), ValueError, "prefix_len_ptr is not supported"),
         (lambda b: b.prefill("ragged", custom_mask=torch.ones(3).bool()), ValueError, "custom_mask must have 27"),
         (lambda b: b.prefill("single", scale_k=torch.ones(2)), ValueError, "scale_k is not supported"),

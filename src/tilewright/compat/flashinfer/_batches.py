@@ -211,6 +211,8 @@ class PagedWrapper(Wrapper):
         op, page_size = self._op, checks.integer(self._op, "page_size", paging[3], 1)
         bounds, indices, kv_lens = self._read_pages(*paging[:3], page_size)
         requests = len(kv_lens)
+        if not (seq_lens is None or isinstance(seq_lens, Tensor)):
+            raise TypeError(f"{op}: seq_lens must be a tensor; got {checks.describe(seq_lens)}")
         if seq_lens is not None and seq_lens.flatten().tolist() != kv_lens.tolist():
             raise ValueError(f"{op}: seq_lens must be what the pages hold, {kv_lens.tolist()}; got {seq_lens.tolist()}")
         q_bounds = (

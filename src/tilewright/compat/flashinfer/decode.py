@@ -171,7 +171,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_batches.PagedWrapper):
         if self._q_len_per_req > 1 and rows != planned:
             raise ValueError(f"{self._op}: q must have the plan's requests × q_len_per_req rows, {planned}; got {rows}")
         if not torch.compiler.is_compiling() and rows >= 2 * planned > 0:
-            warnings.warn(_MORE_ROWS, stacklevel=2)
+            warnings.warn(_MORE_ROWS, stacklevel=4)
 
     run_return_lse = functools.partialmethod(run, return_lse=True)
     begin_forward = plan

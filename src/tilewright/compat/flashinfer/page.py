@@ -97,6 +97,21 @@ def _append(op: str, pairs: dict[str, tuple[Tensor, Tensor]], paging: Paging) ->
         checks.dtype(op, name, new, cache.dtype)
     (k, k_cache), (v, v_cache) = pairs.values()
     paging.check(op, k)
-    # The append only moves bits, so pairs of float8 can pass for float16.
-    tensors = [x.view(torch.float16) if x.dtype in float8.DTYPES else x for x in (k, v, k_cache, v_cache)]
-    tw.append_paged_kv(tensors[0], tensors[1], tensors[2], tensors[3], paging.slots(op, *k_cache.shape[:2]))
+    (k, k_cache), (v, v_cache) = _in_pairs(op, k, k_cache), _in_pairs(op, v, v_cache)
+    tw.append_paged_kv(k, v, k_cache, v_cache, paging.slots(op, *k_cache.shape[:2]))
+
+
+def _in_pairs(op: str, new: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The append only moves bits, so pairs of float8 can pass for float16."""
+    if cache.dtype not in float8.DTYPES:
+        return new, cache
+    try:
+        cache = cache.view(torch.float16)
+    except RuntimeError:
+        got = f"shape {tuple(cache.shape)} and strides {cache.stride()}"
+        raise ValueError(f"{op}: a float8 cache must have dense heads of even size and offset; got {got}") from None
+    try:
+        return new.view(torch.float16), cache
+    except RuntimeError:
+        checks.shape(op, "the appended tokens", new, (len(new), cache.shape[2], 2 * cache.shape[3]))
+        return new.clone(memory_format=torch.contiguous_format).view(torch.float16), cache
