@@ -7,6 +7,7 @@ import pickle
 import textwrap
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -213,6 +214,8 @@ def test_a_forward_that_keeps_something_elsewhere_is_left_alone(effect):
         "hasattr(self.kind, 'forward')",
         "self.__class__.__name__ == 'Thing'",
         "x.is_cpu is True",
+        "self.w.grad is None",
+        "x.grad_fn is None",
         "(training := self.training) is True",
         "is_on(self.training)",
         "'namespace' in str(self.config)",
@@ -239,6 +242,13 @@ def test_an_attribute_that_becomes_none_later_is_noticed(condition, value):
     norm, x = a_norm(f"y = {RMS}; return y if {condition} else -y", names, extra=value), torch.randn(3, 24)
     assert tw.patch(norm).replaced
     before, norm.extra = norm(x), None
+    torch.testing.assert_close(norm(x), -before)
+
+
+def test_a_numpy_number_that_is_changed_later_is_noticed():
+    norm, x = a_norm(f"y = {RMS}; return -y if self.rate else y", rate=np.float64(0)), torch.randn(3, 24)
+    tw.patch(norm)
+    before, norm.rate = norm(x), np.float64(0.5)
     torch.testing.assert_close(norm(x), -before)
 
 

@@ -21,6 +21,7 @@ _BINARY = {
     "truediv": "div",
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MAY_BE_NONE = ("grad", "grad_fn")  # of a tensor. A symbol never passes for None
 
 
 class UntraceableError(BaseException):
@@ -104,6 +105,8 @@ class Symbol:
             return lambda: ["**"]  # so `f(**x)` has the option "**", which is `x["**"]`
         if name.endswith("_"):
             return functools.partial(self._change, name)
+        if name in _MAY_BE_NONE:
+            self._run.refuse(f"it reads a tensor's {name}")
         self._run.unknown_attributes.add(name)
         return Symbol(self._run, Expr("getattr", (self._expr, name)))
 

@@ -255,8 +255,10 @@ class _Object:
         return self._tracer.run.unknown_text()
 
     def __bool__(self) -> bool:
+        if hasattr(type(self._target), "__bool__"):  # as NumPy's numbers have. No assumption would see it change
+            self._tracer.run.refuse(f"it branches on a {type(self._target).__name__}")
         self._tracer.assume_present(self._holder, self._path)
-        return len(self) > 0 if hasattr(self._target, "__len__") else bool(self._target)
+        return not hasattr(self._target, "__len__") or len(self) > 0
 
     def __len__(self) -> int:
         self._tracer.run.assumptions[Assumption(self._holder, (*self._path, "__len__"), len(self._target), True)] = None
