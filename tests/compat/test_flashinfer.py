@@ -260,7 +260,7 @@ def test_an_append_of_float8_with_any_strides(native):
     cache, where = float8(5, 2, 4, 3, 8).to(device), (ints(1, device=device), ints(2, device=device))
     flashinfer.append_paged_kv_cache(k, v, *where, cache, *paging(device))
     assert torch.equal(cache[3, :, 2].float(), torch.cat((k.float(), v.float())))
-    with pytest.raises(ValueError, match="^append_paged_kv_cache: a float8 cache must have"):
+    with pytest.raises(ValueError, match=r"^append_paged_kv_cache: a float8 cache must have"):
         flashinfer.append_paged_kv_cache(k[..., :7], v[..., :7], *where, cache[..., :7], *paging(device))
 
 

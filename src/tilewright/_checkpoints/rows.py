@@ -1,6 +1,6 @@
 """Stacking, joining and splitting packed weights, as transformers does with dense ones between a file and a model.
 
-Its own conversions run on tracers: thin stand-ins, in which each row holds its number. The packed rows then follow.
+Its own conversions run on labels: thin stand-ins, in which each row holds its number. The packed rows then follow.
 """
 
 import bisect
@@ -24,21 +24,21 @@ class Rows:
         self.op, self.names, self.weights = op, list(weights), list(weights.values())
         self.starts = [0, *itertools.accumulate(math.prod(q.shape[:-1]) for q in self.weights)]
 
-    def tracers(self) -> dict[str, Tensor]:
+    def labels(self) -> dict[str, Tensor]:
         numbers = torch.arange(self.starts[-1] * _WIDTH, device="cpu").view(-1, _WIDTH)
         runs = zip(self.names, self.weights, numbers.tensor_split(self.starts[1:-1]), strict=True)
         return {name: run.view(*q.shape[:-1], _WIDTH) for name, q, run in runs}
 
-    def owner(self, tracer: Tensor) -> str:
+    def owner(self, labels: Tensor) -> str:
         """The weight that the first row came from."""
-        return self.names[bisect.bisect_right(self.starts, int(tracer[(0,) * tracer.ndim]) // _WIDTH) - 1]
+        return self.names[bisect.bisect_right(self.starts, int(labels[(0,) * labels.ndim]) // _WIDTH) - 1]
 
-    def follow(self, name: str, tracer: Tensor) -> QuantizedTensor | None:
-        """The weight whose rows are those in `tracer`; None if the conversion did not keep rows whole."""
-        if tracer.ndim < 2 or tracer.shape[-1] != _WIDTH:
+    def follow(self, name: str, labels: Tensor) -> QuantizedTensor | None:
+        """The weight whose rows are those in `labels`; None if the conversion did not keep rows whole."""
+        if labels.ndim < 2 or labels.shape[-1] != _WIDTH:
             return None
-        numbers = tracer[..., 0] // _WIDTH
-        if not torch.equal(tracer, numbers[..., None] * _WIDTH + torch.arange(_WIDTH, device="cpu")):
+        numbers = labels[..., 0] // _WIDTH
+        if not torch.equal(labels, numbers[..., None] * _WIDTH + torch.arange(_WIDTH, device="cpu")):
             return None
         owners = torch.bucketize(numbers, torch.tensor(self.starts[1:], device="cpu"), right=True)
         used, counts = (found.tolist() for found in owners.unique(return_counts=True))
@@ -63,6 +63,7 @@ class Rows:
 
         data, scale, scales = gather("data"), gather("scale"), gather("block_scales")
         assert data is not None and scale is not None
+        is_ordered = any(self.weights[i].permutation is not None for i in used)
         return QuantizedTensor(
             data.view(first.data.dtype),
             scale.flatten()[0].clone() if (scale == scale.flatten()[0]).all() else scale.squeeze(-1),
@@ -71,9 +72,7 @@ class Rows:
             torch.Size((*numbers.shape, first.shape[-1])),
             first.group_size,
             gather("zero_points", FORMATS[first.format].element.zero),
-            self._permutation(name, owners, first)
-            if any(self.weights[i].permutation is not None for i in used)
-            else None,
+            self._permutation(name, owners, first) if is_ordered else None,
         )
 
     def _permutation(self, name: str, owners: Tensor, like: QuantizedTensor) -> Tensor:

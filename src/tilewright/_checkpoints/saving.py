@@ -100,15 +100,14 @@ def _write(model: Any, state: dict[str, Any]) -> Written:
     for layer in layers:
         if layer.stem + ".weight" in tensors:
             raise layer.refuse("a checkpoint joins it with a weight that is not packed")
-    if any(layer.q.format == "nf4" for layer in layers):
+    forms = {(layer.kind, layer.q.format) for layer in layers}
+    if any(format == "nf4" for _, format in forms):
         written = bitsandbytes.write(layers, dense, model.dtype)
-    elif model.config.model_type == "gpt_oss" and all(
-        (each.kind, each.q.format) == ("stack", "mxfp4") for each in layers
-    ):
+    elif model.config.model_type == "gpt_oss" and forms <= {("stack", "mxfp4")}:
         written = gpt_oss.write(layers, dense)
     else:
         written = compressed_tensors.write(layers, dense)
-        if any((each.kind, each.q.format) == ("expert", "nvfp4") for each in layers):
+        if ("expert", "nvfp4") in forms:
             problem = "transformers' own loader leaves out the global scale of NVFP4 experts, and gets wrong values"
             warnings.warn(f"{_OP}: {problem}. Load this checkpoint with tw.from_pretrained", stacklevel=3)
     return written._replace(tensors=tensors | written.tensors)
@@ -123,11 +122,11 @@ def _layers(model: Any, packed: Mapping[str, PackedWeight]) -> Iterator[Layer]:
         neighbours[_LAYER.findall(name)[0]][name] = (weight.clone() if shared else weight).quantized()  # type: ignore[attr-defined]
     for weights in neighbours.values():
         rows = Rows(_OP, {name: q.cpu() for name, q in weights.items()})
-        tracers = {name: along_k(model, name, tracer) for name, tracer in rows.tracers().items()}
-        for key, tracer in revert_weight_conversion(model, tracers).items():
-            name, stem = rows.owner(tracer), key.removesuffix(".weight")
-            path, kind = name.rpartition(".")[0], _kind(model, name, tracer)
-            q = rows.follow(key, along_k(model, name, tracer) if kind in ("stack", "Conv1D") else tracer)
+        labelled = {name: along_k(model, name, labels) for name, labels in rows.labels().items()}
+        for key, labels in revert_weight_conversion(model, labelled).items():
+            name, stem = rows.owner(labels), key.removesuffix(".weight")
+            path, kind = name.rpartition(".")[0], _kind(model, name, labels)
+            q = rows.follow(key, along_k(model, name, labels) if kind in ("stack", "Conv1D") else labels)
             layer = Layer(stem, stem if kind == "expert" else path, kind, weights[name])
             if q is None:
                 raise layer.refuse("its checkpoints hold it with the columns rearranged")
@@ -139,10 +138,10 @@ def _layers(model: Any, packed: Mapping[str, PackedWeight]) -> Iterator[Layer]:
             yield layer._replace(q=q)
 
 
-def _kind(model: Any, name: str, tracer: Tensor) -> str:
+def _kind(model: Any, name: str, labels: Tensor) -> str:
     module = model.get_submodule(name.rpartition(".")[0])
     if model.get_parameter(name).ndim == 3:
-        return "stack" if tracer.ndim == 3 else "expert"
+        return "stack" if labels.ndim == 3 else "expert"
     return "Linear" if isinstance(module, nn.Linear) else "Embedding" if isinstance(module, nn.Embedding) else "Conv1D"
 
 

@@ -39,8 +39,8 @@ class Sources:
                 raise ValueError(f"from_pretrained: {stem} is packed along its outputs, and we multiply along inputs")
             return {target: q}
         rows, results = Rows("from_pretrained", weights), {}
-        for name, tracer in self._converted(rows.tracers(), model, target).items():
-            if (joined := rows.follow(name, along_k(model, name, tracer))) is None:
+        for name, labels in self._converted(rows.labels(), model, target).items():
+            if (joined := rows.follow(name, along_k(model, name, labels))) is None:
                 cause = f"transformers rearranges its columns to make {name} ({self.converter.operations})"
                 raise self.stored[0].refuse("", f"cannot stay packed, since {cause}")
             results[name] = joined

@@ -11,6 +11,7 @@ from torch import Tensor
 from tilewright._checkpoints.files import FLOATS, Stored
 from tilewright._kernels.formats import FORMATS, SMALLEST_SCALE
 from tilewright._ops.quantize import QuantizedTensor
+from tilewright._runtime.layout import ceil_div
 
 Config = Mapping[str, Any]
 
@@ -90,7 +91,7 @@ def block_option(value: Any, name: str) -> tuple[int, int]:
 
 def count(size: int, group: int) -> int:
     """How many groups cover `size`."""
-    return 1 if group < 0 else -(-size // group)
+    return 1 if group < 0 else ceil_div(size, group)
 
 
 def packed(format: str, data: Tensor, width: int, scales: Tensor | None, **fields: Any) -> QuantizedTensor:

@@ -42,17 +42,14 @@ def why_not_these(reading: Reading, given: Tensor, like: Tensor) -> str:
         if tests and not torch.stack(tests).all():
             return "a prompt ends inside an image"
     samples = given_to_layers(reading, first(_SAMPLE, reading, like), like)
-    for pair, form in {
-        (id(pair), form): (pair, form) for pair, form in zip(samples, reading.forms, strict=True) if form
-    }.values():
+    distinct = {(id(pair), form): (pair, form) for pair, form in zip(samples, reading.forms, strict=True) if form}
+    for pair, form in distinct.values():
         if type(pair) not in (tuple, list) or [each.shape[:-1] for each in pair] != [(1, _SAMPLE)] * 2:
             return "a layer's rotary tables are not a cosine and a sine for each token"
         tests += [torch.eq(*_of_pairs(each, form)).all() for each in pair]
-    return (
-        ""
-        if not tests or torch.stack(tests).all()
-        else "the rotary tables give the two features of a pair different angles"
-    )
+    if tests and not torch.stack(tests).all():
+        return "the rotary tables give the two features of a pair different angles"
+    return ""
 
 
 def tables(reading: Reading, positions: int, like: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -9,7 +9,7 @@ from tilewright._models.observers import origin
 from tilewright._ops.sample import Sampling
 
 # In the order in which `next_tokens` applies them.
-_PENALTY, _MIN_LENGTH, _MIN_NEW = (
+_PENALTY, _MIN_LENGTH, _MIN_NEW = _ALWAYS = (
     "RepetitionPenaltyLogitsProcessor",
     "MinLengthLogitsProcessor",
     "MinNewTokensLengthLogitsProcessor",
@@ -55,14 +55,13 @@ def read_rules(input_ids: Tensor, processors: Any, criteria: Any, config: Any) -
             return "the call has end tokens and no pad token"
         pad = int(config._pad_token_tensor)
 
-    order = iter((_PENALTY, _MIN_LENGTH, _MIN_NEW, *(_WARPERS if config.do_sample else ())))
+    order = iter((*_ALWAYS, *(_WARPERS if config.do_sample else ())))
     sampling, penalized, fewest = Sampling(temperature=float(bool(config.do_sample))), None, 0
     width = input_ids.shape[1]
     for processor in processors:
         if (name := stock_name(processor)) not in order or not _is_ordinary(processor, name, width, ends):
-            return (
-                f"the call has a {type(processor).__name__}{' with unusual options, or out of order' * _is_known(name)}"
-            )
+            how = " with unusual options, or out of order" if name in (*_ALWAYS, *_WARPERS) else ""
+            return f"the call has a {type(processor).__name__}{how}"
         if name == _PENALTY:
             sampling = sampling._replace(repetition_penalty=processor.penalty)
             penalized = (torch.arange(width, device="cpu") >= _ignored_by(processor)).expand(input_ids.shape)
@@ -74,10 +73,6 @@ def read_rules(input_ids: Tensor, processors: Any, criteria: Any, config: Any) -
             sampling = sampling._replace(**{_WARPERS[name]: getattr(processor, _WARPERS[name])})
     pure = all(stock_name(each) in _PURE_CRITERIA for each in others)
     return Rules(sampling, penalized, fewest, ends, pad, length_criteria(criteria), others, pure)
-
-
-def _is_known(name: str) -> bool:
-    return name in (_PENALTY, _MIN_LENGTH, _MIN_NEW, *_WARPERS)
 
 
 def _ends_of(item: Any) -> list[int]:

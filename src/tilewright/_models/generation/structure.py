@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tilewright._models.expressions import Expr, callee, global_called, is_op, rewritten, value_at, walk
+from tilewright._models.expressions import Expr, Path, callee, global_called, is_op, rewritten, value_at, walk
 from tilewright._models.head_flow import number_of, operands_of
 from tilewright._models.padding_backbone import Backbone
 from tilewright._models.padding_wrappers import child_handed_on
@@ -17,7 +17,6 @@ from tilewright._models.recognition.tokenwise import (
     LIKE,
     Evaluation,
     Follower,
-    Path,
     RefusedError,
     at,
     is_library,
@@ -27,6 +26,11 @@ from tilewright._models.swapping import active_role
 from tilewright._models.tracing import argument
 
 _IDS, _POSITIONS = argument("input_ids"), argument("position_ids")
+WEIGHT = Expr("attribute", ("weight",))
+_WEIGHT_DTYPE = Expr("getattr", (WEIGHT, "dtype"))
+_STEP_INPUTS = frozenset(
+    ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", *backbones.CACHES)
+)
 _TABLES = "position_embeddings"
 _NOT_BY_POSITION = "the rotary tables do not follow from each token's position alone"
 
@@ -49,6 +53,9 @@ class Factor(NamedTuple):
 
         number = number_of(module, rewritten(self.value, rounded))
         return math.nan if number is None else float(number)
+
+
+_Embedded = tuple[Path, tuple[Factor, ...]]
 
 
 class Structure(NamedTuple):
@@ -105,12 +112,6 @@ def _read(follower: Follower, path: Path, signature: Signature) -> Structure:
     if len(ways) != 1:
         raise RefusedError("the backbone branches on its inputs")
     return Structure(tuple(wrappers), path, *ways.pop(), tuple(rotaries.modules), wrappers_look)
-
-
-_Embedded = tuple[Path, tuple[Factor, ...]]
-_STEP_INPUTS = frozenset(
-    ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", *backbones.CACHES)
-)
 
 
 def _through_wrapper(
@@ -217,10 +218,6 @@ def _is_number(value: Any) -> bool:
     if is_op(value, "to"):
         return len(value.args) == 2 and is_op(value.args[0], "attribute") and value.args[1] == _WEIGHT_DTYPE
     return is_op(value, "attribute") or isinstance(value, Real)
-
-
-WEIGHT = Expr("attribute", ("weight",))
-_WEIGHT_DTYPE = Expr("getattr", (WEIGHT, "dtype"))
 
 
 def _embedding(follower: Follower, path: Path, source: Any) -> Path:

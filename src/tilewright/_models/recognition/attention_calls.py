@@ -4,7 +4,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright._models.expressions import Expr, is_op, name_of, outcomes, walk
+from tilewright._models.expressions import Expr, global_called, is_op, name_of, outcomes, walk
 from tilewright._models.function_copies import attributes_read, globals_read, writes
 from tilewright._models.recognition import parameters_of
 from tilewright._models.swapping import body_of
@@ -55,7 +55,7 @@ def calls_of(module: Any) -> Calls:
     if isinstance(found, str):
         return Calls((), globals_read(body_of(module).__code__), (), None)
     calls = [each for each in found.steps if is_op(each, "call")]
-    helpers = frozenset(each.args[0].args[0] for each in calls if is_op(each.args[0], "global"))
+    helpers = frozenset(filter(None, map(global_called, calls)))
     attending = [each for each in calls if is_op(each.args[0], "get_interface")]
     return Calls(
         projections_of(module, found),
@@ -88,4 +88,4 @@ def _projects(each: Expr) -> bool:
 def _viewed_helper(value: Any) -> str:
     while is_op(value, "getitem", "transpose", "permute", "to", "squeeze", "unsqueeze", "mul", "div"):
         value = value.args[0]
-    return value.args[0].args[0] if is_op(value, "call") and is_op(value.args[0], "global") else ""
+    return global_called(value)

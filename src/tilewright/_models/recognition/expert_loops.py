@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from tilewright._models.assumptions import Assumption
 from tilewright._models.experts_interface import activated, flag, weight_names
 from tilewright._models.expressions import Expr, apply, hole, is_op, match, outcomes, rewritten, walk
+from tilewright._models.recognition import UNKNOWN
 from tilewright._models.recognition.expert_gates import without_rounding
 from tilewright._models.tracing import Trace, argument, trace, trace_forward
 
@@ -51,15 +52,11 @@ def check_loop(module: Any) -> Loop | str:
     # A method that both call need not be traceable. A loop may also spell out its gate.
     for opaque in (methods[1:], methods):
         options: Any = {"opaque": lambda value, known=opaque: any(value is each for each in known), "loops": True}
-        ours, theirs = (
-            trace(_loop, module, *_ARGUMENTS, **options),
-            trace_forward(module, *_ARGUMENTS, allow_effects=True, **options),
-        )
+        ours = trace(_loop, module, *_ARGUMENTS, **options)
+        theirs = trace_forward(module, *_ARGUMENTS, allow_effects=True, **options)
         if isinstance(ours, str) or isinstance(theirs, str):
-            why = f"its forward is not one that we know: {theirs if isinstance(theirs, str) else ours}"
-        elif match(
-            rewritten(ours.result, _one_spelling), rewritten(theirs.result, _one_spelling)
-        ) is None or not _does_no_more(theirs):
+            why = f"{UNKNOWN}: {theirs if isinstance(theirs, str) else ours}"
+        elif match(*rewritten((ours.result, theirs.result), _one_spelling)) is None or not _does_no_more(theirs):
             return "its forward is not a loop over its experts that we know"
         else:
             assumed = dict.fromkeys((*theirs.assumptions, *(each for each in ours.assumptions if each.holder is None)))

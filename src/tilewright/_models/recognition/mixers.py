@@ -129,12 +129,11 @@ def _calls_elsewhere(kind: type, body: Any, helpers: dict[str, Any]) -> bool:
         for name in attributes_read(function.__code__) | globals_read(function.__code__):
             for value in (function.__globals__.get(name), getattr(kind, name, None)):
                 other = written_function(value)
+                other = inspect.unwrap(other) if origin(other) else other
                 if declared(value):
                     if function is not body and function not in helpers.values():
                         return True
-                elif inspect.isfunction(other := inspect.unwrap(other) if origin(other) else other) and not is_library(
-                    other
-                ):
+                elif inspect.isfunction(other) and not is_library(other):
                     if other in helpers.values() and function is not body:
                         return True
                     pending += {other} - seen
@@ -229,9 +228,8 @@ def _repeats(module: Any, role: Mixer, found: Trace) -> tuple[str, ...]:
         stock, ours = (trace_mixer(each, role, mask, follow_methods=False) for each in (module, twin))
         if isinstance(stock, str) or isinstance(ours, str) or stock.effects or ours.effects:
             return ()
-        if rewritten(stock.result, unrepeated) != ours.result or Expr("attribute", (counts["values"],)) in walk(
-            ours.steps
-        ):
+        reads_the_count = Expr("attribute", (counts["values"],)) in walk(ours.steps)
+        if reads_the_count or rewritten(stock.result, unrepeated) != ours.result:
             return ()
     return counts["values"], counts["keys"]
 

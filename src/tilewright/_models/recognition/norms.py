@@ -9,7 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewright._models.assumptions import Assumption
-from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, outcomes, rewritten
+from tilewright._models.expressions import (
+    Bindings,
+    Expr,
+    apply,
+    hole,
+    is_op,
+    match,
+    name_of,
+    outcomes,
+    rewritten,
+    value_at,
+)
 from tilewright._models.function_copies import globals_read, sets_a_global, snapshot_of
 from tilewright._models.norm import GatedNorm, Norm
 from tilewright._models.recognition import parameters_of, why_unknown
@@ -38,17 +49,15 @@ def recognise(module: nn.Module) -> Role | str | None:
         return _gated(module)
     if role := _functional(module):
         return role
-    if isinstance(found := trace_forward(module, _X), str) or not any(
-        is_op(each, "mean", "rsqrt") for each in found.steps
-    ):
+    found = trace_forward(module, _X)
+    if isinstance(found, str) or not any(is_op(each, "mean", "rsqrt") for each in found.steps):
         return None
     return _written_out(module, found) or why_unknown(found)
 
 
 def _gated(module: nn.Module) -> GatedNorm | str | None:
-    if isinstance(found := trace_forward(module, _X, _GATE), str) or not any(
-        is_op(each, "rsqrt") for each in found.steps
-    ):
+    found = trace_forward(module, _X, _GATE)
+    if isinstance(found, str) or not any(is_op(each, "rsqrt") for each in found.steps):
         return None
     in_its_dtype = match(apply("to", hole("product"), apply("getattr", _X, "dtype")), found.result)
     result = rewritten(found.result, _in_real_numbers)
@@ -81,7 +90,7 @@ def _written_out(module: nn.Module, found: Trace) -> Norm | None:
         return None
     eps, offset, assumes = parts["eps"], parts.get("offset", 0.0), found.assumptions
     if is_op(eps, "attribute"):
-        eps = functools.reduce(getattr, path := eps.args, module)
+        eps = value_at(module, path := eps.args)
         assumes += () if names["eps"] else (Assumption(None, path, eps, True),)  # a config's
     if not all(type(each) in (int, float) for each in (eps, offset)):
         return None

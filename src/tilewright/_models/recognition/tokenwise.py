@@ -47,6 +47,7 @@ LIKE = Opaque()  # a tensor of which only the dtype and the device may be read
 _INTERFACE = Opaque()
 _RAISES = Opaque()
 _HEADS = Count.BATCH, None, Count.LENGTH, None
+_CHANNELS = Count.BATCH, None, Count.LENGTH
 # These work on the last axis of their one argument.
 _LINEAR_LAYERS = (
     "torch.nn.modules.linear.Linear.",
@@ -274,10 +275,8 @@ class _Call(Evaluation):
         if expr.op == "call" and is_op(expr.args[0], "attribute"):
             return self._follower.call((*self._path, *expr.args[0].args), self(expr.args[1:]), self.options(expr))
         args, options = self(expr.args), self.options(expr)
-        called = (
-            self._globals.get(expr.args[0].args[0]) if expr.op == "call" and is_op(expr.args[0], "global") else None
-        )
-        kernel = declared(called) if self._mixing and global_called(expr) in self._mixing.kernels else None
+        called = self._globals.get(name := global_called(expr))
+        kernel = declared(called) if self._mixing and name in self._mixing.kernels else None
         if not kernel and (function := written_function(called)) is not called and function:
             return _Call(self._follower, self._module, self._path, self._mixing).run(args[1:], options, function)
         try:
@@ -318,11 +317,7 @@ def _mixed(kind: Kind, given: dict[str, Any]) -> Any:
         stateless = given["initial_state"] is None and given["output_final_state"] is False
         if stateless and layouts == [(*tokens, None, None)] * 3 + [(*tokens, None)] * 2:
             return given["value"], None
-    elif kind is Kind.CONVOLUTION and getattr(given["hidden_states"], "kinds", None) == (
-        Count.BATCH,
-        None,
-        Count.LENGTH,
-    ):
+    elif kind is Kind.CONVOLUTION and getattr(given["hidden_states"], "kinds", None) == _CHANNELS:
         plain = given["activation"] in (None, *SILU) and given.get("dilation", 1) == 1
         if plain and not has_tokens((given["weight"], given["bias"])):
             return given["hidden_states"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright._models.assumptions import Assumption, changed
 from tilewright._models.attention_eager import recognised
-from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, rewritten, walk
+from tilewright._models.expressions import Bindings, Expr, apply, hole, is_op, match, name_of, rewritten, value_at, walk
 from tilewright._models.function_copies import file_of
 from tilewright._models.recognition import calls_in, parameters_of
 from tilewright._models.recognition.attention_calls import INTERFACES, beyond_torch
@@ -103,10 +103,7 @@ def _with_numbers(result: Any, module: Any, assumptions: dict[Assumption, None])
 
     def rule(each: Expr) -> Any:
         if each.op == "attribute" and each != _LAYER:
-            value = module
-            for name in each.args:
-                value = getattr(value, name)
-            if type(value) in (int, float):
+            if type(value := value_at(module, each.args)) in (int, float):
                 assumptions[Assumption(None, each.args, value, True)] = None
                 return value
         elif each.op in ("add", "mul") and all(type(value) in (int, float) for value in each.args):

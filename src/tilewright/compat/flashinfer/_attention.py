@@ -13,6 +13,7 @@ from torch import Tensor
 import tilewright as tw
 from tilewright._kernels.formats import float8
 from tilewright._runtime import checks
+from tilewright._runtime.layout import ceil_div
 from tilewright._runtime.torch_internals import any_autocast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -108,10 +109,8 @@ class Variant:
         }
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        theta, scale = (
-            1e4 if self.rope_theta is None else self.rope_theta,
-            1.0 if self.rope_scale is None else self.rope_scale,
-        )
+        theta = 1e4 if self.rope_theta is None else self.rope_theta
+        scale = 1.0 if self.rope_scale is None else self.rope_scale
         return tw.rope_at(x, x[:, :0], positions, theta=theta, scale=scale)[0]
 
 
@@ -147,13 +146,12 @@ def unpack_mask(op: str, mask: Any, packed: Any, sizes: list[tuple[int, int]]) -
     if mask is None and packed is None:
         return None
     name, given = ("custom_mask", mask) if packed is None else ("packed_custom_mask", packed)
-    if not isinstance(given, Tensor) or given.dtype not in (
-        (torch.bool, torch.uint8) if packed is None else (torch.uint8,)
-    ):
+    dtypes = (torch.bool, torch.uint8) if packed is None else (torch.uint8,)
+    if not isinstance(given, Tensor) or given.dtype not in dtypes:
         expected = "boolean" if packed is None else "uint8"
         raise TypeError(f"{op}: {name} must be a {expected} tensor; got {checks.describe(given)}")
     bits = 1 if packed is None else 8
-    lengths = [-(-queries * keys // bits) for queries, keys in sizes]
+    lengths = [ceil_div(queries * keys, bits) for queries, keys in sizes]
     if given.numel() != sum(lengths):
         raise ValueError(f"{op}: {name} must have {sum(lengths)} elements; got shape {tuple(given.shape)}")
     if packed is not None:

@@ -223,10 +223,8 @@ class PagedWrapper(Wrapper):
 
         q_shape, kv_shape = self._heads(*heads)
         layout = q_bounds.tolist(), bounds.tolist(), kv_lens.tolist()
-        dtype, least_pages = (
-            _attention.as_dtype(op, "o_data_type", out_dtype),
-            int(indices.max()) + 1 if len(indices) else 0,
-        )
+        dtype = _attention.as_dtype(op, "o_data_type", out_dtype)
+        least_pages = int(indices.max()) + 1 if len(indices) else 0
         plan = Plan(
             variant, q_shape, (page_size, *kv_shape), dtype, *layout, self._masks(masks, q_bounds, kv_lens), least_pages
         )

@@ -114,10 +114,8 @@ class BatchDecodeWithPagedKVCacheWrapper(_batches.PagedWrapper):
         """
         op = self._op
         _attention.refuse(op, use_token_head_sf=use_token_head_sf, v_sf_swizzled=v_sf_swizzled)
-        queries, right = (
-            checks.integer(op, "q_len_per_req", q_len_per_req, 1),
-            checks.integer(op, "window_right", window_right, -1),
-        )
+        queries = checks.integer(op, "q_len_per_req", q_len_per_req, 1)
+        right = checks.integer(op, "window_right", window_right, -1)
         if self._use_cuda_graph and self._plan and queries != self._q_len_per_req:
             raise ValueError(f"{op}: with use_cuda_graph q_len_per_req must stay {self._q_len_per_req}; got {queries}")
         right = 0 if queries == 1 else -1 if is_causal is False and not right else right

@@ -13,6 +13,7 @@ from torch import Tensor
 from tilewright._ops.sample import distribution, draw_tokens, verify_drafts
 from tilewright._ops.sample.arguments import check_logits, options_of
 from tilewright._runtime import checks
+from tilewright._runtime.layout import ceil_div
 from tilewright.compat.flashinfer._sampling import (
     Draw,
     as_rows,
@@ -61,7 +62,7 @@ def get_seed_and_offset(
         return seed, 4 * int(torch.randint(2**60, (), generator=generator, device="cpu"))
     with _RESERVING:
         offset = generator.get_offset()
-        generator.set_offset(offset + -(-increment // 4) * 4)
+        generator.set_offset(offset + ceil_div(increment, 4) * 4)
     return seed, offset
 
 
