@@ -94,6 +94,13 @@ def test_a_head_of_another_name_a_shared_layer_and_a_meta_model():
     assert torch.equal(skeleton(x), real(x))
 
 
+def test_an_empty_weight_is_left():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1), nn.Linear(64, 64))
+    model[1].weight = nn.Parameter(torch.empty(0, 64))  # as in MobileBERT
+    assert "it is empty" in str(tw.quantize_model(model, "int8", skip=()))
+    assert list(dict(packed_weights(model))) == ["0.weight", "2.weight"]
+
+
 def test_a_nested_head_is_left_and_a_tower_beside_the_backbone_is_packed():
     from transformers import BertConfig, BertForMaskedLM
 

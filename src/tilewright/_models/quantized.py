@@ -157,6 +157,8 @@ def _why_left(module: Any, name: str) -> str:
         return f"quantized or sharded already: a {type(weight).__name__} of {weight.dtype}"
     if not (is_layer or is_stack) or is_parametrized(module):
         return "no weight of a plain linear layer, nor a stack of experts that we know"
+    if not weight.numel():
+        return "it is empty"
     if is_layer and weight.shape[0 if _is_conv1d(module) else 1] < _SHORTEST_ROW:
         return "its rows are too short to repay their scales"
     return "offloaded" if getattr(vars(module).get("_hf_hook"), "offload", False) else ""

@@ -50,18 +50,14 @@ def warm_up(request: Request) -> None:
 def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
     """Makes the launches of many calls, for the layers with these `numbers`, which `sample` has."""
     like, reading, names = request.like, request.reading, request.reading.names
-    tables, given = (
-        rotary.tables(reading, 1, like),
-        rotary.given_to_layers(reading, rotary.first(1, reading, like), like),
-    )
+    tables = rotary.tables(reading, 1, like)
+    given = rotary.given_to_layers(reading, rotary.first(1, reading, like), like)
     layers, norm = getattr(reading.backbone, names.layers), getattr(reading.backbone, names.norm)
     tables = [tables[number] for number in numbers]
     gpus = [like.device.index] if like.is_cuda else []
     for rows, length in _PROMPTS:
-        x, packing = (
-            like.new_zeros(1, rows * length, sample.width),
-            packing_of(torch.arange(rows + 1) * length, like.device),
-        )
+        x = like.new_zeros(1, rows * length, sample.width)
+        packing = packing_of(torch.arange(rows + 1, device="cpu") * length, like.device)
         # A seed must give the first call what it gives the later ones.
         with training_wrappers.autocast_of(request.model), torch.random.fork_rng(gpus, enabled=has_dropout(sample)):
             for number, layer in zip(numbers, sample.layers, strict=True):
@@ -79,6 +75,8 @@ def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
 
 class _Unkept:
     """Stands in for transformers' cache."""
+
+    is_the_steps = True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return keys, values
