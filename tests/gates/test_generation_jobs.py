@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright._tools import cli, generation_loop, measure, workers
+from tilewright._tools import cli, generation_loop, libraries, measure, workers
 from tilewright._tools.generation import command as generation
 from tilewright._tools.generation import contenders as generation_contenders
 from tilewright._tools.generation import llama_cpp as generation_llama_cpp
@@ -156,7 +156,7 @@ def test_the_gguf_file_has_the_models_parameters(tmp_path, options, kind):
 
 
 def test_llama_cpp_runs_and_leaves_no_file(bench, monkeypatch, tmp_path):
-    for package in generation_llama_cpp.PACKAGES:
+    for package in libraries.modules(["llama.cpp"]):
         pytest.importorskip(package)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     qwen3 = TINY | {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": False}

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tilewright._runtime import cpu
-from tilewright._tools import catalog, machine, sources, stored
+from tilewright._tools import catalog, libraries, machine, sources, stored
 from tilewright._tools.timing import Row
 
 DEFAULT_FOLDER = Path("baselines")
@@ -70,7 +70,7 @@ def record(path: Path, row: Row, registered: Collection[str]) -> None:
     entries = {label: entry for label, entry in stored.read(path, "baseline").items() if label in registered}
     seconds = {name: float(f"{value:.4g}") for name, value in row.seconds.items()}
     row = dataclasses.replace(row, roof=row.roof and float(f"{row.roof:.4g}"), seconds=seconds, skipped={})
-    today, versions = datetime.date.today().isoformat(), machine.library_versions(row.seconds)
+    today, versions = datetime.date.today().isoformat(), libraries.versions(row.seconds)
     new = Record(row, machine.summary(row.device), today, _source(row.op, row.device), versions)
     entries[row.label] = dataclasses.asdict(new)
     stored.write(path, "baseline", entries)

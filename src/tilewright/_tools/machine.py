@@ -1,11 +1,10 @@
 """What this machine is, and `tilewright info`."""
 
 import argparse
-import importlib.metadata
+import importlib
 import os
 import platform
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,9 @@ import torch
 import tilewright
 from tilewright._runtime import cpu, targets
 from tilewright._runtime.registry import HAS_TRITON
-from tilewright._tools import output
+from tilewright._tools import libraries, output
 
-_PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "flashinfer-python", "torchao")
-# The distributions behind a peer or a module, by the first word of its name.
-_LIBRARIES = {
-    **{name: (name,) for name in ("transformers", "peft", "trl", "diffusers", "unsloth", "torchao", "bitsandbytes")},
-    "liger": ("liger-kernel",),
-    "flashinfer": ("flashinfer-python",),
-    "humming": ("humming-kernels",),
-    "fla": ("flash-linear-attention", "fla-core"),
-    "llama": ("llama-cpp-python",),
-}
+_DESCRIBED = ("torch", "triton", *libraries.distributions(("transformers", "liger", "flashinfer", "torchao")))
 
 
 def best_device() -> str:
@@ -69,19 +59,6 @@ def gpu_architecture() -> str:
     return targets.architecture(torch.cuda.current_device())
 
 
-def installed_version(package: str) -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
-
-
-def libraries_of(names: Iterable[str]) -> list[str]:
-    return [each for name in names for each in _LIBRARIES.get(re.split("[^a-z]", name.lower())[0], ())]
-
-
-def library_versions(names: Iterable[str] = _LIBRARIES) -> dict[str, str]:
-    """Of those that are installed."""
-    return {name: version for name in libraries_of(names) if (version := installed_version(name))}
-
-
 def versions(*, gpu: bool) -> str:
     """Of the libraries that a result depends on."""
     torch_version = f"torch {torch.__version__.partition('+')[0]}"
@@ -90,7 +67,7 @@ def versions(*, gpu: bool) -> str:
 
 def describe() -> dict[str, Any]:
     facts: dict[str, Any] = {"tilewright": tilewright.__version__, "python": platform.python_version()}
-    facts |= {package: installed_version(package) for package in _PACKAGES}
+    facts |= {name: libraries.installed_version(name) for name in _DESCRIBED}
     facts |= {"cpu": cpu_name(), "isa": cpu.active_isa(), "threads": torch.get_num_threads()}
     facts["memory"] = huge_pages()
     has_gpu = torch.cuda.is_available()

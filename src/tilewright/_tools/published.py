@@ -10,16 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright._runtime.registry import HAS_TRITON
-from tilewright._tools import output, races
+from tilewright._tools import libraries, output, races
 from tilewright._tools.generation import command as generation
 from tilewright._tools.generation import jobs as generation_jobs
-from tilewright._tools.generation import llama_cpp
 from tilewright._tools.timing import OURS
 from tilewright._tools.training import jobs as training_jobs
 from tilewright._tools.training import race as training_race
 
-# The other peers are transformers itself.
-_MODULES = {name: (module,) for name, module in training_race.PACKAGES.items()} | {"llama.cpp": llama_cpp.PACKAGES}
 _OPTION_MODULES = {"lora": "peft", "nf4": "bitsandbytes", "sft": "trl", "dpo": "trl", "grpo": "trl"}
 
 
@@ -127,7 +124,7 @@ def why_due(entry: Published, race: races.Race | None) -> str:
 
 def modules(entry: Published) -> list[str]:
     """Those that it needs, beside transformers."""
-    found = [*entry.needs, *(module for name in entry.peers for module in _MODULES.get(name, ()))]
+    found = [*entry.needs, *libraries.modules(entry.peers)]
     found += [module for option, module in _OPTION_MODULES.items() if option in entry.job.split(",")]
     return list(dict.fromkeys(found))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilewright._tools import baselines, machine, output, sources, stored
+from tilewright._tools import baselines, libraries, machine, output, sources, stored
 from tilewright._tools.timing import OURS
 
 Figures = dict[str, Any]
@@ -109,7 +109,7 @@ def _record(path: Path, command: str, device: str, job: Any, outcomes: Outcomes)
         device=device,
         machine=machine.summary(device),
         host=machine.cpu_name(),
-        versions=machine.library_versions(),
+        versions=libraries.versions(),
         date=datetime.date.today().isoformat(),
         source=source_digest(device),
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright._tools import machine, plot, published, races
+from tilewright._tools import libraries, plot, published, races
 from tilewright._tools.figures import cells
 from tilewright._tools.races import Figures, Race
 from tilewright._tools.timing import OURS
@@ -183,7 +183,7 @@ class Jobs:
 
 def _versions(job: Shown) -> dict[str, str]:
     """Of the libraries that took part."""
-    used = machine.libraries_of(["transformers", *job.race.contenders, *published.modules(job.entry)])
+    used = libraries.distributions(["transformers", *job.race.contenders, *published.modules(job.entry)])
     return {name: version for name, version in job.race.versions.items() if name in used}
 
 

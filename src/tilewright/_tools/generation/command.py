@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import math
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright._tools import measure, output, workers
+from tilewright._tools import libraries, measure, output, workers
 from tilewright._tools.generation import contenders, llama_cpp
 from tilewright._tools.generation.jobs import SYNTAX, Job, parse_job
 from tilewright._tools.generation.meter import time_job, warm_up
@@ -108,7 +107,7 @@ def _entries(entrants: Mapping[Job, Sequence[str]], device: str, skipped: dict[s
         for name in names:
             if name != "llama.cpp":
                 why = contenders.why_not(name, job, device)
-            elif all(map(importlib.util.find_spec, llama_cpp.PACKAGES)):
+            elif libraries.is_installed(name):
                 why = llama_cpp.why_not(job, device)
             else:
                 skipped[name] = "llama-cpp-python or gguf is not installed"

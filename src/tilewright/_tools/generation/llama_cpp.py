@@ -11,7 +11,6 @@ import torch
 
 from tilewright._tools.generation.jobs import GGUF_FORMATS, Job, Model
 
-PACKAGES = ("llama_cpp", "gguf")
 _ERROR = 4  # GGML_LOG_LEVEL_ERROR
 
 

@@ -1,6 +1,5 @@
 """`tilewright bench training --train`: whole jobs, with each library in a process of its own."""
 
-import importlib.util
 import math
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tilewright._tools import measure, output, workers
+from tilewright._tools import libraries, measure, output, workers
 from tilewright._tools.races import Figures, Outcomes
 from tilewright._tools.timing import OURS
 from tilewright._tools.training.contenders import import_libraries, loads_from_disk, run_job, save_model, takes
@@ -20,13 +19,6 @@ from tilewright._tools.training.jobs import Job
 from tilewright._tools.training.meter import SETTLED_AFTER
 
 CONTENDERS = ("eager", OURS, "liger", "liger-logits", "compile", "torchao", "unsloth", "unsloth-trainer")
-PACKAGES = {
-    "liger": "liger_kernel",
-    "liger-logits": "liger_kernel",
-    "torchao": "torchao",
-    "unsloth": "unsloth",
-    "unsloth-trainer": "unsloth",
-}
 _HEADER = (
     *("job", "contender", "tokens/s", "our speed", "step, ms", "mean, ms", "peak memory", "first step, s"),
     *(f"compiled after step {SETTLED_AFTER}", "last loss"),
@@ -79,7 +71,7 @@ def run(
     """A failure of ours goes under "failed", and a peer's under "skipped". Neither loses the other figures."""
     result: dict[str, Any] = {"jobs": {job.name: {} for job in entrants}, "skipped": {}, "failed": {}}
     everyone = dict.fromkeys(name for names in entrants.values() for name in names)
-    absent = [name for name in everyone if name in PACKAGES and importlib.util.find_spec(PACKAGES[name]) is None]
+    absent = [name for name in everyone if not libraries.is_installed(name)]
     result["skipped"] |= dict.fromkeys(absent, "not installed")
     entrants = {job: [name for name in entrants[job] if name not in absent and takes(name, job)] for job in entrants}
     with tempfile.TemporaryDirectory() as folder:
