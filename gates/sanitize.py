@@ -1,7 +1,6 @@
 """Runs the case table under a memory checker: `make sanitize` and `make sanitize-gpu`.
 
-For asan and memcheck a store past the end of a tensor is planted first, so a checker that sees nothing cannot pass.
-Nothing is planted for racecheck.
+A fault is planted first, so a checker that sees nothing cannot pass.
 """
 
 import argparse
@@ -11,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+_HERE = Path(__file__).parent
 # The public op allocates its own output, so this calls the kernels themselves. They refuse a storage that is too short,
 # so this one claims more than was allocated.
 _OVERFLOW = """
@@ -55,15 +55,19 @@ def main() -> int:
     device, python = "cpu" if args.tool == "asan" else "cuda", [*checker(args.tool), sys.executable]
 
     if args.tool == "racecheck":
-        return subprocess.run([*python, Path(__file__).with_name("launch_cases.py"), *options]).returncode
+        fault, sign = "race in shared memory", "Race reported between"
+        plant, cases = [_HERE / "planted_race.py"], [_HERE / "launch_cases.py"]
+    else:
+        fault, sign = "store past the end of a tensor", "heap-buffer-overflow|Invalid __global__ write"
+        plant, cases = ["-c", _OVERFLOW.format(device=device)], ["-m", "tilewright", "verify", "--device", device]
 
-    planted = subprocess.run([*python, "-c", _OVERFLOW.format(device=device)], capture_output=True, text=True)
+    planted = subprocess.run([*python, *plant], capture_output=True, text=True)
     report = planted.stdout + planted.stderr
-    if not planted.returncode or not re.search("heap-buffer-overflow|Invalid __global__ write", report):
-        print(f"{report}\nFAILED {args.tool} did not report the planted store past the end of a tensor")
+    if not planted.returncode or not re.search(sign, report):
+        print(f"{report}\nFAILED {args.tool} did not report the planted {fault}")
         return 1
-    print(f"{args.tool} reports the planted store past the end of a tensor", flush=True)
-    return subprocess.run([*python, "-m", "tilewright", "verify", "--device", device, *options]).returncode
+    print(f"{args.tool} reports the planted {fault}", flush=True)
+    return subprocess.run([*python, *cases, *options]).returncode
 
 
 if __name__ == "__main__":
