@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+import zoo
 from tiny_models import SIZES
 
 from tilewright._tools import cli, measure, workers
@@ -19,6 +20,10 @@ from tilewright._tools.training import meter as training_meter
 from tilewright._tools.training import passes as training_passes
 from tilewright._tools.training import race as training_race
 from tilewright._tools.training import trl as training_trl
+
+with_trl = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="TRL 1.15's own head needs Triton's interpreter on a CPU"
+)
 
 
 @pytest.fixture
@@ -37,7 +42,7 @@ def bench(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="TRL 1.15's own head needs Triton's interpreter on a CPU")
+@with_trl
 def test_every_way_to_run_a_job_trains_on_the_same_tokens(bench):
     jobs = [f"tiny,lora,r4,short{more}" for more in ("", ",flat,ckpt", ",flat,sft", ",dpo")]
     status, result = bench("--dtype", "float32", "--train", *jobs)
@@ -72,7 +77,7 @@ def test_a_job_says_what_ran_in_the_delta_nets(bench, qwen35):
     assert "eager's delta nets ran transformers' PyTorch code" in training_race.format_result(result)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="TRL 1.15's own head needs Triton's interpreter on a CPU")
+@with_trl
 def test_a_grpo_step_is_timed_with_its_rollouts(bench, monkeypatch):
     events, trainer = [], pytest.importorskip("trl").GRPOTrainer
     for kind, name in ((training_meter.Meter, "begin"), (training_meter.Meter, "end"), (trainer, "_generate")):
@@ -110,7 +115,8 @@ def test_float8_and_our_optimizer_are_for_our_contender_alone(bench, monkeypatch
     for owner, name in ((tw, "patch"), (tw.optim, "AdamW")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, **more: asked.append(more) or real(*args, **more))
-    status, result = bench("--train", "tiny", "tiny,float8,adam8")
+    with zoo.float8_at_any_size():
+        status, result = bench("--train", "tiny", "tiny,float8,adam8")
     assert (status, result["skipped"]) == (0, {})
     assert asked == [
         *({"precision": None}, {"max_grad_norm": 1.0, "state_bits": None}),
@@ -174,6 +180,32 @@ def test_a_failure_of_ours_fails_the_command_and_loses_no_other_figure(bench, mo
     monkeypatch.setattr(training_contenders.tw, "patch", lambda model, **options: 1 / 0)
     status, result = bench("--train", "tiny", "--contenders", "tilewright", "eager")
     assert (status, list(result["failed"]), list(result["jobs"]["tiny"])) == (1, ["tilewright on tiny"], ["eager"])
+
+
+@pytest.mark.parametrize(
+    ("job", "options", "fault"),
+    [
+        ("tiny,lora", {"skip": ("lora",)}, "no adapter ran on our kernels"),
+        pytest.param("tiny,sft", {"skip": ("rms_norm",)}, "no norm ran on our kernels", marks=with_trl),
+        ("tiny", {"logits": "keep"}, "no loss ran on our kernels"),
+        ("tiny,float8", {}, "no float8 product ran on our kernels"),  # its products are too small
+    ],
+)
+def test_a_job_fails_if_what_it_names_was_not_ours(bench, monkeypatch, job, options, fault):
+    patch = training_contenders.tw.patch
+    monkeypatch.setattr(training_contenders.tw, "patch", lambda model, **given: patch(model, **given | options))
+    status, result = bench("--dtype", "float32", "--train", job, "--contenders", "tilewright")
+    assert status == 1 and result["failed"][f"tilewright on {job}"].startswith(fault)
+
+
+def test_a_job_fails_on_the_reference(bench, monkeypatch):
+    def forced(*arguments):
+        with training_contenders.tw.use_backend("reference"):
+            return training_contenders.run_job(*arguments)
+
+    monkeypatch.setattr(training_race, "run_job", forced)
+    status, result = bench("--train", "tiny", "--contenders", "tilewright")
+    assert status == 1 and "rms_norm ran on the reference" in result["failed"]["tilewright on tiny"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch
 import tilewright as tw
 from tilewright._tools import workers
 from tilewright._tools.training import delta_nets, passes, trl
+from tilewright._tools.training.fall_back import fall_back, promised_by
 from tilewright._tools.training.jobs import LONGEST_BATCH, Job
 from tilewright._tools.training.meter import Meter
 from tilewright._tools.training.passes import PASSES
@@ -173,14 +174,22 @@ def _train(name: str, job: Job, model: Any, meter: Meter) -> dict[str, Any]:
     clip = None if name == "tilewright" else torch.nn.utils.clip_grad_norm_
     update = updater(model.train(), clip, 1e-5, 8 if job.adam8 else None)
     forward, tokens = torch.compile(model) if name == "compile" else model, []
+
+    def forward_and_backward(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        with torch.autocast(meter.device, torch.bfloat16, enabled=job.lora and not job.float32):
+            loss = forward(**inputs).loss
+        loss.backward()
+        return loss
+
     with meter.running():
         for batch in itertools.islice(job.batches(), meter.steps):
             tokens.append(int(batch["attention_mask"].sum()))
             inputs = {key: x.to(meter.device) for key, x in _inputs(job, batch).items()}
             meter.begin()
-            with torch.autocast(meter.device, torch.bfloat16, enabled=job.lora and not job.float32):
-                loss = forward(**inputs).loss
-            loss.backward()
+            loss = forward_and_backward(inputs)
             update()
             meter.end()
-    return meter.figures(tokens, loss.item())
+    figures = meter.figures(tokens, loss.item())
+    if name == "tilewright":
+        figures["fall_back"] = fall_back(tw.explain(forward_and_backward, inputs), promised_by(job))
+    return figures

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright._tools.training.fall_back import fall_back
 from tilewright._tools.training.meter import Meter
 from tilewright._tools.training_step import import_transformers
 
@@ -100,14 +101,23 @@ def run(job: Pass, rows: int, dtype: torch.dtype, meter: Meter, *, ours: bool, c
         model.to(memory_format=torch.channels_last)
     if ours:
         tw.patch(model)
-    with meter.running(), torch.set_grad_enabled(not job.method):
-        for _ in range(meter.steps):
-            meter.begin()
-            if job.method:
-                result = getattr(model, job.method)(**inputs).sample
-            else:
-                result = model(**inputs).loss
-                result.backward()
-            meter.end()
-            model.zero_grad()
-    return meter.figures([rows] * meter.steps, (result.float().square().mean() if job.method else result).item())
+
+    def step() -> Tensor:
+        if job.method:
+            return getattr(model, job.method)(**inputs).sample
+        loss = model(**inputs).loss
+        loss.backward()
+        return loss
+
+    with torch.set_grad_enabled(not job.method):
+        with meter.running():
+            for _ in range(meter.steps):
+                meter.begin()
+                result = step()
+                meter.end()
+                model.zero_grad()
+        last_loss = (result.float().square().mean() if job.method else result).item()
+        figures = meter.figures([rows] * meter.steps, last_loss)
+        if ours:
+            figures["fall_back"] = fall_back(tw.explain(step), {"norm": ("norm",)})
+    return figures

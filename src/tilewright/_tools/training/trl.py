@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import tilewright as tw
-from tilewright._tools.generation_loop import fall_back, loop_of
+from tilewright._tools import generation_loop
+from tilewright._tools.training.fall_back import fall_back, promised_by
 from tilewright._tools.training.jobs import GROUP, Job
 from tilewright._tools.training.meter import Meter
 from tilewright._tools.training_step import import_transformers
@@ -68,7 +69,8 @@ class _Rollouts:
         def first_step(*args: Any, **kwargs: Any) -> Any:
             del trainer.training_step
             seen = tw.explain(trainer.training_step, *args, **kwargs)
-            self.figures = {"loop": loop_of(seen), "fall_back": fall_back(seen), "notes": seen.notes}
+            why = generation_loop.fall_back(seen) or fall_back(seen, promised_by(self.job))
+            self.figures = {"loop": generation_loop.loop_of(seen), "fall_back": why, "notes": seen.notes}
             return seen.result
 
         trainer.training_step = first_step
@@ -137,7 +139,11 @@ def train(
         trainer.train()
     losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
     tokens = rollouts.tokens if job.grpo else [sum(lengths) for lengths in itertools.islice(job.lengths(), meter.steps)]
-    return meter.figures(tokens, losses[-1]) | rollouts.figures
+    figures = meter.figures(tokens, losses[-1]) | rollouts.figures
+    if ours and not job.grpo:
+        seen = tw.explain(trainer.training_step, trainer.model, next(iter(trainer.get_train_dataloader())))
+        figures["fall_back"] = fall_back(seen, promised_by(job))
+    return figures
 
 
 def _check_first_batch(trainer: Any, job: Job) -> None:
