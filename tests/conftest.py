@@ -29,6 +29,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # imports and torch.compile make objects by the million, and few are garbage
     # The workers inherit this. A thread that spins would take its core from another of them.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
