@@ -9,18 +9,22 @@ OLDEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' p
 # pip is told not to compile every module that it installs, so Python has to keep the bytecode of those that run.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test wheel ratchet budget tritons models model-structures pairs combinations emulate sanitize sanitize-gpu neon evidence support figures
+.PHONY: demo test lint wheel ratchet budget tritons models model-structures pairs combinations emulate sanitize sanitize-gpu neon evidence support figures
 
 demo: .venv-demo/installed-$(DEMO_ISAS)
 	.venv-demo/bin/tilewright demo $(ARGS)
 
-test: .venv/installed
+# The C++ builds while the dependencies are installed and the linters run, which each keep only one core busy.
+test:
+	$(MAKE) --no-print-directory --jobs lint .venv/installed
+	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
+	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)
+
+lint: .venv/dependencies
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/clang-format --dry-run --Werror $(shell find src gates -name '*.cpp' -o -name '*.h')
 	.venv/bin/mypy
-	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
-	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)
 
 # A source archive and, from it, a wheel for $(PYTHON). The kernels run on PyTorch's OpenMP, so it must not bring its own.
 wheel:
@@ -44,7 +48,7 @@ tritons: .venv/installed
 	@set -e; for version in $$(.venv/bin/python -c 'from tilewright._runtime.targets import TRITONS; print(*TRITONS)'); do \
 		if .venv/bin/python -c "import sys, triton; sys.exit(triton.__version__.startswith('$$version.'))"; then \
 			test -d build/triton/$$version || \
-				.venv/bin/python -m pip install --quiet --no-deps --target build/triton/$$version "triton==$$version.*"; \
+				.venv/bin/python -m pip install --quiet --no-compile --no-deps --target build/triton/$$version "triton==$$version.*"; \
 			echo "Triton $$version"; \
 			PYTHONPATH=build/triton/$$version .venv/bin/tilewright budget $(ARGS); \
 		fi; \
@@ -110,16 +114,23 @@ figures: .venv/installed
 pip_install = PATH="$(abspath $(1))/bin:$$PATH" $(1)/bin/python -m pip install --quiet --no-compile --no-build-isolation \
 	--config-settings=build-dir=build/$(2)
 
-define install
+.venv/tools .venv-demo/tools:
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet "pip>=24" scikit-build-core nanobind cmake ninja
-	$(call pip_install,$(@D),$(@D)) $(1)
+	$(@D)/bin/python -m pip install --quiet "pip>=26.3" scikit-build-core nanobind cmake ninja
 	touch $@
-endef
 
-.venv/installed: $(SOURCES)
-	$(call install,".[dev]")
+.venv/dependencies: pyproject.toml .venv/tools
+	$(call pip_install,.venv,.venv) --only-deps ".[dev]"
+	touch $@
 
-.venv-demo/installed-%: $(SOURCES)
+.venv/package: $(SOURCES) .venv/tools
+	$(call pip_install,.venv,.venv) --no-deps .
+	touch $@
+
+.venv/installed: .venv/dependencies .venv/package
+	touch $@
+
+.venv-demo/installed-%: $(SOURCES) .venv-demo/tools
 	rm -f .venv-demo/installed-*
-	$(call install,--config-settings=cmake.define.TILEWRIGHT_ISAS=$* ".[hf]" torch==2.13.0)
+	$(call pip_install,.venv-demo,.venv-demo) --config-settings=cmake.define.TILEWRIGHT_ISAS=$* ".[hf]" torch==2.13.0
+	touch $@
