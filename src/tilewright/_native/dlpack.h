@@ -49,8 +49,11 @@ inline PyTypeObject *tensor_type, *parameter_type;
 inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, tensor_type); }
 inline bool is_plain(PyObject* object) { return Py_TYPE(object) == tensor_type || Py_TYPE(object) == parameter_type; }
 
+bool is_meta(PyObject* tensor);  // in storage.cpp
+
 // False for a tensor that DLPack cannot describe, such as a sparse one.
 inline bool try_view(PyObject* tensor, View& view) {
+  if (is_meta(tensor)) return false;  // PyTorch's refusal names every frame of the stack, which takes milliseconds
   if (!exchange->view(tensor, &view)) return true;
   if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nanobind::python_error();
   PyErr_Clear();

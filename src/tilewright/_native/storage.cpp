@@ -20,6 +20,7 @@ namespace {
 // long.
 using Getter = int32_t(void* const* tensor, int64_t* result);
 Getter *storage_bytes, *storage_offset;
+int32_t (*device_type)(void* const* tensor, int32_t* result), (*meta_device_type)();
 PyObject *dtype_name, *dispatch_name;
 
 // PyTorch's handle is the address of a pointer to the tensor's implementation. Each Python tensor has that pointer as
@@ -35,6 +36,8 @@ Py_ssize_t find_handle_word(nb::handle torch) {
   if (found == end) throw nb::import_error("tilewright does not know how this torch lays out its tensors");
   return found - words;
 }
+
+void* const* handle_of(PyObject* tensor) { return reinterpret_cast<void* const*>(tensor) + handle_word; }
 
 // A subclass with a __torch_dispatch__ of its own, such as DTensor, only stands for other tensors.
 bool holds_its_values(nb::handle value) {
@@ -148,10 +151,16 @@ class Layouts {
 
 }  // namespace
 
+bool dlpack::is_meta(PyObject* tensor) {
+  static const int32_t meta = meta_device_type();
+  int32_t type;
+  return !device_type(handle_of(tensor), &type) && type == meta;
+}
+
 bool has_storage(PyObject* tensor, const dlpack::View& view) {
   const int64_t reach = view.reach();
   if (!reach) return true;
-  void* const* const handle = reinterpret_cast<void* const*>(tensor) + handle_word;
+  void* const* const handle = handle_of(tensor);
   int64_t bytes, offset;
   if (storage_bytes(handle, &bytes) || storage_offset(handle, &offset)) return false;
   return view.data && offset * view.item_size() + reach <= bytes;
@@ -161,7 +170,10 @@ void bind_storage(nb::module_& module, nb::handle torch) {
   void* library = dlopen(nb::cast<std::string>(torch.attr("_C").attr("__file__")).c_str(), RTLD_LAZY | RTLD_NOLOAD);
   storage_bytes = reinterpret_cast<Getter*>(dlsym(library, "aoti_torch_get_storage_size"));
   storage_offset = reinterpret_cast<Getter*>(dlsym(library, "aoti_torch_get_storage_offset"));
-  if (!storage_bytes || !storage_offset) throw nb::import_error("tilewright needs a torch with the stable C interface");
+  device_type = reinterpret_cast<decltype(device_type)>(dlsym(library, "aoti_torch_get_device_type"));
+  meta_device_type = reinterpret_cast<decltype(meta_device_type)>(dlsym(library, "aoti_torch_device_type_meta"));
+  if (!storage_bytes || !storage_offset || !device_type || !meta_device_type)
+    throw nb::import_error("tilewright needs a torch with the stable C interface");
   handle_word = find_handle_word(torch);
   dtype_name = PyUnicode_InternFromString("dtype");
   dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
