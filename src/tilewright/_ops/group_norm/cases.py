@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright._ops.group_norm import reference
 from tilewright._ops.layer_norm.cases import affine, widened
+from tilewright._testing.comparison import Comparison, Expected, rounded_once
 from tilewright._testing.suite import BFLOAT16, FLOAT16, FLOAT32, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
 
 
@@ -56,6 +57,13 @@ def _eager(
     wide, weight, bias = widened(x, weight, bias, out_dtype)
     y = torch.group_norm(wide, num_groups, weight, bias, eps)
     return (F.silu(y) if activation else y).to(out_dtype or x.dtype)
+
+
+def _even_where_eager_cancels(result: Tensor, expected: Expected) -> Comparison:
+    """With channels last, PyTorch's float32 variance can lose every digit, and twice its error would let zeros pass."""
+    error, allowed = rounded_once(result, expected)
+    capped = expected.case_dtype is torch.float32 and expected.largest > 1
+    return Comparison(error, min(allowed, 0.02 * expected.largest) if capped else allowed)
 
 
 def _liger() -> Callable[..., Any]:
@@ -129,6 +137,7 @@ SUITES = {
             _cpu_row(32, 2048, 7, 7, dtype=torch.float32, backward=True),
         ],
         eager=_eager,
+        compare=_even_where_eager_cancels,
         peers=[Peer("liger", _liger)],
     ),
     "group_norm_backward": Suite(
