@@ -19,9 +19,8 @@ from tilewright._models.generation.reading import window_of
 from tilewright._models.generation.request import Request
 from tilewright._models.generation.states import zero_states
 from tilewright._models.padding_layout import packing_of
+from tilewright._models.rehearsal import compile_ahead
 from tilewright._ops.sample import Replies, Sampling, bind_next_tokens
-from tilewright._runtime import checks, scope, targets
-from tilewright._runtime.registry import HAS_TRITON
 
 SMALLEST_HEAD = 2**24  # weights. A toy's few calls would not repay it
 # Between them, these take every tile.
@@ -42,31 +41,23 @@ def warm_up(request: Request) -> None:
     }
     sample = decoder._replace(layers=tuple(decoder.layers[i] for i in kinds.values()))
     key = request.device, decoder.dtype, *kinds, *[(each.shape, each.dtype) for each in tensors_in(sample)]
-    # Under `debugging`, ops would read what no kernel has written.
-    if key in _warm or not HAS_TRITON or targets.unknown_triton() or checks.debugging():
-        return
-    from tilewright._kernels.gpu.compiling import compile_launches_of
-
-    with torch.cuda.device(request.device), scope.unexplained(), contextlib.suppress(torch.OutOfMemoryError):
-        compile_launches_of(lambda: rehearse(request, sample, list(kinds.values())))
-    _warm.add(key)
+    if key not in _warm:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            compile_ahead(lambda: rehearse(request, sample, list(kinds.values())), request.device)
+        _warm.add(key)
 
 
 def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
     """Makes the launches of many calls, for the layers with these `numbers`, which `sample` has."""
     like, reading, names = request.like, request.reading, request.reading.names
-    tables, given = (
-        rotary.tables(reading, 1, like),
-        rotary.given_to_layers(reading, rotary.first(1, reading, like), like),
-    )
+    tables = rotary.tables(reading, 1, like)
+    given = rotary.given_to_layers(reading, rotary.first(1, reading, like), like)
     layers, norm = getattr(reading.backbone, names.layers), getattr(reading.backbone, names.norm)
     tables = [tables[number] for number in numbers]
     gpus = [like.device.index] if like.is_cuda else []
     for rows, length in _PROMPTS:
-        x, packing = (
-            like.new_zeros(1, rows * length, sample.width),
-            packing_of(torch.arange(rows + 1) * length, like.device),
-        )
+        x = like.new_zeros(1, rows * length, sample.width)
+        packing = packing_of(torch.arange(rows + 1, device="cpu") * length, like.device)
         # A seed must give the first call what it gives the later ones.
         with training_wrappers.autocast_of(request.model), torch.random.fork_rng(gpus, enabled=has_dropout(sample)):
             for number, layer in zip(numbers, sample.layers, strict=True):
@@ -84,6 +75,8 @@ def rehearse(request: Request, sample: Decoder, numbers: list[int]) -> None:
 
 class _Unkept:
     """Stands in for transformers' cache."""
+
+    is_the_steps = True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return keys, values

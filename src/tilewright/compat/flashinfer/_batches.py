@@ -211,6 +211,8 @@ class PagedWrapper(Wrapper):
         op, page_size = self._op, checks.integer(self._op, "page_size", paging[3], 1)
         bounds, indices, kv_lens = self._read_pages(*paging[:3], page_size)
         requests = len(kv_lens)
+        if not (seq_lens is None or isinstance(seq_lens, Tensor)):
+            raise TypeError(f"{op}: seq_lens must be a tensor; got {checks.describe(seq_lens)}")
         if seq_lens is not None and seq_lens.flatten().tolist() != kv_lens.tolist():
             raise ValueError(f"{op}: seq_lens must be what the pages hold, {kv_lens.tolist()}; got {seq_lens.tolist()}")
         q_bounds = (
@@ -221,10 +223,8 @@ class PagedWrapper(Wrapper):
 
         q_shape, kv_shape = self._heads(*heads)
         layout = q_bounds.tolist(), bounds.tolist(), kv_lens.tolist()
-        dtype, least_pages = (
-            _attention.as_dtype(op, "o_data_type", out_dtype),
-            int(indices.max()) + 1 if len(indices) else 0,
-        )
+        dtype = _attention.as_dtype(op, "o_data_type", out_dtype)
+        least_pages = int(indices.max()) + 1 if len(indices) else 0
         plan = Plan(
             variant, q_shape, (page_size, *kv_shape), dtype, *layout, self._masks(masks, q_bounds, kv_lens), least_pages
         )
