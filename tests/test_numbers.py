@@ -39,11 +39,11 @@ DIVISORS = [
     ("temperature", lambda **given: tw.losses.nt_xent_loss(ROWS, LABELS, **given)),
     ("alpha", lambda **given: experts(ROWS, **given)),
     ("norm_type", lambda **given: clip(ROWS, **given)),
+]
+FACTORS = [
     ("eps", lambda **given: adamw(ROWS, **given)),
     ("eps", lambda **given: tw.rms_norm(ROWS, **given)),
     ("eps", lambda **given: tw.layer_norm(ROWS, **given)),
-]
-FACTORS = [
     ("z_loss", lambda **given: tw.cross_entropy(ROWS, LABELS, **given)),
     ("weight_offset", lambda **given: tw.rms_norm(ROWS, ROWS[0], **given)),
     ("gamma", lambda **given: tw.losses.focal_loss(ROWS, LABELS, **given)),
@@ -61,6 +61,10 @@ def test_a_number_that_overflows_is_refused(name, call):
 def test_a_divisor_that_underflows_is_refused(name, call):
     with pytest.raises(ValueError, match=rf"{name} must be .*positive.* in float32; got 1e-50"):
         call(**{name: 1e-50})
+
+
+def test_an_eps_that_underflows_is_taken():
+    torch.testing.assert_close(tw.rms_norm(ROWS, eps=1e-50), ROWS * ROWS.square().mean(1, keepdim=True).rsqrt())
 
 
 def test_an_integer_past_any_float_is_refused():

@@ -97,14 +97,6 @@ def positive(op: str, name: str, value: Any, high: float = LARGEST) -> float:
     return value
 
 
-def epsilon(op: str, value: Any) -> float:
-    """An `eps`, which is there to keep a divisor from 0."""
-    value = number(op, "eps", value, 0.0)
-    if 0.0 < value < SMALLEST:
-        raise ValueError(f"{op}: eps must be 0, or positive in float32; got {value}")
-    return value
-
-
 def integer(op: str, name: str, value: Any, low: int = -(2**63)) -> int:
     if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{op}: {name} must be an integer; got {describe(value)}")

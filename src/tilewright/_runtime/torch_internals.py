@@ -14,6 +14,12 @@ from torch.utils import _python_dispatch, _pytree
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 pytree = _pytree
+GRAD_MODE_DECORATORS = "torch.utils._contextlib"  # where the function that `@torch.no_grad()` returns is written
+# By where a wrapper's `forward` is written, the child that it calls.
+DISTRIBUTED_WRAPPERS = {
+    "torch.distributed.algorithms._checkpoint.": "_checkpoint_wrapped_module",
+    "torch.distributed.fsdp.": "_fsdp_wrapped_module",
+}
 
 # The dispatcher and the compiler.
 

@@ -19,7 +19,7 @@ def check_options(
         checks.shaped(op, "bias", bias, x, (channels,))
     if out_dtype is not None:
         checks.one_of(op, "out_dtype", out_dtype, (x.dtype, torch.float32))
-    return checks.epsilon(op, eps), out_dtype is torch.float32
+    return checks.number(op, "eps", eps, 0.0), out_dtype is torch.float32
 
 
 def parameter_gradient(parameter: Tensor | None, wanted: bool, x: Tensor) -> Tensor | None:

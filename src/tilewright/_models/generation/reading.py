@@ -47,6 +47,7 @@ from tilewright._models.whole_layer import (
 from tilewright._runtime.layout import product_dtype
 from tilewright._runtime.registry import PLAIN_TYPES
 from tilewright._runtime.torch_internals import (
+    GRAD_MODE_DECORATORS,
     children_of,
     has_global_forward_hooks,
     is_call_intercepted,
@@ -124,7 +125,7 @@ def _found(result: _Found | str) -> _Found:
 def _is_unwatched(module: Any) -> bool:
     """Older releases put `no_grad` around a rotary module's `forward`."""
     forward: Any = type(module).forward
-    if getattr(forward, "__globals__", {}).get("__name__") == "torch.utils._contextlib":
+    if getattr(forward, "__globals__", {}).get("__name__") == GRAD_MODE_DECORATORS:
         return bool(origin(forward.__wrapped__)) and unobserved(module)
     return bool(forward_origin(module)) and unobserved(module)
 

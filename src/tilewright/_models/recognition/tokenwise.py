@@ -34,7 +34,7 @@ from tilewright._models.rotary import written_function
 from tilewright._models.settling import settled
 from tilewright._models.swapping import active_role, stock_class
 from tilewright._models.tracing import argument, trace, trace_forward
-from tilewright._runtime.torch_internals import children_of
+from tilewright._runtime.torch_internals import DISTRIBUTED_WRAPPERS, children_of
 
 _Found = TypeVar("_Found")
 _MOST_CALLS = 64
@@ -61,8 +61,7 @@ _WRAPPERS = {
     "peft.tuners.lora.": "base_layer",
     "peft.tuners.ia3.": "base_layer",
     "peft.utils.": "original_module",
-    "torch.distributed.algorithms._checkpoint.": "_checkpoint_wrapped_module",
-    "torch.distributed.fsdp.": "_fsdp_wrapped_module",
+    **DISTRIBUTED_WRAPPERS,
 }
 
 

@@ -65,7 +65,7 @@ def check_rule(op: str, rule: Rule) -> Rule:
     beta1, beta2 = checks.number(op, "betas[0]", rule.beta1), checks.number(op, "betas[1]", rule.beta2)
     if not (0.0 <= beta1 < 1.0 and 0.0 <= beta2 < 1.0):
         raise ValueError(f"{op}: betas must be at least 0 and less than 1; got {(beta1, beta2)}")
-    eps = checks.epsilon(op, rule.eps)
+    eps = checks.number(op, "eps", rule.eps, 0.0)
     return Rule(lr, beta1, beta2, eps, checks.number(op, "weight_decay", rule.weight_decay, 0.0))
 
 

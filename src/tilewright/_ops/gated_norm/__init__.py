@@ -27,7 +27,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: f
     checks.shaped(op, "gate", gate, x, x.shape)
     if weight is not None:
         checks.shaped(op, "weight", weight, x, (x.shape[-1],))
-    eps = checks.epsilon(op, eps)
+    eps = checks.number(op, "eps", eps, 0.0)
     route = GATED_RMS_NORM.choose(x, gate, weight)
     if route.fallback:
         return route.fallback(x, gate, weight, eps)

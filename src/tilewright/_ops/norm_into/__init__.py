@@ -48,7 +48,7 @@ def norm_into(
             checks.shaped(op, name, parameter, x, shape[-1:])
     if eps is None:
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    eps, offset = checks.epsilon(op, eps), checks.number(op, "weight_offset", weight_offset)
+    eps, offset = checks.number(op, "eps", eps, 0.0), checks.number(op, "weight_offset", weight_offset)
     if isinstance(scale, Tensor):
         checks.floating(op, "scale", scale, x)
         if scale.numel() != 1:

@@ -66,7 +66,7 @@ def check_arguments(op: str, x: Tensor, weight: Tensor | None, eps: Any, offset:
         checks.shaped(op, "weight", weight, x, (x.shape[-1],))
     if eps is None:
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    return checks.epsilon(op, eps), checks.number(op, "weight_offset", offset)
+    return checks.number(op, "eps", eps, 0.0), checks.number(op, "weight_offset", offset)
 
 
 @primitive("rms_norm(Tensor x, Tensor? weight, float eps, float offset) -> Tensor", replays=True)

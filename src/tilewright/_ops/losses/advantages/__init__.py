@@ -24,7 +24,7 @@ def normalize_group_advantages(
     """
     op = ADVANTAGES.name
     arguments.real(op, "rewards", rewards, rewards)
-    axis, eps = checks.axis(op, "group_dim", group_dim, rewards.ndim), checks.epsilon(op, eps)
+    axis, eps = checks.axis(op, "group_dim", group_dim, rewards.ndim), checks.number(op, "eps", eps, 0.0)
     if mask is not None:
         arguments.real(op, "mask", mask, rewards)
         arguments.check_leading(op, "mask", mask, rewards.shape)
