@@ -37,12 +37,15 @@ def checker(tool: str) -> list[str]:
     if tool == "asan":
         # Python itself is not instrumented, so the run-time goes in first, with the C++ library that it wraps.
         preload = f"LD_PRELOAD={_library('libasan.so')} {_library('libstdc++.so')}"
-        return ["env", preload, "ASAN_OPTIONS=detect_leaks=0", "UBSAN_OPTIONS=print_stacktrace=1"]
+        # GCC 13 would move frames to the heap, where it does not keep AVX-512's vectors aligned.
+        options = "ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0"
+        return ["env", preload, options, "UBSAN_OPTIONS=print_stacktrace=1"]
     excluded = f"{_VENDOR_KERNELS}|{_WARP_SPECIALISED}" if tool == "racecheck" else _VENDOR_KERNELS
     # Without PyTorch's cache each tensor is an allocation of its own, whose bounds the checker knows.
     return [
         *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
         *("--kernel-name-exclude", f"regex={excluded}", "--report-api-errors", "no", "--show-backtrace", "no"),
+        *("--print-limit", "1000"),
     ]
 
 

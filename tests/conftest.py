@@ -51,6 +51,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def sharing_the_gpu():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:  # the other workers need it
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=EVERYWHERE, ids=str)
 def place(request):
     """Each CPU instruction set, and Triton, with the back end forced."""

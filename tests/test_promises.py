@@ -375,7 +375,7 @@ def test_a_vendors_part_is_listed_and_obeys_use_backend(sample, native):
     with VendorCalls() as default, torch.autograd.set_multithreading_enabled(sample.op.name != "quantized_linear"):
         seen = tw.explain(sample.run, native.device)
     assert default.found <= any(call.backend == "vendor" for call in seen.calls)
-    assert {call.part for call in seen.calls} <= {"", sample.op.vendor_part}
+    assert {call.part for call in seen.calls} <= {"", sample.op.vendor_part.partition(" ")[0]}
     with VendorCalls() as forced, tw.use_backend(native.backend):
         seen = tw.explain(sample.run, native.device)
     assert not forced.found

@@ -224,9 +224,9 @@ def drop_leftover_forward(module: nn.Module) -> None:
     accelerate's `unwrap_model` goes further down, and binds the function that is inside the decorators and ours.
     """
     bound = vars(module).get("forward")
-    if type(bound) is types.MethodType and bound.__self__ is module and forward_origin(module):
+    if type(bound) is types.MethodType and bound.__self__ is module:
         forward = type(module).forward
-        if bound.__func__ is forward or bound.__func__ is inspect.unwrap(forward):
+        if bound.__func__ is forward or (bound.__func__ is inspect.unwrap(forward) and forward_origin(module)):
             del module.forward
 
 

@@ -13,7 +13,7 @@ from tilewright._fused.layer import SelfAttention
 from tilewright._fused.reference import NormParameters
 from tilewright._kernels.gpu.compiled_for import is_amd
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.math import LOG2_E, sigmoid, tanh
+from tilewright._kernels.gpu.math import LOG2_E, sigmoid, summand, tanh
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import ceil_div, next_power_of_2
 
@@ -88,7 +88,7 @@ def _heads(
     own = load_sums(starts + d, inside, splits, gap, _MOST_SPLITS)
     turned = own * turn.cos + load_sums(starts + turn.partner, inside, splits, gap, _MOST_SPLITS) * turn.sin
     if norm is not None:
-        turned *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD_DIM + norm.eps)
+        turned *= tl.rsqrt(tl.sum(summand(own, own), 1, keep_dims=True) / HEAD_DIM + norm.eps)
     return tl.where(inside, turned, 0.0)
 
 
@@ -111,7 +111,8 @@ def _load_tokens(
 @triton.jit
 def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if a.dtype == tl.float32:  # a dot would hold all of its K in each thread
-        return tl.sum(a[:, None, :] * tl.trans(b)[None, :, :], 2)  # over axis 1, Triton would make a TF32 dot of it
+        # Over axis 1, Triton would make a TF32 dot of it.
+        return tl.sum(summand(a[:, None, :], tl.trans(b)[None, :, :]), 2)
     else:
         return tl.dot(a, b)
 
@@ -121,7 +122,7 @@ def _scores_of(key: tl.tensor, q: tl.tensor) -> tl.tensor:
     if is_amd() and q.dtype != tl.float32:  # Triton 3.6 would sum in a dot's layout, and spill on RDNA
         return tl.max(tl.dot(q, tl.trans(tl.broadcast_to(as_factor(key, q.dtype), 16, q.shape[1]))), 1)
     else:
-        return tl.sum(q.to(tl.float32) * key.to(tl.float32), 1)
+        return tl.sum(summand(q, key), 1)
 
 
 @triton.jit
@@ -247,7 +248,7 @@ def tw_decode_join(
     if sums is not None:
         gates = sums + query // HEADS * stride + (2 * (query % HEADS) + 1) * HEAD_DIM + d
         gates = sigmoid(load_sums(gates, d < HEAD_DIM, splits, rows * stride, _MOST_SPLITS))
-    result = tl.sum(results * shares, 0) / tl.sum(shares)
+    result = tl.sum(summand(results, shares), 0) / tl.sum(shares)
     tl.store(out + query * HEAD_DIM + d, result if sums is None else result * gates, d < HEAD_DIM)
 
 

@@ -13,7 +13,7 @@ from tilewright._fused.reference import NormParameters
 from tilewright._kernels.delta.gpu import advance, inverse_length
 from tilewright._kernels.gpu.activations import silu
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels
-from tilewright._kernels.gpu.math import exp, log1p_unit, sigmoid
+from tilewright._kernels.gpu.math import exp, log1p_unit, sigmoid, summand
 from tilewright._kernels.gpu.tiles import Tile
 from tilewright._runtime.layout import next_power_of_2
 
@@ -122,8 +122,8 @@ def tw_decode_recur(
     b = load_sums(sums + LAYOUT.b.start + key_head * LAYOUT.b.stride + member, sound, splits, gap, _MOST_SPLITS)
     a = load_sums(sums + LAYOUT.a.start + key_head * LAYOUT.a.stride + member, sound, splits, gap, _MOST_SPLITS)
     q, k = _convolve(q_window, q, is_key & (member == 0)), _convolve(k_window, k, is_key & (member == 0))
-    q = _computed_once(q * (inverse_length(tl.sum(q * q)) * SIZE_K**-0.5))
-    k = _computed_once(k * inverse_length(tl.sum(k * k)))
+    q = _computed_once(q * (inverse_length(tl.sum(summand(q, q))) * SIZE_K**-0.5))
+    k = _computed_once(k * inverse_length(tl.sum(summand(k, k))))
     v, a = tl.reshape(_convolve(v_window, v, is_value), STRIPS, BLOCK_V), a + step_bias
     g, beta = -rate * (tl.maximum(a, 0.0) + log1p_unit(exp(-tl.abs(a)))), sigmoid(b)
 
@@ -137,7 +137,7 @@ def tw_decode_recur(
         result = tl.where(is_this, y[None, :], result)
 
     result = tl.reshape(result, STRIPS * BLOCK_V)
-    result *= tl.rsqrt(tl.sum(result * result) / SIZE_V + norm.eps) * gain * silu(z)[0]
+    result *= tl.rsqrt(tl.sum(summand(result, result)) / SIZE_V + norm.eps) * gain * silu(z)[0]
     result = tl.where(sound, result, tl.where(length < 0, 0.0, float("nan")))
     tl.store(out + tl.program_id(0).to(tl.int64) * SIZE_V + value, result, value < SIZE_V)
 

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tilewright._kernels.gpu.compiled_for import is_amd
 from tilewright._kernels.gpu.dependent_launch import await_earlier_kernels, let_next_start, prefetch
+from tilewright._kernels.gpu.math import summand
 from tilewright._kernels.product.gpu_packed_sums import CHUNK, Weight, add_product, sum_tile
 
 
@@ -187,7 +188,7 @@ def tw_decode_vector(
         if norm is not None:
             if first_k > 0:
                 gain = tl.load(norm.weight + first_k + k, inside, 0.0)
-            squares += _in_eights(values * values)
+            squares += _in_eights(summand(values, values))
             values *= gain.to(tl.float32) + norm.offset
         sums += _in_eights(weight.to(tl.float32) * values)
     if norm is not None:

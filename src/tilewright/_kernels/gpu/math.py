@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import triton
 import triton.language as tl
 
+from tilewright._kernels.gpu.compiled_for import runs_ptx
+
 LARGEST = tl.constexpr(3.4028234663852886e38)
 LN_2, LOG2_E = tl.constexpr(0.6931471805599453), tl.constexpr(1.4426950408889634)
 
@@ -81,3 +83,17 @@ def standard_normal(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def weighted(weight: tl.tensor, x: tl.tensor) -> tl.tensor:
     """`weight * x`, and 0 for a weight of 0 whatever x is."""
     return tl.where(weight == 0.0, 0.0, weight * x)
+
+
+@triton.jit
+def summand(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a * b` in float32, for a sum in which a thread may hold just one element.
+
+    Fused into the sum's first addition, it would round each thread's copy of the result differently, and a change of
+    layout stores all the copies to one place.
+    """
+    a, b = tl.broadcast(a.to(tl.float32), b.to(tl.float32))
+    if runs_ptx():
+        return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    else:
+        return a * b

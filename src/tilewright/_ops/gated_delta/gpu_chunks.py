@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright._kernels.gpu.math import exp
+from tilewright._kernels.gpu.math import exp, summand
 
 
 class Decays(NamedTuple):
@@ -42,9 +42,9 @@ def decay_between(coarse: tl.tensor, fine: tl.tensor, LATER: tl.constexpr) -> tl
 
 
 @triton.jit
-def inner(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Of each row."""
-    return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
+def inner(a: tl.tensor, b: tl.tensor, NARROW: tl.constexpr = False) -> tl.tensor:
+    """Of each row. A thread may hold just one element of a NARROW one."""
+    return tl.sum(summand(a, b) if NARROW else a.to(tl.float32) * b.to(tl.float32), 1)
 
 
 @triton.jit

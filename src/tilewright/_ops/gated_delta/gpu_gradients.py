@@ -111,7 +111,7 @@ def tw_gated_delta_value_gradients(
             keys = load_slice(k, held_keys, at, first, SIZES)
             state = load(state_slice(states, entering(at, CHUNK), at, first, column, SIZES, SLICE, COLUMNS))
             dstate = load(state_slice(dstates, leaving(at, CHUNK), at, first, column, SIZES, SLICE, COLUMNS))
-            carried += inner(state, dstate)
+            carried += inner(state, dstate, NARROW=DTYPE.is_fp32())
             known, dupdate = dot(keys, state, known), dot(keys, dstate, dupdate)
             asked = dot(load_slice(q, held_queries, at, first, SIZES), state, asked)
         grads = load(value_rows(dout, at, column, SIZES, COLUMNS))
@@ -120,12 +120,12 @@ def tw_gated_delta_value_gradients(
         store(value_rows(dv, at, column, SIZES, COLUMNS), dvalues)
         known *= key_factor[:, None]
         residual = load(value_rows(v, at, column, SIZES, COLUMNS)).to(tl.float32) - known
-        dstrength += inner(residual, dresidual)
+        dstrength += inner(residual, dresidual, NARROW=DTYPE.is_fp32())
         reads += tl.sum(asked * query_factor[:, None] * grads.to(tl.float32) - known * dvalues, 1)
         update = dot_split(inverse, scale_rows(residual, strength, DTYPE))
         decayed = update * write_factor[:, None]
         store(scratch_rows(updates, at, column, SIZES.width, CHUNK, COLUMNS), decayed)
-        writes += inner(dupdate, decayed)
+        writes += inner(dupdate, decayed, NARROW=DTYPE.is_fp32())
         parts = split(update, DTYPE)
         with_dout = dot_split(parts, grads.T, with_dout)
         with_dresidual = dot_split(parts, dresidual.T, with_dresidual)
