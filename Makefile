@@ -9,7 +9,7 @@ OLDEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' p
 # pip is told not to compile every module that it installs, so Python has to keep the bytecode of those that run.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel ratchet budget tritons models model-structures pairs combinations emulate sanitize sanitize-gpu neon evidence support figures
+.PHONY: demo test large-cases lint wheel ratchet budget tritons models model-structures pairs combinations emulate sanitize sanitize-gpu neon avx512 evidence support figures
 
 demo: .venv-demo/installed-$(DEMO_ISAS)
 	.venv-demo/bin/tilewright demo $(ARGS)
@@ -18,7 +18,10 @@ demo: .venv-demo/installed-$(DEMO_ISAS)
 test:
 	$(MAKE) --no-print-directory --jobs lint .venv/installed
 	.venv/bin/tilewright support --evidence $(EVIDENCE) --check docs/support.md
-	.venv/bin/pytest -q -n auto --dist worksteal $(ARGS)
+	.venv/bin/pytest -q -n auto --dist worksteal -m "not large" $(ARGS)
+
+large-cases: .venv/installed
+	.venv/bin/pytest -q -n auto --dist worksteal -m large tests/test_case_table.py $(ARGS)
 
 lint: .venv/dependencies
 	.venv/bin/ruff check .
@@ -96,6 +99,11 @@ neon: .venv/installed
 	.venv/bin/cmake --build build/neon --parallel $(shell nproc)
 	QEMU_LD_PREFIX=/usr/aarch64-linux-gnu .venv/bin/python gates/neon.py build/neon/kernel_server $(ARGS)
 
+# Only compiles, for a CPU on which the tests could not build it.
+avx512: .venv/tools
+	.venv/bin/cmake -S . -B build/avx512 --log-level=WARNING -DTILEWRIGHT_KERNEL_SERVER=ON -DTILEWRIGHT_ISAS=avx512bf16
+	.venv/bin/cmake --build build/avx512 --parallel $(shell nproc) --target kernels_avx512bf16
+
 # Records all that needs no GPU, for the ops in OPS or for every op.
 evidence: .venv/installed
 	.venv/bin/tilewright verify $(OPS) --record $(EVIDENCE)
@@ -124,7 +132,7 @@ pip_install = PATH="$(abspath $(1))/bin:$$PATH" $(1)/bin/python -m pip install -
 	touch $@
 
 .venv/package: $(SOURCES) .venv/tools
-	$(call pip_install,.venv,.venv) --no-deps .
+	$(call pip_install,.venv,.venv) --config-settings=cmake.define.TILEWRIGHT_ISAS=usable --no-deps .
 	touch $@
 
 .venv/installed: .venv/dependencies .venv/package

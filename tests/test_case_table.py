@@ -36,7 +36,8 @@ def table():
             for dtype in case.dtypes:
                 for where, backend in places_of(op, case):
                     name = f"{op.name}-{case.name}-{dtype_name(dtype)}-{where}{'' if backend else '-default'}"
-                    yield pytest.param(op, case, dtype, where, backend, id=name.replace(" ", "_"))
+                    marks = [pytest.mark.large] * (case.size == "large")
+                    yield pytest.param(op, case, dtype, where, backend, id=name.replace(" ", "_"), marks=marks)
 
 
 @pytest.mark.parametrize(("op", "case", "dtype", "where", "backend"), list(table()))
