@@ -101,8 +101,8 @@ neon: .venv/installed
 
 # Only compiles, for a CPU on which the tests could not build it.
 avx512: .venv/tools
-	.venv/bin/cmake -S . -B build/avx512 --log-level=WARNING -DTILEWRIGHT_KERNEL_SERVER=ON -DTILEWRIGHT_ISAS=avx512bf16
-	.venv/bin/cmake --build build/avx512 --parallel $(shell nproc) --target kernels_avx512bf16
+	.venv/bin/cmake -S . -B build/avx512 --log-level=WARNING -DTILEWRIGHT_KERNEL_SERVER=ON -DTILEWRIGHT_ISAS="avx512;avx512bf16"
+	.venv/bin/cmake --build build/avx512 --parallel $(shell nproc) --target kernels_avx512 kernels_avx512bf16
 
 # Records all that needs no GPU, for the ops in OPS or for every op.
 evidence: .venv/installed
