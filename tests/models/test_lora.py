@@ -113,6 +113,28 @@ def test_a_new_adapter_gives_the_bits_of_a_disabled_one(native, family):
         assert torch.equal(model(ids, use_cache=False).logits, policy)
 
 
+def test_an_update_below_the_base_results_last_bit_is_kept_on_average(native):
+    """PEFT loses most of it, which is why an early DPO loss differs from the stock model's."""
+    stock = get_peft_model(tiny("llama", native.device, torch.bfloat16), LoraConfig(**ALL))
+    for name, parameter in stock.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 3e-4)
+    tw.patch(patched := copy.deepcopy(stock))
+    ids = batch(native.device, (32, 64))["input_ids"]
+    assert "lora_linear" in ops_called(patched, input_ids=ids, use_cache=False)
+
+    @torch.no_grad()
+    def change(model):
+        adapted = model(ids, use_cache=False).logits.double()
+        with model.disable_adapter():
+            return (adapted - model(ids, use_cache=False).logits).flatten()
+
+    exact = change(copy.deepcopy(stock).double())
+    theirs, ours = (change(model) @ exact / (exact @ exact) for model in (stock, patched))
+    assert theirs < 0.7
+    assert 0.8 < ours < 1.2
+
+
 def test_generation_follows_an_update(native):
     models = adapted_twins(device=native.device)
     options = {"input_ids": batch(native.device)["input_ids"], "max_new_tokens": 5, "do_sample": False}
