@@ -133,6 +133,28 @@ def test_a_tied_bias_comes_back_with_its_head(tmp_path):
     assert_near(logits(again), logits(model), 1e-5)
 
 
+def test_names_are_converted_once_for_a_class_with_a_method_of_its_own(tmp_path):
+    tw.quantize_model(model := tiny_or_skip("granite_speech"), "int8", skip=())
+    model.save_pretrained(tmp_path)
+    assert "language_model.lm_head.weight_packed" in load_file(tmp_path / "model.safetensors")
+    assert_same_weights(load(tmp_path), model)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_arguments_reach_us_through_a_method_that_does_not_name_them(by_name, tmp_path):
+    class Wrapping(transformers.LlamaForCausalLM):
+        def save_pretrained(self, *args, **kwargs):
+            super().save_pretrained(*args, **kwargs)
+
+    tw.quantize_model(model := Wrapping(small().config), "int4")
+    state = (other := packed()).state_dict()
+    if by_name:
+        model.save_pretrained(save_directory=tmp_path, state_dict=state)
+    else:
+        model.save_pretrained(tmp_path, True, state)
+    assert_same_weights(load(tmp_path), other)
+
+
 @pytest.mark.parametrize("name", ["awq", "gptq_v2", "block_fp8"])
 def test_one_librarys_checkpoint_becomes_compressed_tensors(name, tmp_path):
     load(FIXTURES / name).save_pretrained(tmp_path)  # nothing else holds the model

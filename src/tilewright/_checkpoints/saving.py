@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
@@ -49,20 +50,30 @@ class SavePretrained:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         model = self.twin if (model := self.model()) is None else model
         stock = type(model).save_pretrained
-        call = inspect.signature(stock).bind(model, *args, **kwargs)
-        state = dict(call.arguments.get("state_dict") or model.state_dict())
+        directory, options = _arguments(stock, args, kwargs)
+        state = dict(options.get("state_dict") or model.state_dict())
         if getattr(model, "_hf_peft_config_loaded", False) or not any(map(_is_packed, state.values())):
             return stock(model, *args, **kwargs)
         # The model itself stays as it is, whatever happens.
-        call.arguments["self"] = twin = copy.copy(model)
+        twin = copy.copy(model)
         twin.config, twin._weight_conversions = copy.deepcopy(model.config), None
         metadata = ties.untie(twin, state)
         written = _write(twin, state)
         written.metadata.update(metadata)
         twin.config.quantization_config, twin.hf_quantizer = written.config, _Writer(written)
-        with _all_or_nothing(Path(call.arguments["save_directory"]), call.arguments.get("variant")) as folder:
-            call.arguments.update(save_directory=str(folder), state_dict=None, save_original_format=False)
-            stock(*call.args, **call.kwargs)
+        with _all_or_nothing(Path(directory), options.get("variant")) as folder:
+            stock(twin, str(folder), **options | {"state_dict": None, "save_original_format": False})
+
+
+def _arguments(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The directory, and the others by name. A class's own method may not name them, as with Granite Speech."""
+    signature = inspect.signature(method)
+    if any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
+        signature = inspect.signature(PreTrainedModel.save_pretrained)
+    signature.bind(None, *args, **kwargs)
+    names = list(signature.parameters)[1:]
+    options = dict(zip(names, args, strict=False)) | kwargs
+    return options.pop(names[0]), options
 
 
 class _Writer(HfQuantizer):
