@@ -177,6 +177,8 @@ def test_every_row_writes_its_target_and_nothing_else(unit, table):
     [
         ("s_endpgm\n v_invented_b32 v0, v1", "unknown opcode"),
         ("buffer_load_dword v0, v1, s[0:3], 0 idxen", "unknown modifier idxen"),
+        ("v_fma_legacy_f32 v0, v1, v2, v3", "unknown opcode"),
+        ("v_mul_u32_u24_e64 v0, v1, v2 clamp", "24-bit product is not modelled"),
         ("v_mov_b32_e32 v0, ttmp7", "unknown operand ttmp7"),
         (".amdhsa_kernel k\n .amdhsa_float_denorm_mode_32 0\n", "float_denorm_mode_32 is not modelled"),
     ],

@@ -70,6 +70,8 @@ def _plain(instruction: Instruction, machine: Machine) -> _Halves:
     name, modifiers = instruction.opcode.removeprefix("v_"), instruction.modifiers
     if not (operation := VECTOR.get(name.replace("cmpx_", "cmp_"))):
         raise Fault("unknown opcode")
+    if "clamp" in modifiers and name.endswith("24"):  # a clamp widens the inputs, which then keep their upper byte
+        raise Fault("a clamp on a 24-bit product is not modelled")
     operation, targets, sources = _with_implicit_operands(name, operation, instruction.operands)
     *source_halves, target_half = modifiers.get("op_sel", [0])
     readers = []

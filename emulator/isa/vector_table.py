@@ -37,7 +37,8 @@ add("med3_T", f"f16 f32 {INTEGERS}", TERNARY, floats.median)
 
 # Floating point
 add("mul_T", FLOATS, BINARY, operator.mul)
-add("fma_T fmac_T fmaak_T fmamk_T fma_legacy_T", FLOATS, TERNARY, fma)
+add("fma_T fmac_T fmaak_T fmamk_T", FLOATS, TERNARY, fma)
+add("fma_legacy_T", "f16", TERNARY, fma)  # in f32, "legacy" means that 0 times anything is 0
 add("mad_T mac_T madak_T madmk_T mad_legacy_T", "f16", TERNARY, lambda a, b, c: a * b + c)
 add("floor_T", FLOATS, UNARY, np.floor)
 add("ceil_T", FLOATS, UNARY, np.ceil)
