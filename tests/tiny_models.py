@@ -68,9 +68,11 @@ def tiny(family="llama", device="cpu", dtype=torch.float32, **config):
 
 def twins(*args, patch=None, **kwargs):
     """A stock model and a patched copy."""
-    stock = tiny(*args, **kwargs)
-    patched = copy.deepcopy(stock)
-    tw.patch(patched, **patch or {})
+    return twins_of(tiny(*args, **kwargs), **patch or {})
+
+
+def twins_of(stock, **options):
+    tw.patch(patched := copy.deepcopy(stock), **options)
     return stock, patched
 
 
@@ -92,7 +94,10 @@ def word_tokenizer():
 
 def loss_and_gradients(model, inputs):
     model.zero_grad()
-    loss = model(**inputs).loss
+    return after_backward(model, model(**inputs).loss)
+
+
+def after_backward(model, loss):
     loss.backward()
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 

@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 import zoo
-from tiny_models import assert_close_to, ops_called
+from tiny_models import assert_close_to, ops_called, twins_of
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
@@ -25,9 +25,7 @@ LONG = masks.SHORTEST + 4
 
 
 def twins(kind, device="cpu", patch=None, **config):
-    stock = tiny_or_skip(kind, device, torch.float32, **config)
-    tw.patch(patched := copy.deepcopy(stock), **{"padding": "keep"} | (patch or {}))
-    return stock, patched
+    return twins_of(tiny_or_skip(kind, device, torch.float32, **config), **{"padding": "keep"} | (patch or {}))
 
 
 def gradients(model, inputs):
@@ -166,6 +164,8 @@ def test_a_towers_images_share_one_call(native, unrouted, kind):
         "rope",
         "attention_varlen",
     }
+    assert len(inputs["image_grid_thw"]) > 1
+    assert sum(call.op == "attention_varlen" and not call.part for call in calls) == len(tower.blocks)
 
 
 @pytest.mark.parametrize("change", ["scale", "order", "write"])

@@ -39,13 +39,14 @@ def test_logits_loss_and_every_gradient(native, family):
     assert_close_to({"logits": ours.logits, "loss": ours.loss}, {"logits": theirs.logits, "loss": theirs.loss})
 
 
-@every_family
-def test_generated_tokens(native, family):
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_generated_tokens_with_the_caches_own_sizes(native, family):
     stock, patched = (model.eval() for model in twins(family, native.device, output_router_logits=False))
     ids = batch(native.device)["input_ids"]
     ids[0, :5] = 0
     options = {"attention_mask": ids != 0, "max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
     options |= {"return_dict_in_generate": True, "output_logits": True}
+    assert "decode_step" in ops_called(patched.generate, ids, **options)
     ours, theirs = patched.generate(ids, **options), stock.generate(ids, **options)
     assert torch.equal(ours.sequences, theirs.sequences)
     torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)

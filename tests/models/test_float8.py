@@ -94,7 +94,7 @@ def test_under_autocast_and_with_hooks(native, any_size):
 def test_a_frozen_base_under_lora(native, any_size, order, base):
     config = {"initializer_range": 0.03}
     if base == "dense":
-        stock, model = twins("llama", native.device, **config)
+        model = copy.deepcopy(stock := tiny("llama", native.device, **config))
     else:
         stock, model = packed_twins("llama", native.device, base, config=config)
     options = FLOAT8 | {"skip": "graphs"}

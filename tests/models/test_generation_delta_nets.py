@@ -23,7 +23,7 @@ from generating import (
 )
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from tiny_models import packed_twins_of, with_lora
+from tiny_models import packed_twins_of, twins_of, with_lora
 from zoo_models import tiny_or_skip
 
 import tilewright as tw
@@ -49,14 +49,9 @@ def made(model_type="qwen3_5_text", device="cpu", **config):
     return copy.deepcopy(_made(model_type, device, **config))
 
 
-def with_twin(stock):
-    tw.patch(patched := copy.deepcopy(stock))
-    return stock, patched
-
-
 @pytest.fixture
 def qwen(native):
-    return *with_twin(made(device=native.device)), prompts(native.device, (9, 2, 7))
+    return *twins_of(made(device=native.device)), prompts(native.device, (9, 2, 7))
 
 
 def assert_same_states(ours, theirs):
@@ -80,7 +75,7 @@ def assert_same_states(ours, theirs):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_every_form_gives_stocks_tokens_and_logits(native, model_type, config):
-    stock, patched = with_twin(made(model_type, native.device, **config))
+    stock, patched = twins_of(made(model_type, native.device, **config))
     for inputs in (zoo.prompts(stock), prompts(native.device)):  # the first has the images
         generate_alike(stock, patched, inputs, **LOGITS, min_new_tokens=7)
     assert tw.patch(patched).notes[-1].startswith("generate runs on the fused")
@@ -115,7 +110,7 @@ def test_a_bias_that_carries_the_padding_into_the_state(native):
     stock = made(device=native.device)
     convolution = stock.get_submodule(MIXER).conv1d
     convolution.bias = torch.nn.Parameter(torch.randn(convolution.out_channels).to(native.device))
-    generate_alike(*with_twin(stock), prompts(native.device), because="with their padding", **LOGITS)
+    generate_alike(*twins_of(stock), prompts(native.device), because="with their padding", **LOGITS)
 
 
 def test_padding_on_the_right_and_inside(qwen):
@@ -204,9 +199,10 @@ def test_assisted_decoding(qwen):
 def test_warming_up_changes_no_state(qwen, monkeypatch):
     monkeypatch.setattr(warming, "_PROMPTS", [(2, 8)])
     monkeypatch.setattr(warming, "_BATCHES", [1])
-    monkeypatch.setattr(methods, "warm_up", lambda request: warming.rehearse(request, request.decoder, [0, 1]))
-    stock, patched, inputs = qwen
+    monkeypatch.setattr(methods, "warm_up", lambda each: rehearsed.append(warming.rehearse(each, each.decoder, [0, 1])))
+    (stock, patched, inputs), rehearsed = qwen, []
     assert_same(patched.generate(**inputs, **LOGITS), stock.generate(**inputs, **LOGITS))
+    assert rehearsed
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
@@ -216,7 +212,7 @@ def test_adapters(native, model_type):
     names = [name for name, each in base.named_modules() if type(each) is torch.nn.Linear and "layers" in name]
     if model_type == "qwen3_next":  # PEFT takes the name of a shared expert's projection to mean every expert's
         names = [name for name in names if ".shared_expert." not in name]
-    generate_alike(*with_twin(with_lora(base, target_modules=names).eval()), prompts(native.device), **LOGITS)
+    generate_alike(*twins_of(with_lora(base, target_modules=names).eval()), prompts(native.device), **LOGITS)
 
 
 @pytest.mark.parametrize(("model_type", "format"), [("qwen3_5_text", "int4"), ("qwen3_next", "int8")])
@@ -242,7 +238,7 @@ def test_16_bits(qwen, through):
     "name", ["linear_attn", "linear_attn.norm", "linear_attn.in_proj_ba", "mlp.shared_expert", "mlp.shared_expert_gate"]
 )
 def test_a_watched_part_is_called_for_each_token(name):
-    model, calls = with_twin(made("qwen3_next"))[1], []
+    model, calls = twins_of(made("qwen3_next"))[1], []
     model.model.layers[0].get_submodule(name).register_forward_hook(lambda *args: calls.append(1))
     seen = tw.explain(model.generate, **prompts(), max_new_tokens=3, min_new_tokens=3)
     assert (which_ran(seen), len(calls)) == (FORWARD, 3)
@@ -255,7 +251,7 @@ def test_an_op_that_is_skipped(name):
 
 
 def test_a_kernel_that_is_wrapped_later_is_called_for_each_token(monkeypatch):
-    model, calls, name = with_twin(made())[1], [], "torch_recurrent_gated_delta_rule"
+    model, calls, name = twins_of(made())[1], [], "torch_recurrent_gated_delta_rule"
     run = functools.partial(tw.explain, model.generate, **prompts(), max_new_tokens=3, min_new_tokens=3)
     assert which_ran(run()) == OURS
     rule = getattr(modeling := inspect.getmodule(type(made())), name)
@@ -264,7 +260,7 @@ def test_a_kernel_that_is_wrapped_later_is_called_for_each_token(monkeypatch):
 
 
 def test_a_convolution_alone_is_no_delta_net():
-    models = with_twin(tiny_or_skip("lfm2").eval())
+    models = twins_of(tiny_or_skip("lfm2").eval())
     generate_alike(*models, prompts(), FORWARD, max_new_tokens=2)
 
 
@@ -304,11 +300,11 @@ def edited(model, path, old, new):
 )
 def test_a_forward_with_one_edit(path, old, new, why):
     stock = edited(made("qwen3_5_moe_text" if "mlp" in path else "qwen3_5_text"), path, old, new)
-    generate_alike(*with_twin(stock), prompts(), FORWARD if why else OURS, why, **LOGITS | {"max_new_tokens": 3})
+    generate_alike(*twins_of(stock), prompts(), FORWARD if why else OURS, why, **LOGITS | {"max_new_tokens": 3})
 
 
 def test_a_second_call_traces_nothing(monkeypatch):
-    model, inputs = with_twin(made("qwen3_next"))[1], prompts() | {"max_new_tokens": 2}
+    model, inputs = twins_of(made("qwen3_next"))[1], prompts() | {"max_new_tokens": 2}
     model.generate(**inputs)
     monkeypatch.delattr("tilewright._models.tracing.Tracer")
     assert which_ran(tw.explain(model.generate, **inputs)) == OURS

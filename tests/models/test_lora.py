@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
-from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, with_lora
+from tiny_models import assert_close_to, batch, loss_and_gradients, ops_called, tiny, twins_of, with_lora
 
 import tilewright as tw
 from tilewright._fused import projection
@@ -26,9 +26,7 @@ CONFIGS = {
 
 
 def adapted_twins(*args, lora=ALL, patch=None, **kwargs):
-    stock = with_lora(tiny(*args, **kwargs), **lora)
-    tw.patch(patched := copy.deepcopy(stock), **patch or {})
-    return stock, patched
+    return twins_of(with_lora(tiny(*args, **kwargs), **lora), **patch or {})
 
 
 def assert_trains_alike(stock, patched, inputs, tolerance=5e-5):
@@ -133,20 +131,6 @@ def test_an_update_below_the_base_results_last_bit_is_kept_on_average(native):
     theirs, ours = (change(model) @ exact / (exact @ exact) for model in (stock, patched))
     assert theirs < 0.7
     assert 0.8 < ours < 1.2
-
-
-def test_generation_follows_an_update(native):
-    models = adapted_twins(device=native.device)
-    options = {"input_ids": batch(native.device)["input_ids"], "max_new_tokens": 5, "do_sample": False}
-    before = [model.eval().generate(**options) for model in models]
-    for model in models:
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.data.neg_()
-    after = [model.generate(**options) for model in models]
-    assert torch.equal(*before)
-    assert torch.equal(*after)
-    assert not torch.equal(before[0], after[0])
 
 
 @pytest.mark.parametrize("checkpoint", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from tiny_models import CACHE, assert_close_to, loss_and_gradients, with_lora
+from tiny_models import CACHE, assert_close_to, loss_and_gradients, twins_of, with_lora
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo_models import tiny_or_skip
@@ -31,9 +31,7 @@ def _made(kind, device, **config):
 
 
 def twins(kind="qwen3_5_text", device="cpu", config=None, **options):
-    stock = copy.deepcopy(_made(kind, device, **config or {}))
-    tw.patch(patched := copy.deepcopy(stock), **options)
-    return stock, patched
+    return twins_of(copy.deepcopy(_made(kind, device, **config or {})), **options)
 
 
 def mixer_of(model):

@@ -45,21 +45,21 @@ def block_of(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "format", "options", "op"),
+    ("family", "format", "options"),
     [
-        ("mixtral", "int4", {"group_size": 32, "symmetric": False}, "moe_swiglu"),
-        ("qwen3_moe", "fp8_e4m3", {"skip": ["down_proj", "lm_head"]}, "moe_swiglu"),
-        ("olmoe", "nf4", {}, "moe_swiglu"),
-        ("gpt_oss", "mxfp4", {}, "moe_swiglu"),
+        ("mixtral", "int4", {"group_size": 32, "symmetric": False}),
+        ("qwen3_moe", "fp8_e4m3", {"skip": ["down_proj", "lm_head"]}),
+        ("olmoe", "nf4", {}),
+        ("gpt_oss", "mxfp4", {}),
     ],
 )
-def test_they_train_and_generate_with_or_without_patch(native, family, format, options, op):
+def test_they_train_and_generate_with_or_without_patch(native, family, format, options):
     dense, packed = twins(family, native.device, format, **options)
     packed.set_experts_implementation("grouped_mm")
     if not options.get("skip"):
         assert_trains_alike(dense, packed, "grouped_matmul", native.device)
     tw.patch(packed)
-    gradients = assert_trains_alike(dense, packed, op, native.device)
+    gradients = assert_trains_alike(dense, packed, "moe_swiglu", native.device)
     assert any(name.endswith(("gate.weight", "router.weight")) for name in gradients)
     assert any("down_proj_bias" in name for name in gradients) == (family == "gpt_oss")
 
@@ -68,19 +68,19 @@ def test_they_train_and_generate_with_or_without_patch(native, family, format, o
     with torch.inference_mode():
         seen = tw.explain(packed.generate, ids := batch(native.device)["input_ids"], max_new_tokens=3)
         assert torch.equal(seen.result, dense.generate(ids, max_new_tokens=3))
-    assert_ran_packed(seen, op, native.device)
+    assert_ran_packed(seen, "moe_swiglu", native.device)
 
 
 @pytest.mark.parametrize(
-    ("family", "format", "targets", "op"),
+    ("family", "format", "targets"),
     [
-        ("mixtral", "nf4", BOTH, "lora_moe_swiglu"),
-        ("qwen3_moe", "nvfp4", BOTH[:1], "lora_moe_swiglu"),
-        ("olmoe", "int8", BOTH[1:], "lora_moe_swiglu"),
-        ("gpt_oss", "mxfp4", BOTH, "lora_moe_swiglu"),
+        ("mixtral", "nf4", BOTH),
+        ("qwen3_moe", "nvfp4", BOTH[:1]),
+        ("olmoe", "int8", BOTH[1:]),
+        ("gpt_oss", "mxfp4", BOTH),
     ],
 )
-def test_adapters_on_packed_experts(native, family, format, targets, op):
+def test_adapters_on_packed_experts(native, family, format, targets):
     dense, packed = adapted_twins(family, native.device, format, targets=targets)
     before, inputs = packed_weights(packed), batch(native.device)
     assert_close_to(loss_and_gradients(packed, inputs), loss_and_gradients(dense, inputs), 1e-4)  # by PEFT's sums
@@ -88,17 +88,17 @@ def test_adapters_on_packed_experts(native, family, format, targets, op):
         name: q.data.data_ptr() for name, q in before.items()
     }
     tw.patch(packed)
-    gradients = assert_trains_alike(dense, packed, op, native.device)
+    gradients = assert_trains_alike(dense, packed, "lora_moe_swiglu", native.device)
     assert sum("experts" in name for name in gradients) == 2 * len(targets)
     with dense.disable_adapter(), packed.disable_adapter():
         seen = tw.explain(packed, **inputs)
-        assert_ran_packed(seen, op.removeprefix("lora_"), native.device)
+        assert_ran_packed(seen, "moe_swiglu", native.device)
         torch.testing.assert_close(seen.result.loss, dense(**inputs).loss)
 
 
-@pytest.mark.parametrize(("family", "op"), [("mixtral", "lora_moe_swiglu"), ("gpt_oss", "lora_moe_swiglu")])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_float32_adapters_beside_bfloat16_experts(native, family, op, autocast):
+def test_float32_adapters_beside_bfloat16_experts(native, family, autocast):
     def results(model, dtype):
         block, inputs = block_of(model), x.to(dtype).requires_grad_()
         router = block.router if family == "gpt_oss" else block.gate
@@ -117,7 +117,7 @@ def test_float32_adapters_beside_bfloat16_experts(native, family, op, autocast):
     x = torch.randn(1, 700 if native.device == "cuda" else 40, 64, device=native.device).bfloat16()
     weights, ids = torch.rand(x.shape[1], 4, device=native.device).bfloat16().topk(2)
     seen = tw.explain(results, packed, torch.bfloat16)
-    assert_ran_packed(seen, op, native.device)
+    assert_ran_packed(seen, "lora_moe_swiglu", native.device)
     assert_close_to(seen.result, results(dense.double(), torch.float64), 0.03)
 
 
@@ -135,8 +135,8 @@ def test_packing_last_under_checkpointing(reentrant):
     assert_trains_alike(dense, packed, "lora_moe_swiglu")
 
 
-@pytest.mark.parametrize(("name", "op"), [("gptq_experts", "lora_moe_swiglu"), ("gpt_oss", "lora_moe_swiglu")])
-def test_a_checkpoint_is_fine_tuned_packed_and_its_adapters_load_again(native, name, op, tmp_path):
+@pytest.mark.parametrize("name", ["gptq_experts", "gpt_oss"])
+def test_a_checkpoint_is_fine_tuned_packed_and_its_adapters_load_again(native, name, tmp_path):
     def load():
         folder = Path(__file__).parents[1] / "fixtures" / "checkpoints" / name
         return tw.from_pretrained(folder, dtype=torch.float32, device_map=native.device)
@@ -153,7 +153,7 @@ def test_a_checkpoint_is_fine_tuned_packed_and_its_adapters_load_again(native, n
             seen = tw.explain(loss_and_gradients, model, inputs)
             losses.append(seen.result["loss"].item())
             optimizer.step()
-    assert_ran_packed(seen, op, native.device)
+    assert_ran_packed(seen, "lora_moe_swiglu", native.device)
     assert losses[3:] == pytest.approx(losses[:3], rel=1e-4)
     assert losses[5] < losses[3] * 0.999
 
@@ -208,13 +208,13 @@ def test_a_patched_model_is_saved_whole():
     assert_trains_alike(dense, torch.load(file, weights_only=False), "lora_moe_swiglu")
 
 
-@pytest.mark.parametrize(("family", "op"), [("mixtral", "lora_moe_swiglu"), ("gpt_oss", "lora_moe_swiglu")])
-def test_a_block_compiles_whole(family, op):
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_block_compiles_whole(family):
     dense, packed = adapted_twins(family)
     tw.patch(packed)
     blocks, x = (block_of(packed), block_of(dense)), torch.randn(1, 5, 64)
     seen = tw.explain(torch.compile(blocks[0], fullgraph=True, backend="aot_eager"), x)
-    assert op in {call.op for call in seen.calls}
+    assert "lora_moe_swiglu" in {call.op for call in seen.calls}
     for y in (seen.result, blocks[1](x)):
         y[0].square().sum().backward()
     assert_close_to(*({n: p.grad for n, p in each.named_parameters() if p.requires_grad} for each in blocks), 1e-4)

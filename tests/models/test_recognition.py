@@ -245,9 +245,9 @@ def test_an_attribute_that_becomes_none_later_is_noticed(condition, value):
     torch.testing.assert_close(norm(x), -before)
 
 
-def test_a_numpy_number_that_is_changed_later_is_noticed():
+def test_a_module_that_branches_on_a_numpy_number_is_left_alone():
     norm, x = a_norm(f"y = {RMS}; return -y if self.rate else y", rate=np.float64(0)), torch.randn(3, 24)
-    tw.patch(norm)
+    assert not tw.patch(norm).replaced
     before, norm.rate = norm(x), np.float64(0.5)
     torch.testing.assert_close(norm(x), -before)
 

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from tiny_models import assert_close_to, batch, loss_and_gradients, tiny, with_lora
+from tiny_models import after_backward, assert_close_to, batch, loss_and_gradients, tiny, twins_of, with_lora
 from zoo_models import tiny_or_skip
 
 import tilewright as tw
@@ -29,9 +29,7 @@ def calls(monkeypatch):
 
 
 def adapted_twins(family, device, **options):
-    stock = with_lora(tiny(family, device, use_cache=False), **{"target_modules": "all-linear"} | options)
-    tw.patch(patched := copy.deepcopy(stock))
-    return stock, patched
+    return twins_of(with_lora(tiny(family, device, use_cache=False), **{"target_modules": "all-linear"} | options))
 
 
 def ragged(device, *lengths):
@@ -80,7 +78,10 @@ def test_under_checkpointing_and_with_whole_rows(native, calls, reentrant):
         model.enable_input_require_grads()
     assert_trains_alike(*models, batch(native.device), REPLAYED)
     assert len(calls) == 2 * REPLAYED * (1 + reentrant)
-    tw.explain(models[1], **batch(native.device)).result.loss.backward()  # the recomputation is not explained
+    (stock, patched), inputs = models, batch(native.device)
+    patched.zero_grad()
+    loss = tw.explain(patched, **inputs).result.loss  # the recomputation is not explained
+    assert_close_to(after_backward(patched, loss), loss_and_gradients(stock, inputs), 5e-5)
 
 
 def test_a_graph_follows_every_change_to_its_layer(native, calls):
@@ -108,7 +109,7 @@ def test_a_graph_follows_every_change_to_its_layer(native, calls):
         assert len(calls) == times * (1 if change is changes[-1] else 2)
 
 
-def test_two_forwards_before_their_backwards_and_a_parameters_hook(native):
+def test_two_forwards_before_their_backwards_and_a_parameters_hook(native, calls):
     models, batches = adapted_twins("llama", native.device), [ragged(native.device, 9, 4), ragged(native.device, 5, 11)]
     results = []
     for model in models:
@@ -120,24 +121,27 @@ def test_two_forwards_before_their_backwards_and_a_parameters_hook(native):
             (first + second).backward()
         results.append({name: parameter.grad for name, parameter in learned.items()})
     assert_close_to(*reversed(results), 5e-5)
+    assert calls
 
 
-def test_dropout_draws_anew_on_each_replay_and_again_in_the_backward(native):
+def test_dropout_draws_anew_on_each_replay_and_again_in_the_backward(native, calls):
     model, inputs = adapted_twins("llama", native.device, lora_dropout=0.3)[1], batch(native.device)
     torch.manual_seed(5)
     first, *others = (loss_and_gradients(model, inputs) for _ in range(1 + REPLAYED))
     assert len({step["loss"].item() for step in (first, *others)}) == 1 + REPLAYED
     torch.manual_seed(5)
     assert_close_to(loss_and_gradients(model, inputs), first, 0)
+    assert calls
     tw.patch(model, skip="graphs")
     torch.manual_seed(5)
     assert_close_to(loss_and_gradients(model, inputs), first, 5e-5)
 
 
-def test_a_batch_that_overflowed_leaves_nothing_behind(native):
+def test_a_batch_that_overflowed_leaves_nothing_behind(native, calls):
     stock, patched = adapted_twins("llama", native.device)
     embeddings = torch.full((1, 30, 64), torch.nan, device=native.device)
     patched(inputs_embeds=embeddings, labels=batch(native.device, (1, 30))["labels"]).loss.backward()
+    assert calls
     assert_trains_alike(stock, patched, batch(native.device))
 
 
@@ -164,7 +168,7 @@ def test_asking_for_hidden_states_before_a_recomputation(native, calls):
     patched.gradient_checkpointing_enable({"use_reentrant": False})
     loss = patched(**inputs).loss
     assert len(patched(**inputs, output_hidden_states=True).hidden_states) == 3
-    loss.backward()
+    assert_close_to(after_backward(patched, loss), loss_and_gradients(stock, inputs), 5e-5)
     assert_trains_alike(stock, patched, inputs)
     assert len(calls) == 6
 
@@ -181,9 +185,10 @@ def test_a_graph_does_not_leave_out_an_attentions_gate(calls):
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
-def test_under_anomaly_detection(native):
+def test_under_anomaly_detection(native, calls):
     with torch.autograd.detect_anomaly():
         assert_trains_alike(*adapted_twins("llama", native.device), batch(native.device), REPLAYED)
+    assert calls
 
 
 @pytest.mark.parametrize("unpatch", [False, True])

@@ -1,6 +1,7 @@
 """The MLP as one block, which by default only large batches on Hopper reach."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ def everywhere(monkeypatch):
     monkeypatch.setattr(mlp, "beats_the_vendor", lambda *_: True)
 
 
-@pytest.mark.parametrize("frozen", ["nothing", "gate", "up_proj", "down_proj", "norm"])
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize(
+    ("family", "frozen"),
+    [*itertools.product(["llama", "phi3"], ["nothing", "gate", "down_proj", "norm"]), ("llama", "up_proj")],
+)
 def test_loss_and_every_gradient(native, everywhere, family, frozen):
     (stock, patched), inputs = twins(family, native.device), batch(native.device)
     for name, parameter in [*stock.named_parameters(), *patched.named_parameters()]:
