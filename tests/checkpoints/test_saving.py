@@ -155,6 +155,18 @@ def test_arguments_reach_us_through_a_method_that_does_not_name_them(by_name, tm
     assert_same_weights(load(tmp_path), other)
 
 
+def test_a_method_with_other_arguments_gets_just_those(tmp_path):
+    class Noting(transformers.MixtralForCausalLM):
+        def save_pretrained(self, path, note):
+            self.config.note = note
+            super().save_pretrained(path)
+
+    tw.quantize_model(model := Noting(small("mixtral").config), "int4", group_size=32)
+    model.save_pretrained(tmp_path, "kept")
+    assert_same_weights(again := load(tmp_path), model)
+    assert again.config.note == "kept"
+
+
 @pytest.mark.parametrize("name", ["awq", "gptq_v2", "block_fp8"])
 def test_one_librarys_checkpoint_becomes_compressed_tensors(name, tmp_path):
     load(FIXTURES / name).save_pretrained(tmp_path)  # nothing else holds the model

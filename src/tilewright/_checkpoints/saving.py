@@ -27,6 +27,7 @@ from tilewright._models.quantized import along_k
 from tilewright._models.quantized_weight import PackedWeight
 
 _OP = "save_pretrained"
+_THEIR_METHOD = PreTrainedModel.save_pretrained
 _LAYER = re.compile(r".*?\.\d+\.|")  # the start of a name, up to its first number
 
 
@@ -50,9 +51,11 @@ class SavePretrained:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         model = self.twin if (model := self.model()) is None else model
         stock = type(model).save_pretrained
-        directory, options = _arguments(stock, args, kwargs)
-        state = dict(options.get("state_dict") or model.state_dict())
-        if getattr(model, "_hf_peft_config_loaded", False) or not any(map(_is_packed, state.values())):
+        names = _positional_names(stock)
+        named = dict(zip(names, args, strict=False)) | kwargs
+        state = dict(named.get("state_dict") or model.state_dict())
+        is_ours = not getattr(model, "_hf_peft_config_loaded", False) and any(map(_is_packed, state.values()))
+        if not is_ours or names[0] not in named:
             return stock(model, *args, **kwargs)
         # The model itself stays as it is, whatever happens.
         twin = copy.copy(model)
@@ -60,20 +63,18 @@ class SavePretrained:
         metadata = ties.untie(twin, state)
         written = _write(twin, state)
         written.metadata.update(metadata)
+        # All goes through the twin, since a class's own method may not pass arguments on. The names are converted.
         twin.config.quantization_config, twin.hf_quantizer = written.config, _Writer(written)
-        with _all_or_nothing(Path(directory), options.get("variant")) as folder:
-            stock(twin, str(folder), **options | {"state_dict": None, "save_original_format": False})
+        twin._weight_conversions = []
+        with _all_or_nothing(Path(named[names[0]]), named.get("variant")) as folder:
+            kwargs.pop(names[0], None)
+            stock(twin, str(folder), *args[1:], **kwargs)
 
 
-def _arguments(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The directory, and the others by name. A class's own method may not name them, as with Granite Speech."""
-    signature = inspect.signature(method)
-    if any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
-        signature = inspect.signature(PreTrainedModel.save_pretrained)
-    signature.bind(None, *args, **kwargs)
-    names = list(signature.parameters)[1:]
-    options = dict(zip(names, args, strict=False)) | kwargs
-    return options.pop(names[0]), options
+def _positional_names(method: Any) -> list[str]:
+    """The directory's is first. What a class's own method takes as `*args` has transformers' names."""
+    own, theirs = (inspect.getfullargspec(inspect.unwrap(each)).args[1:] for each in (method, _THEIR_METHOD))
+    return own + [name for name in theirs[1:] if name not in own] if own else theirs
 
 
 class _Writer(HfQuantizer):
