@@ -7,7 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilewright._testing.comparison import Comparison, Expected, rounded_intermediates, rounded_once, same_bits
+from tilewright._testing.comparison import (
+    Comparison,
+    Expected,
+    clamped_intermediates,
+    rounded_intermediates,
+    rounded_once,
+    same_bits,
+)
 from tilewright._testing.suite import BFLOAT16, FLOATS, Case, Suite, call
 from tilewright._tools.accuracy import check_case
 from tilewright._tools.catalog import Subject
@@ -44,6 +51,15 @@ def test_twice_eagers_error_is_allowed_above_a_floor(unit):
     assert rounded_once(far, expected(exact, far)) == (0.25, 0.5)
     assert rounded_once(far, expected(exact, near, torch.bfloat16)) == (0.25, 8 * 2**-23 * 4)
     assert rounded_intermediates(far, expected(exact, near, torch.bfloat16)) == (0.25, 1.5 * 2**-7 * 4)
+
+
+def test_a_value_that_crossed_a_clamp_does_not_excuse_all_the_others():
+    exact = torch.ones(400, dtype=torch.float64)
+    eager, crossed_elsewhere = (exact.bfloat16().index_fill(0, torch.tensor(index), 0.5) for index in (3, 7))
+    known, halved = expected(exact, eager), exact.bfloat16() / 2
+    assert clamped_intermediates(crossed_elsewhere, known).passed
+    assert rounded_intermediates(halved, known).passed
+    assert not clamped_intermediates(halved, known).passed
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e5m2, torch.float64, torch.complex64, torch.complex128])

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright._fused.float8 import Float8
 from tilewright._fused.projection import Dense, LoRA, Quantized
 from tilewright._fused.reference import NormParameters
+from tilewright._fused.swiglu import norm_and_swiglu
 from tilewright._ops.gated import GELU, GELU_TANH, SILU
 from tilewright._ops.lora.cases import adapter_of, seeded
 from tilewright._ops.quantize.samples import packed_weight, with_nested_scales
@@ -25,6 +26,7 @@ from tilewright._testing.suite import (
     Benchmark,
     Case,
     Inputs,
+    Peer,
     Suite,
     call,
 )
@@ -137,6 +139,13 @@ def _in_float8(sample: Sample, *which: int) -> Sample:
 
 def _float8_mlp(sample: Sample, activation: int = SILU, adds: bool = True) -> Sample:
     return lambda make: call(*_in_float8(sample)(make)[0], activation, adds)
+
+
+def _in_bfloat16(x: Tensor, residual: Tensor, norm: NormParameters, projections: list[Any], *_: Any) -> Tensor | None:
+    plain = pytree.tree_map_only(
+        Float8, lambda each: each.inner, projections, is_leaf=lambda each: type(each) is Float8
+    )
+    return norm_and_swiglu(x, residual, norm, plain)
 
 
 def _alone(rows: int, inputs: int, outputs: int, **options: Any) -> Sample:
@@ -325,6 +334,7 @@ SUITES = {
                 2,
             ),
         ],
+        peers=[Peer("ours in bfloat16", lambda: _in_bfloat16)],
         compare=chained_float8_products,
         # A traced block runs its reference, and the least difference tips some float8 codes by a whole step.
         traced_error=torch.finfo(torch.float8_e4m3fn).eps / 2,

@@ -92,6 +92,16 @@ def rounded_intermediates(result: Tensor, expected: Expected) -> Comparison:
     return _within_rounding(result, expected, result.dtype.to_real(), expected.case_dtype)
 
 
+def clamped_intermediates(result: Tensor, expected: Expected) -> Comparison:
+    """Rounding moves some values across a clamp, which turns their gradients on or off, in eager PyTorch too.
+
+    So twice its largest error can be half of a gradient, and the root mean square is held to eager's as well.
+    """
+    ours, eager = map(expected.root_mean_square_error, (result, expected.eager))
+    spread = Comparison(ours, max(3 * eager, _floor(expected, result.dtype, expected.case_dtype)))
+    return max(rounded_intermediates(result, expected), spread, key=lambda each: each.share)
+
+
 def float8_products(result: Tensor, expected: Expected) -> Comparison:
     """Against a reference that rounds as the op does. Hopper's float8 sums are only a little finer than bfloat16."""
     return _within_rounding(result, expected, result.dtype.to_real(), torch.bfloat16)
@@ -123,11 +133,14 @@ def nearest_float8(result: Tensor, expected: Expected) -> Comparison:
 def _within_rounding(result: Tensor, expected: Expected, *roundings: torch.dtype) -> Comparison:
     if result.dtype.to_real() not in _FLOOR_ULPS:  # indices and packed bits
         return Comparison(0.0 if same_bits(result, expected.exact.to(result.dtype)) else math.inf, 0.0)
-    floors = (
+    return Comparison(expected.error_of(result), max(2 * expected.eager_error, _floor(expected, *roundings)))
+
+
+def _floor(expected: Expected, *roundings: torch.dtype) -> float:
+    return max(
         _FLOOR_ULPS[dtype] * torch.finfo(dtype).eps * max(expected.largest, torch.finfo(dtype).tiny)
         for dtype in roundings
     )
-    return Comparison(expected.error_of(result), max(2 * expected.eager_error, *floors))
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

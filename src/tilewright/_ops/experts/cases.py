@@ -13,7 +13,7 @@ from tilewright._ops.experts.reference import LowRank
 from tilewright._ops.quantize import dequantize
 from tilewright._ops.quantize.samples import packed_weight
 from tilewright._runtime.torch_internals import grouped_mm
-from tilewright._testing.comparison import chained_float8_products, rounded_intermediates
+from tilewright._testing.comparison import chained_float8_products, clamped_intermediates, rounded_intermediates
 from tilewright._testing.suite import (
     BFLOAT16,
     FLOAT16,
@@ -165,10 +165,6 @@ def _grouped_mm_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor | None, w_down: T
     return grouped_mm(F.silu(gate) * up, w_down, ends)
 
 
-def _grouped_mm_product(x: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-    return grouped_mm(x, weights, sizes.cumsum(0, dtype=torch.int32))
-
-
 def _liger() -> Callable[..., Any]:
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
@@ -246,7 +242,6 @@ SUITES = {
             Case("many tiles", _product([*uneven(2100, 5), 0, 1], 208, 336), HALVES, "large"),
             Case("over 2 GiB", _product(uneven(600000, 256), 2048, 4096), BFLOAT16, "huge"),
         ],
-        peers=[Peer("grouped_mm", lambda: _grouped_mm_product)],
         compare=rounded_intermediates,
     ),
     "grouped_swiglu": Suite(
@@ -328,7 +323,7 @@ SUITES = {
         + [_int4_row(tokens) for tokens in (1, 256, 4096)],
         eager=_uncompiled(reference.moe_swiglu),
         peers=[Peer("liger", _liger), Peer("dense", _on_dense_weights)],
-        compare=rounded_intermediates,
+        compare=clamped_intermediates,
     ),
     "lora_moe_swiglu": Suite(
         cases=[
@@ -365,7 +360,7 @@ SUITES = {
             Peer("PEFT's sums, grouped_mm", lambda: _merging(_grouped_mm_mixture)),
             Peer("PEFT's sums, moe_swiglu", lambda: _merging(moe_swiglu)),
         ],
-        compare=rounded_intermediates,
+        compare=clamped_intermediates,
     ),
     "float8_moe_swiglu": Suite(
         cases=[

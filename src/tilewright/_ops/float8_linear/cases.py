@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from tilewright._testing.comparison import float8_products
 from tilewright._testing.suite import BFLOAT16, HALVES, Arguments, Benchmark, Case, Inputs, Peer, Suite, call
@@ -29,6 +30,12 @@ def _uneven_rows(make: Inputs) -> Arguments:
     return call(make.tensor(make.noise(13, 40) * magnitudes[:, None]), make.randn(24, 40))
 
 
+def _also_evened(function: Callable[..., Tensor], *args: Any) -> tuple[Tensor, Tensor]:
+    """Errors count against a result's largest value, which would hide the small rows'."""
+    y = function(*args)
+    return y, y.detach() * torch.arange(len(y), device=y.device).mul(-2).exp2().to(y.dtype)[:, None]
+
+
 def _timed(rows: int, inputs: int, outputs: int) -> list[Benchmark]:
     name, flops, arguments = f"{rows}x{inputs} to {outputs}", 2 * rows * inputs * outputs, _layer(rows, inputs, outputs)
     return [
@@ -51,7 +58,7 @@ SUITES = {
     "float8_linear": Suite(
         cases=[
             Case("several tiles", _layer(130, 144, 136, bias=True), BFLOAT16),
-            Case("uneven rows", _uneven_rows, BFLOAT16),
+            Case("uneven rows", _uneven_rows, BFLOAT16, adapter=_also_evened),
             Case("odd sizes", _layer(7, 37, 131, bias=True), size="large"),
             Case(
                 "a float32 weight, column-major",

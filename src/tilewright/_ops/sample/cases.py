@@ -95,6 +95,10 @@ def _eager_sample(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_
     return (weights / torch.empty_like(weights).exponential_()).argmax(-1)
 
 
+def _choice_alone(logits: Tensor, rows: _Rows, replies: Replies, sampling: Sampling) -> Tensor:
+    return _eager_sample(logits, **sampling._asdict())
+
+
 def _step(logits: Callable[[Inputs], Tensor], sampling: Sampling, *, scores: bool = True, ends: int = 3) -> _Make:
     """Row 2 is idle, the rows are in the reverse of the sequences' order, and the best of row 0 is an end token."""
 
@@ -236,6 +240,7 @@ SUITES = {
             for device, rows in _SIZES[::2]
             for name in ("greedy", "top-k, top-p")
         ],
+        peers=[Peer("the choice alone", lambda: _choice_alone, ("cpu", "cuda"))],
     ),
     "draw_tokens": Suite(
         cases=[
